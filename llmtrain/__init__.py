@@ -1,0 +1,1 @@
+"""Pretrain LLaMA-style language models from raw text."""
