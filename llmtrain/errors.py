@@ -8,7 +8,7 @@ class UserError(Exception):
     """Something the user can mend. The message names the key or the file, and the fix."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """Return " Did you mean X?" for the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

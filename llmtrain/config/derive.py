@@ -1,0 +1,99 @@
+"""Fill in what the user left open: the shape from the width, and the recipe from the shape."""
+
+import math
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from llmtrain.config.schema import LENGTH_KEYS, Config, ModelConfig, OptimConfig
+from llmtrain.config.size import count_parameters
+from llmtrain.config.validate import checked
+
+TOKENS_PER_PARAMETER = 20
+MAX_EPOCHS = 4  # Up to here, repeated text is nearly as good as new (arXiv 2305.16264).
+BYTES_PER_TOKEN = 4
+AUTOMATIC_WIDTHS = (256, 384, 512, 768)
+TUNED_WIDTH = 256
+
+Section = TypeVar("Section")
+
+
+def derive_shape(config: Config, text_bytes: int) -> Config:
+    """Complete `model` and `data.seq_len`. With no width given, take the largest that the corpus can feed."""
+    affordable = MAX_EPOCHS * text_bytes / BYTES_PER_TOKEN / TOKENS_PER_PARAMETER
+    shapes = [_shape(ModelConfig(dim=dim)) for dim in AUTOMATIC_WIDTHS]
+    fed = [shape.dim for shape in shapes if count_parameters(shape, shape.default_vocab_size) <= affordable]
+    dim = config.model.dim or max(fed, default=AUTOMATIC_WIDTHS[0])
+    config = checked(replace(config, model=_fill(config.model, dim=dim)))
+    seq_len = _by_width(dim, {0: 256, 384: 512, 512: 1024, 768: 2048, 2048: 4096})
+    return checked(replace(config, model=_shape(config.model), data=_fill(config.data, seq_len=seq_len)))
+
+
+def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int) -> Config:
+    """Complete the length, the batch and the rates, once the shape and the tokenizer are known."""
+    train, context = config.train, config.data.seq_len
+    natural = min(TOKENS_PER_PARAMETER * count_parameters(config.model, vocab_size), MAX_EPOCHS * epoch_tokens)
+    if all(getattr(train, key) is None for key in LENGTH_KEYS):
+        train = replace(train, tokens=natural)
+    tokens = train.tokens or (train.epochs * epoch_tokens if train.epochs else natural)
+    rows = 2 ** max(0, round(math.log2(4 * math.sqrt(tokens) / context)))
+    config = replace(
+        config, train=_fill(train, batch_tokens=rows * context), tokenizer=replace(config.tokenizer, vocab_size=vocab_size)
+    )
+    return checked(replace(config, optim=_rates(config.optim, config.model, total_steps(config, epoch_tokens))))
+
+
+def total_steps(config: Config, epoch_tokens: int, steps_done: int = 0, tokens_done: int = 0) -> int:
+    """The last step of the run. What is done counts as it was, since the batch may have been another."""
+    train = config.train
+    if train.steps:
+        return train.steps
+    tokens = train.tokens or (train.epochs or 0) * epoch_tokens
+    return steps_done + max(0, math.ceil((tokens - tokens_done) / train.batch_tokens))
+
+
+def _shape(model: ModelConfig) -> ModelConfig:
+    dim = model.dim
+    wanted = max(1, dim // (model.head_dim or _by_width(dim, {0: 64, 768: 128})))
+    group = model.kv_heads or 1
+    fitting = [n for n in range(group, wanted + 1, group) if model.head_dim or dim % (2 * n) == 0]
+    heads = model.heads or max(fitting, default=group)
+    multiple = _by_width(dim, {0: 32, 256: 128, 1024: 256})
+    return _fill(
+        model,
+        layers=max(2, dim // 64),
+        heads=heads,
+        kv_heads=heads,
+        head_dim=dim // heads,
+        ffn_dim=multiple * math.ceil(8 * dim / 3 / multiple),
+        default_vocab_size=_by_width(dim, {0: 4096, 384: 8192, 512: 16384, 768: 32768}),
+    )
+
+
+def _rates(optim: OptimConfig, model: ModelConfig, steps: int) -> OptimConfig:
+    """Rates tuned at one width, carried to the others as muP says: Muon's stays, and AdamW's on matrices falls."""
+    narrowing = min(1.0, TUNED_WIDTH / model.dim)
+    muon = optim.name == "muon"
+    lr = 0.025 if muon else 0.003 * narrowing
+    head_lr = 0.006 * narrowing
+    return _fill(
+        optim,
+        lr=lr,
+        embedding_lr_scale=_rounded((head_lr if model.tie_embeddings else 0.3) / lr),
+        head_lr_scale=_rounded(head_lr / lr),
+        gain_lr_scale=_rounded(0.006 / lr),
+        weight_decay=_rounded(0.05 * narrowing) if muon else 0.1,
+        warmup_steps=0 if muon else min(2000, steps // 20),
+    )
+
+
+def _by_width(dim: int, values_from_width: dict[int, int]) -> int:
+    return values_from_width[max(width for width in values_from_width if width <= dim)]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _fill(section: Section, **values: Any) -> Section:
+    unset = {name: value for name, value in values.items() if getattr(section, name) is None}
+    return replace(section, **unset)  # type: ignore[type-var]

@@ -1,0 +1,118 @@
+"""From a tree of plain values to a typed `Config`, with every problem reported at once."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import Field, asdict, fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import msgspec
+
+from llmtrain.config.fields import walk
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError, suggest
+
+SETTINGS = {key: declared for key, declared, _ in walk(Config())}
+BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+
+def to_config(tree: dict[str, Any], earlier_problems: Sequence[str] = ()) -> Config:
+    problems = list(earlier_problems)
+    config: Config = _section(Config, tree, "", problems)
+    refuse(problems)
+    return config
+
+
+def checked(config: Config) -> Config:
+    return to_config(asdict(config))
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if len(problems) == 1:
+        raise UserError(problems[0])
+    if problems:
+        raise UserError("\n  - ".join([f"{len(problems)} problems with the settings:", *problems]))
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def describe(annotation: Any) -> str:
+    def one(option: Any) -> str:
+        if get_origin(option) is Literal:
+            return ", ".join(get_args(option))
+        return TYPE_NAMES.get(option) or ("a list" if get_origin(option) is list else "a mapping")
+
+    return " or ".join(one(option) for option in alternatives(annotation))
+
+
+def _section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
+    """Build one dataclass. A bad value is left at its default, so that the checks after it can still run."""
+    if not isinstance(tree, dict | None):
+        example = prefix + fields(schema)[0].name
+        problems.append(f"{prefix[:-1]}: is a group of settings, such as {example}, so it cannot be {tree!r}.")
+        tree = None
+    declared = {field.name: field for field in fields(schema)}
+    values = {}
+    for name, value in (tree or {}).items():
+        key = f"{prefix}{name}"
+        if name not in declared:
+            problems += [_unknown(leaf, prefix, list(declared)) for leaf in _leaves(key, value)]
+        elif is_dataclass(declared[name].type):
+            values[name] = _section(declared[name].type, value, f"{key}.", problems)
+        else:
+            try:
+                values[name] = _value(declared[name], value, key, problems)
+            except UserError as error:
+                problems.append(f"{key}: {error}")
+    section = schema(**values)
+    if hasattr(section, "problems"):
+        problems += section.problems()
+    return section
+
+
+def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> Any:
+    if value is None and declared.metadata["derived"]:
+        return None
+    options = alternatives(declared.type)
+    named_sections = [get_args(option)[1] for option in options if get_origin(option) is dict]
+    if named_sections and isinstance(value, dict):
+        entries = {str(name): {"path": entry} if isinstance(entry, str) else entry for name, entry in value.items()}
+        return {name: _section(named_sections[0], entry, f"{key}.{name}.", problems) for name, entry in entries.items()}
+    if str in options and type(value) is int:
+        value = str(value)
+    try:
+        value = msgspec.convert(value, declared.type, strict=False)
+    except msgspec.ValidationError:
+        words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+        raise UserError(f"expected {describe(declared.type)}, not {value!r}.{suggest(str(value), words)}") from None
+    if value == "":
+        raise UserError("is empty. Give a value, or leave the key out.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"must be a finite number, not {value}.")
+    for relation, bound in declared.metadata["bounds"].items():
+        if value is not None and not getattr(operator, relation)(value, bound):
+            raise UserError(f"must be {BOUNDS[relation]} {bound}, not {value}.")
+    return value
+
+
+def _leaves(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict) and value:
+        return [leaf for name, inner in value.items() for leaf in _leaves(f"{key}.{name}", inner)]
+    return [key]
+
+
+def _unknown(key: str, prefix: str, siblings: list[str]) -> str:
+    """Suggest the same name in another section, else a near name in this one, else a near key anywhere."""
+    name = key.removeprefix(prefix)
+    same_name = [known for known in SETTINGS if known.endswith("." + key.rpartition(".")[2])]
+    hint = (
+        (f" Did you mean {same_name[0]}?" if len(same_name) == 1 else "")
+        or (suggest(name, siblings, prefix) if "." not in name else "")
+        or suggest(key, SETTINGS)
+        or " `llmtrain train --cfg job` lists them all."
+    )
+    return f"{key}: no such setting.{hint}"

@@ -1,0 +1,99 @@
+"""The log and the progress line."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+log = logging.getLogger("llmtrain")
+# Standard output is kept for results.
+console = Console(stderr=True, soft_wrap=True)
+
+SECONDS_BETWEEN_LINES = 5
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text that a terminal will show, not obey."""
+    return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        console.print(Text(f"warning: {message}", "yellow") if record.levelno >= logging.WARNING else Text(message))
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def show_log() -> Iterator[None]:
+    """Show everything from the first rank, and warnings from the others."""
+    log.setLevel(logging.DEBUG)
+    handler = ConsoleHandler(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    with _handled_by(handler):
+        yield
+
+
+@contextmanager
+def keep_log(path: Path) -> Iterator[None]:
+    log.setLevel(logging.DEBUG)
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    with _handled_by(handler):
+        try:
+            yield
+        except Exception as error:
+            log.debug("Failed: %s", error, exc_info=True)
+            raise
+
+
+class Progress:
+    """One line that is redrawn on a terminal, and printed every few seconds elsewhere."""
+
+    def __init__(self, steps: int, batch_tokens: int) -> None:
+        self.steps, self.batch_tokens = steps, batch_tokens
+        self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self.printed = -float("inf")
+
+    def show(self, metrics: dict[str, float]) -> None:
+        line = self._line(metrics)
+        lasting = "val/loss" in metrics
+        if console.is_interactive:
+            self.live.start()
+            self.live.update(Text(line, no_wrap=True), refresh=True)
+        else:
+            lasting |= time.monotonic() - self.printed >= SECONDS_BETWEEN_LINES
+        if lasting:
+            self.printed = time.monotonic()
+        log.log(logging.INFO if lasting else logging.DEBUG, line)
+
+    def close(self) -> None:
+        self.live.stop()
+
+    def _line(self, metrics: dict[str, float]) -> str:
+        step, speed = int(metrics["step"]), metrics["perf/tokens_per_s"]
+        parts = [f"step {step}/{self.steps}", f"loss {metrics['train/loss']:.3f}"]
+        if "val/loss" in metrics:
+            parts.append(f"val {metrics['val/loss']:.3f}")
+        parts.append(f"{speed:,.0f} tokens/s")
+        if "perf/mfu" in metrics:
+            parts.append(f"MFU {metrics['perf/mfu']:.0%}")
+        parts.append(f"{timedelta(seconds=round((self.steps - step) * self.batch_tokens / speed))} left")
+        return "  ".join(parts)

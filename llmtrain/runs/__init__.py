@@ -1,0 +1,1 @@
+"""The run folder: its name, its files and its lease."""

@@ -1,0 +1,123 @@
+"""The files of a run folder."""
+
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from llmtrain.config.schema import Config
+from llmtrain.config.text import from_yaml, to_yaml
+from llmtrain.errors import UserError
+from llmtrain.runs.lease import lease
+from llmtrain.runs.naming import source_digest
+from llmtrain.runtime.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+OVERWRITTEN = ("config.yaml", "metrics.jsonl", "corpus.json", "tokenizer.model", "tokenizer.json", "checkpoints")
+
+
+class Identity(msgspec.Struct):
+    """`run.json`, which marks a folder as a run's."""
+
+    format: int
+    id: str  # Also the wandb run's.
+    source: str  # A digest of the code that last ran here.
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity_file = path / "run.json"
+        self.config_file = path / "config.yaml"
+        self.log_file = path / "train.log"
+        self.metrics_file = path / "metrics.jsonl"
+        self.events_file = path / "events.jsonl"
+        self.checkpoints_folder = path / "checkpoints"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Make the folder if it is new, and keep other jobs out of it. A run that never began leaves nothing."""
+        new = not self.path.exists()
+        if not self.identity_file.exists() and (theirs := [n for n in OVERWRITTEN if (self.path / n).exists()]):
+            raise UserError(f"run.dir: {self.path} is not a run folder, and a run would overwrite its {theirs[0]}.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / "lease").touch()
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}. Choose another.") from None
+        with lease(self.path / "lease"):
+            self._sign()
+            try:
+                yield
+            except UserError:
+                if new and not self.config_file.exists():
+                    shutil.rmtree(self.path, ignore_errors=True)
+                raise
+
+    def identity(self) -> Identity:
+        try:
+            return msgspec.json.decode(self.identity_file.read_bytes(), type=Identity)
+        except msgspec.DecodeError:
+            raise UserError(f"run.dir: {self.identity_file} is not llmtrain's. Choose another folder.") from None
+
+    def _sign(self) -> None:
+        source = source_digest()
+        known = self.identity() if self.identity_file.exists() else Identity(FORMAT, uuid.uuid4().hex[:12], source)
+        if known.format > FORMAT:
+            raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to go on with it.")
+        if known.source != source:
+            log.info("llmtrain's source code has changed since this run last started.")
+        write_atomically(self.identity_file, msgspec.json.encode(Identity(FORMAT, known.id, source)))
+
+    def read_config(self) -> Config:
+        try:
+            return from_yaml(self.config_file.read_text(encoding="utf-8"))
+        except OSError as error:
+            raise UserError(f"{self.config_file}: {error.strerror}. Each checkpoint holds a copy.") from None
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config_file, to_yaml(config).encode())
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints_folder / f"step-{step:08d}"
+
+    def checkpoints(self) -> list[Path]:
+        """The published checkpoints, oldest first."""
+        found = [path for path in self.checkpoints_folder.glob("step-*") if CHECKPOINT_NAME.fullmatch(path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def has_begun(self) -> bool:
+        """Whether a checkpoint was ever published, even one since set aside as damaged."""
+        return any(self.checkpoints_folder.glob("step-*"))
+
+    def record(self, event: str, **details: Any) -> None:
+        _append(self.events_file, {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details})
+
+    def append_metrics(self, metrics: dict[str, float]) -> None:
+        _append(self.metrics_file, metrics)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        if not self.metrics_file.exists():
+            return []
+        # What follows the last line end is nothing, or a line that a crash cut short.
+        return [msgspec.json.decode(line) for line in self.metrics_file.read_bytes().split(b"\n")[:-1]]
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forget the steps after `step`, which are about to be taken again."""
+        kept = [row for row in self.metrics() if row["step"] <= step]
+        write_atomically(self.metrics_file, msgspec.json.Encoder().encode_lines(kept))
+
+
+def _append(path: Path, row: dict[str, Any]) -> None:
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(row) + b"\n")

@@ -1,0 +1,57 @@
+"""The folder of a run with no `run.dir`: the same command finds it again, and any other gets its own."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
+from llmtrain.config.schema import Config
+
+RUNS = Path("runs")
+
+
+def run_path(config: Config) -> Path:
+    """`runs/<data>-<fixed settings>-<changeable settings and source code>`, unless the user named one."""
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    return RUNS / f"{_family(config)}-{_digest([_settings(config, CHANGEABLE), source_digest()])}"
+
+
+def siblings(config: Config) -> list[Path]:
+    """Other automatically named runs that these settings could continue, newest first."""
+    if config.run.dir:
+        return []
+    others = [path for path in RUNS.glob(f"{_family(config)}-*") if path != run_path(config)]
+    return sorted(others, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+@cache
+def source_digest() -> str:
+    package = Path(__file__).resolve().parents[1]
+    return _digest([path.read_bytes() for path in sorted(package.rglob("*.py")) if path.parent.name != "configs"])
+
+
+def _family(config: Config) -> str:
+    sources = config.data.train or ""
+    label = "-".join(sources) if isinstance(sources, dict) else Path(sources).name.partition(".")[0]
+    label = "-".join(re.findall(r"\w+", label))[:32] or "run"
+    return f"{label}-{_digest(_settings(config, FIXED))}"
+
+
+def _settings(section: Any, kind: Kind) -> dict[str, Any]:
+    """The settings of one kind that differ from their defaults, so that a new setting renames no run."""
+    found = {}
+    for key, declared, value in walk(section):
+        if isinstance(value, dict):
+            found[key] = {name: _settings(source, kind) for name, source in value.items()}
+        elif declared.metadata["kind"] is kind and value != declared.default:
+            found[key] = value
+    return found
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(value, order="sorted"))[:8]
