@@ -67,8 +67,9 @@ def keep_log(path: Path) -> Iterator[None]:
 class Progress:
     """One line that is redrawn on a terminal, and printed every few seconds elsewhere."""
 
-    def __init__(self, steps: int, batch_tokens: int) -> None:
-        self.steps, self.batch_tokens = steps, batch_tokens
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.first: tuple[float, int] | None = None  # The time and the step of the first line, which ends compiling.
         self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
         self.printed = -float("inf")
 
@@ -95,5 +96,8 @@ class Progress:
         parts.append(f"{speed:,.0f} tokens/s")
         if "perf/mfu" in metrics:
             parts.append(f"MFU {metrics['perf/mfu']:.0%}")
-        parts.append(f"{timedelta(seconds=round((self.steps - step) * self.batch_tokens / speed))} left")
+        began, first_step = self.first = self.first or (time.monotonic(), step)
+        if first_step < step < self.steps:
+            seconds = (time.monotonic() - began) / (step - first_step) * (self.steps - step)
+            parts.append(f"{timedelta(seconds=round(seconds))} left")
         return "  ".join(parts)

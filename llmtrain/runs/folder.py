@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from llmtrain.config.schema import Config
-from llmtrain.config.text import from_yaml, to_yaml
+from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.runs.lease import lease
 from llmtrain.runs.naming import source_digest
@@ -78,12 +78,6 @@ class RunFolder:
         if known.source != source:
             log.info("llmtrain's source code has changed since this run last started.")
         write_atomically(self.identity_file, msgspec.json.encode(Identity(FORMAT, known.id, source)))
-
-    def read_config(self) -> Config:
-        try:
-            return from_yaml(self.config_file.read_text(encoding="utf-8"))
-        except OSError as error:
-            raise UserError(f"{self.config_file}: {error.strerror}. Each checkpoint holds a copy.") from None
 
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, to_yaml(config).encode())

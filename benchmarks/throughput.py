@@ -1,0 +1,112 @@
+"""Time llmtrain's whole step beside `transformers` and litgpt, on this machine's GPU or CPU.
+
+    python benchmarks/throughput.py [--shape benchmark 125m 1b] [--precision bf16] [--json FILE]
+
+Every contender gets the same shape, batch and precision, is compiled, keeps fp32 master weights, and clips. The peers
+run fused AdamW on dense causal rows. llmtrain runs its default step: Muon, QK-norm and document masks. Each lives in
+a process of its own, and they take turns at short rounds, so that a machine whose speed drifts treats them alike.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from contenders import SHAPES
+
+ROOT = Path(__file__).resolve().parents[1]
+LITGPT = "litgpt==0.5.13"
+
+
+def litgpt_python():
+    """litgpt's pins clash with ours, so it gets an environment of its own, with the same torch."""
+    from importlib.metadata import version
+
+    python = ROOT / ".venv-litgpt/bin/python"
+    if not (ready := ROOT / ".venv-litgpt/ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", ready.parent], check=True)
+        torch = f"torch=={version('torch').partition('+')[0]}"
+        subprocess.run([python, "-m", "pip", "install", "--quiet", torch, LITGPT], check=True)
+        ready.touch()
+    return python
+
+
+class Contender:
+    def __init__(self, name, python, shape, args):
+        self.name, self.rounds, self.facts = name, [], {}
+        command = [python, Path(__file__).with_name("contenders.py"), name, shape, args.precision, *args.settings]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def ask(self, seconds=None):
+        """Wait for a warmed-up contender, or have it run for some seconds. One that fails drops out."""
+        if "error" in self.facts:
+            return
+        if seconds:
+            print(seconds, file=self.process.stdin, flush=True)
+        self.facts |= json.loads(self.process.stdout.readline() or '{"error": "failed: see standard error"}')
+        if "tokens_per_s" in self.facts:
+            self.rounds.append(self.facts.pop("tokens_per_s"))
+
+    def finish(self):
+        self.process.communicate()
+        speed = {"tokens_per_s": statistics.median(self.rounds), "rounds": self.rounds} if self.rounds else {}
+        return speed | self.facts
+
+
+def race(shape, pythons, args):
+    # All compile at once, and nothing is timed until all are ready.
+    contenders = [Contender(name, python, shape, args) for name, python in pythons.items()]
+    for contender in contenders:
+        contender.ask()
+    for _ in range(args.rounds):
+        for contender in contenders:
+            contender.ask(args.seconds)
+    return {contender.name: contender.finish() for contender in contenders}
+
+
+def report(shape, results):
+    print(f"\n{shape}")
+    for name, result in results.items():
+        if "error" in result:
+            print(f"  {name:<22} {result['error']}")
+            continue
+        spread = f"({min(result['rounds']):,.0f} to {max(result['rounds']):,.0f})"
+        mfu = f"  MFU {result['mfu']:.1%}" if "mfu" in result else ""
+        facts = f"{result['peak_gib']:.1f} GiB  {result['precision']}  {result['device']}"
+        print(f"  {name:<22} {result['tokens_per_s']:>10,.0f} tokens/s {spread}{mfu}  {facts}")
+    peers = [result.get("tokens_per_s", 0) for name, result in results.items() if name != "llmtrain"]
+    if any(peers) and "tokens_per_s" in results.get("llmtrain", {}):
+        print(f"  llmtrain is {results['llmtrain']['tokens_per_s'] / max(peers):.2f} times the fastest peer", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="further settings for llmtrain")
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["benchmark"])
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
+    parser.add_argument(
+        "--peers", nargs="*", default=["transformers", "litgpt"], help="NAME+graphs compiles that peer with CUDA graphs"
+    )
+    parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=3, help="of one round")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    args = parser.parse_args()
+
+    pythons = {
+        name: (args.litgpt_python or litgpt_python()) if name.startswith("litgpt") else sys.executable
+        for name in ["llmtrain", *args.peers]
+    }
+    results = {}
+    for shape in args.shape:
+        results[shape] = race(shape, pythons, args)
+        report(shape, results[shape])
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2))
+    sys.exit(any("error" in result for race_results in results.values() for result in race_results.values()))
+
+
+if __name__ == "__main__":
+    main()

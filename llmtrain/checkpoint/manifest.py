@@ -1,0 +1,74 @@
+"""`manifest.json`: the format, each file's checksum, and where each part of each tensor lies."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from llmtrain.errors import UserError
+from llmtrain.runtime.files import write_atomically
+
+FORMAT = 1
+NAME = "manifest.json"
+
+
+class Damaged(Exception):
+    """A checkpoint's bytes are not the ones that were written."""
+
+
+class Box(msgspec.Struct, frozen=True, array_like=True):
+    """The part of a tensor that one file holds."""
+
+    file: str
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+
+
+class Layout(msgspec.Struct, frozen=True):
+    shape: tuple[int, ...]
+    boxes: tuple[Box, ...]
+
+
+class Manifest(msgspec.Struct):
+    checksums: dict[str, str]  # XXH3-128, by file name.
+    layouts: list[Layout]  # Tensors of one shape are cut alike, so there are few.
+    tensors: dict[str, int]  # An index into `layouts`.
+    state: dict[str, Any]  # What is not a tensor.
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    checksum: str = ""  # Of the bytes of `manifest`.
+    manifest: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    body = msgspec.json.encode(manifest)
+    envelope = _Envelope(FORMAT, _seal(FORMAT, body), msgspec.Raw(body))
+    write_atomically(folder / NAME, msgspec.json.encode(envelope))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        envelope = msgspec.json.decode((folder / NAME).read_bytes(), type=_Envelope)
+    except FileNotFoundError:
+        raise Damaged(f"{NAME} is missing") from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Damaged(f"{NAME} is not valid JSON") from None
+    if envelope.checksum != _seal(envelope.format, bytes(envelope.manifest)):
+        raise Damaged(f"{NAME} does not match its checksum")
+    if envelope.format > FORMAT:
+        raise UserError(f"{folder} has format {envelope.format}, and this llmtrain reads up to {FORMAT}. Upgrade it.")
+    return msgspec.json.decode(envelope.manifest, type=Manifest)
+
+
+def _seal(version: int, body: bytes) -> str:
+    """The checksum covers the version, so that a flipped bit there is not taken for a newer format."""
+    return xxhash.xxh3_128_hexdigest(body, seed=version)

@@ -1,0 +1,23 @@
+"""Try this machine's devices, attention backends, collectives and compiler, and say what to install."""
+
+import argparse
+
+from llmtrain.errors import UserError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Under torchrun, the collectives are tried across all ranks."
+
+
+def run(args: argparse.Namespace) -> None:
+    from llmtrain.runtime.world import join_world
+    from llmtrain.training.doctor import examine
+
+    failed = []
+    with join_world() as world:
+        for finding in examine(world):
+            if world.is_first:
+                print(f"{finding.verdict:<5} {finding.subject:<18} {finding.detail}", flush=True)
+            failed += [finding.subject] if finding.verdict == "FAIL" else []
+    if failed:
+        raise UserError(f"Training will not work as it should here: see {', '.join(failed)}.")

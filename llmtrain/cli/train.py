@@ -1,0 +1,65 @@
+"""Train a model, or go on with the run that these settings name. With no settings, run the demo."""
+
+import argparse
+import shlex
+import textwrap
+from typing import TYPE_CHECKING
+
+from llmtrain.cli.settings import add_settings, read_configs
+
+if TYPE_CHECKING:
+    from llmtrain.training.loop import Outcome
+
+AFTER_THE_DEMO = """
+Next, try:
+  llmtrain train data.train=FOLDER                 # your own text
+  llmtrain train data.train=FOLDER model=125m      # a size of your choice
+  torchrun --nproc-per-node 8 -m llmtrain train data.train=FOLDER model=1b
+  llmtrain train --cfg job                         # every setting
+  llmtrain doctor                                  # what this machine can do"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B,C")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and stop; null ones are derived later")
+    parser.add_argument("--resolve", action="store_true", help="accepted as in Hydra; --cfg always resolves")
+
+
+def run(args: argparse.Namespace) -> None:
+    configs = read_configs(args, multirun=args.multirun)
+    if args.cfg:
+        from llmtrain.config.text import to_yaml
+
+        print("---\n".join(map(to_yaml, configs)), end="")
+        return
+
+    from llmtrain.runtime.world import join_world
+    from llmtrain.training.loop import train
+
+    with join_world() as world:
+        for config in configs:
+            outcome = train(config, world)
+            if world.is_first:
+                print(_summary(outcome), flush=True)
+            if outcome.interrupted:
+                return
+        if world.is_first and outcome.step >= outcome.steps and config.data.train == "demo:shakespeare":
+            print(AFTER_THE_DEMO)
+
+
+def _summary(outcome: "Outcome") -> str:
+    from llmtrain.monitor.console import printable
+
+    folder, metrics = shlex.quote(str(outcome.folder)), outcome.metrics
+    if outcome.step >= outcome.steps:
+        lines = [f"Finished at step {outcome.step}. The run is in {folder}"]
+    else:
+        how = "The same command goes on." if outcome.interrupted else "Without train.stop_at, the same command goes on."
+        lines = [f"Stopped after step {outcome.step} of {outcome.steps}, and saved in {folder}", how]
+    if (loss := metrics.get("val/loss")) is not None:
+        bits = metrics.get("val/bits_per_byte")
+        lines.append(f"Validation loss {loss:.3f}" + (f" ({bits:.3f} bits per byte)" if bits else ""))
+    if outcome.sample:
+        lines.append("\nSample:\n" + textwrap.indent(printable(outcome.sample).strip(), "    "))
+    return "\n".join(lines)

@@ -1,0 +1,50 @@
+"""The backends in order of preference, and what each needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from llmtrain.kernels.attention import blocked, flash, sdpa
+from llmtrain.kernels.attention.interface import Attend
+
+
+@dataclass(frozen=True)
+class Backend:
+    load: Callable[[], Attend]
+    devices: tuple[str, ...] = ("cuda",)
+    # A fused backend is one kernel for all documents: half precision only, on these major compute capabilities.
+    fused_on: range | None = None
+    install: str | None = None
+
+    def unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        """Why this backend cannot do the job, if that is known without trying it."""
+        if device.type not in self.devices:
+            return f"does not run on {device.type}"
+        if self.fused_on is None:
+            return None
+        if torch.cuda.get_device_capability(device)[0] not in self.fused_on:
+            return "does not suit this card"
+        if dtype == torch.float32:
+            return "does not compute in fp32"
+        if head_dim % 8 or head_dim > 256:
+            return "needs a head size that is a multiple of 8, up to 256"
+        return None
+
+
+def _flash4() -> Attend:
+    from llmtrain.kernels.attention.flash4 import attend
+
+    return attend
+
+
+HOPPER, HOPPER_ON, AMPERE_ON = range(9, 10), range(9, 100), range(8, 100)
+
+BACKENDS = {
+    "flash3": Backend(flash.flash3, fused_on=HOPPER, install="build the hopper/ folder of flash-attention"),
+    "flash4": Backend(_flash4, fused_on=HOPPER_ON, install="pip install --pre flash-attn-4"),
+    "flash2": Backend(flash.flash2, fused_on=AMPERE_ON, install="pip install --no-build-isolation flash-attn"),
+    "varlen": Backend(flash.varlen, fused_on=AMPERE_ON),
+    "blocked": Backend(lambda: blocked.attend, devices=("cpu",)),
+    "sdpa": Backend(lambda: sdpa.attend, devices=("cuda", "cpu")),
+}

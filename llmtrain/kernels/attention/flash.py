@@ -1,0 +1,61 @@
+"""The fused GPU kernels: flash-attn 2 and 3, and the one inside torch. Each function imports one and adapts it."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from llmtrain.kernels.attention.interface import Attend, Spans, reach
+
+
+def flash2() -> Attend:
+    # With only version 4 installed, `import flash_attn` succeeds too. Importing the function tells them apart.
+    from flash_attn import flash_attn_varlen_func
+
+    return _adapt(flash_attn_varlen_func)
+
+
+def flash3() -> Attend:
+    from flash_attn_interface import flash_attn_varlen_func
+
+    return _adapt(flash_attn_varlen_func)
+
+
+def varlen() -> Attend:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11's kernel takes grouped heads as they come. Later versions want to be told.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    kernel: Callable[..., Tensor] = varlen_attn  # type: ignore[assignment]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, causal: bool, window: int | None) -> Tensor:
+        bounds = spans.queries, spans.keys, spans.max_queries, spans.max_keys
+        # Its compiled form expects gradients laid out like the inputs, which holds only if they are dense.
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        return kernel(q, k, v, *bounds, window_size=_window_size(causal, window), **grouped)
+
+    return attend
+
+
+def _adapt(kernel: Callable[..., Tensor]) -> Attend:
+    def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, causal: bool, window: int | None) -> Tensor:
+        return kernel(
+            q,
+            k,
+            v,
+            cu_seqlens_q=spans.queries,
+            cu_seqlens_k=spans.keys,
+            max_seqlen_q=spans.max_queries,
+            max_seqlen_k=spans.max_keys,
+            causal=causal,
+            window_size=_window_size(causal, window),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+
+    return attend
+
+
+def _window_size(causal: bool, window: int | None) -> tuple[int, int]:
+    left, right = reach(causal, window)
+    return -1 if left is None else left, -1 if right is None else right

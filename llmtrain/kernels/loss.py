@@ -1,0 +1,79 @@
+"""The output layer and its cross-entropy, a chunk of tokens at a time, so that the full logits never exist."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED = -100  # The target of padding.
+# Logits a chunk: enough to fill a GPU, and few enough to stay in a CPU's cache.
+CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**29}
+MIN_CHUNK_TOKENS = 256
+
+Score = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
+
+
+def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, train: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the sums of a chunk's losses and log normalisers, and in training the gradient of its logits."""
+    ids = torch.arange(weight.size(0), device=weight.device)
+    raw = hidden @ weight.T
+    logits = raw.float() if vocab_size == weight.size(0) else raw.float().masked_fill(ids >= vocab_size, -torch.inf)
+    log_z, counted = logits.logsumexp(-1), targets != IGNORED
+    losses = log_z - raw.gather(-1, targets.clamp(min=0)[:, None])[:, 0]
+    sums = torch.where(counted, torch.stack([losses, log_z]), 0).sum(-1)
+    if not train:
+        return sums, None
+    probabilities = (logits - log_z[:, None]).exp()
+    return sums, ((probabilities - (ids == targets[:, None]).float()) * counted[:, None]).to(hidden.dtype)
+
+
+def chunk_tokens(tokens: int, vocab_size: int, device: torch.device) -> int:
+    most = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocab_size)
+    # A power of two of equal chunks mostly divides the batch, so that one compiled shape serves.
+    return math.ceil(tokens / 2 ** max(0, math.ceil(math.log2(tokens / most))))
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, score: Score = score
+) -> tuple[Tensor, Tensor]:
+    """Return the summed loss and log normaliser. Rows of `weight` beyond `vocab_size` get no probability."""
+    train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, score, train)
+    return loss, log_z
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes the gradients during the forward pass, while a chunk's logits are at hand, so nothing is recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, master: Tensor, targets: Tensor, vocab_size: int, score: Score, train: bool
+    ) -> tuple[Tensor, Tensor]:
+        hidden, weight = hidden.detach(), master.detach().to(hidden.dtype)
+        sums = hidden.new_zeros(2, dtype=torch.float32)
+        ctx.gradients = (torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)) if train else None
+        size = chunk_tokens(len(hidden), len(weight), hidden.device)
+        for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            chunk_sums, grad_logits = score(hidden[chunk], weight, targets[chunk], vocab_size, train)
+            sums += chunk_sums
+            if grad_logits is not None:
+                torch.mm(grad_logits, weight, out=ctx.gradients[0][chunk])
+                _add_product(ctx.gradients[1], grad_logits.T, hidden[chunk])
+            del grad_logits
+        loss, log_z = sums[0].clone(), sums[1].clone()
+        ctx.mark_non_differentiable(log_z)
+        return loss, log_z
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
+        return grad_hidden.mul_(grad), grad_weight.mul_(grad), None, None, None, None
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b

@@ -1,0 +1,41 @@
+"""Speed and memory, by the wall clock and over all ranks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from llmtrain.config.schema import Config
+from llmtrain.config.size import training_flops
+from llmtrain.runtime.device import device_name, peak_flops, peak_memory_bytes
+from llmtrain.runtime.world import World
+
+
+class Meter:
+    def __init__(self, config: Config, dtype: torch.dtype, tokens: int, world: World) -> None:
+        self.config, self.world = config, world
+        peaks = world.gather(peak_flops(device_name(world.device), dtype))
+        self.peak_flops = sum(filter(None, peaks)) if all(peaks) else None
+        self.since, self.tokens, self.waited, self.readings = time.perf_counter(), tokens, 0.0, 0
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - began
+
+    def read(self, tokens: int, attended: float) -> dict[str, float]:
+        """The figures since the last reading. `attended` is the mean number of keys that a query saw."""
+        now = time.perf_counter()
+        speed = (tokens - self.tokens) / (now - self.since)
+        metrics = {
+            "perf/tokens_per_s": speed,
+            "perf/peak_memory_gib": self.world.max(peak_memory_bytes(self.world.device)) / 2**30,
+            "perf/data_wait_s": self.world.max(self.waited),
+        }
+        if self.peak_flops:
+            flops = training_flops(self.config.model, self.config.tokenizer.vocab_size, speed, speed * attended)
+            metrics["perf/mfu"] = flops / self.peak_flops
+        self.since, self.tokens, self.waited, self.readings = now, tokens, 0.0, self.readings + 1
+        return metrics

@@ -1,0 +1,72 @@
+"""wandb runs in a process of its own that follows `metrics.jsonl`, so that it can neither block nor end training."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from llmtrain.config.schema import Config, WandbConfig
+from llmtrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+FOLLOWER = Path(__file__).with_name("wandb_follower.py")
+SECONDS_TO_FINISH = 20
+
+
+def wandb_mode(config: WandbConfig) -> str:
+    return config.mode or os.environ.get("WANDB_MODE") or ("online" if config.project else "offline")
+
+
+class WandbLink:
+    def __init__(self, config: Config, run: RunFolder) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+        self.output = run.path / "wandb.log"
+        if (mode := wandb_mode(config.wandb)) == "disabled":
+            return
+        orders = {
+            "metrics": str(run.metrics_file),
+            "offset": run.metrics_file.stat().st_size,
+            "config": str(run.config_file),
+            "init": {
+                "id": run.identity().id,
+                "name": run.path.resolve().name,
+                "dir": str(run.path),
+                "mode": mode,
+                "project": config.wandb.project or os.environ.get("WANDB_PROJECT", "llmtrain"),
+                "entity": config.wandb.entity,
+            },
+        }
+        with self.output.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", FOLLOWER, json.dumps(orders)],
+                stdin=subprocess.PIPE,  # Closed when training ends, in whatever way.
+                stdout=output,
+                stderr=output,
+                env={"WANDB_ERROR_REPORTING": "false"} | os.environ,
+                start_new_session=True,  # Out of reach of Ctrl-C, so that it still sends the last step.
+            )
+
+    def check(self) -> None:
+        """Warn, once, if the follower has ended before its time."""
+        if self.process and self.process.poll():
+            reason = self.output.read_text(errors="replace").strip().rpartition("\n")[2]
+            log.warning("wandb has failed (%s). Training goes on, and metrics.jsonl has everything.", reason)
+            self.process.communicate()
+            self.process = None
+
+    def close(self) -> None:
+        if self.process is None:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=SECONDS_TO_FINISH)
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            log.warning("wandb did not finish in %d s. metrics.jsonl has everything.", SECONDS_TO_FINISH)
+        else:
+            self.check()

@@ -1,0 +1,48 @@
+"""AdamW by torch's fused kernel, on this rank's shards."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from llmtrain.runtime.shards import Shard, local, shard_of
+
+EPS = 1e-10
+
+
+class AdamW:
+    """Updates parameters that share a rate and a weight decay."""
+
+    def __init__(self, weights: Mapping[str, Tensor], lr_scale: float, weight_decay: float) -> None:
+        self.weights, self.lr_scale, self.weight_decay = weights, lr_scale, weight_decay
+        self.locals = [local(weight) for weight in weights.values()]
+        self.means = [torch.zeros_like(weight) for weight in self.locals]
+        self.squares = [torch.zeros_like(weight) for weight in self.locals]
+
+    def step(self, lr: Tensor, betas: tuple[float, float], updates: Tensor, scale: Tensor, taken: Tensor) -> None:
+        """`updates` counts the steps taken, this one included. `scale` and `taken` are as for Muon."""
+        torch._fused_adamw_(
+            self.locals,
+            [local(weight.grad) for weight in self.weights.values()],  # type: ignore[arg-type]
+            self.means,
+            self.squares,
+            [],
+            [updates] * len(self.locals),
+            lr=lr * self.lr_scale,
+            beta1=betas[0],
+            beta2=betas[1],
+            weight_decay=self.weight_decay,
+            eps=EPS,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=1 / scale,
+            found_inf=1 - taken,
+        )
+
+    def state(self) -> dict[str, Shard]:
+        return {
+            f"{name}.{kind}": replace(shard_of(weight), local=moment)
+            for kind, moments in (("mean", self.means), ("square", self.squares))
+            for (name, weight), moment in zip(self.weights.items(), moments, strict=True)
+        }

@@ -1,0 +1,1 @@
+"""Sharding, recomputation and compilation, applied to a plain model from outside."""

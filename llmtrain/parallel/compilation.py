@@ -1,0 +1,34 @@
+"""`torch.compile`, a block at a time: all blocks share one compiled graph, so depth costs nothing."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from llmtrain.model.transformer import Transformer
+
+
+def compile_model(model: Transformer) -> None:
+    torch.compiler.reset()  # The models of a sweep would otherwise add up to the limit on recompiles.
+    for module in (*model.blocks, model.norm):
+        module.forward = torch.compile(module.forward, dynamic=False)  # type: ignore[method-assign]
+    model.score = torch.compile(model.score, dynamic=False)
+
+
+def compiler_obstacle(device: torch.device) -> str | None:
+    """What `torch.compile` lacks on this machine, if anything."""
+    if device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed (pip install triton)"
+        if torch.cuda.get_device_capability(device) < (7, 0):
+            return "Triton does not support this card"
+    variable, defaults = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
+    compilers = (os.environ[variable],) if variable in os.environ else defaults
+    if not any(map(shutil.which, compilers)):
+        return f"there is no compiler {compilers[0]} (install build-essential, or set {variable})"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers are missing (install python3-dev)"
+    return None

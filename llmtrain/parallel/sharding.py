@@ -1,0 +1,45 @@
+"""FSDP2, and HSDP where the mesh has replicas."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from llmtrain.model.transformer import Transformer
+from llmtrain.parallel.mesh import axis_size
+
+
+def shard(model: Transformer, mesh: DeviceMesh) -> None:
+    data_mesh = mesh["replicate", "shard"] if axis_size(mesh, "replicate") > 1 else mesh["shard"]
+    # Casting a block's inputs would round its rotary angles to bf16.
+    policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in model.blocks:
+        # Backward begins with the last block, which would be gathered again at once.
+        fully_shard(block, mesh=data_mesh, mp_policy=policy, reshard_after_forward=block is not model.blocks[-1])
+    fully_shard(model, mesh=data_mesh, mp_policy=policy, reshard_after_forward=False)
+    for unit in _units(model):
+        # Gradients are summed here, and divided later by the count of real targets.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def sum_across_replicas(model: nn.Module, wanted: bool) -> None:
+    """Replicas need exchange gradients only after a step's last pass."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(wanted)
+
+
+@contextmanager
+def forward_only(model: nn.Module) -> Iterator[None]:
+    """For evaluating and sampling, which are too brief to repay compiling, and leave parameters gathered."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    for unit in _units(model):
+        unit.reshard()
+
+
+def _units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -1,0 +1,96 @@
+"""The ranks of a job, and how they agree."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llmtrain.errors import UserError
+from llmtrain.runtime.device import claim_device
+
+TIMEOUT = timedelta(minutes=30)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    # Decisions travel over gloo, between hosts, so that no GPU is waited for. A lone process has no groups.
+    control: dist.ProcessGroup | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add a tensor over all ranks, in place and on the device."""
+        if self.control is not None:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, value: float) -> float:
+        tensor = torch.tensor(value, dtype=torch.float64)
+        if self.control is not None:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return tensor.item()
+
+    def any(self, flag: bool) -> bool:
+        return self.max(flag) > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.control is not None:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do some work on every rank. If it raises a `UserError` on any, raise that on all."""
+        try:
+            result = work()
+        except UserError as error:
+            self.any(True)
+            self.gather(str(error))
+            raise
+        if self.any(False):
+            raise UserError(next(message for message in self.gather("") if message))
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do some work on the first rank, and give its result or its `UserError` to all."""
+        result: list[Any] = [self.together(work if self.is_first else lambda: None)]
+        if self.control is not None:
+            dist.broadcast_object_list(result, 0, self.control)
+        return result[0]  # type: ignore[no-any-return]
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    """Join the ranks that torchrun started, if it did."""
+    device = claim_device()
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # After a restart the store still holds the addresses of the dead ranks.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    with connect(store, rank, size, device) as world:
+        yield world
+
+
+@contextmanager
+def connect(store: dist.Store, rank: int, size: int, device: torch.device) -> Iterator[World]:
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT, device_id=device_id)
+    yield World(device, rank, size, dist.new_group(backend="gloo", timeout=TIMEOUT))
+    # Not after an exception: the other ranks may be inside a collective, and this would wait for them.
+    dist.destroy_process_group()

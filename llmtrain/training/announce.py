@@ -1,0 +1,62 @@
+"""What a run says before its first step."""
+
+import logging
+import shlex
+import shutil
+from collections.abc import Mapping
+
+from rich.filesize import decimal
+
+from llmtrain.config.schema import Config
+from llmtrain.config.size import count_parameters, state_bytes
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.naming import siblings
+from llmtrain.runtime.device import device_name
+from llmtrain.runtime.world import World
+from llmtrain.training.choices import Choices
+from llmtrain.training.inputs import Plan
+
+log = logging.getLogger(__name__)
+
+
+def announce(plan: Plan, shares: Mapping[str, float], choices: Choices, run: RunFolder, world: World) -> None:
+    config, state, model = plan.config, plan.state, plan.config.model
+    vocab_size, batch = config.tokenizer.vocab_size, config.train.batch_tokens
+    tokens = state.tokens + (plan.steps - state.step) * batch
+    repeats = [
+        f"{name}: {_count(size)} tokens, {tokens * shares[name] / size:.3g} epochs"
+        for name, size in plan.epoch_tokens.items()
+    ]
+    replicas = config.parallel.replicate
+    ranks = f"{world.size} ranks ({replicas} x {world.size // replicas} shards) on " if world.size > 1 else ""
+    speed = [
+        str(choices.dtype).removeprefix("torch."),
+        f"{choices.attention} attention",
+        "compiled" if choices.compile else "eager",
+        *(["CUDA graphs"] if choices.cuda_graphs else []),
+        *([f"{choices.recomputation} recomputation"] if choices.recomputation != "none" else []),
+    ]
+    lines = {
+        "run": f"{run.path}" + (f", resuming after step {state.step}" if state.step else ""),
+        "model": f"{_count(count_parameters(model, vocab_size))} parameters: width {model.dim}, {model.layers} layers, "
+        f"{model.heads} heads, vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
+        "length": f"{plan.steps:,} steps of {batch:,} tokens = {_count(tokens)}, {config.optim.name} at {config.optim.lr:g}",
+        "data": "; ".join(repeats),
+        "layout": f"{ranks}{device_name(world.device)}, {choices.passes} x {choices.micro_batch_size} sequences a step",
+        "compute": ", ".join(speed),
+        "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(shutil.disk_usage(run.path).free)} free",
+    }
+    if plan.changes:
+        lines["changed"] = "; ".join(plan.changes)
+    for label, line in lines.items():
+        log.info("%-8s %s", label, line)
+
+
+def mention_sibling(asked: Config) -> None:
+    if begun := [path for path in siblings(asked) if RunFolder(path).has_begun()]:
+        log.info("This is a new run. To continue the earlier one instead, add %s", shlex.quote(f"run.dir={begun[0]}"))
+
+
+def _count(number: float) -> str:
+    unit, name = next(pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= pair[0])
+    return f"{number / (unit or 1):.3g}{name}"
