@@ -1,15 +1,27 @@
 """The settings of the corpus and its tokenizer."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
+
+Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "tokens"]
+TextSplit = Literal["file", "line", "paragraph"]
+TokenDtype = Literal["uint16", "uint32"]
 
 
 @dataclass(frozen=True)
 class SourceConfig:
-    path: str = setting("", FIXED, "A file, folder or pattern.")
+    path: str = setting("", FIXED, "A file, folder, pattern, URL or Hub dataset.")
     weight: float = setting(1.0, CHANGEABLE, "This source's share of the tokens, relative to the others.", ge=0)
+    min_tokens: int = setting(0, FIXED, "Keep only documents of at least this many tokens.", ge=0)
+    config: str | None = setting(None, FIXED, "The dataset's config, such as `sample-10BT`.")
+    split: str | None = setting(None, FIXED, "The dataset's split: by default `train`, or `validation` in `data.val`.")
+    revision: str | None = setting(None, FIXED, "A Hub dataset's branch, tag or commit. The first start pins it.")
     text_column: str | None = setting(None, FIXED, "Replaces `data.text_column` for this source.")
+    text_split: TextSplit | None = setting(None, FIXED, "Replaces `data.text_split` for this source.")
+    format: Format | None = setting(None, FIXED, "Replaces `data.format` for this source.")
+    token_dtype: TokenDtype | None = setting(None, FIXED, "Replaces `data.token_dtype` for this source.")
 
 
 Sources = str | dict[str, SourceConfig]
@@ -20,16 +32,30 @@ class DataConfig:
     train: Sources | None = setting(None, FIXED, "The text to train on. Without it, the demo runs.")
     val: Sources | None = setting(None, FIXED, "The validation text. Without it, documents are held out.")
     text_column: str = setting("text", FIXED, "The field that holds a document's text.")
+    text_split: TextSplit = setting("file", FIXED, "What a document is in a text file. Blank lines end a paragraph.")
+    format: Format | None = setting(None, FIXED, "How to read the files, where their extensions do not say.")
+    token_dtype: TokenDtype | None = setting(None, FIXED, "The ids' type in token files with no header; else uint16.")
+    skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
     seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2)
-    cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept.")
-    cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold.", ge=0)
+    cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept: by default, beside the run.")
+    cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold. 0 turns it off.", ge=0)
 
     def problems(self) -> list[str]:
         """What is wrong with these settings taken together."""
-        return []
+        found = []
+        for key, sources in (("data.train", self.train), ("data.val", self.val)):
+            if sources is not None and not sources:
+                found.append(f"{key} is empty. Give it a file, a folder, a URL or a Hub dataset.")
+            if isinstance(sources, dict):
+                found += [f"{key}.{name} needs a path." for name, source in sources.items() if not source.path]
+        if isinstance(self.train, dict) and self.train and not any(source.weight for source in self.train.values()):
+            found.append("data.train: every weight is 0. Give at least one source a weight above 0.")
+        return found
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    path: str | None = setting(None, FIXED, "A tokenizer to use. Without it, one is trained on the data.")
+    path: str | None = setting(
+        None, FIXED, "A sentencepiece model, a `tokenizer.json` or a Hub name. Without it, one is trained on the data."
+    )
     vocab_size: int = derived(FIXED, "The size of the tokenizer to train. From 4,096 to 32,768, by width.", ge=1)

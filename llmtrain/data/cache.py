@@ -1,0 +1,110 @@
+"""A bounded folder of checksummed entries. It is only a saving: whatever goes wrong in it is a miss."""
+
+import logging
+import os
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from llmtrain.config.data import DataConfig
+from llmtrain.runtime.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has one, and so does the listing of a corpus.
+TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
+CHECKSUM_BYTES = 8
+
+
+def cache_root(data: DataConfig, run_folder: Path) -> Path:
+    return (
+        Path(data.cache_dir).expanduser().absolute() if data.cache_dir else run_folder.absolute().parent / "token-cache"
+    )
+
+
+def make_folder(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / TAG_FILE).exists():
+        (folder / TAG_FILE).write_bytes(TAG)
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+class Cache:
+    def __init__(self, data: DataConfig, run_folder: Path, writers: int = 1) -> None:
+        self.folder = cache_root(data, run_folder) / "entries"
+        self.limit = int(data.cache_gb * 1e9)
+        self.working = self.limit > 0
+        self._writers = writers
+        self._room = 0  # What this process may write before it measures the folder again.
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> memoryview | None:
+        if not self.limit:
+            return None
+        path = self.folder / f"{key}.entry"
+        try:
+            # Read, not mapped: a mapped file that another node evicts would kill the process.
+            stored = memoryview(path.read_bytes())
+        except OSError:
+            return None
+        content = stored[CHECKSUM_BYTES:]
+        if stored[:CHECKSUM_BYTES] != _checksum(key, content):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return content
+
+    def put(self, key: str, content: bytes) -> None:
+        if not self.limit:
+            return
+        stored = _checksum(key, content) + content
+        try:
+            make_folder(self.folder)
+            fits = self._reserve(len(stored))
+            if fits:
+                write_atomically(self.folder / f"{key}.entry", stored, durable=False)
+            self.working = fits
+        except OSError as error:
+            if self.working:
+                log.warning(f"Going on without writing to the cache at {self.folder.parent}: {error.strerror}.")
+            self.working = False
+
+    def _reserve(self, size: int) -> bool:
+        with self._lock:
+            if size > self._room:
+                self._room = self._evict(size)
+            if size > self._room:
+                return False
+            self._room -= size
+            return True
+
+    def _evict(self, wanted: int) -> int:
+        """Delete the entries that were used longest ago, and return this process's share of the room."""
+        entries = []
+        for path in self.folder.glob("*.entry*"):  # With the partial files of killed writers.
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        used = sum(size for _, size, _ in entries)
+        # Checkpoints need the disk more than the cache does.
+        limit = min(self.limit, (used + shutil.disk_usage(self.folder).free) // 2)
+        if wanted > limit:
+            return 0
+        # Room for many entries at once, so that a full cache is not listed for each.
+        spare = max(wanted * self._writers, limit // 16)
+        for _, size, path in sorted(entries):
+            if used + spare <= limit:
+                break
+            path.unlink(missing_ok=True)
+            used -= size
+        return max(wanted, min(limit - used, spare) // self._writers)
+
+
+def _checksum(key: str, content: bytes | memoryview) -> bytes:
+    return xxhash.xxh3_64_digest(content, seed=xxhash.xxh3_64_intdigest(key.encode()))

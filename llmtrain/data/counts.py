@@ -1,0 +1,74 @@
+"""How many training tokens an epoch of each source has."""
+
+import json
+import logging
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+
+from llmtrain.config.data import DataConfig
+from llmtrain.data.corpus import COUNTS_FILE, Corpus
+from llmtrain.data.formats.chunks import Document
+from llmtrain.data.holdout import HeldOut
+from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.pieces import encode_all, tokenising_threads
+from llmtrain.data.sample import Sample, draw_sample, leading
+from llmtrain.data.source import Source
+from llmtrain.data.windows import nothing_left
+from llmtrain.runtime.files import write_atomically
+from llmtrain.tokenizer import Tokenizer, fingerprint
+
+log = logging.getLogger(__name__)
+
+PROBE_DOCUMENTS = 256
+PROBE_CHARACTERS = 1 << 20
+
+
+def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder: Path) -> dict[str, int]:
+    """Exact for a source that fits in its sample, and estimated from the sample otherwise. Kept for later starts."""
+    with suppress(OSError, ValueError):
+        kept = json.loads((folder / COUNTS_FILE).read_bytes())
+        if kept["tokenizer"] == fingerprint(tokenizer):
+            return dict(kept["tokens"])
+    counts = {}
+    with tokenising_threads() as threads:
+        workshop = Workshop(tokenizer, corpus.cache, threads)
+        for name, source in corpus.train.items():
+            sample, held_out = draw_sample(source), corpus.held_out[name]
+            counts[name] = (
+                _exact(source, held_out, workshop) if sample.whole else _estimate(source, sample, held_out, tokenizer)
+            )
+    write_atomically(folder / COUNTS_FILE, json.dumps({"tokenizer": fingerprint(tokenizer), "tokens": counts}).encode())
+    return counts
+
+
+def _exact(source: Source, held_out: HeldOut, workshop: Workshop) -> int:
+    minimum = source.config.min_tokens
+    with closing(Loader(source, workshop)) as loader:
+        count = sum(
+            len(piece.documents(workshop.tokenizer, held_out).at_least(minimum).tokens) for piece in loader.epoch(16)
+        )
+    if not count:
+        raise nothing_left(source.key, minimum)
+    return count
+
+
+def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Tokenizer) -> int:
+    texts = [document for document in sample.documents if isinstance(document, str)]
+    # The starts of many documents, so that one long one does not set the rate.
+    longest = PROBE_CHARACTERS // min(PROBE_DOCUMENTS, max(1, len(texts)))
+    probe = leading([text[:longest] for text in texts], PROBE_CHARACTERS)
+    rate = (len(encode_all(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
+
+    def tokens(documents: list[Document]) -> float:
+        lengths = np.array([len(each) * rate + 1 if isinstance(each, str) else len(each) for each in documents])
+        return float(lengths[lengths >= source.config.min_tokens].sum())
+
+    sampled = tokens(sample.documents)
+    if not sampled:
+        log.warning(
+            f"{source.key}: no sampled document has min_tokens={source.config.min_tokens}, so reading may be slow."
+        )
+        return source.config.min_tokens
+    return round(sampled * (sample.scale - 1) + tokens(held_out.removed_from(sample.documents)))

@@ -1,0 +1,147 @@
+"""One data file: what its name says about it, how to open it, and how to recognise it later."""
+
+import bz2
+import gzip
+import lzma
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from llmtrain.config.data import Format
+from llmtrain.data import remote
+from llmtrain.errors import UserError
+
+EXTENSIONS: dict[Format, tuple[str, ...]] = {
+    "json": ("jsonl", "json", "ndjson"),
+    "parquet": ("parquet", "pq"),
+    "arrow": ("arrow", "feather"),
+    "csv": ("csv",),
+    "tsv": ("tsv",),
+    "text": ("txt", "text", "md", "markdown", "rst"),
+    "tokens": ("bin", "npy"),
+}
+FORMATS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
+USUAL_COMPRESSION = 3
+
+
+@contextmanager
+def _open_zstd(stored: IO[bytes]) -> Iterator[Any]:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    try:
+        # Large dumps are often written with `zstd --long=31`.
+        with zstd.open(stored, options={zstd.DecompressionParameter.window_log_max: 31}) as content:
+            yield content
+    except zstd.ZstdError as error:
+        raise OSError(str(error)) from error
+
+
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gz": gzip.open,
+    "gzip": gzip.open,
+    "zst": _open_zstd,
+    "zstd": _open_zstd,
+    "xz": lzma.open,
+    "bz2": bz2.open,
+}
+
+
+def extensions_of(name: str) -> tuple[str, str | None]:
+    """The extension that names the format, and the one that names the compression."""
+    *_, before, last = f"..{name.lower()}".split(".")
+    return (before, last) if last in DECOMPRESSORS else (last, None)
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile:
+    name: str  # Relative to its source, so that it survives a move.
+    location: str  # An absolute path or a URL.
+    size: int
+    stamp: str  # The mtime or the ETag.
+    sample: str = ""  # The hash of its first, middle and last `sample_bytes`.
+    sample_bytes: int = 0
+    index: "DataFile | None" = None  # The .idx of a Megatron .bin.
+    copy: Path | None = None  # Where a remote file is, if it has been downloaded.
+
+    def __str__(self) -> str:
+        return remote.shown(self.location)
+
+    @property
+    def remote(self) -> bool:
+        return remote.is_url(self.location)
+
+    @property
+    def downloaded(self) -> bool:
+        return self.copy is not None and self.copy.is_file() and self.copy.stat().st_size == self.size
+
+    @property
+    def compression(self) -> str | None:
+        return extensions_of(self.name)[1]
+
+    @property
+    def likely_size(self) -> int:
+        """A guess at its size once decompressed."""
+        return self.size * USUAL_COMPRESSION if self.compression else self.size
+
+    @contextmanager
+    def open_stored(self) -> Iterator[IO[bytes]]:
+        """Its bytes as stored. Any failure to read them becomes an error that names the file."""
+        try:
+            local = self.copy if self.downloaded else None if self.remote else Path(self.location)
+            with local.open("rb") if local else remote.open_url(self.location, self.size) as stored:
+                yield stored
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise UserError(f"cannot read {self}: {error.strerror}. Restore it and run again.") from error
+            raise UserError(f"{self} is cut short or damaged ({error}). Fetch it again.") from error
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """Its content, and the stored bytes beneath it, whose position tells how far reading has come."""
+        with self.open_stored() as stored:
+            self._require_unchanged(stored)
+            if self.compression:
+                with DECOMPRESSORS[self.compression](stored) as content:
+                    yield content, stored
+            else:
+                yield stored, stored
+
+    def take_sample(self, sample_bytes: int) -> str:
+        digest = xxhash.xxh3_64()
+        with self.open_stored() as stored:
+            if self.size <= 3 * sample_bytes:
+                digest.update(stored.read(self.size))
+            else:
+                for start in (0, (self.size - sample_bytes) // 2, self.size - sample_bytes):
+                    stored.seek(start)
+                    digest.update(stored.read(sample_bytes))
+        return digest.hexdigest()
+
+    def _require_unchanged(self, stored: IO[bytes]) -> None:
+        if self.remote:
+            return
+        now = os.fstat(stored.fileno())
+        # Each node's own copy of a corpus has its own mtime.
+        same = str(now.st_mtime_ns) == self.stamp or self.take_sample(self.sample_bytes) == self.sample
+        if now.st_size != self.size or not same:
+            raise UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
+
+
+def to_row(file: DataFile) -> list[Any]:
+    """The file as saved listings hold it."""
+    index = to_row(file.index) if file.index else None
+    return [file.name, file.location, file.size, file.stamp, file.sample, file.sample_bytes, index]
+
+
+def from_row(row: list[Any]) -> DataFile:
+    name, location, size, stamp, sample, sample_bytes, index = row
+    return DataFile(name, location, size, stamp, sample, sample_bytes, from_row(index) if index else None)

@@ -1,0 +1,83 @@
+"""What every format's reader returns, and the limits that they share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmtrain.config.data import Format, TextSplit, TokenDtype
+from llmtrain.data.files import DataFile
+from llmtrain.errors import UserError
+
+# Saved positions count chunks, so another size needs another listing format.
+CHUNK_BYTES = 2 << 20
+MAX_DOCUMENT_BYTES = 64 << 20
+
+Document = str | NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    text_column: str = "text"
+    text_split: TextSplit = "file"
+    format: Format | None = None
+    token_dtype: TokenDtype | None = None
+
+
+@dataclass(frozen=True)
+class BadRow:
+    file: DataFile
+    place: Callable[[], str]  # Finding a line's number can be slow, and skipped rows do not need one.
+    problem: str
+    fix: str = "Mend it"
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place()}: {self.problem}. {self.fix}"
+
+
+Record = Document | BadRow | None  # None is an empty row.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    records: Iterable[Record]  # Lazy where possible: a rank passes over the chunks that other ranks tokenise.
+    stored_bytes: float  # How much of the file it stands for.
+    last: bool  # Of its segment.
+    undivided: bool = False  # One run of tokens, in which only end tokens tell where documents end.
+
+
+def size_of(record: Record) -> int:
+    if isinstance(record, str):
+        return len(record)
+    return record.nbytes if isinstance(record, np.ndarray) else 0
+
+
+def cut(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_bytes: int) -> Iterator[Chunk]:
+    """Group records that can only be read in order."""
+    gathered: list[Record] = []
+    size, stored = 0, 0.0
+    for record in records:
+        gathered.append(record)
+        size += size_of(record) + 1
+        if size >= chunk_bytes:
+            before, stored = stored, stored_so_far()
+            yield Chunk(gathered, stored - before, last=False)
+            gathered, size = [], 0
+    yield Chunk(gathered, stored_so_far() - stored, last=True)
+
+
+def too_large(file: DataFile, place: str, fix: str = "Split it into smaller documents.") -> UserError:
+    limit = f"{MAX_DOCUMENT_BYTES >> 20} MiB"
+    return UserError(f"{file}, {place}: a document or a line is over the limit of {limit}. {fix}")
+
+
+def no_column(column: str, columns: Iterable[str]) -> tuple[str, str]:
+    """The problem and its fix."""
+    names = ", ".join(name[:40] for name in list(columns)[:30]) or "none"
+    return f"there is no column '{column}' (the columns: {names})", "Set data.text_column to the one with the text"
+
+
+def not_utf8(file: DataFile, place: Callable[[], str]) -> BadRow:
+    return BadRow(file, place, "not UTF-8 text", "Save the file as UTF-8")

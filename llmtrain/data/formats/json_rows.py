@@ -1,0 +1,105 @@
+"""JSON Lines, and a JSON array of rows."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import IO, Any
+
+import msgspec
+
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import blocks, chunks
+from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
+from llmtrain.errors import UserError
+
+BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
+
+
+def segments(file: DataFile, options: ReadOptions) -> list[int]:
+    return [blocks.likely_chunks(file)] if file.compression or _spans_lines(file) else blocks.segments(file)
+
+
+def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
+    if segment == 0 and _spans_lines(file):
+        with file.open() as (content, stored):
+            yield from chunks.cut(_values(file, content, options.text_column), stored.tell, chunks.CHUNK_BYTES)
+    else:
+        for block in blocks.read(file, segment):
+            yield Chunk(_lines(block, options.text_column), block.stored_bytes, block.last)
+
+
+def _spans_lines(file: DataFile) -> bool:
+    """Whether the file is an array, or indented objects, and so cannot be divided at line ends."""
+    with file.open() as (content, _):
+        return re.match(rb"(\xef\xbb\xbf)?\s*(\[|\{\s*\n)", content.read(4096)) is not None
+
+
+@cache
+def _decoder(column: str) -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(msgspec.defstruct("Row", [("text", str | None)], rename={"text": column})).decode
+
+
+def _lines(block: blocks.Block, column: str) -> Iterator[Record]:
+    decode = _decoder(column)
+    for number, line in enumerate(block.content.split(b"\n")):
+        try:
+            yield decode(line).text
+        except (ValueError, RecursionError):
+            if line.strip():
+                yield _unusual_line(block.file, partial(block.place, number), line, column)
+
+
+def _unusual_line(file: DataFile, place: Callable[[], str], line: bytes, column: str) -> Record:
+    """The standard library is slower, but it accepts the NaN that it writes, and explains the rest."""
+    try:
+        return _text_of(file, place, json.loads(line.decode("utf-8-sig")), column)
+    except UnicodeDecodeError:
+        return chunks.not_utf8(file, place)
+    except (ValueError, RecursionError) as error:
+        return BadRow(file, place, f"not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def _text_of(file: DataFile, place: Callable[[], str], row: Any, column: str) -> Record:
+    if isinstance(row, dict) and column not in row:
+        return BadRow(file, place, *chunks.no_column(column, row))
+    text = row[column] if isinstance(row, dict) else row
+    if text is None or text != text:  # pandas writes a missing text as NaN.
+        return None
+    if not isinstance(text, str):
+        return BadRow(file, place, f"'{column}' should be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return BadRow(file, place, "not UTF-8 text, or half of a surrogate pair", "Save the text as UTF-8")
+    return text
+
+
+def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]:
+    """The rows of an array, without ever holding all of it."""
+    reader = io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape")
+    decoder = json.JSONDecoder()
+    text, at, line, depth = "", 0, 1, 0
+    try:
+        while True:
+            gap = BETWEEN_ROWS.match(text, at)[0]  # type: ignore[index]
+            at, line, depth = at + len(gap), line + gap.count("\n"), depth + gap.count("[") - gap.count("]")
+            try:
+                row, end = decoder.raw_decode(text, at)
+            except (ValueError, RecursionError) as error:
+                pending = text[at:]
+                if len(pending) <= chunks.MAX_DOCUMENT_BYTES and (more := reader.read(max(1 << 16, len(pending)))):
+                    text, at = pending + more, 0
+                    continue
+                if not pending and depth == 0:
+                    return
+                failed_at, reason = getattr(error, "pos", at), getattr(error, "msg", "nested too deeply")
+                if len(pending) > chunks.MAX_DOCUMENT_BYTES and reason.startswith("Unterminated string"):
+                    raise chunks.too_large(file, f"line {line}") from error
+                line += text.count("\n", at, failed_at)
+                raise UserError(f"{file}, line {line}: not valid JSON ({reason}). Mend it.") from error
+            yield _text_of(file, partial("line {}".format, line), row, column)
+            at, line = end, line + text.count("\n", at, end)
+    finally:
+        reader.detach()

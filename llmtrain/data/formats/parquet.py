@@ -1,0 +1,65 @@
+"""Parquet: a segment is a few small row groups or one large one, and only the text column is read."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import chunks, columns
+from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record
+
+
+@dataclass
+class _Segment:
+    first_row: int
+    row_groups: list[int]
+    rows: int = 0
+    text_bytes: int = 0
+
+
+def segments(file: DataFile, options: ReadOptions) -> list[int]:
+    _, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
+    return [max(1, math.ceil(segment.text_bytes / chunks.CHUNK_BYTES)) for segment in found]
+
+
+def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
+    column = options.text_column
+    metadata, found = _footer(file, column, chunks.CHUNK_BYTES)
+    wanted = found[segment]
+    rows_read = 0
+
+    def counted(records: Iterator[Record]) -> Iterator[Record]:
+        nonlocal rows_read
+        for record in records:
+            rows_read += 1
+            yield record
+
+    with file.open() as (content, _), columns.explained(file, "parquet"):
+        # A row group can be gigabytes, so it is streamed. pyarrow's own threads can hang the interpreter's exit.
+        reader = pq.ParquetFile(content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
+        batches = reader.iter_batches(columns.ROWS_AT_ONCE, wanted.row_groups, [column], use_threads=False)
+        records = counted(columns.texts(file, batches if wanted.rows else (), column, wanted.first_row))
+        yield from chunks.cut(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
+
+
+@lru_cache(maxsize=32)
+def _footer(file: DataFile, column: str, segment_bytes: int) -> tuple[Any, list[_Segment]]:
+    with file.open() as (content, _), columns.explained(file, "parquet"):
+        reader = pq.ParquetFile(content)
+        metadata = reader.metadata
+        columns.require_text(file, reader.schema_arrow, column)
+    leaf = [metadata.schema.column(index).path for index in range(metadata.num_columns)].index(column)
+    found = [_Segment(0, [])]
+    for index in range(metadata.num_row_groups):
+        group, segment = metadata.row_group(index), found[-1]
+        size = group.column(leaf).total_uncompressed_size
+        if segment.rows and segment.text_bytes + size > segment_bytes:
+            found.append(segment := _Segment(segment.first_row + segment.rows, []))
+        segment.row_groups.append(index)
+        segment.rows += group.num_rows
+        segment.text_bytes += size
+    return metadata, found

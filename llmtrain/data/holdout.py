@@ -1,0 +1,75 @@
+"""The documents that are kept out of training when there is no `data.val`."""
+
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmtrain.data.formats.chunks import Document, size_of
+from llmtrain.data.sample import Sample, hash_of
+
+MAX_SHARE = 0.05
+MAX_SHARE_OF_SAMPLE = 0.25
+MAX_DOCUMENTS = 20_000
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Known by their hashes, so that a copy elsewhere in the source is kept out too."""
+
+    documents: list[Document] = field(default_factory=list)
+    tail_share: float = 1.0  # Of the first document, only this much is held out: its end.
+    undivided: bool = False
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        return np.array([hash_of(document) for document in self.documents], np.uint64)
+
+    def kept_lengths(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+        """How many of each document's tokens are left for training."""
+        kept = np.where(np.isin(hashes, self.hashes), 0, lengths)
+        if self.tail_share < 1:
+            cut = hashes == self.hashes[0]
+            kept[cut] = np.maximum(1, lengths[cut] - np.ceil(lengths[cut] * self.tail_share))
+        return kept
+
+    def removed_from(self, documents: list[Document]) -> list[Document]:
+        """The same, for documents that are not tokenised yet."""
+        lengths = np.array([len(document) for document in documents], np.int32)
+        kept = self.kept_lengths(lengths, np.array([hash_of(document) for document in documents], np.uint64))
+        return [document[:length] for document, length in zip(documents, kept.tolist(), strict=True) if length]
+
+    def to_json(self) -> dict[str, Any]:
+        documents = [document if isinstance(document, str) else document.tolist() for document in self.documents]
+        return {"documents": documents, "tail_share": self.tail_share, "undivided": self.undivided}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "HeldOut":
+        documents = [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+        return HeldOut(documents, saved["tail_share"], saved["undivided"])
+
+
+def hold_out(sample: Sample, min_tokens: int) -> HeldOut:
+    """The lowest-hash documents that fit in the budget; where documents are few and large, the end of one."""
+    eligible = [each for each in sample.documents if len(each) >= min_tokens * CHARACTERS_PER_TOKEN] or sample.documents
+    share = min(MAX_SHARE * sample.scale, MAX_SHARE_OF_SAMPLE)
+    budget = share * sum(map(size_of, eligible))
+    most = min(MAX_DOCUMENTS, max(1, int(share * len(eligible))))
+    documents: list[Document] = []
+    size = count = 0
+    for _, group in itertools.groupby(eligible, hash_of):
+        copies = list(group)
+        cost = sum(map(size_of, copies))
+        if size + cost > budget:
+            if size < budget / 2:
+                return HeldOut([copies[0], *documents], (budget - size) / cost, sample.undivided)
+            break
+        if documents and count + len(copies) > most:
+            break
+        documents.append(copies[0])
+        size, count = size + cost, count + len(copies)
+    return HeldOut(documents, 1.0, sample.undivided)

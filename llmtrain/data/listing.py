@@ -1,0 +1,207 @@
+"""Find a source's files, and tell data from whatever else lies beside it."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from llmtrain.config.data import SourceConfig
+from llmtrain.data import hub, remote
+from llmtrain.data.cache import TAG_FILE
+from llmtrain.data.downloads import Downloads
+from llmtrain.data.files import EXTENSIONS, FORMATS, DataFile, extensions_of
+from llmtrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DEMO = "demo:shakespeare"
+LISTING_FILE = "data-listing.json"
+MARKS_OF_OUTPUT = {LISTING_FILE, TAG_FILE}
+NOT_DATA = re.compile(
+    r"(^|/)(\.|__MACOSX/|~\$)"
+    r"|(^|/)(readme([._-][^/]*)?|(licen[cs]e|copying|notice)(\.md|\.txt|\.rst)?|dataset_(infos?|dict)\.json)$",
+    re.IGNORECASE,
+)
+SAMPLED_BYTES = 16 << 20  # Three times this is hashed in a source, however many files it has.
+MIN_SAMPLE_BYTES = 4096
+MAX_SAMPLED_URLS = 256
+LISTING_ATTEMPTS = 4  # Fewer than in mid-run: at the start, a mistyped host is likelier than an outage.
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[DataFile]
+    left: list[str]
+
+
+def list_files(source: SourceConfig, default_split: str, downloads: Downloads) -> Listing:
+    """The source's files in order of name. Local files are not sampled yet."""
+    split = source.split or default_split
+    if not (remote.is_url(source.path) and not source.path.startswith("file://")) and not hub.dataset_name(source.path):
+        return _select(*_local(source, split), source)
+    kept = downloads.kept_listing(source)
+    try:
+        listing = _select(*_remote(source, split, 1 if kept else LISTING_ATTEMPTS), source)
+    except remote.UnreachableError:
+        if not kept:
+            raise
+        log.warning(f"Cannot reach {remote.shown(source.path)}: using the files that were downloaded.")
+        return Listing(kept, [])
+    files = [downloads.attach(file) for file in listing.files]
+    if len(files) <= MAX_SAMPLED_URLS and not files[0].location.startswith(hub.PREFIX):
+        with ThreadPoolExecutor(16) as pool:
+            files = list(pool.map(lambda file: _sampled_url(file, downloads), files))
+    return Listing(files, listing.left)
+
+
+def with_samples(files: list[DataFile]) -> list[DataFile]:
+    size = max(MIN_SAMPLE_BYTES, SAMPLED_BYTES >> (len(files) - 1).bit_length())
+    return [file if file.remote else sampled(file, size) for file in files]
+
+
+def sampled(file: DataFile, size: int) -> DataFile:
+    index = sampled(file.index, size) if file.index else None
+    return replace(file, sample=file.take_sample(size), sample_bytes=size, index=index)
+
+
+def _sampled_url(file: DataFile, downloads: Downloads) -> DataFile:
+    if file.size >= 0 and (file.stamp or not file.downloaded):
+        try:
+            if not file.downloaded:
+                remote.require_ranges(file.location, file.size)
+            return sampled(file, MIN_SAMPLE_BYTES)
+        except remote.NoRangesError:
+            pass
+    log.info(f"Downloading {file}: its server cannot send it in parts.")
+    index = downloads.fetch(file.index) if file.index else None
+    return sampled(replace(downloads.fetch(file), index=index), MIN_SAMPLE_BYTES)
+
+
+def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
+    """The files that the path leads to, and whether they were asked for by name."""
+    demo = Path(__file__).parents[1] / "demo" / "shakespeare.jsonl.xz"
+    path = demo if source.path == DEMO else Path(source.path.removeprefix("file://")).expanduser().absolute()
+    try:
+        if path.is_dir():
+            if hub.is_saved_dataset(path):
+                return _described(hub.saved_files(path, split), path), True
+            if source.config or source.split:
+                return _described(hub.split_files(str(path.resolve()), source, split), path.resolve()), True
+            return _described(_walk(str(path), set()), path), False
+        if path.is_file():
+            named, matches, root = True, [str(path)], path.parent
+        elif path.exists():
+            raise UserError(f"{source.path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        else:
+            # What exists is taken literally, so a folder's name may hold [ or *.
+            root = next(parent for parent in path.parents if parent.is_dir())
+            found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+            named, matches = False, [str(root / name) for name in found]
+        if not matches and Path(f"{path}.idx").exists():  # Megatron names a dataset by its prefix.
+            matches = [f"{path}.bin"]
+        if not matches:
+            raise UserError(f"nothing matches {source.path} (looked in {root}). Check the path.")
+        seen: set[str] = set()
+        locations = {file for match in matches for file in (_walk(match, seen) if Path(match).is_dir() else [match])}
+        locations |= {index for file in locations if (index := _index_of(file)) and Path(index).exists()}
+        return _described(locations, root), named
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    """Every file beneath a folder, following links once, and leaving out runs and caches."""
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    seen.add(real)
+    with os.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    if MARKS_OF_OUTPUT.isdisjoint(entry.name for entry in entries):
+        for entry in entries:
+            if entry.is_dir() and not entry.name.startswith("."):
+                yield from _walk(entry.path, seen)
+            elif entry.is_file() or (entry.is_symlink() and not entry.is_dir() and not NOT_DATA.search(entry.name)):
+                yield entry.path
+
+
+def _described(locations: Iterator[str] | list[str] | set[str], root: Path) -> list[DataFile]:
+    prefix = str(root).rstrip("/") + "/"
+    statuses = ((location, os.stat(location)) for location in locations)  # noqa: PTH116
+    return [DataFile(at.removeprefix(prefix), at, status.st_size, str(status.st_mtime_ns)) for at, status in statuses]
+
+
+def _remote(source: SourceConfig, split: str, attempts: int) -> tuple[list[DataFile], bool]:
+    if name := hub.dataset_name(source.path):
+        return hub.hub_files(name, source, split, attempts), True
+    url = source.path
+    store = remote.filesystem(url)
+    store.invalidate_cache()
+    web = remote.is_web(url)
+    literal = re.split(r"[*]" if web else r"[*?\[]", url)[0]
+
+    def describe(address: str, root: str, details: dict[str, object] | None = None) -> DataFile:
+        details = details or remote.retried(address, lambda: store.info(address), attempts)
+        name = unquote(urlsplit(address).path) if web else store._strip_protocol(address)
+        root = unquote(urlsplit(root).path) if web else store._strip_protocol(root)
+        size = details["size"] if isinstance(details["size"], int) else -1
+        return DataFile(name.removeprefix(root).lstrip("/"), address, size, remote.stamp_of(details))
+
+    if literal == url and not url.endswith("/") and (web or remote.retried(url, lambda: store.isfile(url), attempts)):
+        parent = url.split("?")[0].rsplit("/", 1)[0]
+        files = [describe(url, parent)]
+        if (index := _index_of(url)) and remote.retried(index, lambda: store.exists(index), attempts):
+            files.append(describe(index, parent))
+        return files, True
+    pattern = url if literal != url else url.rstrip("/") + "/**"
+    root = url if literal == url else literal.rsplit("/", 1)[0]
+    if web:
+        remote.retried(url, lambda: store.info(root.rstrip("/") + "/"), attempts)  # A glob hides an outage.
+    patterns = [pattern, *filter(None, [_index_of(pattern)])]
+    found = {}
+    for each in patterns:
+        found |= remote.retried(url, lambda each=each: store.glob(each, detail=True), attempts)  # type: ignore[misc]
+    if not found:
+        raise UserError(f"nothing matches {remote.shown(url)}. Check the address and your credentials.")
+    return [
+        # A web folder's page gives neither sizes nor versions.
+        describe(path, root) if web else describe(store.unstrip_protocol(path), root, details)
+        for path, details in found.items()
+        if details["type"] == "file" and not (web and "?" in path)
+    ], False
+
+
+def _index_of(location: str) -> str | None:
+    return (
+        location[:-3] + {".bin": "idx", ".BIN": "IDX"}[location[-4:]] if location.endswith((".bin", ".BIN")) else None
+    )
+
+
+def _select(candidates: list[DataFile], named: bool, source: SourceConfig) -> Listing:
+    by_name = {file.name: file for file in candidates}
+    indexes = {index for name in by_name if (index := _index_of(name)) in by_name}
+    files, left = [], []
+    for name in sorted(by_name.keys() - indexes):
+        known = source.format or extensions_of(name)[0] in FORMATS
+        if known and (named or not NOT_DATA.search(name)):
+            index = _index_of(name)
+            files.append(replace(by_name[name], index=by_name.get(index)) if index else by_name[name])
+        else:
+            left.append(name)
+    if not files:
+        endings = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
+        seen = f" It has only {some(left)}." if left else ""
+        raise UserError(
+            f"{remote.shown(source.path)} has no data file.{seen} Data files end in {endings}, perhaps compressed; "
+            "for other names set data.format, such as data.format=text."
+        )
+    return Listing(files, left)
+
+
+def some(names: list[str], count: int = 3) -> str:
+    more = f" and {len(names) - count:,} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more

@@ -1,0 +1,138 @@
+"""Get pieces: from the cache, from another rank by way of the cache, or by tokenising them here."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import astuple, dataclass, field
+
+import msgspec
+
+from llmtrain.data.cache import Cache, key_of
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import chunks
+from llmtrain.data.order import Order, Place
+from llmtrain.data.pieces import ForeignIdError, Piece, start_piece
+from llmtrain.data.reading import ChunkReader, StoppedError
+from llmtrain.data.source import Address, Source, blaming
+from llmtrain.errors import UserError
+from llmtrain.tokenizer import Tokenizer, fingerprint
+
+PIECE_FORMAT = 1
+POLL_S = 0.01
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of a process's loaders share."""
+
+    tokenizer: Tokenizer
+    cache: Cache
+    threads: Executor
+    rank: int = 0
+    ranks: int = 1
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+class Loader:
+    def __init__(self, source: Source, workshop: Workshop) -> None:
+        self.source, self._workshop = source, workshop
+        self._reader = ChunkReader(source, workshop.stop)
+        self._settings = key_of(
+            PIECE_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(workshop.tokenizer)
+        )
+        self._piece_s = 1.0  # How long a piece takes to build; a guess until this rank has built one.
+
+    def load(self, order: Order, place: Place, count: int) -> tuple[list[Piece], Place]:
+        """The next `count` pieces, and the place after them."""
+        with blaming(self.source.key):
+            plan, place = order.plan(place, count)
+            found = self._gather({address: self._key(address) for address in plan})
+        place = place.without(address for address, piece in found.items() if piece.last)
+        self._reader.close(but=place.open)
+        return [found[address] for address in plan], place
+
+    def epoch(self, count: int) -> Iterator[Piece]:
+        """Every piece once, loaded `count` at a time."""
+        order, place = Order(self.source, "epoch"), Place()
+        while not order.finished(place):
+            pieces, place = self.load(order, place, count)
+            yield from pieces
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _gather(self, keys: dict[Address, str | None]) -> dict[Address, Piece]:
+        shop = self._workshop
+        found: dict[Address, Piece] = {}
+
+        def missing(addresses: Iterable[Address]) -> Iterator[Address]:
+            for address in addresses:
+                if address not in found:
+                    previous = found.get(address.shifted(-1))
+                    piece = Piece() if previous and previous.last else self._cached(keys[address])
+                    if piece is None:
+                        yield address
+                    else:
+                        found[address] = piece
+
+        def build(addresses: Iterable[Address]) -> None:
+            found.update(self._build(missing(addresses), keys, keys.keys() - found.keys()))
+
+        stride = max(1, shop.ranks // max(1, len(keys)))  # With more ranks than pieces, use every node's cores.
+        owners = {address: index * stride % shop.ranks for index, address in enumerate(keys)}
+        build([address for address in missing(keys) if owners[address] == shop.rank or keys[address] is None])
+        deadline = time.monotonic() + self._piece_s
+        while shop.cache.working and next(missing(keys), None) and time.monotonic() < deadline:
+            if shop.stop.wait(POLL_S):
+                raise StoppedError
+        # Backwards, to meet a slow rank halfway and not to repeat what it is doing.
+        build(reversed(keys))
+        return found
+
+    def _build(
+        self, addresses: Iterator[Address], keys: dict[Address, str | None], wanted: set[Address]
+    ) -> dict[Address, Piece]:
+        shop = self._workshop
+        built: dict[Address, Piece] = {}
+        started: list[tuple[Address, Callable[[], Piece]]] = []
+        began = time.monotonic()
+
+        def finish_one() -> None:
+            address, finish = started.pop(0)
+            try:
+                built[address] = finish()
+            except ForeignIdError as error:
+                raise UserError(f"{self.source.units[address.unit][0]}: {error}") from error
+            if key := keys[address]:
+                shop.cache.put(key, msgspec.msgpack.encode(built[address]))
+
+        for address in addresses:
+            chunk = self._reader.read(address, wanted)
+            started.append((address, start_piece(chunk, self.source, shop.tokenizer, shop.threads)))
+            if len(started) > 1:
+                finish_one()
+        if started:
+            finish_one()
+            self._piece_s = (time.monotonic() - began) / len(built)
+        return built
+
+    def _cached(self, key: str | None) -> Piece | None:
+        if self._workshop.stop.is_set():
+            raise StoppedError
+        if key is None or (content := self._workshop.cache.get(key)) is None:
+            return None
+        piece = msgspec.msgpack.decode(content, type=Piece)
+        # Built again, the piece names its bad row.
+        return None if piece.bad_rows and not self.source.skip_bad_rows else piece
+
+    def _key(self, address: Address) -> str | None:
+        """None where reading the file is as quick as reading the cache."""
+        files = self.source.units[address.unit]
+        if self.source.holds_tokens(files[0]) and not files[0].remote:
+            return None
+        return key_of(self._settings, [_identity(file) for file in files], address.segment, address.chunk)
+
+
+def _identity(file: DataFile) -> tuple[object, ...]:
+    return file.name, file.size, file.stamp, file.sample or file.location, file.index and _identity(file.index)

@@ -1,0 +1,59 @@
+"""Read chunks by address, though many segments can only be read forwards."""
+
+import threading
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
+
+from llmtrain.data.formats.chunks import Chunk
+from llmtrain.data.order import Order, Place
+from llmtrain.data.source import Address, Source
+
+PAST_THE_END = Chunk((), 0, last=True)
+
+
+class StoppedError(Exception):
+    """Ends background work that is no longer wanted."""
+
+
+class ChunkReader:
+    def __init__(self, source: Source, stop: threading.Event | None = None) -> None:
+        self._source = source
+        self._stop = stop or threading.Event()
+        self._open: dict[tuple[int, int], tuple[Generator[Chunk, None, None], int]] = {}
+        self._passed: dict[Address, Chunk] = {}
+
+    def read(self, address: Address, wanted_later: Collection[Address] = ()) -> Chunk:
+        """Chunks in `wanted_later` are kept if passed on the way, since going back means starting the file again."""
+        if address in self._passed:
+            return self._passed.pop(address)
+        segment = address[:2]
+        if segment not in self._open or self._open[segment][1] > address.chunk:
+            self._open[segment] = (self._source.read(*segment), 0)
+        chunks, first = self._open[segment]
+        for index in range(first, address.chunk + 1):
+            if self._stop.is_set():
+                raise StoppedError
+            chunk = next(chunks, PAST_THE_END)
+            if chunk.last:
+                chunks.close()
+            if index < address.chunk and (passed := Address(*segment, index)) in wanted_later:
+                self._passed[passed] = chunk
+        self._open[segment] = (chunks, address.chunk + 1)
+        return chunk
+
+    def close(self, but: Iterable[Address] = ()) -> None:
+        self._passed.clear()
+        for segment in self._open.keys() - {address[:2] for address in but}:
+            self._open.pop(segment)[0].close()
+
+
+def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:
+    """The whole source in a fixed order that spreads over its files, and whether each chunk is the very last."""
+    order, place = Order(source, "sample"), Place()
+    with closing(ChunkReader(source)) as reader:
+        while not order.finished(place):
+            (address,), place = order.plan(place, 1)
+            chunk = reader.read(address)
+            place = place.without([address] if chunk.last else [])
+            reader.close(but=place.open)
+            yield chunk, order.finished(place)

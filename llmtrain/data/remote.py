@@ -1,0 +1,157 @@
+"""Files behind a URL, through fsspec, with passing failures retried."""
+
+import io
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from llmtrain.errors import UserError
+
+ATTEMPTS = 10  # About two minutes in all.
+FIRST_WAIT_S = 0.5
+LONGEST_WAIT_S = 30.0
+SILENCE_S = 30.0
+REQUEST_BYTES = 1 << 20
+EXTRAS = {"s3": "llmtrain[s3]", "gs": "llmtrain[gcs]", "gcs": "llmtrain[gcs]"}
+VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
+
+Result = TypeVar("Result")
+
+
+class UnreachableError(UserError):
+    """The server did not answer, or went on failing."""
+
+
+class NoRangesError(UserError):
+    """The server sends only whole files."""
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][\w+]+://", path) is not None
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def shown(location: str) -> str:
+    """A URL without its password or its signature, which do not belong in a log."""
+    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", location) if is_web(location) else location
+
+
+def filesystem(url: str) -> Any:
+    import fsspec
+
+    protocol = url.split("://")[0]
+    try:
+        if not is_web(url):
+            return fsspec.filesystem(protocol)
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
+        # Ranges count stored bytes, so the server must not compress them on the way.
+        client = {"timeout": timeout, "trust_env": True, "headers": {"Accept-Encoding": "identity"}}
+        return fsspec.filesystem(protocol, client_kwargs=client)
+    except (ImportError, ValueError) as error:
+        fix = f"Install '{EXTRAS[protocol]}'." if protocol in EXTRAS else "Check the URL."
+        raise UserError(f"cannot open {shown(url)}: {error}. {fix}") from error
+
+
+def retried(url: str, action: Callable[[], Result], attempts: int | None = None) -> Result:
+    import stamina
+
+    logging.getLogger("stamina").setLevel(logging.ERROR)
+    patiently = stamina.retry(
+        on=_may_pass, attempts=attempts or ATTEMPTS, timeout=None,
+        wait_initial=FIRST_WAIT_S, wait_max=LONGEST_WAIT_S, wait_jitter=FIRST_WAIT_S,
+    )  # fmt: skip
+    try:
+        return patiently(lambda: action())()
+    except UserError:
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        cause = _cause(error)
+        reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
+        reason = reason.replace(url, shown(url))
+        if _may_pass(error):
+            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from error
+        raise UserError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error
+
+
+def _cause(error: BaseException) -> BaseException:
+    # fsspec reports every failed look-up of a web address as a missing file.
+    return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _may_pass(error: Exception) -> bool:
+    cause = _cause(error)
+    if status := _status(cause):
+        return status >= 500 or status in (408, 429)
+    return not isinstance(cause, UserError | FileNotFoundError | PermissionError | ValueError)
+
+
+def stamp_of(info: dict[str, Any]) -> str:
+    return next((str(info[key]) for key in VERSION_KEYS if info.get(key)), "")
+
+
+def open_url(url: str, size: int) -> IO[bytes]:
+    return io.BufferedReader(_Ranges(url, size), REQUEST_BYTES)
+
+
+def require_ranges(url: str, size: int) -> None:
+    if size > 1:
+        ranges = _Ranges(url, size)
+        ranges.seek(size - 1)
+        ranges.read(1)
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, so that a failure repeats only that read, even beneath a decompressor."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self.url, self.size, self.offset = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.offset = offset + (0, self.offset, self.size)[whence]
+        return self.offset
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self.size - self.offset))
+        if count:
+            buffer[:count] = retried(self.url, lambda: self._fetch(count))
+            self.offset += count
+        return count
+
+    def _fetch(self, count: int) -> bytes:
+        with filesystem(self.url).open(self.url, cache_type="none", size=self.size) as file:
+            file.seek(self.offset)
+            try:
+                content: bytes = file.read(count)
+            except ValueError as error:
+                raise NoRangesError(f"the server of {shown(self.url)} cannot send a part of a file.") from error
+        if len(content) < count:
+            raise ConnectionError(f"got {len(content)} bytes of {count}")
+        return content[:count]
+
+
+def download(url: str, size: int | None, target: Path) -> None:
+    """Copy a whole file in one request, which any server can answer."""
+
+    def copy() -> None:
+        filesystem(url).get_file(url, str(target))
+        if size is not None and target.stat().st_size != size:
+            raise ConnectionError(f"got {target.stat().st_size} bytes of {size}")
+
+    retried(url, copy)

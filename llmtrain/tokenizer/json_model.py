@@ -1,0 +1,45 @@
+"""A Hugging Face `tokenizer.json`."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE
+
+# For a file that comes without its tokenizer_config.json.
+USUAL_NAMES = {
+    "bos_token": ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "[CLS]"),
+    "eos_token": ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
+}
+
+
+class JsonTokenizer:
+    def __init__(self, definition: bytes, config: dict[str, Any]) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        eos = _special("eos_token", config, vocabulary)
+        bos = _special("bos_token", config, vocabulary) or eos
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.eos_id = vocabulary[eos] if eos else -1
+        self.bos_id = vocabulary[bos] if bos else -1
+        self.files = {CONFIG_FILE: json.dumps({"bos_token": bos, "eos_token": eos}).encode(), JSON_FILE: definition}
+
+    def encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode([int(token) for token in ids]))
+
+
+def _special(role: str, config: dict[str, Any], vocabulary: dict[str, int]) -> str | None:
+    names = [config[role]] if role in config else USUAL_NAMES[role]
+    contents = (name["content"] if isinstance(name, dict) else name for name in names)
+    return next((content for content in contents if content in vocabulary), None)

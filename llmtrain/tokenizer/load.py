@@ -1,0 +1,87 @@
+"""Find a tokenizer's file, and tell what kind it is."""
+
+import json
+import re
+from pathlib import Path
+
+from llmtrain.errors import UserError
+from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, Tokenizer
+from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
+
+MAX_FILE_BYTES = 256 << 20
+ACCEPTED = "Give a sentencepiece model, a tokenizer.json, a folder with one of them, or a Hub name."
+
+
+def load_tokenizer(path_or_name: str | Path) -> Tokenizer:
+    """Load a sentencepiece model or a `tokenizer.json`: from a file, a folder (such as a run's) or the Hub."""
+    path = Path(path_or_name).expanduser()
+    if path.is_dir():
+        path = _in_folder(path)
+    elif not path.exists():
+        path = _from_hub(str(path_or_name))
+    try:
+        tokenizer = _parse(path)
+    except OSError as error:
+        raise UserError(f"tokenizer.path: cannot read {path}: {error.strerror}.") from error
+    if tokenizer.eos_id < 0:
+        raise UserError(
+            f"tokenizer.path: {path} has no end token to put between documents. For a tokenizer.json, name it as "
+            f'"eos_token" in a {CONFIG_FILE} beside it; train a sentencepiece model with an eos_id.'
+        )
+    return tokenizer
+
+
+def _in_folder(folder: Path) -> Path:
+    # Where there are both, tokenizer.json has the added tokens, and is the one that transformers uses.
+    for name in (JSON_FILE, MODEL_FILE):
+        if (folder / name).is_file():
+            return folder / name
+    raise UserError(f"tokenizer.path: {folder} holds no {JSON_FILE} and no {MODEL_FILE}. {ACCEPTED}")
+
+
+def _from_hub(name: str) -> Path:
+    could_be_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith((".model", ".json"))
+    if not could_be_name or Path(name.split("/")[0]).exists():
+        raise UserError(f"tokenizer.path: there is no file {name}. {ACCEPTED}")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    failure: Exception | None = None
+    found = {}
+    for file in (CONFIG_FILE, JSON_FILE, MODEL_FILE):
+        try:
+            if JSON_FILE not in found:
+                found[file] = Path(hf_hub_download(name, file))
+        except EntryNotFoundError as error:
+            failure = error
+        except Exception as error:  # The client's errors share no base class.
+            failure = error
+            break
+    if path := found.get(JSON_FILE) or found.get(MODEL_FILE):
+        return path
+    raise UserError(
+        f"tokenizer.path: {name} is not a file here, and the Hub gave no tokenizer for it "
+        f"({str(failure).strip().splitlines()[0]}). Check the name; a gated model needs `hf auth login`."
+    )
+
+
+def _parse(path: Path) -> Tokenizer:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, so not a tokenizer. {ACCEPTED}")
+    content = path.read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        raise UserError(f"tokenizer.path: {path} is a Git LFS pointer. Run `git lfs pull`, or give the Hub name.")
+    if re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", content):
+        raise UserError(
+            f"tokenizer.path: {path} is a tiktoken file, as Llama 3's tokenizer.model is, not a sentencepiece model. "
+            "Give the model's tokenizer.json or its Hub name instead."
+        )
+    try:
+        if path.suffix.lower() != ".json":
+            return SentencePieceTokenizer(content)
+        from llmtrain.tokenizer.json_model import JsonTokenizer
+
+        config = path.with_name(CONFIG_FILE)
+        return JsonTokenizer(content, json.loads(config.read_bytes()) if config.exists() else {})
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise UserError(f"tokenizer.path: {path} is not a tokenizer ({str(error).strip()}). {ACCEPTED}") from error

@@ -1,0 +1,52 @@
+"""Train a sentencepiece BPE model that gives every text back unchanged."""
+
+import io
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import sentencepiece
+
+from llmtrain.errors import UserError
+from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
+
+RESERVED = 3 + 256  # <unk>, <s>, </s> and the bytes.
+MIN_VOCAB_SIZE = RESERVED + 2
+SENTENCE_CHARS = 4096  # The trainer drops long sentences and cannot index long words, so it is given neither.
+
+
+def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer:
+    """The result has fewer than `vocab_size` pieces if the texts do not hold that many."""
+    if vocab_size < MIN_VOCAB_SIZE:
+        raise UserError(
+            f"tokenizer.vocab_size={vocab_size} leaves no room for the 256 bytes and the special tokens. "
+            f"Use {MIN_VOCAB_SIZE} or more."
+        )
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=_sentences(texts, alphabet_size=(vocab_size - RESERVED) * 3 // 4),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=0.9999,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        max_sentence_length=4 * SENTENCE_CHARS,
+        minloglevel=2,
+    )
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def _sentences(texts: list[str], alphabet_size: int) -> Iterator[str]:
+    """Short runs of the commonest characters. The trainer fails if its alphabet outgrows the vocabulary."""
+    counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32))
+    commonest = np.argsort(-counts, kind="stable")[: min(alphabet_size, np.count_nonzero(counts))]
+    run = re.compile(f"[{re.escape(''.join(map(chr, commonest)))}]{{1,{SENTENCE_CHARS}}}")
+    yield " "  # The trainer also fails if it is left with nothing, or with no piece for a space.
+    for text in texts:
+        yield from run.findall(text)
