@@ -109,10 +109,10 @@ def litgpt_loss(shape):
 def peer_step(name, shape, device, dtype):
     import torch
 
-    peer, _, graphs = name.partition("+")
+    peer, _, option = name.partition("+")
     with device:
         model, loss = {"transformers": transformers_loss, "litgpt": litgpt_loss}[peer](shape)
-    loss = torch.compile(loss, mode="reduce-overhead" if graphs else None, dynamic=False)
+    loss = torch.compile(loss, mode="reduce-overhead" if option == "graphs" else None, dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
     batches = itertools.cycle(torch.randint(shape.vocab_size, (32, shape.rows, shape.seq_len), device=device))
 
@@ -136,8 +136,9 @@ def main(name, shape_name, precision, *settings):
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints stays out of the answers.
-    # On a CPU this also tunes the allocator, for the peers as for llmtrain.
-    shape, device = SHAPES[shape_name], claim_device()
+    # On a CPU, llmtrain tunes the allocator as it claims the device. The peers do not, unless it is lent to them.
+    tuned = name == "llmtrain" or name.endswith("+malloc") or torch.cuda.is_available()
+    shape, device = SHAPES[shape_name], claim_device() if tuned else torch.device("cpu")
     dtype = compute_dtype(precision, device)
     if name == "llmtrain":
         step, config = llmtrain_step(shape, device, precision, settings)
@@ -165,7 +166,9 @@ def main(name, shape_name, precision, *settings):
         if name == "llmtrain" and (peak := peak_flops(device_name(device), dtype)):
             from llmtrain.config.size import training_flops
 
-            facts["mfu"] = training_flops(config.model, shape.vocab_size, speed, speed * report["attended"].item()) / peak
+            facts["mfu"] = (
+                training_flops(config.model, shape.vocab_size, speed, speed * report["attended"].item()) / peak
+            )
         answer(tokens_per_s=speed, **facts)
 
 

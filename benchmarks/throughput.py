@@ -78,7 +78,9 @@ def report(shape, results):
         print(f"  {name:<22} {result['tokens_per_s']:>10,.0f} tokens/s {spread}{mfu}  {facts}")
     peers = [result.get("tokens_per_s", 0) for name, result in results.items() if name != "llmtrain"]
     if any(peers) and "tokens_per_s" in results.get("llmtrain", {}):
-        print(f"  llmtrain is {results['llmtrain']['tokens_per_s'] / max(peers):.2f} times the fastest peer", flush=True)
+        print(
+            f"  llmtrain is {results['llmtrain']['tokens_per_s'] / max(peers):.2f} times the fastest peer", flush=True
+        )
 
 
 def main():
@@ -87,7 +89,10 @@ def main():
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["benchmark"])
     parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument(
-        "--peers", nargs="*", default=["transformers", "litgpt"], help="NAME+graphs compiles that peer with CUDA graphs"
+        "--peers",
+        nargs="*",
+        default=["transformers", "litgpt"],
+        help="NAME+graphs adds CUDA graphs, and NAME+malloc llmtrain's tuning of the CPU allocator",
     )
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
     parser.add_argument("--rounds", type=int, default=7)

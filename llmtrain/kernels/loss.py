@@ -9,24 +9,31 @@ from torch import Tensor
 
 IGNORED = -100  # The target of padding.
 # Logits a chunk: enough to fill a GPU, and few enough to stay in a CPU's cache.
-CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**29}
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**29}
 MIN_CHUNK_TOKENS = 256
 
-Score = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
+Score = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, ...]]
 
 
-def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, train: bool) -> tuple[Tensor, Tensor | None]:
-    """Return the sums of a chunk's losses and log normalisers, and in training the gradient of its logits."""
-    ids = torch.arange(weight.size(0), device=weight.device)
+def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, train: bool) -> tuple[Tensor, ...]:
+    """Return the sums of a chunk's losses and log normalisers.
+
+    In training, also the gradient of `hidden`, and two factors whose product is the gradient of `weight`.
+    """
+    counted, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
     raw = hidden @ weight.T
-    logits = raw.float() if vocab_size == weight.size(0) else raw.float().masked_fill(ids >= vocab_size, -torch.inf)
-    log_z, counted = logits.logsumexp(-1), targets != IGNORED
-    losses = log_z - raw.gather(-1, targets.clamp(min=0)[:, None])[:, 0]
-    sums = torch.where(counted, torch.stack([losses, log_z]), 0).sum(-1)
+    logits = raw.float()
+    if vocab_size < len(weight):
+        logits = logits.masked_fill(torch.arange(len(weight), device=weight.device) >= vocab_size, -torch.inf)
+    top = logits.amax(-1, keepdim=True)
+    odds = ((logits - top) * math.log2(math.e)).exp2()
+    total, chosen = odds.sum(-1, keepdim=True), raw.gather(-1, targets) - top
+    sums = torch.where(counted, torch.cat([total.log() - chosen, total.log() + top], dim=-1), 0).sum(0)
     if not train:
-        return sums, None
-    probabilities = (logits - log_z[:, None]).exp()
-    return sums, ((probabilities - (ids == targets[:, None]).float()) * counted[:, None]).to(hidden.dtype)
+        return (sums,)
+    # The logits' gradient is (odds - total at the target) / total. Dividing the small matrices instead saves a pass.
+    grad, share = odds.to(hidden.dtype).scatter_(-1, targets, (chosen.exp() - total).to(hidden.dtype)), counted / total
+    return sums, ((grad @ weight) * share).to(hidden.dtype), grad, (hidden * share).to(hidden.dtype)
 
 
 def chunk_tokens(tokens: int, vocab_size: int, device: torch.device) -> int:
@@ -56,12 +63,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.gradients = (torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)) if train else None
         size = chunk_tokens(len(hidden), len(weight), hidden.device)
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            chunk_sums, grad_logits = score(hidden[chunk], weight, targets[chunk], vocab_size, train)
+            chunk_sums, *gradients = score(hidden[chunk], weight, targets[chunk], vocab_size, train)
             sums += chunk_sums
-            if grad_logits is not None:
-                torch.mm(grad_logits, weight, out=ctx.gradients[0][chunk])
-                _add_product(ctx.gradients[1], grad_logits.T, hidden[chunk])
-            del grad_logits
+            if train:
+                ctx.gradients[0][chunk] = gradients[0]
+                _add_product(ctx.gradients[1], gradients[1].T, gradients[2])
+            del gradients  # Before the next chunk's are made.
         loss, log_z = sums[0].clone(), sums[1].clone()
         ctx.mark_non_differentiable(log_z)
         return loss, log_z

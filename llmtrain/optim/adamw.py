@@ -10,6 +10,10 @@ from llmtrain.runtime.shards import Shard, local, shard_of
 
 EPS = 1e-10
 
+# torch cannot run this overload on fake tensors. It works in place, so there is nothing to describe.
+if not torch.ops.aten._fused_adamw_.tensor_lr.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
+    torch.library.impl("aten::_fused_adamw_.tensor_lr", "meta", lambda *_, **__: None)
+
 
 class AdamW:
     """Updates parameters that share a rate and a weight decay."""

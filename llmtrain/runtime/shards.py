@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.tensor import DTensor
 
 
@@ -22,5 +23,6 @@ def local(tensor: Tensor) -> Tensor:
 def shard_of(tensor: Tensor) -> Shard:
     if not isinstance(tensor, DTensor):
         return Shard(local(tensor), (0,) * tensor.ndim, tuple(tensor.shape))
-    offset = tensor.__create_chunk_list__()[0].offsets
+    with unset_fake_temporarily():  # torch works the offset out with tensors.
+        offset = tensor.__create_chunk_list__()[0].offsets
     return Shard(local(tensor), tuple(offset), tuple(tensor.shape), str(tensor.placements))

@@ -10,7 +10,7 @@ from llmtrain.model.transformer import Transformer
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.recomputation import recompute
 from llmtrain.parallel.sharding import shard
-from llmtrain.runtime.shards import Shard, shard_of
+from llmtrain.runtime.shards import Shard, local, shard_of
 from llmtrain.training.choices import Choices
 
 
@@ -25,7 +25,8 @@ def build(config: Config, mesh: DeviceMesh | None, choices: Choices, device: tor
     if mesh is not None:
         shard(model, mesh)
     model.to_empty(device=device)
-    initialise(model, weights(model), config.run.seed)
+    if local(model.embedding).untyped_storage().device.type != "meta":  # Fake and meta tensors have no values.
+        initialise(model, weights(model), config.run.seed)
     return model
 
 

@@ -55,7 +55,7 @@ def loop(job: Job) -> bool:
                 if evaluating:
                     metrics |= job.evaluate()
                 job.recorder.log(metrics)
-            if last or stopping or job.save_is_due():
+            if last or stopping or (job.save_is_due() and report["taken"]):  # A sick run must not prune its past.
                 job.save()
     job.recorder.event("finish" if state.step >= job.steps else "stop", step=state.step)
     return stopping

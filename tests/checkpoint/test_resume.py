@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+
+from llmtrain.checkpoint import manifest, save
+from llmtrain.config.text import from_yaml
+from llmtrain.errors import UserError
+from llmtrain.optim.schedule import rate_fraction
+from llmtrain.runs.folder import RunFolder
+from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
+
+
+@pytest.fixture(scope="module")
+def reference(small_run, tmp_path_factory):
+    return run(CPU, *small_run, "checkpoint.every=2", f"run.dir={tmp_path_factory.mktemp('reference')}").folder
+
+
+@pytest.fixture
+def copy(reference, tmp_path):
+    return RunFolder(shutil.copytree(reference, tmp_path / "copy"))
+
+
+def test_three_resumes_give_the_bits_and_the_log_of_one_run(small_run, reference, tmp_path):
+    for stop_at in (1, 4, 5, "null"):
+        run(CPU, *small_run, f"run.dir={tmp_path}", f"train.stop_at={stop_at}")
+    assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))
+    assert column(tmp_path, "step") == list(range(1, 11))
+    assert column(tmp_path, "train/loss") == column(reference, "train/loss")
+    optim = from_yaml((tmp_path / "config.yaml").read_text()).optim
+    assert column(tmp_path, "train/lr") == pytest.approx([optim.lr * rate_fraction(optim, i, 10) for i in range(1, 11)])
+    assert [event["step"] for event in events(tmp_path) if event["event"] == "start"] == [0, 1, 4, 5]
+
+
+@pytest.mark.parametrize("optim", ["muon", "adamw"])
+def test_a_resume_on_three_ranks_is_bit_equal(small_run, tmp_path, optim):
+    on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/whole")
+    for stop_at in (4, "null"):
+        on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/resumed", f"train.stop_at={stop_at}")
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "whole"))
+
+
+def flip(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 2
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "flipped weight": lambda folder: flip(folder / "rank-00000.safetensors", -9),
+    "cut file": lambda folder: (folder / "rank-00000.safetensors").write_bytes(b"\0" * 100),
+    "missing file": lambda folder: (folder / "rank-00000.safetensors").unlink(),
+    "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
+    "flipped state": lambda folder: flip(folder / "manifest.json", -30),
+    "flipped format": lambda folder: flip(folder / "manifest.json", len('{"format":')),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(small_run, reference, copy, caplog, damage):
+    DAMAGE[damage](copy.checkpoint(10))
+    run(CPU, *small_run, f"run.dir={copy.path}")
+    assert "step-00000010 is damaged" in caplog.text
+    assert len(list(copy.checkpoints_folder.glob("*.damaged-*"))) == 1
+    assert column(copy.path, "step") == list(range(1, 11))
+    assert_same_bits(saved_tensors(copy.path), saved_tensors(reference))
+
+
+def test_with_no_whole_checkpoint_the_run_stops_and_keeps_stopping(small_run, copy):
+    for folder in copy.checkpoints():
+        DAMAGE["cut file"](folder)
+    for _ in range(2):
+        with pytest.raises(UserError, match="every checkpoint"):
+            run(CPU, *small_run, f"run.dir={copy.path}")
+    assert len(copy.metrics()) == 10
+
+
+def test_a_newer_format_is_refused_and_left_alone(small_run, copy, monkeypatch):
+    with monkeypatch.context() as newer:
+        contents = manifest.read_manifest(copy.checkpoint(10))
+        newer.setattr(manifest, "FORMAT", 2)
+        manifest.write_manifest(copy.checkpoint(10), contents)
+    with pytest.raises(UserError, match="format 2"):
+        run(CPU, *small_run, f"run.dir={copy.path}")
+    assert copy.checkpoint(10).exists()
+
+
+def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(small_run, copy, monkeypatch):
+    def full_disk(tensors, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    longer = (*small_run, f"run.dir={copy.path}", "train.steps=12")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+        patch.setattr(save, "save_file", full_disk)
+        run(CPU, *longer)
+    assert copy.checkpoints() == [copy.checkpoint(step) for step in (6, 8, 10)]
+    (copy.checkpoints_folder / "step-1-mine").mkdir()
+    assert run(CPU, *longer).step == 12
+    names = sorted(path.name for path in copy.checkpoints_folder.iterdir())
+    assert names == ["step-00000008", "step-00000010", "step-00000012", "step-1-mine"]
+    assert events(copy.path)[-3]["changes"] == ["train.steps: 10 -> 12"]
+
+
+def test_a_fixed_setting_is_refused_by_key_and_nothing_changes(small_run, copy):
+    before = copy.config_file.read_text(), copy.metrics()
+    with pytest.raises(UserError, match=r"model\.layers"):
+        run(CPU, *small_run, f"run.dir={copy.path}", "model.layers=3")
+    assert (copy.config_file.read_text(), copy.metrics()) == before
+
+
+def test_saving_by_the_clock(small_run, tmp_path):
+    run(CPU, *small_run, f"run.dir={tmp_path}", "checkpoint.minutes=1e-9", "train.steps=3")
+    assert [event["step"] for event in events(tmp_path) if event["event"] == "save"] == [1, 2, 3]
+
+
+def test_a_checkpoint_is_json_and_safetensors(reference):
+    folder = RunFolder(reference).checkpoint(10)
+    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "rank-00000.safetensors"]
+    assert json.loads((folder / "manifest.json").read_text())["manifest"]["state"]["train"]["tokens"] == 2240

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+
+from llmtrain.cli import main
+from llmtrain.monitor.console import printable
+from tests.helpers import CPU, ROOT, assert_same_bits, column, command, events, run, saved_tensors
+
+
+def test_the_demo_needs_no_arguments(tmp_path):
+    result = command("train", "train.steps=3", "eval.sample_tokens=5", "eval.tokens=500", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    for expected in ("parameters", "step 3/3", "tokens/s", "Validation loss", "Sample:", "Next, try:"):
+        assert expected in result.stdout
+    assert "\x1b" not in result.stdout and "warning" not in result.stdout.lower()
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_torchrun_gives_the_losses_of_one_process(small_run, tmp_path):
+    result = command("train", *small_run, f"run.dir={tmp_path}/deux rangés", ranks=2)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("Validation loss") == 1
+    alone = run(CPU, *small_run, f"run.dir={tmp_path}/alone").folder
+    assert column(tmp_path / "deux rangés", "train/loss") == pytest.approx(column(alone, "train/loss"), abs=1e-4)
+
+
+def test_after_a_kill_the_same_command_ends_with_the_same_bits(small_run, tmp_path):
+    arguments = [*small_run, "train.steps=60", "checkpoint.every=1"]
+    with command("train", *arguments, f"run.dir={tmp_path}/killed", background=True) as process:
+        while process.poll() is None and not list(tmp_path.glob("killed/checkpoints/step-*")):
+            time.sleep(0.01)
+        process.kill()
+    for name in ("killed", "whole"):
+        assert main(["train", *arguments, f"run.dir={tmp_path}/{name}"]) == 0
+    assert 0 < [event["step"] for event in events(tmp_path / "killed") if event["event"] == "start"][1] < 60
+    assert_same_bits(saved_tensors(tmp_path / "killed"), saved_tensors(tmp_path / "whole"))
+
+
+def test_a_sweep_trains_each_job(small_run, tmp_path):
+    assert main(["train", *small_run, "--multirun", "optim.lr=0.01,0.02", "train.steps=2", f"run.dir={tmp_path}"]) == 0
+    assert [column(tmp_path / f"optim.lr={lr}", "train/lr")[0] for lr in (0.01, 0.02)] == pytest.approx([0.01, 0.02])
+
+
+@pytest.mark.parametrize("flags", [["--config", "{}/train.yaml"], ["--config-path", "{}", "--config-name", "train"]])
+def test_cfg_job_prints_the_users_file_composed(tmp_path, capsys, flags):
+    (tmp_path / "train.yaml").write_text("data: {train: corpus}\nmodel: 1b")
+    assert main(["train", *(flag.format(tmp_path) for flag in flags), "--cfg", "job", "model.layers=3"]) == 0
+    model = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert (model["dim"], model["layers"]) == (2048, 3)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("data.train=absent", "absent"), ("parallel.replicate=2", "parallel.replicate"), ("--config=no.yaml", "no.yaml")],
+)
+def test_bad_input_gives_a_message_and_leaves_no_run(tmp_path, monkeypatch, capsys, argument, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", argument]) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_typo_is_refused_before_torch_is_imported():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / "train.py", "train.stpes=1"], capture_output=True, text=True
+    )
+    assert (result.returncode, "Did you mean train.steps?" in result.stderr) == (1, True)
+    assert "torch" not in result.stderr and "Traceback" not in result.stderr
+
+
+def test_doctor_says_what_works_and_what_to_install(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "absent-compiler")
+    assert main(["doctor"]) == 0
+    lines = {line[6:24].strip(): line for line in capsys.readouterr().out.splitlines()}
+    assert lines["attention sdpa"].startswith("ok") and lines["collectives"].startswith("ok")
+    assert lines["compiler"].startswith("no") and "install" in lines["compiler"]
+
+
+def test_a_sample_cannot_drive_the_terminal():
+    assert printable("a\x1b]0;title\x07\n\tb") == "a\ufffd]0;title\ufffd\n\tb"

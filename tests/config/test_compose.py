@@ -1,0 +1,111 @@
+import pytest
+
+from llmtrain.config.compose import compose, compose_jobs
+from llmtrain.config.text import from_yaml, to_yaml
+from llmtrain.errors import UserError
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(UserError) as caught:
+        compose(*arguments, **options)
+    return str(caught.value)
+
+
+def test_no_data_means_the_demo_and_data_means_none_of_it():
+    assert compose().data.train == "demo:shakespeare"
+    assert compose("model=tiny").model.dim == 256
+    own = compose("data.train=corpus")
+    assert (own.model.dim, own.data.seq_len, own.train.steps, own.train.batch_tokens) == (None,) * 4
+
+
+@pytest.mark.parametrize(
+    "path", ["my texts/été", "~/a", "a=b,c", "x (1) [2]", "{a,b}.jsonl", "#1", "it's", "007", "1e3", "true", "文/*.txt"]
+)
+def test_a_path_needs_no_quoting(path):
+    config = compose(f"data.train={path}", f"run.dir={path}")
+    assert config.data.train == config.run.dir == path
+    assert from_yaml(to_yaml(config)) == config
+
+
+def test_hydras_grammar():
+    config = compose("+model.dim=64", "++optim.lr=3e-4", "train.tokens=1e9", "~optim.clip", "run.seed=${model.dim}")
+    assert (config.model.dim, config.optim.lr, config.train.tokens) == (64, 3e-4, 10**9)
+    assert (config.optim.clip, config.run.seed) == (None, 64)
+    assert compose("run.dir='a b'").run.dir == "a b"
+
+
+@pytest.mark.parametrize("sources", ["{web:{path:a,weight:0.8},code:b}", "{web: {path: á, weight: 0.8}, code: b}"])
+def test_named_sources(sources):
+    train = compose(f"data.train={sources}", "data.train.web.text_column=body").data.train
+    assert (train["web"].weight, train["web"].text_column, train["code"].path) == (0.8, "body", "b")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("model.layer=2", "model.layers"),
+        ("+train.step=2", "train.steps"),
+        ("modle.dim=2", "model.dim"),
+        ("lr=0.1", "optim.lr"),
+        ("train.seq_len=8", "data.seq_len"),
+        ("model=125M", "125m"),
+        ("train.precision=bf61", "bf16"),
+        ("data.train={a:{path:x,wieght:1}}", "data.train.a.weight"),
+    ],
+)
+def test_a_typo_gets_the_nearest_key(typed, meant):
+    assert f"Did you mean {meant}?" in refusal(typed)
+
+
+def test_all_problems_come_in_one_message():
+    bad = ["model.dim=wide", "optim.lr=nan", "log.every=0", "train.stpes=1", "optim=sgd", "stray", "eval=3"]
+    message = refusal(*bad, "train.steps=1", "train.epochs=1", "model.heads=4", "model.kv_heads=3")
+    assert message.startswith("9 problems")
+    assert all(argument.partition("=")[0] in message for argument in bad)
+
+
+@pytest.mark.parametrize(
+    "choice", ["defaults:\n  - model: 1b\n  - _self_", "defaults: [override /model: 1b]", "model: 1b"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_users_file_lies_between_presets_and_the_command_line(tmp_path, choice, encoding):
+    file = tmp_path / "mes réglages" / "train.yaml"
+    file.parent.mkdir()
+    file.write_text(f"{choice}\ndata: {{train: é}}\ntrain: {{steps: 5}}\nrun: {{seed: 3}}\n", encoding, newline="\r\n")
+    config = compose("train.tokens=100", file=file)
+    assert (config.model.dim, config.data.train, config.run.seed) == (2048, "é", 3)
+    assert (config.train.steps, config.train.tokens) == (None, 100)
+    assert compose("model=tiny", file=file).model.dim == 256
+
+
+def test_a_users_own_presets_and_includes(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("defaults: [125m]\nlayers: 5")
+    (tmp_path / "base.yaml").write_text("data: {train: corpus}\nrun: {seed: 1}")
+    (tmp_path / "job.yaml").write_text("defaults: [base, model: mine]\nrun: {seed: 2}")
+    config = compose(file=tmp_path / "job.yaml")
+    assert (config.model.dim, config.model.layers, config.data.train, config.run.seed) == (768, 5, "corpus", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim:\n  learning_rat: 1\n  wieght_decay: 0", "Did you mean optim.weight_decay?"),
+        ("train: [", "cannot be read as YAML"),
+        ("- 1", "expected a mapping"),
+        ("defaults: [absent]", "absent"),
+        ("train: 5", "train"),
+        ("run: {dir: '${nothing}'}", "nothing"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    assert message in refusal(file=tmp_path / "job.yaml")
+
+
+def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
+    arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
+    jobs = compose_jobs(arguments, None, None, multirun=True)
+    assert [(job.optim.name, job.run.seed) for job in jobs] == [("muon", 0), ("muon", 1), ("adamw", 0), ("adamw", 1)]
+    assert len({job.run.dir for job in jobs}) == 4
+    assert "--multirun" in refusal("optim.lr=1,2")

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from llmtrain.config.compose import compose, presets
+from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
+from llmtrain.config.resume import reconcile
+from llmtrain.config.size import count_parameters
+from llmtrain.errors import UserError
+from llmtrain.model.transformer import Transformer
+from tests.helpers import SMALL, settings
+from tests.model.stock import stock_config
+
+PUBLISHED = {"llama2_7b": 6_738_415_616, "llama3_8b": 8_030_261_248, "llama3_70b": 70_553_706_496}
+NAMED = {"125m": 125e6, "350m": 350e6, "1b": 1e9, "3b": 3e9}
+
+
+@pytest.mark.parametrize("preset", presets("model"))
+def test_parameter_counts_equal_transformers(preset):
+    model = derive_shape(compose(f"model={preset}"), 0).model
+    vocab_size = model.default_vocab_size
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(stock_config(model, vocab_size)).num_parameters()
+        ours = sum(p.numel() for p in Transformer(model, vocab_size, 8, None, torch.float32).parameters())
+    assert ours == count_parameters(model, vocab_size) == stock == PUBLISHED.get(preset, stock)
+    assert ours == pytest.approx(NAMED.get(preset, ours), rel=0.05)
+
+
+@pytest.mark.parametrize(("text_bytes", "dim"), [(10**4, 256), (10**8, 256), (10**9, 512), (10**13, 768)])
+def test_a_corpus_alone_gives_a_run_in_proportion(text_bytes, dim):
+    config = derive_shape(compose("data.train=corpus"), text_bytes)
+    config = derive_recipe(config, config.model.default_vocab_size, text_bytes // 4)
+    assert config.model.dim == dim
+    assert config.train.tokens == min(text_bytes, 20 * count_parameters(config.model, config.tokenizer.vocab_size))
+    assert 15 <= total_steps(config, text_bytes // 4) <= 20_000
+
+
+@pytest.mark.parametrize("dim", [2, 48, 100, 320, 640, 896, 1000, 5120])
+def test_any_even_width_alone_gives_a_valid_shape(dim):
+    model = derive_shape(compose("data.train=corpus", f"model.dim={dim}"), 0).model
+    assert model.heads * model.head_dim == dim
+
+
+def test_a_length_in_tokens_counts_what_was_done_at_another_batch():
+    config = compose("data.train=x", "train.tokens=1000", "train.batch_tokens=100")
+    assert total_steps(config, 0) == 10
+    assert total_steps(config, 0, steps_done=2, tokens_done=750) == 5
+
+
+def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys():
+    saved = settings()
+    assert reconcile(compose("data.train=none", *SMALL), saved) == (saved, [])
+    config, changes = reconcile(compose("data.train=moved", "optim.lr=0.01", "log.every=3"), saved)
+    assert (config.model, config.train.steps, config.log.every) == (saved.model, 10, 3)
+    assert changes == [f"optim.lr: {saved.optim.lr} -> 0.01"]
+    with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
+        reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), saved)

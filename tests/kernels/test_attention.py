@@ -1,0 +1,74 @@
+import logging
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from llmtrain.errors import UserError
+from llmtrain.kernels.attention import blocked, sdpa
+from llmtrain.kernels.attention.backends import BACKENDS, Backend
+from llmtrain.kernels.attention.interface import Spans
+from llmtrain.kernels.attention.probe import obstacle, reference
+from llmtrain.training.choices import choose_attention
+from tests.helpers import CPU, settings
+from tests.kernels.cases import CASES, worst_error
+
+ON_CPU = {"blocked": blocked.attend, "sdpa": sdpa.attend}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", [*ON_CPU, "reference"])
+def test_outputs_and_gradients(name, case):
+    assert worst_error(ON_CPU.get(name, reference), "cpu", torch.float32, head_dim=12, **CASES[case]) < 2e-6
+
+
+@pytest.mark.parametrize("name", ON_CPU)
+def test_bf16_passes_the_probe(name):
+    assert obstacle(name, settings().model, torch.bfloat16, CPU.device) is None
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("name", ON_CPU)
+def test_memory_is_linear_in_length(name, window):
+    def peak(length):
+        q, k, v = (torch.randn(length, 1, 8, requires_grad=True) for _ in range(3))
+        spans = Spans.of([0, length], [0, length], length, length)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            ON_CPU[name](q, k, v, spans, causal=True, window=window).sum().backward()
+        changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max()
+
+    assert peak(8192) < min(4.5 * peak(2048), 8192**2 // 8)
+
+
+def ignores_documents(q, k, v, spans, **options):
+    return reference(q, k, v, Spans.of([0, len(q)], [0, len(q)], len(q), len(q)), **options)
+
+
+FAULTY = {
+    "sees the future": lambda *inputs, causal, window: reference(*inputs, causal=False, window=window),
+    "ignores documents": ignores_documents,
+    "window off by one": lambda *inputs, causal, window: reference(*inputs, causal=causal, window=window + 1),
+    "wrong backward": lambda q, *rest, **options: reference(2 * q - q.detach(), *rest, **options),
+    "not a number": lambda *inputs, **options: reference(*inputs, **options) * torch.nan,
+    "crashes": lambda *inputs, **options: 1 / 0,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", FAULTY)
+def test_auto_passes_over_a_faulty_backend_and_a_forced_one_fails(monkeypatch, caplog, fault, dtype):
+    monkeypatch.setitem(BACKENDS, "blocked", Backend(lambda: FAULTY[fault], devices=("cpu",)))
+    model = settings("model.window=4096").model
+    with caplog.at_level(logging.INFO, "llmtrain"):
+        assert choose_attention(model, dtype, CPU) == "sdpa"
+    assert "because blocked" in caplog.text
+    with pytest.raises(UserError, match=r"model\.attention: blocked"):
+        choose_attention(replace(model, attention="blocked"), dtype, CPU)
+
+
+def test_a_missing_package_comes_with_the_way_to_install_it(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "flash2", replace(BACKENDS["flash2"], devices=("cpu",), fused_on=None))
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert "pip install" in obstacle("flash2", settings().model, torch.float32, CPU.device)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from llmtrain.kernels import loss
+from tests.helpers import PeakMemory
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_equals_float64_and_padding_gets_no_probability(monkeypatch, tokens, dtype, tolerance):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(tokens, 16, dtype=dtype, requires_grad=True), torch.randn(64, 16) / 2
+    targets = torch.randint(50, (tokens,))
+    targets[1::3] = loss.IGNORED
+    total, log_z = loss.linear_cross_entropy(hidden, weight.requires_grad_(), targets, 50)
+    logits = hidden.double() @ weight[:50].double().T
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+
+    found = [total, log_z, *torch.autograd.grad(3 * total, [hidden, weight])]
+    wanted = [expected, logits[targets >= 0].logsumexp(-1).sum(), *torch.autograd.grad(3 * expected, [hidden, weight])]
+    for a, b in zip(found, wanted, strict=True):
+        assert (a - b).norm() <= tolerance * b.norm()
+    assert not found[-1][50:].any()
+
+
+def test_logits_exist_one_chunk_at_a_time():
+    tokens, vocab_size = 8192, 16384
+    hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(vocab_size, 8, requires_grad=True)
+    with PeakMemory() as memory:
+        loss.linear_cross_entropy(hidden, weight, torch.randint(vocab_size, (tokens,)), vocab_size)[0].backward()
+    assert memory.largest == 4 * loss.CHUNK_LOGITS["cpu"]
+    assert memory.peak < 4 * tokens * vocab_size / 8

@@ -1,0 +1,54 @@
+import json
+import struct
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from llmtrain.config.schema import WandbConfig
+from llmtrain.monitor import wandb_link
+from tests.helpers import CPU, column, run
+
+
+def records(path):
+    content, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        if (left := -at % 32768) and left < 7:
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        parts, at = parts + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_one_offline_run_across_restarts_gets_every_row_and_no_text(small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(wandb_link, "SECONDS_TO_FINISH", 120)
+    for stop_at in (4, "null"):
+        run(CPU, *small_run, "wandb.mode=null", f"run.dir={tmp_path}", f"train.stop_at={stop_at}")
+    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    logged = [record for file in files for record in records(file)]
+    assert len({record.run.run_id for record in logged if record.HasField("run")}) == 1
+    rows = [{"".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item} for r in logged]
+    assert [(row["step"], row["train/loss"]) for row in rows if row] == list(
+        enumerate(column(tmp_path, "train/loss"), 1)
+    )
+    assert any(record.metric.step_metric == "step" for record in logged)
+    assert not any(record.HasField("output_raw") or record.HasField("output") for record in logged)
+
+
+@pytest.mark.parametrize("program", ["raise SystemExit('no key')", "import time; time.sleep(600)"])
+def test_training_outlives_a_wandb_that_fails_or_hangs(small_run, tmp_path, monkeypatch, caplog, program):
+    (tmp_path / "follower.py").write_text(program)
+    monkeypatch.setattr(wandb_link, "FOLLOWER", tmp_path / "follower.py")
+    monkeypatch.setattr(wandb_link, "SECONDS_TO_FINISH", 1)
+    run(CPU, *small_run, "wandb.mode=offline", f"run.dir={tmp_path}/run")
+    assert column(tmp_path / "run", "step") == list(range(1, 11))
+    assert sum(message.startswith("wandb") for message in caplog.messages) == 1
+
+
+def test_nothing_is_uploaded_unasked(monkeypatch):
+    assert wandb_link.wandb_mode(WandbConfig()) == "offline"
+    assert wandb_link.wandb_mode(WandbConfig(project="mine")) == "online"
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert wandb_link.wandb_mode(WandbConfig(project="mine")) == "disabled"

@@ -1,0 +1,65 @@
+import threading
+import time
+
+import pytest
+
+from llmtrain.config.compose import compose
+from llmtrain.errors import UserError
+from llmtrain.runs import lease, naming
+from llmtrain.runs.folder import RunFolder
+
+
+def test_the_name_follows_what_is_learned_and_the_code(monkeypatch):
+    def name(*overrides):
+        return naming.run_path(compose("data.train={web: a, code: b}", *overrides))
+
+    plain = name()
+    assert name("log.every=1", "train.micro_batch_size=1", "parallel.replicate=2", "train.stop_at=3") == plain
+    changeable = [name("optim.lr=1"), name("data.train.web={path: a, weight: 2}")]
+    monkeypatch.setattr(naming, "source_digest", lambda: "edited")
+    changeable.append(name())
+    assert len({plain, *changeable}) == 4
+    assert {path.name.rpartition("-")[0] for path in changeable} == {plain.name.rpartition("-")[0]}
+    assert name("run.seed=1").name.rpartition("-")[0] != plain.name.rpartition("-")[0]
+
+
+def test_a_second_job_is_refused_until_the_first_ends(tmp_path):
+    with RunFolder(tmp_path).claim(), pytest.raises(UserError, match="in use"), RunFolder(tmp_path).claim():
+        pass
+    with RunFolder(tmp_path).claim():
+        assert RunFolder(tmp_path).identity().format == 1
+
+
+def test_another_hosts_lease_holds_only_while_it_beats(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.2)
+    path, dead = tmp_path / "lease", threading.Event()
+
+    def other_host():
+        while not dead.wait(0.01):
+            with path.open("r+") as file:
+                file.write(f"elsewhere process 1 {time.time()}")
+
+    path.write_text("elsewhere process 1 0")
+    holder = threading.Thread(target=other_host, daemon=True)
+    holder.start()
+    with pytest.raises(UserError, match="elsewhere"), lease.lease(path):
+        pass
+    dead.set()
+    holder.join()
+    with lease.lease(path):
+        assert "elsewhere" not in path.read_text()
+
+
+def test_a_users_own_files_are_not_overwritten(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match=r"config\.yaml"), RunFolder(tmp_path).claim():
+        pass
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_rewinding_drops_later_steps_and_a_cut_line(tmp_path):
+    run = RunFolder(tmp_path)
+    run.metrics_file.write_text('{"step": 1}\n{"step": 2}\n{"ste')
+    run.rewind_metrics(1)
+    run.append_metrics({"step": 2, "train/loss": float("nan")})
+    assert run.metrics() == [{"step": 1}, {"step": 2, "train/loss": None}]

@@ -1,0 +1,165 @@
+"""The layout never changes the run."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from llmtrain.optim import muon
+from llmtrain.training.build import weights
+from tests.helpers import (
+    CPU,
+    PeakMemory,
+    assert_same_bits,
+    column,
+    make_stepper,
+    on_ranks,
+    random_rows,
+    run,
+    saved_tensors,
+    settings,
+    take_steps,
+    whole,
+)
+
+CLIP = 0.05
+LAYOUTS = [
+    (1, "train.micro_batch_size=1"),
+    (1, "train.micro_batch_size=3", "parallel.activation_checkpointing=full", "model.attention=sdpa"),
+    (2,),
+    (2, "train.micro_batch_size=3", "parallel.activation_checkpointing=selective"),
+    (3, "train.micro_batch_size=1", "parallel.activation_checkpointing=full"),
+    (3, "train.micro_batch_size=2"),
+    (2, "parallel.replicate=2", "train.micro_batch_size=2"),
+    (4, "parallel.replicate=2", "train.micro_batch_size=1"),
+]
+
+
+def assert_same_run(a, b):
+    for key in ("train/loss", "train/grad_norm", "val/loss", "val/bits_per_byte"):
+        assert column(a, key) == pytest.approx(column(b, key), abs=1e-4), key
+    ours, theirs = saved_tensors(a), saved_tensors(b)
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert (tensor - theirs[name]).norm() <= 1e-3 * tensor.norm(), name
+
+
+@pytest.fixture(scope="module")
+def alone(small_run, tmp_path_factory):
+    @cache
+    def folder(*overrides):
+        return run(CPU, *small_run, *overrides, f"run.dir={tmp_path_factory.mktemp('alone')}").folder
+
+    return folder
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("optim", ["muon", "adamw"])
+def test_any_layout_gives_the_same_run(small_run, alone, tmp_path, optim, layout):
+    recipe = f"optim={optim}", f"optim.clip={CLIP}"
+    on_ranks(layout[0], run, *small_run, *recipe, *layout[1:], f"run.dir={tmp_path}")
+    assert len(column(tmp_path, "train/loss")) == 10
+    assert min(column(tmp_path, "train/grad_norm")) > CLIP
+    assert_same_run(tmp_path, alone(*recipe))
+
+
+def test_a_tied_run_resumes_on_other_layouts_as_one_parameter(small_run, alone, tmp_path):
+    tied = "model.tie_embeddings=true"
+    on_ranks(
+        2, run, *small_run, tied, f"run.dir={tmp_path}", "train.stop_at=3", "parallel.activation_checkpointing=full"
+    )
+    on_ranks(3, run, *small_run, tied, f"run.dir={tmp_path}", "train.stop_at=6", "train.micro_batch_size=1")
+    run(CPU, *small_run, tied, f"run.dir={tmp_path}")
+    reference = alone(tied)
+    assert column(tmp_path, "train/loss") == pytest.approx(column(reference, "train/loss"), abs=1e-4)
+    assert [name for name in saved_tensors(tmp_path) if "embedding" in name or "head" in name] == [
+        "model.embedding",
+        "optim.embedding.mean",
+        "optim.embedding.square",
+    ]
+
+
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_ranks_with_no_rows_still_end(small_run, alone, tmp_path, tokens):
+    few = f"eval.tokens={tokens}", "train.batch_tokens=32", "train.steps=3"
+    on_ranks(2, run, *small_run, *few, "train.micro_batch_size=1", f"run.dir={tmp_path}")
+    assert_same_run(tmp_path, alone(*few))
+
+
+def test_evaluating_leaves_training_unchanged(small_run, tmp_path):
+    for every in (1, 100):
+        on_ranks(2, run, *small_run, f"eval.every={every}", f"run.dir={tmp_path}/{every}")
+    assert len(column(tmp_path / "1", "val/loss")) == 10
+    assert_same_bits(saved_tensors(tmp_path / "1"), saved_tensors(tmp_path / "100"))
+
+
+def initial_weights(world, *overrides):
+    return whole(weights(make_stepper(settings("model.ffn_dim=300", *overrides), world).model), world)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_initial_weights_are_finite_and_the_same_bits_on_any_ranks(ranks):
+    expected = initial_weights(CPU)
+    assert_same_bits(on_ranks(ranks, initial_weights), expected)
+    drawn = [expected[f"blocks.{index}.feed_forward.gate_up.weight"] for index in range(2)]
+    drawn.append(initial_weights(CPU, "run.seed=1")["blocks.0.feed_forward.gate_up.weight"])
+    assert len(torch.cat(drawn).unique(dim=0)) == 3 * 600
+
+
+def in_small_stacks(world):
+    muon.STACK_ELEMENTS = 1
+    # Two rows of `out` and `down` leave the third rank with none.
+    return take_steps(make_stepper(settings("model.dim=2", "model.head_dim=4", "model.layers=4"), world), [1, 2, 3])
+
+
+def test_muon_with_empty_shards_and_several_stacks(monkeypatch):
+    monkeypatch.setattr(muon, "STACK_ELEMENTS", 1)
+    for found, expected in zip(on_ranks(3, in_small_stacks), in_small_stacks(CPU), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+def in_bf16(world):
+    stepper, seen = make_stepper(settings("train.precision=bf16", "optim.gain_lr_scale=0.001"), world), set()
+    attention = stepper.model.blocks[0].attention
+    attention.register_forward_pre_hook(lambda _, inputs: seen.add((inputs[0].dtype, inputs[1].dtype)))
+    losses = [report["loss"] for report in take_steps(stepper)]
+    tensors = stepper.tensors()
+    return losses, seen, {shard.local.dtype for shard in tensors.values()}, whole(tensors, world)["model.norm.weight"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bf16_computes_over_fp32_weights_state_and_angles(ranks):
+    losses, seen, stored, gains = in_bf16(CPU) if ranks == 1 else on_ranks(ranks, in_bf16)
+    exact = take_steps(make_stepper(settings("optim.gain_lr_scale=0.001")))
+    assert losses == pytest.approx([report["loss"] for report in exact], abs=0.03)
+    assert (seen, stored) == ({(torch.bfloat16, torch.float32)}, {torch.float32})
+    assert 0 < (gains - 1).abs().max() < 2**-9  # Too little for bf16 to hold.
+
+
+def compiled(world, *overrides):
+    stepper = make_stepper(settings("train.compile=true", *overrides), world)
+    reports = take_steps(stepper, [1])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        reports += take_steps(stepper, range(2, 11))
+    return reports, dict(torch._dynamo.utils.counters["graph_break"])
+
+
+def test_compiled_and_sharded_equals_eager_with_no_break_or_recompile():
+    reports, breaks = on_ranks(2, compiled, "train.micro_batch_size=2", "parallel.activation_checkpointing=selective")
+    assert not breaks
+    for found, expected in zip(reports, take_steps(make_stepper(settings())), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_recomputation_saves_memory():
+    def peak(mode):
+        stepper = make_stepper(
+            settings("model.layers=8", "model.ffn_dim=96", f"parallel.activation_checkpointing={mode}")
+        )
+        [batch] = stepper.batches(random_rows(7, 32), 1)
+        with PeakMemory() as memory:
+            stepper.model(batch).total.backward()
+        return memory.peak
+
+    none, selective, full = map(peak, ("none", "selective", "full"))
+    assert full < 0.7 * selective < 0.7 * 0.8 * none

@@ -1,0 +1,102 @@
+import json
+import logging
+import math
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from llmtrain.data import Stream
+from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder
+from llmtrain.tokenizer import load_tokenizer
+from llmtrain.training.step import Stepper
+from tests.helpers import CPU, column, events, on_ranks, run, saved_tensors
+
+
+def test_the_last_step_is_evaluated_logged_and_saved(small_run, tmp_path):
+    outcome = run(CPU, *small_run, f"run.dir={tmp_path}", "log.every=4", "eval.every=7")
+    assert column(tmp_path, "step") == [1, 4, 7, 8, 10]
+    assert len(column(tmp_path, "val/loss")) == 2
+    assert RunFolder(tmp_path).checkpoints() == [tmp_path / "checkpoints/step-00000010"]
+    named = {"tokens", "train/grad_norm", "train/lr", "perf/tokens_per_s", "perf/peak_memory_gib", "perf/data_wait_s"}
+    assert named <= outcome.metrics.keys()
+    assert "step 10/10" in (tmp_path / "train.log").read_text()
+
+    val = next(setting for setting in small_run if setting.startswith("data.val=")).partition("=")[2]
+    texts = [json.loads(line)["text"] for line in Path(val).read_text().splitlines()]
+    targets = sum(len(ids) + 1 for ids in load_tokenizer(tmp_path).encode(texts))
+    bits = outcome.metrics["val/loss"] * targets / math.log(2)
+    assert outcome.metrics["val/bits_per_byte"] == pytest.approx(bits / len("".join(texts).encode()))
+
+
+def test_the_same_command_finds_its_run_and_a_changed_one_says_how_to_continue(
+    small_run, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    first = run(CPU, *small_run, "train.stop_at=2")
+    assert run(CPU, *small_run).folder == first.folder
+    assert [event["step"] for event in events(first.folder) if event["event"] == "start"] == [0, 2]
+    with caplog.at_level(logging.INFO, "llmtrain"):
+        assert run(CPU, *small_run, "train.steps=11").folder != first.folder
+    assert f"run.dir={first.folder}" in caplog.text
+
+
+def poison(monkeypatch, steps):
+    step = Stepper.step
+
+    def poisoned(self, rows, number, total):
+        with self.model.norm.weight.register_hook(lambda grad: grad * (math.nan if number in steps else 1)):
+            return step(self, rows, number, total)
+
+    monkeypatch.setattr(Stepper, "step", poisoned)
+
+
+def test_a_non_finite_step_is_skipped_and_recorded(small_run, tmp_path, monkeypatch):
+    poison(monkeypatch, {3})
+    run(CPU, *small_run, f"run.dir={tmp_path}", "log.every=5")
+    assert [event["step"] for event in events(tmp_path) if event["event"] == "skip"] == [3]
+    assert all(tensor.isfinite().all() for tensor in saved_tensors(tmp_path).values())
+
+
+def test_a_run_that_stays_non_finite_fails_and_keeps_its_last_healthy_checkpoint(small_run, tmp_path, monkeypatch):
+    poison(monkeypatch, range(5, 100))
+    with pytest.raises(UserError, match="diverged"):
+        run(CPU, *small_run, f"run.dir={tmp_path}", "train.steps=50", "checkpoint.every=2")
+    assert RunFolder(tmp_path).checkpoints()[-1].name == "step-00000004"
+
+
+def disturbed(world, disturbance, *overrides):
+    """Run, with something happening to the last rank alone as it fetches its fourth batch."""
+    take, calls = Stream.take, iter(range(1, 100))
+
+    def disturbed_take(self, rows):
+        if next(calls) == 4 and world.rank == world.size - 1:
+            if disturbance == "bad data":
+                raise UserError("line 7 is bad")
+            os.kill(os.getpid(), disturbance)
+        return take(self, rows)
+
+    Stream.take = disturbed_take
+    try:
+        return run(world, *overrides).step
+    except UserError as error:
+        return world.gather(str(error))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_one_rank_saves_and_stops_all(small_run, tmp_path, number):
+    assert on_ranks(2, disturbed, number, *small_run, f"run.dir={tmp_path}") == 4
+    assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000004"]
+
+
+def test_bad_data_on_one_rank_saves_and_is_reported_by_all(small_run, tmp_path):
+    assert on_ranks(2, disturbed, "bad data", *small_run, f"run.dir={tmp_path}") == ["line 7 is bad"] * 2
+    assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000003"]
+
+
+def test_a_tokenizer_of_another_size_is_refused_with_both_numbers(small_run, tmp_path):
+    with pytest.raises(UserError, match=r"(?s)(?=.*301)(?=.*512)"):
+        run(CPU, *small_run, f"run.dir={tmp_path}/run", "tokenizer.vocab_size=512")
+    assert not (tmp_path / "run").exists()
