@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import from_row, to_row
-from llmtrain.data.formats import chunks, format_of
+from llmtrain.data.formats import format_of, text
 from llmtrain.data.holdout import CHARACTERS_PER_TOKEN, HeldOut, hold_out
 from llmtrain.data.listing import DEMO, LISTING_FILE, list_files, some, with_samples
 from llmtrain.data.resume import check_settings, find_again
@@ -168,14 +170,14 @@ def _report(source: Source, left: list[str]) -> None:
     kinds = [format_of(file.name, source.options) for file in source.files]
     taken = ", ".join(f"{count:,} {kind} file{'s' * (count > 1)}" for kind, count in Counter(kinds).most_common())
     log.info(
-        f"{source.key}: took {taken}, {source.stored_bytes / 1e6:,.1f} MB{f'; left {some(left)}' if left else ''}."
+        f"{source.key}: took {taken}, {decimal(source.stored_bytes)}{f'; left {some(left)}' if left else ''}."
     )
     sizes = zip(source.files, kinds, strict=True)
-    large = [file.name for file, kind in sizes if kind == "text" and file.likely_size > chunks.CHUNK_BYTES]
+    large = [file.name for file, kind in sizes if kind == "text" and file.likely_size > text.whole_bytes()]
     if large and source.options.text_split == "file":
         log.info(
-            f"{source.key}: {some(large)} will be cut at line ends into documents of about "
-            f"{chunks.CHUNK_BYTES >> 20} MiB. To cut at each line or blank line, set data.text_split."
+            f"{source.key}: text files over {text.whole_bytes() >> 20} MiB are cut at line ends into smaller documents "
+            f"({some(large)}). To cut at every line or blank line, set data.text_split."
         )
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data.corpus import COUNTS_FILE, Corpus
+from llmtrain.data.documents import encode, tokenising_threads
 from llmtrain.data.formats.chunks import Document
 from llmtrain.data.holdout import HeldOut
 from llmtrain.data.loader import Loader, Workshop
-from llmtrain.data.pieces import encode_all, tokenising_threads
 from llmtrain.data.sample import Sample, draw_sample, leading
 from llmtrain.data.source import Source
 from llmtrain.data.windows import nothing_left
@@ -59,7 +59,7 @@ def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Toke
     # The starts of many documents, so that one long one does not set the rate.
     longest = PROBE_CHARACTERS // min(PROBE_DOCUMENTS, max(1, len(texts)))
     probe = leading([text[:longest] for text in texts], PROBE_CHARACTERS)
-    rate = (len(encode_all(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
+    rate = (len(encode(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
 
     def tokens(documents: list[Document]) -> float:
         lengths = np.array([len(each) * rate + 1 if isinstance(each, str) else len(each) for each in documents])

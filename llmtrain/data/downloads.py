@@ -31,7 +31,7 @@ class Downloads:
         """Download a file unless it is here. A size below 0 is one that the server did not tell."""
         file = self.attach(file)
         assert file.copy is not None
-        if not (file.downloaded and file.stamp):
+        if not file.downloaded:
             partial = self.folder / f".{uuid.uuid4().hex}.partial"
             try:
                 make_folder(self.folder)

@@ -29,6 +29,7 @@ EXTENSIONS: dict[Format, tuple[str, ...]] = {
 }
 FORMATS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
 USUAL_COMPRESSION = 3
+REQUEST_BYTES = 1 << 20
 
 
 @contextmanager
@@ -57,7 +58,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 def extensions_of(name: str) -> tuple[str, str | None]:
     """The extension that names the format, and the one that names the compression."""
-    *_, before, last = f"..{name.lower()}".split(".")
+    *_, before, last = "", "", *name.lower().split(".")[1:]
     return (before, last) if last in DECOMPRESSORS else (last, None)
 
 
@@ -93,11 +94,11 @@ class DataFile:
         return self.size * USUAL_COMPRESSION if self.compression else self.size
 
     @contextmanager
-    def open_stored(self) -> Iterator[IO[bytes]]:
+    def open_stored(self, request_bytes: int = REQUEST_BYTES) -> Iterator[IO[bytes]]:
         """Its bytes as stored. Any failure to read them becomes an error that names the file."""
         try:
             local = self.copy if self.downloaded else None if self.remote else Path(self.location)
-            with local.open("rb") if local else remote.open_url(self.location, self.size) as stored:
+            with local.open("rb") if local else remote.open_url(self.location, self.size, request_bytes) as stored:
                 yield stored
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             if isinstance(error, OSError) and error.errno:
@@ -117,7 +118,7 @@ class DataFile:
 
     def take_sample(self, sample_bytes: int) -> str:
         digest = xxhash.xxh3_64()
-        with self.open_stored() as stored:
+        with self.open_stored(request_bytes=1) as stored:
             if self.size <= 3 * sample_bytes:
                 digest.update(stored.read(self.size))
             else:

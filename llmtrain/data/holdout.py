@@ -49,7 +49,9 @@ class HeldOut:
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "HeldOut":
-        documents = [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+        documents: list[Document] = [
+            each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]
+        ]
         return HeldOut(documents, saved["tail_share"], saved["undivided"])
 
 

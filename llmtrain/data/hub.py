@@ -18,7 +18,7 @@ PREFIX = "hf://datasets/"
 def dataset_name(path: str) -> str | None:
     """The Hub name that `path` is. What looks like a mistyped local path is not sent to the Hub."""
     match = re.fullmatch(rf"({PREFIX})?(\w[\w.-]*)/([\w.-]+)", path)
-    if not match or (not match[1] and (Path(match[2]).exists() or (extensions_of(path)[0] in FORMATS and "." in path))):
+    if not match or (not match[1] and (Path(match[2]).exists() or extensions_of(path)[0] in FORMATS)):
         return None
     return f"{match[2]}/{match[3]}"
 

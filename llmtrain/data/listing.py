@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from llmtrain.config.data import SourceConfig
@@ -70,16 +71,19 @@ def sampled(file: DataFile, size: int) -> DataFile:
 
 
 def _sampled_url(file: DataFile, downloads: Downloads) -> DataFile:
-    if file.size >= 0 and (file.stamp or not file.downloaded):
-        try:
-            if not file.downloaded:
-                remote.require_ranges(file.location, file.size)
-            return sampled(file, MIN_SAMPLE_BYTES)
-        except remote.NoRangesError:
-            pass
-    log.info(f"Downloading {file}: its server cannot send it in parts.")
-    index = downloads.fetch(file.index) if file.index else None
-    return sampled(replace(downloads.fetch(file), index=index), MIN_SAMPLE_BYTES)
+    index = _sampled_url(file.index, downloads) if file.index else None
+    file = replace(file, index=None)
+    assert file.copy is not None
+    if file.size >= 0 and remote.sends_ranges(file.location, file.size):
+        found = sampled(replace(file, copy=None), MIN_SAMPLE_BYTES)
+        if file.downloaded and file.take_sample(MIN_SAMPLE_BYTES) != found.sample:
+            file.copy.unlink(missing_ok=True)
+        return replace(found, copy=file.copy, index=index)
+    if not file.stamp:  # Nothing tells whether the copy is current.
+        file.copy.unlink(missing_ok=True)
+    if not file.downloaded:
+        log.info(f"Downloading {file}: its server cannot send it in parts.")
+    return replace(sampled(downloads.fetch(file), MIN_SAMPLE_BYTES), index=index)
 
 
 def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
@@ -121,7 +125,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
     seen.add(real)
     with os.scandir(folder) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
-    if MARKS_OF_OUTPUT.isdisjoint(entry.name for entry in entries):
+    if len(seen) == 1 or MARKS_OF_OUTPUT.isdisjoint(entry.name for entry in entries):
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
                 yield from _walk(entry.path, seen)
@@ -162,7 +166,7 @@ def _remote(source: SourceConfig, split: str, attempts: int) -> tuple[list[DataF
     if web:
         remote.retried(url, lambda: store.info(root.rstrip("/") + "/"), attempts)  # A glob hides an outage.
     patterns = [pattern, *filter(None, [_index_of(pattern)])]
-    found = {}
+    found: dict[str, Any] = {}
     for each in patterns:
         found |= remote.retried(url, lambda each=each: store.glob(each, detail=True), attempts)  # type: ignore[misc]
     if not found:

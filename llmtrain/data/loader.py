@@ -9,10 +9,11 @@ from dataclasses import astuple, dataclass, field
 import msgspec
 
 from llmtrain.data.cache import Cache, key_of
+from llmtrain.data.documents import ForeignIdError
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.order import Order, Place
-from llmtrain.data.pieces import ForeignIdError, Piece, start_piece
+from llmtrain.data.pieces import Piece, start_piece
 from llmtrain.data.reading import ChunkReader, StoppedError
 from llmtrain.data.source import Address, Source, blaming
 from llmtrain.errors import UserError

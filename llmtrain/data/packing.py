@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llmtrain.data.pieces import Documents
+from llmtrain.data.documents import Documents
 from llmtrain.data.rows import Row
 
 

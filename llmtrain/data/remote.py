@@ -13,7 +13,6 @@ ATTEMPTS = 10  # About two minutes in all.
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 30.0
 SILENCE_S = 30.0
-REQUEST_BYTES = 1 << 20
 EXTRAS = {"s3": "llmtrain[s3]", "gs": "llmtrain[gcs]", "gcs": "llmtrain[gcs]"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
 
@@ -89,26 +88,31 @@ def _status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _may_pass(error: Exception) -> bool:
+def _may_pass(error: BaseException) -> bool:
     cause = _cause(error)
     if status := _status(cause):
         return status >= 500 or status in (408, 429)
-    return not isinstance(cause, UserError | FileNotFoundError | PermissionError | ValueError)
+    final = UserError | FileNotFoundError | PermissionError | ValueError
+    return isinstance(cause, Exception) and not isinstance(cause, final)
 
 
 def stamp_of(info: dict[str, Any]) -> str:
     return next((str(info[key]) for key in VERSION_KEYS if info.get(key)), "")
 
 
-def open_url(url: str, size: int) -> IO[bytes]:
-    return io.BufferedReader(_Ranges(url, size), REQUEST_BYTES)
+def open_url(url: str, size: int, request_bytes: int) -> IO[bytes]:
+    return io.BufferedReader(_Ranges(url, size), request_bytes)
 
 
-def require_ranges(url: str, size: int) -> None:
-    if size > 1:
-        ranges = _Ranges(url, size)
-        ranges.seek(size - 1)
-        ranges.read(1)
+def sends_ranges(url: str, size: int) -> bool:
+    try:
+        if is_web(url) and size > 1:
+            with open_url(url, size, 1) as file:
+                file.seek(size - 1)
+                file.read(1)
+    except NoRangesError:
+        return False
+    return True
 
 
 class _Ranges(io.RawIOBase):

@@ -14,9 +14,9 @@ import msgspec
 from llmtrain.config.data import DataConfig
 from llmtrain.data.cache import Cache
 from llmtrain.data.corpus import Corpus
+from llmtrain.data.documents import tokenising_threads
 from llmtrain.data.loader import Loader, Workshop
 from llmtrain.data.mixture import Mixture
-from llmtrain.data.pieces import tokenising_threads
 from llmtrain.data.rows import Row
 from llmtrain.data.windows import Mark, Window, windows
 from llmtrain.errors import UserError

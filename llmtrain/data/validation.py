@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data.corpus import Corpus
+from llmtrain.data.documents import Documents, batched, encode, joined
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Document
 from llmtrain.data.holdout import HeldOut
 from llmtrain.data.packing import Packed
-from llmtrain.data.pieces import Documents, batched, encode, joined
 from llmtrain.data.rows import ValidationSet
 from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample
 from llmtrain.data.source import Source, blaming
@@ -71,7 +71,7 @@ def _packed(
 
 
 def _encoded(documents: list[Document], min_tokens: int, tokenizer: Tokenizer) -> Iterator[tuple[Document, Tokens]]:
-    for batch in batched(documents):
+    for batch in batched(documents, chunks.CHUNK_BYTES // 4):
         encoded = encode(batch, tokenizer)
         for document, tokens in zip(batch, np.split(encoded.tokens, np.cumsum(encoded.lengths)[:-1]), strict=True):
             if len(tokens) >= min_tokens:

@@ -74,7 +74,7 @@ def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corp
     if (model := corpus.cache.get(key)) is not None:
         tokenizer = SentencePieceTokenizer(bytes(model))
     else:
-        log.info(f"Training a tokenizer of {vocab_size:,} pieces on {sum(map(len, texts)) / 1e6:,.1f}M characters.")
+        log.info(f"Training a tokenizer of {vocab_size:,} pieces on {sum(map(len, texts)):,} characters.")
         tokenizer = train_tokenizer(texts, vocab_size)
         corpus.cache.put(key, tokenizer.files[MODEL_FILE])
     if tokenizer.vocab_size < vocab_size:

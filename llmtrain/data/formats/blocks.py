@@ -1,8 +1,8 @@
-"""Cut a file of lines into blocks of whole lines, or of whole paragraphs."""
+"""Cut a file of lines into blocks of whole lines, or of whole runs of lines."""
 
 import codecs
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -12,6 +12,9 @@ from llmtrain.data.formats import chunks
 # Past these offsets, counting lines would hold up an error for too long.
 MAX_COUNTED_BYTES = 8 << 30
 MAX_COUNTED_REMOTE_BYTES = 64 << 20
+
+# Whether a block may end after this line, given how many bytes it has run over.
+MayEnd = Callable[[bytes, int], bool]
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ def segments(file: DataFile) -> list[int]:
     return [likely_chunks(file)] if file.compression else [1] * likely_chunks(file)
 
 
-def read(file: DataFile, segment: int, *, paragraphs: bool = False) -> Iterator[Block]:
+def read(file: DataFile, segment: int, may_end: MayEnd | None = None) -> Iterator[Block]:
     with file.open() as (content, stored):
 
         def boundary(offset: int) -> int:
             if offset == 0 or offset >= file.size:
                 return min(offset, file.size)
             content.seek(offset - 1)
-            return offset - 1 + len(_finish(file, content, paragraphs))
+            return offset - 1 + len(_finish(file, content, may_end))
 
         if not file.compression:
             start, end = (boundary(index * chunks.CHUNK_BYTES) for index in (segment, segment + 1))
@@ -55,19 +58,19 @@ def read(file: DataFile, segment: int, *, paragraphs: bool = False) -> Iterator[
             start, stored_start = content.tell(), stored.tell()
             # Blocks end where they would in the plain file, so that both give the same documents.
             block = content.read(chunks.CHUNK_BYTES - 1 - start % chunks.CHUNK_BYTES)
-            block += _finish(file, content, paragraphs)
+            block += _finish(file, content, may_end)
             last = not content.peek(1)  # type: ignore[attr-defined]
             yield Block(file, start, _without_mark(block, start), stored.tell() - stored_start, last)
 
 
-def _finish(file: DataFile, content: IO[bytes], paragraphs: bool) -> bytes:
-    """Read to the end of this line, or of the next blank line."""
+def _finish(file: DataFile, content: IO[bytes], may_end: MayEnd | None) -> bytes:
+    """Read to the end of this line, and on to one that a block may end with."""
     start = content.tell()
     read = bytearray(content.readline(chunks.MAX_DOCUMENT_BYTES + 1))
-    while paragraphs and len(read) <= chunks.MAX_DOCUMENT_BYTES:
+    while may_end and len(read) <= chunks.MAX_DOCUMENT_BYTES:
         line = content.readline(chunks.MAX_DOCUMENT_BYTES + 1)
         read += line
-        if not line.strip():
+        if not line or may_end(line, len(read)):
             break
     if len(read) > chunks.MAX_DOCUMENT_BYTES:
         raise chunks.too_large(file, _place(file, start, 0))

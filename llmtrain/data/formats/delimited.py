@@ -81,5 +81,6 @@ def _dialect(file: DataFile, header: str, number: int, options: ReadOptions) -> 
     place = partial("line {}".format, number)
     if any("\udc80" <= character <= "\udcff" for character in header):
         raise UserError(f"{chunks.not_utf8(file, place)}.")
-    problem, fix = chunks.no_column(options.text_column, max((names for _, names in readings), key=len))
+    _, likeliest = max(readings, key=lambda reading: len(reading[1]))
+    problem, fix = chunks.no_column(options.text_column, likeliest)
     raise UserError(f"{file}, {place()}: {problem}. {fix}; the header must come first.")

@@ -1,19 +1,23 @@
 """Text and Markdown: a document is a file, a line or a paragraph."""
 
+import io
 import re
+import zlib
 from collections.abc import Iterator
 from functools import partial
 
 from llmtrain.config.data import TextSplit
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import blocks
+from llmtrain.data.formats import blocks, chunks
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record, not_utf8
 
-DOCUMENTS: dict[TextSplit, re.Pattern[bytes]] = {
-    "file": re.compile(rb"(?s).+"),
-    "line": re.compile(rb"(?m)^[^\S\n]*+\S.*"),
-    "paragraph": re.compile(rb"(?m)^[^\S\n]*+\S.*(?:\n[^\S\n]*+\S.*)*+"),
-}
+LINE = rb"[^\S\n]*+\S.*"  # That is not blank.
+PATTERNS = {"line": re.compile(rb"(?m)^" + LINE), "paragraph": re.compile(rb"(?m)^%b(?:\n%b)*+" % (LINE, LINE))}
+
+
+def whole_bytes() -> int:
+    """The largest file that stays one document. Even with CRLF it fits in one block."""
+    return chunks.CHUNK_BYTES // 2
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
@@ -21,8 +25,19 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    for block in blocks.read(file, segment, paragraphs=options.text_split == "paragraph"):
+    may_end: dict[TextSplit, blocks.MayEnd | None] = {
+        "file": lambda line, overrun: _is_cut(line) or overrun > 2 * chunks.CHUNK_BYTES,
+        "line": None,
+        "paragraph": lambda line, _: not line.strip(),
+    }
+    for block in blocks.read(file, segment, may_end[options.text_split]):
         yield Chunk(_records(block, options.text_split), block.stored_bytes, block.last)
+
+
+def _is_cut(line: bytes) -> bool:
+    """Once in an eighth of a chunk, on average. It goes by content, so a byte-order mark or CRLF moves no cut."""
+    line = line.rstrip(b"\r\n")
+    return zlib.crc32(line) % (chunks.CHUNK_BYTES // 8) < len(line)
 
 
 def _records(block: blocks.Block, split: TextSplit) -> Iterator[Record]:
@@ -31,8 +46,23 @@ def _records(block: blocks.Block, split: TextSplit) -> Iterator[Record]:
     def place(offset: int) -> str:
         return block.place(content.count(b"\n", 0, offset))
 
-    for document in DOCUMENTS[split].finditer(content):
+    for start, end in _spans(block, content, split):
         try:
-            yield document[0].decode()
+            yield content[start:end].decode()
         except UnicodeDecodeError as error:
-            yield not_utf8(block.file, partial(place, document.start() + error.start))
+            yield not_utf8(block.file, partial(place, start + error.start))
+
+
+def _spans(block: blocks.Block, content: bytes, split: TextSplit) -> Iterator[tuple[int, int]]:
+    if split != "file":
+        yield from (match.span() for match in PATTERNS[split].finditer(content))
+        return
+    start = end = 0
+    if block.offset or not block.last or len(content) > whole_bytes():
+        for line in io.BytesIO(content):
+            end += len(line)
+            if _is_cut(line):
+                yield start, end
+                start = end
+    if start < len(content):
+        yield start, len(content)

@@ -1,0 +1,79 @@
+"""Download and tokenise the data ahead of a run, and count it. Optional: a run does this as it goes."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from llmtrain.cli.settings import add_settings, read_config
+from llmtrain.config.derive import derive_shape
+from llmtrain.config.schema import Config
+from llmtrain.runs.naming import run_path
+
+if TYPE_CHECKING:
+    from llmtrain.data.prepare import Totals
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--download", action="store_true", help="only fetch what a run would need the network for")
+    parser.add_argument("--json", action="store_true", help="print the totals as one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich.progress import Progress
+
+    from llmtrain.data import pin_corpus, pin_tokenizer
+    from llmtrain.data.prepare import Totals, download, fill_cache
+    from llmtrain.monitor.console import console
+    from llmtrain.tokenizer import load_tokenizer
+
+    # The processes meet only in the cache, so they need no process group.
+    rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    with (
+        scratch_run(read_config(args)) as (config, folder),
+        Progress(console=console, disable=rank > 0, redirect_stdout=False) as bars,
+    ):
+        corpus = pin_corpus(config.data, folder, resuming=False)
+        result = {"downloaded_bytes": download(corpus, config.data, folder, bars, rank=rank, ranks=ranks)}
+        sources: dict[str, Totals] = {}
+        if not args.download:
+            config = derive_shape(config, corpus.text_bytes)
+            tokenizer = pin_tokenizer(config.tokenizer, config.model.default_vocab_size, corpus, folder, resuming=False)
+            sources = fill_cache(corpus, tokenizer, config.data, folder, bars, rank=rank, ranks=ranks)
+            result |= asdict(sum(sources.values(), Totals()))
+        elif config.tokenizer.path:
+            load_tokenizer(config.tokenizer.path)  # The Hub's client keeps a copy.
+    if rank > 0:
+        return
+    if args.json:
+        print(json.dumps(result | {"sources": {name: asdict(totals) for name, totals in sources.items()}}))
+        return
+    if args.download or result["downloaded_bytes"]:
+        print(f"{result['downloaded_bytes']:,} bytes of remote files are in {config.data.cache_dir}.")
+    for name, totals in sources.items():
+        print(f"{name}: {_described(totals)}")
+
+
+@contextmanager
+def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
+    """A passing run folder, with the cache that the real run would have."""
+    from llmtrain.data.cache import cache_root
+
+    data = replace(config.data, cache_dir=str(cache_root(config.data, run_path(config))))
+    with TemporaryDirectory() as folder:
+        yield replace(config, data=data), Path(folder)
+
+
+def _described(totals: "Totals") -> str:
+    line = f"{totals.documents:,} documents, {totals.bytes:,} bytes, {totals.tokens:,} tokens"
+    line += f" ({totals.training_tokens:,} to train on)"
+    if totals.empty_rows or totals.bad_rows:
+        line += f"; skipped {totals.empty_rows:,} empty and {totals.bad_rows:,} bad rows"
+    return line
