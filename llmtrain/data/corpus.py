@@ -169,9 +169,7 @@ def _report(source: Source, left: list[str]) -> None:
         return
     kinds = [format_of(file.name, source.options) for file in source.files]
     taken = ", ".join(f"{count:,} {kind} file{'s' * (count > 1)}" for kind, count in Counter(kinds).most_common())
-    log.info(
-        f"{source.key}: took {taken}, {decimal(source.stored_bytes)}{f'; left {some(left)}' if left else ''}."
-    )
+    log.info(f"{source.key}: took {taken}, {decimal(source.stored_bytes)}{f'; left {some(left)}' if left else ''}.")
     sizes = zip(source.files, kinds, strict=True)
     large = [file.name for file, kind in sizes if kind == "text" and file.likely_size > text.whole_bytes()]
     if large and source.options.text_split == "file":

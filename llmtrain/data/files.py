@@ -17,6 +17,7 @@ import xxhash
 from llmtrain.config.data import Format
 from llmtrain.data import remote
 from llmtrain.errors import UserError
+from llmtrain.tokenizer.load import LFS_POINTER
 
 EXTENSIONS: dict[Format, tuple[str, ...]] = {
     "json": ("jsonl", "json", "ndjson"),
@@ -94,11 +95,15 @@ class DataFile:
         return self.size * USUAL_COMPRESSION if self.compression else self.size
 
     @contextmanager
-    def open_stored(self, request_bytes: int = REQUEST_BYTES) -> Iterator[IO[bytes]]:
+    def open_stored(self, request_bytes: int | None = None) -> Iterator[IO[bytes]]:
         """Its bytes as stored. Any failure to read them becomes an error that names the file."""
         try:
             local = self.copy if self.downloaded else None if self.remote else Path(self.location)
-            with local.open("rb") if local else remote.open_url(self.location, self.size, request_bytes) as stored:
+            with (
+                local.open("rb")
+                if local
+                else remote.open_url(self.location, self.size, request_bytes or REQUEST_BYTES) as stored
+            ):
                 yield stored
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             if isinstance(error, OSError) and error.errno:
@@ -120,7 +125,9 @@ class DataFile:
         digest = xxhash.xxh3_64()
         with self.open_stored(request_bytes=1) as stored:
             if self.size <= 3 * sample_bytes:
-                digest.update(stored.read(self.size))
+                digest.update(content := stored.read(self.size))
+                if content.startswith(LFS_POINTER):
+                    raise UserError(f"{self} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
             else:
                 for start in (0, (self.size - sample_bytes) // 2, self.size - sample_bytes):
                     stored.seek(start)

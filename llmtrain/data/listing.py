@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -97,17 +98,20 @@ def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
             if source.config or source.split:
                 return _described(hub.split_files(str(path.resolve()), source, split), path.resolve()), True
             return _described(_walk(str(path), set()), path), False
-        if path.is_file():
+        if path.is_file() and path.suffix != ".idx":
             named, matches, root = True, [str(path)], path.parent
+        elif (prefix := str(path).removesuffix(".idx")) and Path(f"{prefix}.idx").is_file():
+            named, matches, root = True, [f"{prefix}.bin"], path.parent  # Megatron names a dataset by its prefix.
         elif path.exists():
             raise UserError(f"{source.path} is a pipe or a device, which cannot be read twice. Save it to a file.")
         else:
             # What exists is taken literally, so a folder's name may hold [ or *.
             root = next(parent for parent in path.parents if parent.is_dir())
             found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-            named, matches = False, [str(root / name) for name in found]
-        if not matches and Path(f"{path}.idx").exists():  # Megatron names a dataset by its prefix.
-            matches = [f"{path}.bin"]
+            # `**` follows links, and so can reach one folder by several paths. The shortest stays.
+            paths = [root / name for name in sorted(found, key=lambda name: (len(name), name), reverse=True)]
+            real = cache(os.path.realpath)
+            named, matches = False, list({(real(each.parent), each.name): str(each) for each in paths}.values())
         if not matches:
             raise UserError(f"nothing matches {source.path} (looked in {root}). Check the path.")
         seen: set[str] = set()

@@ -21,6 +21,7 @@ from llmtrain.tokenizer import Tokenizer, fingerprint
 
 PIECE_FORMAT = 1
 POLL_S = 0.01
+MIN_PATIENCE_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,19 @@ class Loader:
         self._settings = key_of(
             PIECE_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(workshop.tokenizer)
         )
+        self._whole: dict[Address, Piece] = {}  # A source that one load covers may repeat very often.
         self._piece_s = 1.0  # How long a piece takes to build; a guess until this rank has built one.
 
     def load(self, order: Order, place: Place, count: int) -> tuple[list[Piece], Place]:
         """The next `count` pieces, and the place after them."""
         with blaming(self.source.key):
-            plan, place = order.plan(place, count)
+            plan, after = order.plan(place, count)
             found = self._gather({address: self._key(address) for address in plan})
-        place = place.without(address for address, piece in found.items() if piece.last)
-        self._reader.close(but=place.open)
-        return [found[address] for address in plan], place
+        after = after.without(address for address, piece in found.items() if piece.last)
+        self._reader.close(but=after.open)
+        if place == Place() and order.finished(after):
+            self._whole = found
+        return [found[address] for address in plan], after
 
     def epoch(self, count: int) -> Iterator[Piece]:
         """Every piece once, loaded `count` at a time."""
@@ -65,7 +69,7 @@ class Loader:
 
     def _gather(self, keys: dict[Address, str | None]) -> dict[Address, Piece]:
         shop = self._workshop
-        found: dict[Address, Piece] = {}
+        found = {address: self._whole[address] for address in keys.keys() & self._whole.keys()}
 
         def missing(addresses: Iterable[Address]) -> Iterator[Address]:
             for address in addresses:
@@ -83,7 +87,7 @@ class Loader:
         stride = max(1, shop.ranks // max(1, len(keys)))  # With more ranks than pieces, use every node's cores.
         owners = {address: index * stride % shop.ranks for index, address in enumerate(keys)}
         build([address for address in missing(keys) if owners[address] == shop.rank or keys[address] is None])
-        deadline = time.monotonic() + self._piece_s
+        deadline = time.monotonic() + max(self._piece_s, MIN_PATIENCE_S)
         while shop.cache.working and next(missing(keys), None) and time.monotonic() < deadline:
             if shop.stop.wait(POLL_S):
                 raise StoppedError

@@ -9,6 +9,7 @@ from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, Tok
 from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
 MAX_FILE_BYTES = 256 << 20
+LFS_POINTER = b"version https://git-lfs"
 ACCEPTED = "Give a sentencepiece model, a tokenizer.json, a folder with one of them, or a Hub name."
 
 
@@ -69,7 +70,7 @@ def _parse(path: Path) -> Tokenizer:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, so not a tokenizer. {ACCEPTED}")
     content = path.read_bytes()
-    if content.startswith(b"version https://git-lfs"):
+    if content.startswith(LFS_POINTER):
         raise UserError(f"tokenizer.path: {path} is a Git LFS pointer. Run `git lfs pull`, or give the Hub name.")
     if re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", content):
         raise UserError(

@@ -24,4 +24,4 @@ class SentencePieceTokenizer:
         return encoded
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._processor.decode([int(token) for token in ids]))
+        return str(self._processor.decode(list(map(int, ids))))

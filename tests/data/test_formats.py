@@ -1,0 +1,275 @@
+import codecs
+import gzip
+import io
+import json
+import random
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from llmtrain.data.formats import chunks
+from llmtrain.errors import UserError
+from tests.data.corpora import (
+    CHUNK_BYTES,
+    COMPRESSORS,
+    EOS,
+    ByteTokenizer,
+    Run,
+    documents,
+    read,
+    serialised,
+    write,
+    write_megatron,
+)
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+TEXTS = [*documents(120), "  spaces and a newline  \n", "x" * 5 * CHUNK_BYTES, "NaN", "null"]
+LINES = [f"line {n} " + "é" * random.Random(n).randrange(40) for n in range(1500)]
+
+
+def as_windows_saves(content):
+    return codecs.BOM_UTF8 + content.replace(b"\n", b"\r\n")
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "tsv", "parquet", "arrow", "feather"])
+def test_every_format_gives_the_same_documents(tmp_path, extension, compression):
+    assert read(write(tmp_path / f"a.{extension}{compression}", TEXTS)) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("compression", ["", ".gz"])
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "tsv"])
+def test_a_byte_order_mark_crlf_blank_lines_and_odd_names_change_nothing(tmp_path, extension, compression):
+    content = as_windows_saves(b"\n" + serialised(TEXTS, extension) + b"\n\n")
+    path = write(tmp_path / "dätä [1]" / f"a *b? #1.v2.{extension}{compression}".upper(), content)
+    assert read(path) == read(path.parent) == sorted(TEXTS)
+
+
+def test_json_lines_may_be_named_json_and_other_columns_may_hold_anything(tmp_path):
+    rows = ['{"text": "a", "m": 1}', '{"m": {"text": [1]}, "text": "b"}', '{"text": "c\\r\\n", "score": NaN}']
+    assert read(write(tmp_path / "a.json", "\n".join(rows).encode())) == ["a", "b", "c\r\n"]
+
+
+@pytest.mark.parametrize("content", ['["a", "b"]', '[{"text":"a"},{"text":"b"}]', '{\n"text": "a"\n}\n{\n"text": "b"}'])
+def test_other_shapes_of_json(tmp_path, content):
+    assert read(write(tmp_path / "a.json", content.encode())) == ["a", "b"]
+
+
+def test_a_spreadsheet_with_semicolons(tmp_path):
+    assert read(write(tmp_path / "a.csv", b'id; text ;\n1;one, two;\n2;"x;y"\n;;\n')) == ["one, two", "x;y"]
+
+
+@pytest.mark.parametrize("kind", [pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())])
+def test_parquet_columns_of_other_types(tmp_path, kind):
+    table = pa.table({"meta": [{"text": 1}] * 3, "text": pa.array(["a", None, "b"]).cast(kind)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    pq.write_table(table.slice(0, 0), tmp_path / "empty.parquet")
+    pq.write_table(pa.table({"text": ["c"], "meta": [0.5]}), tmp_path / "b.parquet")
+    assert read(tmp_path) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "parquet", "arrow"])
+def test_empty_rows_are_skipped_and_counted(tmp_path, val, extension):
+    run = Run(tmp_path / "run", write(tmp_path / f"a.{extension}", ["a" * 31, "", None, "b" * 31]), val=val)
+    with run.stream() as stream:
+        assert sorted(row.tokens[0] for row in stream.take(2)) == [ord("a"), ord("b")]
+        assert stream.progress()["data/train/empty_rows"] == 2
+
+
+@pytest.mark.parametrize("compression", ["", ".zst"])
+@pytest.mark.parametrize("saved", [bytes, as_windows_saves])
+def test_text_by_line_and_by_paragraph(tmp_path, saved, compression):
+    paragraphs = ["\n".join(LINES[start : start + 3]) for start in range(0, 300, 3)] + ["\n".join(LINES[300:600])]
+    paragraphs += ["  indented\n\tlines "]
+    path = write(tmp_path / f"a.txt{compression}", saved("\n \n\n".join(paragraphs).encode()))
+    assert read(path, text_split="paragraph") == sorted(paragraphs)
+    assert read(path, text_split="line") == sorted("\n".join(paragraphs).split("\n"))
+
+
+def test_a_small_text_file_is_one_document(tmp_path):
+    texts = [f"# Title {n}\n\n{'words ' * n}\n" for n in range(150)]
+    for number, text in enumerate(texts):
+        write(tmp_path / f"{number}.md", as_windows_saves(text.encode()) if number % 2 else text.encode())
+    assert read(tmp_path) == sorted(texts)
+
+
+def test_a_large_text_file_is_cut_at_the_same_line_ends_however_it_is_saved(tmp_path, caplog):
+    content = "".join(line + "\n" for line in LINES)
+    with caplog.at_level("INFO"):
+        parts = read(write(tmp_path / "a.txt", content.encode()))
+    assert "cut at line ends" in caplog.text
+    assert len(parts) > 30
+    assert "".join(sorted(parts, key=content.index)) == content
+    assert all(part.endswith("\n") for part in parts)
+    assert read(write(tmp_path / "b.txt", as_windows_saves(content.encode()))) == parts
+    assert read(write(tmp_path / "c.txt.xz", content.encode())) == parts
+
+
+def test_a_text_file_of_one_repeated_line_is_cut_too(tmp_path):
+    parts = read(write(tmp_path / "a.txt", b"again\n" * 10_000))
+    assert "".join(parts) == "again\n" * 10_000
+    assert max(map(len, parts)) < 4 * CHUNK_BYTES
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_archives_joined_end_to_end(tmp_path, compress):
+    path = tmp_path / ("a.jsonl.gz" if compress is gzip.compress else "a.jsonl.zst")
+    path.write_bytes(compress(serialised(TEXTS[:50], "jsonl")) + compress(serialised(TEXTS[50:], "jsonl")))
+    assert read(path) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("compression", ["", ".gz"])
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"text": 5}', "should be text, not int"),
+        (b'{"body": "a"}', r"no column 'text' \(the columns: body\)"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "a", "deep": ' + b"[" * 5000, "not valid JSON"),
+    ],
+    ids=["cut", "number", "column", "latin-1", "surrogate", "deep"],
+)
+def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_path, line, problem, compression):
+    content = serialised(TEXTS[:100], "jsonl") + line + b"\n" + serialised(TEXTS[100:], "jsonl")
+    path = write(tmp_path / f"b.jsonl{compression}", content)
+    with pytest.raises(UserError, match=rf"{path.name}, line 101: .*{problem}.*data.skip_bad_rows=true"):
+        read(path)
+    assert read(path, skip_bad_rows=True) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"one\ntwo\ncaf\xe9\n", "a.txt, line 3: not UTF-8"),
+        ("a.txt", "text".encode("utf-16"), "a.txt, line 1: not UTF-8"),
+        ("a.csv", b"text\nfine\ncaf\xe9\n", "a.csv, line 3: not UTF-8"),
+        ("a.csv", b'id,text\n1,"two\nlines"\n2,not, quoted\n', "a.csv, line 4: 3 fields"),
+        ("a.csv", b'id,text\n1,fine\n2,"never closed\n3,more\n', "a.csv, line 3: broken quotes"),
+        ("a.csv", b"id,body\n1,a\n", r"no column 'text' \(the columns: id, body\).*data.text_column"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": oops}\n]', "a.json, line 3: not valid JSON"),
+        ("a.json", b'[\n{"text": "a"},\n', "a.json, line 3: not valid JSON"),
+        ("a.parquet", b"not parquet", "a.parquet is not a whole parquet file"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "a.parquet is a Git LFS pointer"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "a.txt is a Git LFS pointer"),
+    ],
+)
+def test_other_bad_input_is_named(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / name, content))
+
+
+def test_a_missing_parquet_column_lists_the_columns(tmp_path):
+    pq.write_table(pa.table({"contents": ["a"], "id": [1]}), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=r"the columns: contents, id.*data.text_column"):
+        read(tmp_path)
+    with pytest.raises(UserError, match="'id' holds int64"):
+        read(tmp_path, text_column="id")
+    assert read(tmp_path, text_column="contents") == ["a"]
+
+
+@pytest.mark.parametrize(
+    "name", ["jsonl.gz", "jsonl.zst", "jsonl.xz", "jsonl.bz2", "csv.gz", "json.zst", "parquet", "arrow"]
+)
+def test_a_cut_archive_is_an_error_that_names_it(tmp_path, name):
+    path = write(tmp_path / f"cut.{name}", TEXTS)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(UserError, match=f"cut.{name} is (cut short|not a whole)"):
+        read(path, skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.csv", "a.parquet", "a.txt"])
+def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(chunks, "MAX_DOCUMENT_BYTES", 10_000)
+    text = "x" * 300_000
+    with pytest.raises(UserError, match=rf"{name}, (line|row) \d: .*over the limit"):
+        read(write(tmp_path / name, text.encode() if name == "a.txt" else ["short", text]))
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+IDS = np.random.default_rng(0).integers(0, 50_000, 5000)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        ("nanogpt.bin", IDS.astype("<u2").tobytes(), {}),
+        ("wide.bin", IDS.astype("<u4").tobytes(), {"token_dtype": "uint32"}),
+        ("llmc.bin", struct.pack("<iii", 20240520, 1, 5000).ljust(1024, b"\0") + IDS.astype("<u2").tobytes(), {}),
+        ("llmc3.bin", struct.pack("<iii", 20240801, 7, 5000).ljust(1024, b"\0") + IDS.astype("<u4").tobytes(), {}),
+        ("flat.npy", npy(IDS), {}),
+        ("rows.npy", npy(IDS.astype(">u2").reshape(50, 100)), {}),
+        ("headerless.npy", IDS.astype("<u2").tobytes(), {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_token_files(tmp_path, name, content, settings):
+    ranges = read(write(tmp_path / name, content), **settings)
+    assert len(ranges) > 1
+    in_order = sorted(ranges, key=lambda ids: str(IDS.tolist()).index(str(ids)[1:-1]))
+    assert [token for ids in in_order for token in ids] == IDS.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+def test_megatron_documents_come_from_the_index(tmp_path, dtype):
+    sequences = [[[n] * (1 + n % 50), [7] * (n % 3)] for n in range(200)] + [[[9] * 5000]]
+    expected = sorted([token for sequence in document for token in sequence] for document in sequences)
+    path = write_megatron(tmp_path / "web_text_document", sequences, dtype)
+    for name in (path, path.with_suffix(""), path.with_suffix(".idx"), tmp_path, tmp_path / "*.bin"):
+        assert read(name) == expected
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(UserError, match=r"does not match web_text_document.idx"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.bin", IDS.astype("<u4").tobytes(), "32-bit ids.*data.token_dtype"),
+        ("a.bin", b"odd", "3 bytes do not make"),
+        ("a.npy", npy(IDS)[:-8], "cut short"),
+        ("a.npy", npy(np.zeros(9)), "holds float64"),
+        ("a.bin.gz", b"ab", "decompress it first"),
+    ],
+    ids=["wide", "odd", "cut", "floats", "compressed"],
+)
+def test_bad_token_files(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / name, content))
+
+
+def test_an_id_outside_the_tokenizer_is_refused_with_both_numbers(tmp_path, val):
+    run = Run(tmp_path / "run", write(tmp_path / "a.npy", npy(np.array([1, 2, 300]))), val=val)
+    with pytest.raises(UserError, match=r"a.npy: .*id 300.* 257 tokens"):
+        run.counts()
+
+
+def test_end_tokens_divide_a_token_file_and_none_is_added(tmp_path, val):
+    ids = [1, 2, EOS, 3, EOS, 4, 5, 6]
+    run = Run(tmp_path / "run", write(tmp_path / "a.npy", npy(np.array(ids))), val=val, seq_len=8)
+    ((tokens, lengths, _),) = run.rows(1)
+    parts = np.split(tokens, np.cumsum(lengths)[:-1])
+    assert sorted(part.tolist() for part in parts) == [[1, 2, EOS], [3, EOS], [4, 5, 6]]
+
+
+def test_id_128255_survives_the_cache_the_stream_and_validation(tmp_path):
+    class Wide(ByteTokenizer):
+        def encode(self, texts):
+            return [ids + 128_255 - ord("z") for ids in super().encode(texts)]
+
+    text = write(tmp_path / "a.jsonl", json.dumps({"text": "z" * 31}).encode())
+    for train in (text, write(tmp_path / "a.npy", npy(np.array([128_255] * 31 + [EOS])))):
+        run = Run(tmp_path / "run", train, val=train, tokenizer=Wide(128_256))
+        assert run.tokens(32) == run.tokens(32) == [128_255] * 31 + [EOS]
+        assert run.validation()["val"].rows[0].tokens[0] == 128_255

@@ -1,0 +1,107 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import sentencepiece
+import tokenizers
+
+from llmtrain.errors import UserError
+from llmtrain.tokenizer import SentencePieceTokenizer, fingerprint, load_tokenizer, save_tokenizer, train_tokenizer
+from llmtrain.tokenizer.long_text import PART_CHARACTERS, split_for_encoding
+from tests.tokenizer.texts import AWKWARD, scenes
+
+
+def write_json_tokenizer(folder, special_tokens, **config):
+    model = tokenizers.ByteLevelBPETokenizer()
+    model.train_from_iterator(scenes(), vocab_size=600, special_tokens=special_tokens, show_progress=False)
+    model.enable_truncation(8)
+    model.enable_padding(length=500)
+    model.save(str(folder / "tokenizer.json"))
+    if config:
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder / "tokenizer.json"
+
+
+def stock_sentencepiece(**options):
+    model = io.BytesIO()
+    lines = iter("".join(scenes()).splitlines())
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=400, minloglevel=2, **options
+    )
+    return model.getvalue()
+
+
+def test_a_tokenizer_json_neither_cuts_nor_pads_and_typed_special_tokens_stay_text(tmp_path):
+    tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["<pad>", "<|endoftext|>"]))
+    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (600, 1, 1)
+    for text, ids in zip(AWKWARD, tokenizer.encode(AWKWARD), strict=True):
+        assert tokenizer.decode(ids) == text
+        assert ids.min() > 1
+
+
+def test_special_tokens_come_from_the_config_and_survive_saving(tmp_path):
+    write_json_tokenizer(tmp_path, ["</s>", "[go]", "[stop]"], bos_token={"content": "[go]"}, eos_token="[stop]")
+    tokenizer = load_tokenizer(tmp_path)
+    assert (tokenizer.bos_id, tokenizer.eos_id) == (1, 2)
+    (tmp_path / "run").mkdir()
+    for each in (tokenizer, train_tokenizer(scenes(), 300), tokenizer):
+        save_tokenizer(each, tmp_path / "run")
+        assert fingerprint(load_tokenizer(tmp_path / "run")) == fingerprint(each)
+
+
+def test_a_model_with_no_start_token_starts_from_the_end_token():
+    tokenizer = SentencePieceTokenizer(stock_sentencepiece(bos_id=-1))
+    assert tokenizer.bos_id == tokenizer.eos_id == 2
+
+
+def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"no end token.*eos_token"):
+        load_tokenizer(write_json_tokenizer(tmp_path, []))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "tiktoken file, as Llama 3's.*tokenizer.json"),
+        ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer. Run `git lfs pull`"),
+        ("tokenizer.model", b"", "is not a tokenizer"),
+        ("tokenizer.model", b"some text", "is not a tokenizer"),
+        ("vocab.json", b'{"a": 0}', "is not a tokenizer"),
+        ("missing.model", None, "there is no file"),
+    ],
+)
+def test_a_wrong_file_says_what_it_is_and_what_to_pass(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"^tokenizer.path: .*{message}"):
+        load_tokenizer(tmp_path / name)
+
+
+def test_a_hub_name():
+    try:
+        tokenizer = load_tokenizer("openai-community/gpt2")
+    except UserError as error:
+        pytest.skip(f"needs the Hub: {error}")
+    assert (tokenizer.vocab_size, tokenizer.eos_id) == (50257, 50256)
+    assert tokenizer.encode(["Hello world"])[0].tolist() == [15496, 995]
+
+
+@pytest.mark.parametrize("kind", ["trained", "bpe", "unigram", "json"])
+def test_a_long_text_in_parts_is_encoded_as_the_whole_is(tmp_path, kind):
+    if kind == "json":
+        tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["</s>"]))
+    elif kind == "trained":
+        tokenizer = train_tokenizer(scenes(), 600)
+    else:
+        tokenizer = SentencePieceTokenizer(stock_sentencepiece(model_type=kind))
+    text = "".join(scenes(30)) + "漢字、かな。\n" * 9000 + " " * 70_000 + "".join(AWKWARD) * 300
+    parts = split_for_encoding(text, tokenizer)
+    assert len(parts) > len("".join(scenes(30))) // PART_CHARACTERS
+    in_parts, whole = np.concatenate(tokenizer.encode(parts)), tokenizer.encode([text])[0]
+    if kind == "unigram":  # Its float32 score blurs over a long text, so parts settle near ties better than the whole.
+        score = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"]).get_score
+        assert tokenizer.decode(in_parts) == tokenizer.decode(whole)
+        assert sum(score(in_parts.tolist())) >= sum(score(whole.tolist()))
+    else:
+        assert np.array_equal(in_parts, whole)
