@@ -27,7 +27,7 @@ SHAPES = {
     "benchmark": Shape(256, 4, 4, 4, 768, 4096, 256, 16, 16),
     "long": Shape(256, 4, 4, 4, 768, 4096, 2048, 2, 2),
     "125m": Shape(768, 12, 6, 2, 2048, 50304, 1024, 256, 32),
-    "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 64, 2),
+    "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 32, 2),
 }
 DOCUMENT_TOKENS = 2048  # The mean, as in the benchmark corpus. At a longer context it is four contexts.
 WARM_UP_STEPS = 3

@@ -3,8 +3,20 @@
 import torch
 from torch import Tensor
 
-# Each step maps a singular value s to a s + b s^3 + c s^5.
-STEPS = [(3.4445, -4.7750, 2.0315)] * 5
+# Each step maps a singular value s to a s + b s^3 + c s^5: the quintic that stays closest to 1 over the range which
+# the step before leaves (the method of arXiv 2505.16932), from [0.003, 1], with 2% to spare for rounding.
+STEPS = [
+    (8.0641, -22.0902, 15.5720),
+    (3.9348, -2.7611, 0.4986),
+    (3.4902, -2.5173, 0.4822),
+    (2.5254, -1.8075, 0.4087),  # Within 23% of 1.
+    (1.9148, -1.2712, 0.3593),  # Within 1%.
+]
+SMALL_MATRIX = 256  # Up to this rank, the last step costs a visible share of training and gains less.
+
+
+def steps_for(rank: int) -> list[tuple[float, float, float]]:
+    return STEPS[:-1] if rank <= SMALL_MATRIX else STEPS
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -12,7 +24,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-20)
-    for a, b, c in STEPS:
+    for a, b, c in steps_for(x.size(1)):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
-OVERWRITTEN = ("config.yaml", "metrics.jsonl", "corpus.json", "tokenizer.model", "tokenizer.json", "checkpoints")
+OVERWRITTEN = ("config.yaml", "metrics.jsonl", "tokenizer.model", "tokenizer.json", "checkpoints")
 
 
 class Identity(msgspec.Struct):

@@ -6,7 +6,7 @@ import torch
 
 from llmtrain.config.schema import OptimConfig
 from llmtrain.model.linear import Linear
-from llmtrain.optim.orthogonalise import STEPS, orthogonalise
+from llmtrain.optim.orthogonalise import orthogonalise, steps_for
 from llmtrain.optim.schedule import momentum, rate_fraction
 from tests.helpers import CPU, assert_same_bits, make_stepper, settings, take_steps, whole
 
@@ -15,16 +15,16 @@ def by_svd(matrix):
     """What the iteration does to the singular values, in float64."""
     u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
     s = s / s.norm()
-    for a, b, c in STEPS:
+    for a, b, c in steps_for(len(s)):
         s = a * s + b * s**3 + c * s**5
     return (u * s) @ vh
 
 
-@pytest.mark.parametrize("shape", [(48, 16), (16, 48)])
+@pytest.mark.parametrize(("shape", "distance"), [((48, 16), 0.24), ((16, 48), 0.24), ((300, 600), 0.02)])
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e6])
-def test_orthogonalised_singular_values_are_near_one(shape, scale):
+def test_orthogonalised_singular_values_are_near_one(shape, distance, scale):
     matrices = scale * torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
-    assert (torch.linalg.svdvals(orthogonalise(matrices)) - 1).abs().max() < 0.4
+    assert (torch.linalg.svdvals(orthogonalise(matrices)) - 1).abs().max() < distance
     assert not orthogonalise(0 * matrices).any()
 
 
