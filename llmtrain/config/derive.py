@@ -13,6 +13,7 @@ MAX_EPOCHS = 4  # Up to here, repeated text is nearly as good as new (arXiv 2305
 BYTES_PER_TOKEN = 4
 AUTOMATIC_WIDTHS = (256, 384, 512, 768)
 TUNED_WIDTH = 256
+TUNED_STEPS = 1500  # Longer runs get lower rates.
 
 Section = TypeVar("Section")
 
@@ -37,7 +38,9 @@ def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int) -> Config:
     tokens = train.tokens or (train.epochs * epoch_tokens if train.epochs else natural)
     rows = 2 ** max(0, round(math.log2(4 * math.sqrt(tokens) / context)))
     config = replace(
-        config, train=_fill(train, batch_tokens=rows * context), tokenizer=replace(config.tokenizer, vocab_size=vocab_size)
+        config,
+        train=_fill(train, batch_tokens=rows * context),
+        tokenizer=replace(config.tokenizer, vocab_size=vocab_size),
     )
     return checked(replace(config, optim=_rates(config.optim, config.model, total_steps(config, epoch_tokens))))
 
@@ -70,17 +73,16 @@ def _shape(model: ModelConfig) -> ModelConfig:
 
 
 def _rates(optim: OptimConfig, model: ModelConfig, steps: int) -> OptimConfig:
-    """Rates tuned at one width, carried to the others as muP says: Muon's stays, and AdamW's on matrices falls."""
+    """Rates tuned at one width and carried to others by muP: Muon's stays, and AdamW's on matrices falls."""
     narrowing = min(1.0, TUNED_WIDTH / model.dim)
     muon = optim.name == "muon"
-    lr = 0.025 if muon else 0.003 * narrowing
-    head_lr = 0.006 * narrowing
+    lr = 0.035 if muon else 0.003 * narrowing
     return _fill(
         optim,
-        lr=lr,
-        embedding_lr_scale=_rounded((head_lr if model.tie_embeddings else 0.3) / lr),
-        head_lr_scale=_rounded(head_lr / lr),
-        gain_lr_scale=_rounded(0.006 / lr),
+        lr=_rounded(lr * min(1.0, TUNED_STEPS / steps) ** 0.25),
+        embedding_lr_scale=_rounded((0.03 * narrowing if model.tie_embeddings else 0.15) / lr),
+        head_lr_scale=_rounded(0.01 * narrowing / lr),
+        gain_lr_scale=_rounded(0.008 / lr),
         weight_decay=_rounded(0.05 * narrowing) if muon else 0.1,
         warmup_steps=0 if muon else min(2000, steps // 20),
     )

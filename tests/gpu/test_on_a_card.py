@@ -8,6 +8,7 @@ import torch
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.interface import Spans
 from llmtrain.kernels.attention.probe import obstacle
+from llmtrain.runtime.device import make_deterministic
 from llmtrain.runtime.world import World
 from llmtrain.training.choices import choose
 from llmtrain.training.step import Stepper
@@ -87,13 +88,17 @@ def test_the_fast_path_follows_fp32_on_the_cpu(setting):
     assert losses(found) == pytest.approx(losses(exact), abs=0.03)
 
 
-def test_cuda_graphs_replay_the_same_steps():
-    config = settings(*FAST, "train.steps=30")
+def replayed_and_launched(_):
+    make_deterministic(True)
+    config = settings(*FAST, "train.steps=30", "train.compile=false")
     choices = choose(config, 30, GPU)
     assert choices.cuda_graphs
-    replayed, launched = (take_steps(Stepper(config, None, replace(choices, cuda_graphs=on), 1, GPU)) for on in (1, 0))
-    for found, expected in zip(replayed, launched, strict=True):
-        assert found == pytest.approx(expected, abs=2e-3)
+    return [take_steps(Stepper(config, None, replace(choices, cuda_graphs=on), 1, GPU)) for on in (True, False)]
+
+
+def test_cuda_graphs_replay_the_same_bits():
+    replayed, launched = on_ranks(1, replayed_and_launched)
+    assert replayed == launched
 
 
 def test_a_non_finite_gradient_changes_nothing():
