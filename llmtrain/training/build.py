@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from llmtrain.config.schema import Config
 from llmtrain.kernels.attention.backends import BACKENDS
-from llmtrain.model.initialise import initialise
+from llmtrain.training.initialise import initialise
 from llmtrain.model.transformer import Transformer
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.recomputation import recompute
