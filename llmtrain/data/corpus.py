@@ -3,17 +3,18 @@
 import json
 import logging
 import os
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.downloads import Downloads
-from llmtrain.data.files import from_row, to_row
 from llmtrain.data.formats import format_of, text
 from llmtrain.data.holdout import CHARACTERS_PER_TOKEN, HeldOut, hold_out
 from llmtrain.data.listing import DEMO, LISTING_FILE, list_files, some, with_samples
@@ -29,6 +30,7 @@ LISTING_FORMAT = 1
 HELD_OUT_FILE = "data-held-out.json"
 COUNTS_FILE = "data-tokens.json"
 DEFAULT_SPLITS = {"train": "train", "val": "validation"}
+SPLIT_NAME = re.compile(r"(?:^|[/_.-])(train|val|valid|validation|test|dev)[/_.-]", re.IGNORECASE)
 INHERITED = ("text_column", "text_split", "format", "token_dtype")
 
 
@@ -56,7 +58,7 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
     listing: dict[str, Any] = {"format": LISTING_FORMAT, "text_bytes": corpus.text_bytes}
     for role, sources in (("train", corpus.train), ("val", corpus.val)):
         listing[role] = {
-            name: {"settings": asdict(source.config), "files": [to_row(file) for file in source.files]}
+            name: {"settings": asdict(source.config), "files": msgspec.to_builtins(source.files)}
             for name, source in sources.items()
         }
     write_atomically(folder / LISTING_FILE, json.dumps(listing).encode())
@@ -76,7 +78,7 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
                 name,
                 _key(role, name),
                 SourceConfig(**kept["settings"]),
-                [downloads.attach(from_row(row)) for row in kept["files"]],
+                downloads.attached(kept["files"]),
                 data.skip_bad_rows,
             )
             for name, kept in listing[role].items()
@@ -107,6 +109,7 @@ def _listed(data: DataConfig, folder: Path) -> Corpus:
         draw_sample(source, size=1)  # A wrong column shows now, and not after the tokenizer is trained.
     held_out, text_bytes = {}, 0.0
     for name, source in train.items():
+        _warn_of_other_splits(source)
         sample = draw_sample(source)
         held_out[name] = HeldOut() if val else hold_out(sample, source.config.min_tokens)
         sizes = (
@@ -162,6 +165,12 @@ def _without_validation(source: Source, val: dict[str, Source]) -> Source:
         log.info(f"{source.key}: left {some(sorted(shared))} to data.val.")
         return replace(source, files=[file for file in source.files if file.name not in shared])
     return source
+
+
+def _warn_of_other_splits(source: Source) -> None:
+    splits = {file.name: match[1].lower() for file in source.files if (match := SPLIT_NAME.search(file.name))}
+    if "train" in splits.values() and (others := [name for name, split in splits.items() if split != "train"]):
+        log.warning(f"{source.key} includes {some(others)}. If that is not training data, narrow it with a pattern.")
 
 
 def _report(source: Source, left: list[str]) -> None:

@@ -3,13 +3,15 @@
 import json
 import re
 import uuid
-from dataclasses import replace
 from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import remote
 from llmtrain.data.cache import key_of, make_folder
-from llmtrain.data.files import DataFile, from_row, to_row
+from llmtrain.data.files import DataFile
 from llmtrain.errors import UserError
 from llmtrain.runtime.files import write_atomically
 
@@ -24,13 +26,16 @@ class Downloads:
             return file
         # A Hub file that a new commit left alone is still the same file.
         address = re.sub(r"@[0-9a-f]{40}/", "/", str(file))
-        copy = self.folder / key_of(address, file.stamp)
+        copy = str(self.folder / key_of(address, file.stamp))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
+
+    def attached(self, saved: object) -> list[DataFile]:
+        """The files of a saved listing."""
+        return [self.attach(file) for file in msgspec.convert(saved, list[DataFile])]
 
     def fetch(self, file: DataFile) -> DataFile:
         """Download a file unless it is here. A size below 0 is one that the server did not tell."""
         file = self.attach(file)
-        assert file.copy is not None
         if not file.downloaded:
             partial = self.folder / f".{uuid.uuid4().hex}.partial"
             try:
@@ -42,15 +47,15 @@ class Downloads:
             finally:
                 if partial.exists():
                     partial.unlink()
-        return replace(file, size=file.copy.stat().st_size)
+        return replace(file, size=Path(file.copy).stat().st_size)
 
     def keep_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
-        write_atomically(self._listing(source), json.dumps([to_row(file) for file in files]).encode())
+        write_atomically(self._listing(source), json.dumps(msgspec.to_builtins(files)).encode())
 
     def kept_listing(self, source: SourceConfig) -> list[DataFile] | None:
         try:
-            return [self.attach(from_row(row)) for row in json.loads(self._listing(source).read_bytes())]
-        except (OSError, ValueError):
+            return self.attached(json.loads(self._listing(source).read_bytes()))
+        except (OSError, ValueError, msgspec.ValidationError):
             return None
 
     def _listing(self, source: SourceConfig) -> Path:

@@ -8,10 +8,10 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import xxhash
 
 from llmtrain.config.data import Format
@@ -63,8 +63,9 @@ def extensions_of(name: str) -> tuple[str, str | None]:
     return (before, last) if last in DECOMPRESSORS else (last, None)
 
 
-@dataclass(frozen=True, slots=True)
-class DataFile:
+class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """Saved listings hold the fields in this order. A Struct, because a corpus can have a million files."""
+
     name: str  # Relative to its source, so that it survives a move.
     location: str  # An absolute path or a URL.
     size: int
@@ -72,7 +73,7 @@ class DataFile:
     sample: str = ""  # The hash of its first, middle and last `sample_bytes`.
     sample_bytes: int = 0
     index: "DataFile | None" = None  # The .idx of a Megatron .bin.
-    copy: Path | None = None  # Where a remote file is, if it has been downloaded.
+    copy: str = ""  # Where a remote file is, if it has been downloaded.
 
     def __str__(self) -> str:
         return remote.shown(self.location)
@@ -83,7 +84,7 @@ class DataFile:
 
     @property
     def downloaded(self) -> bool:
-        return self.copy is not None and self.copy.is_file() and self.copy.stat().st_size == self.size
+        return bool(self.copy) and Path(self.copy).is_file() and Path(self.copy).stat().st_size == self.size
 
     @property
     def compression(self) -> str | None:
@@ -98,12 +99,7 @@ class DataFile:
     def open_stored(self, request_bytes: int | None = None) -> Iterator[IO[bytes]]:
         """Its bytes as stored. Any failure to read them becomes an error that names the file."""
         try:
-            local = self.copy if self.downloaded else None if self.remote else Path(self.location)
-            with (
-                local.open("rb")
-                if local
-                else remote.open_url(self.location, self.size, request_bytes or REQUEST_BYTES) as stored
-            ):
+            with self._open_bytes(request_bytes or REQUEST_BYTES) as stored:
                 yield stored
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             if isinstance(error, OSError) and error.errno:
@@ -134,6 +130,11 @@ class DataFile:
                     digest.update(stored.read(sample_bytes))
         return digest.hexdigest()
 
+    def _open_bytes(self, request_bytes: int) -> IO[bytes]:
+        if self.remote and not self.downloaded:
+            return remote.open_url(self.location, self.size, request_bytes)
+        return open(self.copy or self.location, "rb")  # noqa: PTH123  # Making a Path costs as much as opening it.
+
     def _require_unchanged(self, stored: IO[bytes]) -> None:
         if self.remote:
             return
@@ -142,14 +143,3 @@ class DataFile:
         same = str(now.st_mtime_ns) == self.stamp or self.take_sample(self.sample_bytes) == self.sample
         if now.st_size != self.size or not same:
             raise UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
-
-
-def to_row(file: DataFile) -> list[Any]:
-    """The file as saved listings hold it."""
-    index = to_row(file.index) if file.index else None
-    return [file.name, file.location, file.size, file.stamp, file.sample, file.sample_bytes, index]
-
-
-def from_row(row: list[Any]) -> DataFile:
-    name, location, size, stamp, sample, sample_bytes, index = row
-    return DataFile(name, location, size, stamp, sample, sample_bytes, from_row(index) if index else None)

@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import hub, remote
@@ -74,14 +76,13 @@ def sampled(file: DataFile, size: int) -> DataFile:
 def _sampled_url(file: DataFile, downloads: Downloads) -> DataFile:
     index = _sampled_url(file.index, downloads) if file.index else None
     file = replace(file, index=None)
-    assert file.copy is not None
     if file.size >= 0 and remote.sends_ranges(file.location, file.size):
-        found = sampled(replace(file, copy=None), MIN_SAMPLE_BYTES)
+        found = sampled(replace(file, copy=""), MIN_SAMPLE_BYTES)
         if file.downloaded and file.take_sample(MIN_SAMPLE_BYTES) != found.sample:
-            file.copy.unlink(missing_ok=True)
+            Path(file.copy).unlink(missing_ok=True)
         return replace(found, copy=file.copy, index=index)
     if not file.stamp:  # Nothing tells whether the copy is current.
-        file.copy.unlink(missing_ok=True)
+        Path(file.copy).unlink(missing_ok=True)
     if not file.downloaded:
         log.info(f"Downloading {file}: its server cannot send it in parts.")
     return replace(sampled(downloads.fetch(file), MIN_SAMPLE_BYTES), index=index)

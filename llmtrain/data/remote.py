@@ -28,7 +28,7 @@ class NoRangesError(UserError):
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][\w+]+://", path) is not None
+    return "://" in path and re.match(r"[A-Za-z][\w+]+://", path) is not None
 
 
 def is_web(url: str) -> bool:
@@ -144,7 +144,9 @@ class _Ranges(io.RawIOBase):
             try:
                 content: bytes = file.read(count)
             except ValueError as error:
-                raise NoRangesError(f"the server of {shown(self.url)} cannot send a part of a file.") from error
+                raise NoRangesError(
+                    f"the server of {shown(self.url)} cannot send parts of files. Download it."
+                ) from error
         if len(content) < count:
             raise ConnectionError(f"got {len(content)} bytes of {count}")
         return content[:count]

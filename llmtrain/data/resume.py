@@ -3,6 +3,8 @@
 import logging
 from dataclasses import replace
 
+from msgspec import structs
+
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.fields import FIXED, walk
 from llmtrain.data import hub
@@ -57,9 +59,9 @@ def _recognised(kept: DataFile, now: DataFile) -> DataFile | None:
         return None
     in_place = now.location == kept.location
     if in_place and now.stamp == kept.stamp and now.stamp:
-        return replace(kept, index=index)
+        return structs.replace(kept, index=index)
     if not kept.sample_bytes:  # One of many remote files, known by its version alone.
-        return None if in_place and now.stamp else replace(sampled(now, 0), index=index)
+        return None if in_place and now.stamp else structs.replace(sampled(now, 0), index=index)
     if now.sample_bytes != kept.sample_bytes:
         now = sampled(now, kept.sample_bytes)
-    return replace(now, index=index) if now.sample == kept.sample else None
+    return structs.replace(now, index=index) if now.sample == kept.sample else None

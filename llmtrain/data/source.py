@@ -40,7 +40,7 @@ def blaming(key: str) -> Iterator[None]:
     except UserError as error:
         if str(error).startswith(key):
             raise
-        raise UserError(f"{key}: {error}") from error
+        raise type(error)(f"{key}: {error}") from error
 
 
 @dataclass(frozen=True)

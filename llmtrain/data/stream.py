@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,9 @@ from llmtrain.config.data import DataConfig
 from llmtrain.data.cache import Cache
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import tokenising_threads
-from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.loader import Workshop
 from llmtrain.data.mixture import Mixture
+from llmtrain.data.remote import UnreachableError
 from llmtrain.data.rows import Row
 from llmtrain.data.windows import Mark, Window, windows
 from llmtrain.errors import UserError
@@ -65,12 +67,11 @@ class Stream:
         self._failure: BaseException | None = None
         self._feeds = {}
         for name in self._mixture.drawn:
-            loader, cursor = Loader(corpus.train[name], self._shop), start.cursors[name]
-            series = windows(
-                loader, tokenizer, corpus.held_out[name], cursor.mark,
+            series = partial(
+                windows, corpus.train[name], self._shop, corpus.held_out[name],
                 seed=seed, seq_len=data.seq_len, sources=len(corpus.train),
             )  # fmt: skip
-            self._feeds[name] = _Feed(series, cursor, data.seq_len)
+            self._feeds[name] = _Feed(series, start.cursors[name], data.seq_len)
 
     def __enter__(self) -> Self:
         return self
@@ -134,13 +135,21 @@ def _starting_at(saved: dict[str, Any] | None, corpus: Corpus, seq_len: int) -> 
 class _Feed:
     """One source's rows, with the next window built in the background."""
 
-    def __init__(self, series: Generator[Window, None, None], start: Cursor, seq_len: int) -> None:
-        self._series, self._start, self._seq_len = series, start, seq_len
+    def __init__(
+        self, series_from: Callable[[Mark], Generator[Window, None, None]], start: Cursor, seq_len: int
+    ) -> None:
+        self._series_from, self._seq_len = series_from, seq_len
+        self._begin(start)
+
+    def _begin(self, start: Cursor) -> None:
+        self._start, self._series = start, self._series_from(start.mark)
         self._window: Window | None = None
         self._row, self._tokens = start.row, start.tokens
         self._build_next()
 
     def advance(self) -> tuple[Window, int]:
+        if self._window and self._row == len(self._window.order) and isinstance(self._failed(), UnreachableError):
+            self._begin(self.cursor())  # That may have been hours ago.
         while self._window is None or self._row == len(self._window.order):
             if self._window:
                 self._row = 0
@@ -162,13 +171,16 @@ class _Feed:
 
     def tokens_per_s(self) -> float:
         """The later window is larger, and so nearer to the lasting speed."""
-        latest = self._next.result() if self._next.done() and not self._next.exception() else self._window
+        latest = self._next.result() if self._next.done() and not self._failed() else self._window
         return latest.tokens_per_s if latest else float("inf")
 
     def close(self, deadline: float) -> None:
         self._thread.join(max(0.0, deadline - time.monotonic()))
         if not self._thread.is_alive():
             self._series.close()
+
+    def _failed(self) -> BaseException | None:
+        return self._next.exception() if self._next.done() else None
 
     def _build_next(self) -> None:
         def build(result: Future[Window]) -> None:

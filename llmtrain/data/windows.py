@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.data.holdout import HeldOut
-from llmtrain.data.loader import Loader
+from llmtrain.data.loader import Loader, Workshop
 from llmtrain.data.order import Order, Place, seeded
 from llmtrain.data.packing import Packed, followed_by, shuffled
 from llmtrain.data.rows import Row
+from llmtrain.data.source import Source
 from llmtrain.errors import UserError
-from llmtrain.tokenizer import Tokenizer
 
 FIRST_PIECES = 4  # So that training starts at once. Each window is twice the one before.
 MAX_PIECES = 64  # Over all sources, which bounds the memory.
@@ -49,11 +49,10 @@ class Window:
 
 
 def windows(
-    loader: Loader, tokenizer: Tokenizer, held_out: HeldOut, mark: Mark, *, seed: int, seq_len: int, sources: int
+    source: Source, workshop: Workshop, held_out: HeldOut, mark: Mark, *, seed: int, seq_len: int, sources: int
 ) -> Generator[Window, None, None]:
-    source = loader.source
     short = Row(np.zeros(0, np.int32), np.zeros(0, np.int32), None)
-    with closing(loader):
+    with closing(Loader(source, workshop)) as loader:
         while True:
             order = Order(source, seed, source.name, mark.epoch)
             has_tokens = mark.place != Place()
@@ -62,7 +61,10 @@ def windows(
                 pieces, place = loader.load(order, mark.place, mark.pieces)
                 random = seeded(seed, source.name, mark.epoch, *_numbers(mark.place))
                 documents = shuffled(
-                    [piece.documents(tokenizer, held_out).at_least(source.config.min_tokens) for piece in pieces],
+                    [
+                        piece.documents(workshop.tokenizer, held_out).at_least(source.config.min_tokens)
+                        for piece in pieces
+                    ],
                     random,
                 )
                 count = len(documents.tokens)

@@ -26,6 +26,7 @@ class JsonTokenizer:
         vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         eos = _special("eos_token", config, vocabulary)
         bos = _special("bos_token", config, vocabulary) or eos
+        self._tokenizer.add_special_tokens([name for name in (bos, eos) if name])
         self.vocab_size = max(vocabulary.values()) + 1
         self.eos_id = vocabulary[eos] if eos else -1
         self.bos_id = vocabulary[bos] if bos else -1

@@ -155,6 +155,7 @@ def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_pa
         ("a.csv", b"id,body\n1,a\n", r"no column 'text' \(the columns: id, body\).*data.text_column"),
         ("a.json", b'[\n{"text": "a"},\n{"text": oops}\n]', "a.json, line 3: not valid JSON"),
         ("a.json", b'[\n{"text": "a"},\n', "a.json, line 3: not valid JSON"),
+        ("a.json", b'[["id", "a text"]]', "a.json, line 1: expected one array of rows"),
         ("a.parquet", b"not parquet", "a.parquet is not a whole parquet file"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "a.parquet is a Git LFS pointer"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "a.txt is a Git LFS pointer"),
@@ -190,6 +191,14 @@ def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
     text = "x" * 300_000
     with pytest.raises(UserError, match=rf"{name}, (line|row) \d: .*over the limit"):
         read(write(tmp_path / name, text.encode() if name == "a.txt" else ["short", text]))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet"])
+def test_huge_documents_do_not_make_huge_windows(tmp_path, val, name):
+    texts = [f"{n} " + "x" * 10 * CHUNK_BYTES for n in range(12)]
+    run = Run(tmp_path / "run", write(tmp_path / name, texts), val=val)
+    run.rows(1)
+    assert run.tokenizer.characters < 3 * len(texts[0])  # Two windows, of 4 and 8 chunks.
 
 
 def npy(array):

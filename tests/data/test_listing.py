@@ -30,6 +30,13 @@ def test_what_is_not_data_is_left_and_named(tmp_path, caplog):
     assert read(tmp_path / "*.py", format="text") == ["make.py"]
 
 
+def test_a_test_split_among_the_training_files_is_warned_of(tmp_path, caplog):
+    for name in ("train-0.jsonl", "test-0.jsonl", "contest.jsonl"):
+        write(tmp_path / "corpus" / name, documents(5))
+    Run(tmp_path / "run", tmp_path / "corpus")
+    assert "data.train includes test-0.jsonl. If" in caplog.text
+
+
 def test_a_name_that_is_not_utf8(tmp_path):
     write(tmp_path / "corpus" / os.fsdecode(b"caf\xe9.jsonl"), documents(40))
     first = Run(tmp_path / "run", tmp_path / "corpus").rows(5)

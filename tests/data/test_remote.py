@@ -9,7 +9,7 @@ from rich.progress import Progress
 from llmtrain.data import files
 from llmtrain.data.prepare import download
 from llmtrain.errors import UserError
-from tests.data.corpora import Run, documents, read, serialised, write, write_megatron
+from tests.data.corpora import Run, documents, plain, read, serialised, write, write_megatron
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -37,6 +37,24 @@ def test_a_lasting_outage_fails_and_the_position_stays_good(tmp_path, server):
         assert "secret" not in str(failure.value)
     server.fault = lambda: None
     assert run.rows(1995, position=stream.position) == expected[5:]
+
+
+def test_an_outage_that_only_the_reading_ahead_saw_does_not_end_the_run(tmp_path, server):
+    expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
+    run, before = Run(tmp_path / "run", f"{server.url}/a.jsonl", cache_gb=0), set(threading.enumerate())
+
+    def let_it_read_ahead():
+        for thread in set(threading.enumerate()) - before:
+            if thread.name == "data":
+                thread.join(30)
+
+    with run.stream() as stream:
+        let_it_read_ahead()
+        server.fault = lambda: 503
+        first = stream.take(1)
+        let_it_read_ahead()
+        server.fault = lambda: None
+        assert plain(first + stream.take(499)) == expected
 
 
 def test_a_server_that_hangs_does_not_hold_up_a_stop(tmp_path, server):

@@ -53,12 +53,12 @@ def read(file: DataFile, segment: int, may_end: MayEnd | None = None) -> Iterato
             content.seek(start)
             yield Block(file, start, _without_mark(content.read(end - start), start), end - start, last=True)
             return
-        last = False
+        end, last = 0, False
         while not last:
             start, stored_start = content.tell(), stored.tell()
             # Blocks end where they would in the plain file, so that both give the same documents.
-            block = content.read(chunks.CHUNK_BYTES - 1 - start % chunks.CHUNK_BYTES)
-            block += _finish(file, content, may_end)
+            end += chunks.CHUNK_BYTES
+            block = content.read(end - 1 - start) + _finish(file, content, may_end) if start < end else b""
             last = not content.peek(1)  # type: ignore[attr-defined]
             yield Block(file, start, _without_mark(block, start), stored.tell() - stored_start, last)
 

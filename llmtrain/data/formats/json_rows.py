@@ -80,11 +80,13 @@ def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]
     """The rows of an array, without ever holding all of it."""
     reader = io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape")
     decoder = json.JSONDecoder()
-    text, at, line, depth = "", 0, 1, 0
+    text, at, line, brackets = "", 0, 1, ""
     try:
         while True:
             gap = BETWEEN_ROWS.match(text, at)[0]  # type: ignore[index]
-            at, line, depth = at + len(gap), line + gap.count("\n"), depth + gap.count("[") - gap.count("]")
+            at, line, brackets = at + len(gap), line + gap.count("\n"), brackets + re.sub(r"[\s,]", "", gap)
+            if not "[]".startswith(brackets):
+                raise UserError(f"{file}, line {line}: expected one array of rows. Make each row an object.")
             try:
                 row, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
@@ -92,7 +94,7 @@ def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]
                 if len(pending) <= chunks.MAX_DOCUMENT_BYTES and (more := reader.read(max(1 << 16, len(pending)))):
                     text, at = pending + more, 0
                     continue
-                if not pending and depth == 0:
+                if not pending and brackets != "[":
                     return
                 failed_at, reason = getattr(error, "pos", at), getattr(error, "msg", "nested too deeply")
                 if len(pending) > chunks.MAX_DOCUMENT_BYTES and reason.startswith("Unterminated string"):
