@@ -46,7 +46,7 @@ class _Envelope(msgspec.Struct):
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -40,6 +40,10 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
+def words_of(annotation: Any) -> list[str]:
+    return [word for option in alternatives(annotation) if get_origin(option) is Literal for word in get_args(option)]
+
+
 def describe(annotation: Any) -> str:
     def one(option: Any) -> str:
         if get_origin(option) is Literal:
@@ -87,7 +91,7 @@ def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> A
     try:
         value = msgspec.convert(value, declared.type, strict=False)
     except msgspec.ValidationError:
-        words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+        words = words_of(declared.type)
         raise UserError(f"expected {describe(declared.type)}, not {value!r}.{suggest(str(value), words)}") from None
     if value == "":
         raise UserError("is empty. Give a value, or leave the key out.")

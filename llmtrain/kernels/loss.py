@@ -26,7 +26,7 @@ def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, trai
     if vocab_size < len(weight):
         logits = logits.masked_fill(torch.arange(len(weight), device=weight.device) >= vocab_size, -torch.inf)
     top = logits.amax(-1, keepdim=True)
-    odds = ((logits - top) * math.log2(math.e)).exp2()
+    odds = (logits - top).exp()
     total, chosen = odds.sum(-1, keepdim=True), raw.gather(-1, targets) - top
     sums = torch.where(counted, torch.cat([total.log() - chosen, total.log() + top], dim=-1), 0).sum(0)
     if not train:
@@ -39,7 +39,7 @@ def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, trai
 def chunk_tokens(tokens: int, vocab_size: int, device: torch.device) -> int:
     most = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocab_size)
     # A power of two of equal chunks mostly divides the batch, so that one compiled shape serves.
-    return math.ceil(tokens / 2 ** max(0, math.ceil(math.log2(tokens / most))))
+    return math.ceil(tokens / (1 << ((tokens - 1) // most).bit_length()))
 
 
 def linear_cross_entropy(
@@ -47,7 +47,7 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss and log normaliser. Rows of `weight` beyond `vocab_size` get no probability."""
     train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, score, train)
+    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, score, train)  # type: ignore[no-untyped-call]
     return loss, log_z
 
 

@@ -41,6 +41,8 @@ class WandbLink:
                 "entity": config.wandb.entity,
             },
         }
+        if mode == "online":
+            log.info("wandb    uploading metrics and settings; the link will be in %s", self.output)
         with self.output.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", FOLLOWER, json.dumps(orders)],

@@ -18,7 +18,7 @@ from llmtrain.training.fit import fit
 
 log = logging.getLogger(__name__)
 
-CPU_FLOPS_WORTH_COMPILING = 1e13  # About two minutes on two cores.
+CPU_FLOPS_WORTH_COMPILING = 2e13  # About three minutes on two cores.
 LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster than Python can launch them.
 
 
@@ -53,7 +53,7 @@ def choose(config: Config, steps: int, world: World) -> Choices:
 def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World) -> str:
     """The first backend that passes its probe on every rank."""
     suited = [name for name, backend in BACKENDS.items() if world.device.type in backend.devices]
-    passed_over = []
+    passed_over: list[str] = []
     for name in suited if model.attention == "auto" else [model.attention]:
         reason = next(filter(None, world.gather(obstacle(name, model, dtype, world.device))), None)
         if reason is None:

@@ -8,7 +8,7 @@ from llmtrain.config.text import from_yaml
 from llmtrain.errors import UserError
 from llmtrain.optim.schedule import rate_fraction
 from llmtrain.runs.folder import RunFolder
-from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
+from tests.helpers import CPU, PeakMemory, assert_same_bits, column, events, on_ranks, run, saved_tensors
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,16 @@ def test_a_resume_on_three_ranks_is_bit_equal(small_run, tmp_path, optim):
     for stop_at in (4, "null"):
         on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/resumed", f"train.stop_at={stop_at}")
     assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "whole"))
+
+
+def test_a_resumed_run_peaks_no_higher_than_a_fresh_one(small_run, tmp_path):
+    def peak(stop_at):
+        with PeakMemory() as memory:
+            run(CPU, *small_run, "model.dim=256", f"run.dir={tmp_path}", f"train.stop_at={stop_at}")
+        return memory.peak
+
+    fresh, resumed = peak(2), peak(4)
+    assert resumed <= 1.001 * fresh  # The batches differ by a few document offsets.
 
 
 def flip(path, at):

@@ -12,7 +12,7 @@ from llmtrain.kernels.attention.tiles import Tile, by_run, runs, tiles
 
 # The kernel skips masked keys only 512 at a time, so shorter documents gain from being cut up.
 SHORT_DOCUMENT = 512
-SHORT_TILE = 128
+SHORT_TILE = 64
 
 
 def _blocks(

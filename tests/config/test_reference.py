@@ -1,0 +1,11 @@
+import subprocess
+import sys
+
+from tests.helpers import ROOT
+
+
+def test_the_documented_settings_are_the_schemas():
+    result = subprocess.run(
+        [sys.executable, ROOT / "scripts/config-reference", "--check"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
