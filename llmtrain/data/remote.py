@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from llmtrain.errors import UserError
 
@@ -85,7 +85,10 @@ def _cause(error: BaseException) -> BaseException:
 
 
 def _status(error: BaseException) -> int | None:
-    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return cast(int | None, response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return getattr(error, "status", None) or getattr(response, "status_code", None)
 
 
 def _may_pass(error: BaseException) -> bool:

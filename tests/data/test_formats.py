@@ -61,7 +61,7 @@ def test_other_shapes_of_json(tmp_path, content):
 
 
 def test_a_spreadsheet_with_semicolons(tmp_path):
-    assert read(write(tmp_path / "a.csv", b'id; text ;\n1;one, two;\n2;"x;y"\n;;\n')) == ["one, two", "x;y"]
+    assert read(write(tmp_path / "a.csv", b'sep=;\nid; Text ;\n1;one, two;\n2;"x;y"\n;;\n')) == ["one, two", "x;y"]
 
 
 @pytest.mark.parametrize("kind", [pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())])

@@ -20,7 +20,7 @@ TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary",
 def explained(file: DataFile, kind: str) -> Iterator[None]:
     try:
         yield
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeDecodeError, MemoryError) as error:
         raise UserError(f"{file} is not a whole {kind} file ({error}). Fetch it again.") from error
 
 
@@ -38,7 +38,9 @@ def texts(file: DataFile, batches: Iterable[Any], column: str, first_row: int = 
     for batch in batches:
         for start in range(0, batch.num_rows, ROWS_AT_ONCE):
             # As bytes, because writers do not check that a string column holds UTF-8.
-            for content in batch[column].slice(start, ROWS_AT_ONCE).cast(pa.large_binary()).to_pylist():
+            cells = batch[column].slice(start, ROWS_AT_ONCE).cast(pa.large_binary())
+            cells.validate(full=True)  # A damaged offset would otherwise crash the process.
+            for content in cells.to_pylist():
                 row += 1
                 if content and len(content) > chunks.MAX_DOCUMENT_BYTES:
                     raise chunks.too_large(file, f"row {row}")

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import IO
@@ -12,6 +13,7 @@ from llmtrain.data.formats import blocks, chunks
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.errors import UserError
 
+NO_HEADER = re.compile(r"(sep=)?[\s,;|]*")  # An empty row, or Excel's hint.
 QUOTING = 'Put the text in quotes, with each " in it doubled'
 
 
@@ -27,11 +29,12 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
 def _rows(file: DataFile, content: IO[bytes], options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(chunks.MAX_DOCUMENT_BYTES)
     lines = _lines(file, content)
-    header_number, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t \n")), (0, ""))
+    header_number, header = next(
+        ((n, line) for n, line in enumerate(lines, 1) if not NO_HEADER.fullmatch(line)), (0, "")
+    )
     if not header:
         return
-    delimiter, names = _dialect(file, header, header_number, options)
-    column = names.index(options.text_column)
+    delimiter, names, column = _dialect(file, header, header_number, options)
     rows = csv.reader(lines, delimiter=delimiter, strict=True)
     while True:
         place = partial("line {}".format, header_number + rows.line_num + 1)
@@ -68,7 +71,7 @@ def _lines(file: DataFile, content: IO[bytes]) -> Iterator[str]:
             reader.detach()
 
 
-def _dialect(file: DataFile, header: str, number: int, options: ReadOptions) -> tuple[str, list[str]]:
+def _dialect(file: DataFile, header: str, number: int, options: ReadOptions) -> tuple[str, list[str], int]:
     """The delimiter under which the header has the text column. Spreadsheets in many countries use semicolons."""
     tabs = (options.format or extensions_of(file.name)[0]) == "tsv"
     readings = [
@@ -76,8 +79,9 @@ def _dialect(file: DataFile, header: str, number: int, options: ReadOptions) -> 
         for delimiter in ("\t,;|" if tabs else ",;\t|")
     ]
     for delimiter, names in readings:
-        if options.text_column in names:
-            return delimiter, names
+        for spelling in (str, str.casefold):
+            if spelling(options.text_column) in (spelt := list(map(spelling, names))):
+                return delimiter, names, spelt.index(spelling(options.text_column))
     place = partial("line {}".format, number)
     if any("\udc80" <= character <= "\udcff" for character in header):
         raise UserError(f"{chunks.not_utf8(file, place)}.")

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -83,7 +84,7 @@ def _npy_layout(file: DataFile, content: IO[bytes]) -> _Layout:
         first_version = np.lib.format.read_magic(content) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
         shape, by_column, dtype = read_header(content)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         raise EOFError(str(error)) from error
     if dtype.kind not in "iu" or by_column:
         raise UserError(f"{file} holds {dtype} of shape {shape}. Save token ids as a flat integer array.")
@@ -100,14 +101,18 @@ def _document_bounds(file: DataFile, index: DataFile, segment: int, parts: int) 
         dtype = np.dtype(MEGATRON_TYPES[code])
         sizes_at = MEGATRON_HEADER.size
         offsets_at, bounds_at = sizes_at + 4 * sequences, sizes_at + 12 * sequences
+        if bounds == 0 or bounds_at + 8 * bounds > index.size:
+            raise EOFError("it ends before its last document")
         first, last = ((bounds - 1) * part // parts for part in (segment, segment + 1))
         starts = _array(content, "<i8", bounds_at + 8 * first, last - first + 1)
-        count = starts[-1] - starts[0]
-        if count == 0:
+        if starts[0] < 0 or starts[-1] > sequences or (np.diff(starts) < 0).any():
+            raise EOFError("its documents are out of order")
+        if starts[0] == starts[-1]:
             return dtype, np.zeros(1, np.int64)
-        sizes = _array(content, "<i4", sizes_at + 4 * starts[0], count)
+        sizes = _array(content, "<i4", sizes_at + 4 * starts[0], starts[-1] - starts[0])
         offset = _array(content, "<i8", offsets_at + 8 * starts[0], 1)[0]
     offsets = offset + np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]) * dtype.itemsize
-    if offsets[-1] > file.size or (segment == parts - 1 and offsets[-1] != file.size):
+    inside = sizes.min() >= 0 and 0 <= offset <= offsets[-1] <= file.size
+    if not inside or (segment == parts - 1 and offsets[-1] != file.size):
         raise EOFError(f"its size does not match {index.name}")
     return dtype, offsets[starts - starts[0]]

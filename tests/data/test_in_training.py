@@ -1,0 +1,50 @@
+"""The data's faults, as a real run meets them."""
+
+import pytest
+
+from llmtrain.data.stream import Stream
+from llmtrain.errors import UserError
+from tests.data.corpora import documents, serialised, write
+from tests.helpers import CPU, assert_same_bits, column, command, events, run, saved_tensors
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_lasting_outage_saves_then_fails_and_the_same_command_goes_on(small_run, tmp_path, server, monkeypatch):
+    write(server.folder / "a.jsonl", documents(400))
+    settings = (
+        *small_run,
+        f"data.train={server.url}/a.jsonl",
+        "data.cache_gb=0",
+        "train.batch_tokens=2048",
+        "train.steps=20",
+    )
+    run(CPU, *settings, f"run.dir={tmp_path}/reference")
+    take = Stream.take
+
+    def take_then_go_down(stream, rows):
+        taken = take(stream, rows)
+        server.fault = lambda: 502
+        return taken
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "take", take_then_go_down)
+        with pytest.raises(UserError, match=r"data.train: cannot reach .*HTTP 502"):
+            run(CPU, *settings, f"run.dir={tmp_path}/run")
+    assert "save" in [event["event"] for event in events(tmp_path / "run")]
+    server.fault = lambda: None
+    run(CPU, *settings, f"run.dir={tmp_path}/run")
+    assert_same_bits(saved_tensors(tmp_path / "run"), saved_tensors(tmp_path / "reference"))
+
+
+def test_a_stop_in_the_middle_of_a_parquet_file_exits_cleanly(small_run, tmp_path):
+    path = write(tmp_path / "a.parquet", [f"{n} {'to be or not ' * 700}" for n in range(3000)])
+    done = command("train", *small_run, f"data.train={path}", "train.stop_at=2", f"run.dir={tmp_path}/run")
+    assert done.returncode == 0, done.stdout
+    assert 0 < column(tmp_path / "run", "data/train/epochs")[-1] < 0.01
+
+
+def test_a_broken_row_ends_every_rank_with_its_file_and_line(small_run, tmp_path):
+    path = write(tmp_path / "a.jsonl", serialised(documents(40), "jsonl") + b"oops\n")
+    done = command("train", *small_run, f"data.train={path}", f"run.dir={tmp_path}/run", ranks=2)
+    assert done.returncode != 0
+    assert "a.jsonl, line 41: not valid JSON" in done.stdout
