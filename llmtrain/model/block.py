@@ -40,8 +40,7 @@ class Attention(nn.Module):
         q = rotate(self.q_norm(q.reshape(len(x), -1, self.head_dim)), rotation)
         k = rotate(self.k_norm(k), rotation)
         attended = self.attend(q, k, v, spans, causal=True, window=self.window)
-        out: Tensor = self.out(attended.flatten(1))
-        return out
+        return self.out(attended.flatten(1))
 
 
 class FeedForward(nn.Module):
@@ -55,8 +54,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up.parts.grouped(self.gate_up(x), -1)
-        out: Tensor = self.down((F.silu(gate) * up).flatten(1))
-        return out
+        return self.down((F.silu(gate) * up).flatten(1))
 
 
 class Block(nn.Module):
@@ -69,5 +67,4 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotation: Tensor, spans: Spans) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rotation, spans)
-        x = x + self.feed_forward(self.feed_forward_norm(x))
-        return x
+        return x + self.feed_forward(self.feed_forward_norm(x))

@@ -17,7 +17,7 @@ class Parts:
 
     def grouped(self, tensor: Tensor, dim: int) -> tuple[Tensor, ...]:
         """Views of the parts, with the negative dimension `dim` opened into [groups, rows]."""
-        return torch.unflatten(tensor, dim, (-1, sum(self.rows))).split(list(self.rows), dim)
+        return tensor.unflatten(dim, (-1, sum(self.rows))).split(list(self.rows), dim)
 
     def split(self, weight: Tensor) -> list[Tensor]:
         """[..., rows, columns] as its logical matrices."""
