@@ -66,8 +66,11 @@ def llmtrain_step(shape, device, precision, settings):
 
 
 def transformers_loss(shape):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    # Compiled, its own "sdpa" builds a dense mask, which rules out the flash kernel. Under another name it builds none.
+    AttentionInterface.register("causal", sdpa_attention_forward)
     config = LlamaConfig(
         hidden_size=shape.dim,
         num_hidden_layers=shape.layers,
@@ -77,6 +80,7 @@ def transformers_loss(shape):
         vocab_size=shape.vocab_size,
         max_position_embeddings=shape.seq_len,
         use_cache=False,
+        attn_implementation="causal",
     )
     model = LlamaForCausalLM(config)
     return model, lambda tokens: model(input_ids=tokens, labels=tokens).loss

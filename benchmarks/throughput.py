@@ -5,6 +5,8 @@
 Every contender gets the same shape, batch and precision, is compiled, keeps fp32 master weights, and clips. The peers
 run fused AdamW on dense causal rows. llmtrain runs its default step: Muon, QK-norm and document masks. Each lives in
 a process of its own, and they take turns at short rounds, so that a machine whose speed drifts treats them alike.
+
+A peer named +graphs is compiled with CUDA graphs, and one named +malloc has llmtrain's tuning of the CPU allocator.
 """
 
 import argparse
@@ -14,21 +16,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from contenders import SHAPES
 
 ROOT = Path(__file__).resolve().parents[1]
+PEERS = ["transformers", "litgpt"]
 LITGPT = "litgpt==0.5.13"
 
 
 def litgpt_python():
     """litgpt's pins clash with ours, so it gets an environment of its own, with the same torch."""
-    from importlib.metadata import version
-
     python = ROOT / ".venv-litgpt/bin/python"
     if not (ready := ROOT / ".venv-litgpt/ready").exists():
         subprocess.run([sys.executable, "-m", "venv", ready.parent], check=True)
-        torch = f"torch=={version('torch').partition('+')[0]}"
-        subprocess.run([python, "-m", "pip", "install", "--quiet", torch, LITGPT], check=True)
+        same_torch = f"torch=={torch.__version__.partition('+')[0]}"
+        subprocess.run([python, "-m", "pip", "install", "--quiet", same_torch, LITGPT], check=True)
         ready.touch()
     return python
 
@@ -73,14 +75,18 @@ def report(shape, results):
             print(f"  {name:<22} {result['error']}")
             continue
         spread = f"({min(result['rounds']):,.0f} to {max(result['rounds']):,.0f})"
-        mfu = f"  MFU {result['mfu']:.1%}" if "mfu" in result else ""
+        ours = results["llmtrain"].get("tokens_per_s", 0)
+        verdict = f"llmtrain is {ours / result['tokens_per_s']:.2f}x" if name != "llmtrain" else ""
+        verdict += f"MFU {result['mfu']:.1%}" if "mfu" in result else ""
         facts = f"{result['peak_gib']:.1f} GiB  {result['precision']}  {result['device']}"
-        print(f"  {name:<22} {result['tokens_per_s']:>10,.0f} tokens/s {spread}{mfu}  {facts}")
-    peers = [result.get("tokens_per_s", 0) for name, result in results.items() if name != "llmtrain"]
-    if any(peers) and "tokens_per_s" in results.get("llmtrain", {}):
-        print(
-            f"  llmtrain is {results['llmtrain']['tokens_per_s'] / max(peers):.2f} times the fastest peer", flush=True
-        )
+        print(f"  {name:<22} {result['tokens_per_s']:>10,.0f} tokens/s {spread}  {verdict}  {facts}", flush=True)
+
+
+def entrants(shape, peers):
+    """Each peer as it comes and, for a step of one pass, with what llmtrain does there by default."""
+    lent = "+graphs" if torch.cuda.is_available() else "+malloc"
+    one_pass = SHAPES[shape].rows == SHAPES[shape].micro_rows
+    return ["llmtrain", *peers, *(peer + lent for peer in peers if one_pass)]
 
 
 def main():
@@ -88,24 +94,17 @@ def main():
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="further settings for llmtrain")
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["benchmark"])
     parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
-    parser.add_argument(
-        "--peers",
-        nargs="*",
-        default=["transformers", "litgpt"],
-        help="NAME+graphs adds CUDA graphs, and NAME+malloc llmtrain's tuning of the CPU allocator",
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=3, help="of one round")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
 
-    pythons = {
-        name: (args.litgpt_python or litgpt_python()) if name.startswith("litgpt") else sys.executable
-        for name in ["llmtrain", *args.peers]
-    }
+    litgpt = "litgpt" in args.peers and (args.litgpt_python or litgpt_python())
     results = {}
     for shape in args.shape:
+        pythons = {name: litgpt if "litgpt" in name else sys.executable for name in entrants(shape, args.peers)}
         results[shape] = race(shape, pythons, args)
         report(shape, results[shape])
         if args.json:

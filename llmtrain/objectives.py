@@ -29,7 +29,9 @@ def causal_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int) -> B
     # Empty documents round the count up to a power of two, so that few CUDA graphs serve all batches.
     padded = np.pad(offsets, (0, 2 ** len(offsets).bit_length() - len(offsets)), mode="edge").tolist()
     spans = Spans.of(padded, padded, seq_len, seq_len)
-    return Batch(torch.from_numpy(tokens.ravel()), torch.from_numpy(targets.ravel()), torch.from_numpy(positions), spans)
+    return Batch(
+        torch.from_numpy(tokens.ravel()), torch.from_numpy(targets.ravel()), torch.from_numpy(positions), spans
+    )
 
 
 def causal_batches(rows: Sequence[Row], passes: int, size: int, seq_len: int, bos_id: int) -> list[Batch]:

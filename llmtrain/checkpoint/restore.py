@@ -28,8 +28,8 @@ def newest_whole(run: RunFolder, world: World) -> Path | None:
             run.record("damaged", checkpoint=aside.name, reason=damage)
     if world.on_first(run.has_begun):
         raise UserError(
-            f"run.dir: every checkpoint in {run.checkpoints_folder} is damaged. "
-            "Restore one from a copy, or use another run.dir to start again."
+            f"run.dir: this run has saved before, but every checkpoint in {run.checkpoints_folder} is damaged or gone. "
+            "Restore one from a copy. To start again, use another run.dir or delete this one."
         )
     return None
 
@@ -48,7 +48,7 @@ def _damage(path: Path, world: World) -> str | None:
             raise UserError(f"Cannot read {path}: {error}. Try again once it can be read.") from None
         return None
 
-    return next(filter(None, world.gather(world.together(check_my_share))), None)
+    return world.complaint(world.together(check_my_share))
 
 
 def restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:

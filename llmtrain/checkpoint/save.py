@@ -1,6 +1,7 @@
 """Write a checkpoint, publish it, and prune the old ones."""
 
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,24 +10,29 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from llmtrain.checkpoint.manifest import Box, Layout, Manifest, checksum, write_manifest
+from llmtrain.checkpoint.manifest import NAME, Box, Layout, Manifest, checksum, write_manifest
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime.files import sync
+from llmtrain.runtime.files import sync, write_atomically
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 
+PARTIAL = ".partial-"
 
-def save(run: RunFolder, step: int, tensors: Mapping[str, Shard], state: dict[str, Any], keep: int, world: World) -> None:
-    """Each rank writes one file into a hidden folder. Once all are on disk, the first adds the manifest and renames."""
-    partial = run.checkpoints_folder / ".partial"
 
-    def prepare() -> None:
-        with _writing(partial):
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+def save(
+    path: Path, tensors: Mapping[str, Shard], files: Mapping[str, bytes], state: dict[str, Any], world: World
+) -> None:
+    """Each rank writes one file into a hidden folder. Once all are on disk, the first adds the rest and renames."""
 
-    world.on_first(prepare)
+    def prepare() -> Path:
+        with _writing(path):
+            for leftover in path.parent.glob(f"{PARTIAL}*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            (folder := _partial(path)).mkdir(parents=True)
+            return folder
+
+    partial = world.on_first(prepare)
     file = f"rank-{world.rank:05d}.safetensors"
     layouts, index = _plan(tensors, file, world)
     mine = {name: tensors[name].local for name, i in index.items() if any(b.file == file for b in layouts[i].boxes)}
@@ -34,24 +40,36 @@ def save(run: RunFolder, step: int, tensors: Mapping[str, Shard], state: dict[st
     def write() -> dict[str, str]:
         if not mine:
             return {}
-        with _writing(partial):
+        with _writing(path):
             save_file({name: tensor.to("cpu", copy=True) for name, tensor in mine.items()}, partial / file)
-            shutil.copymode(run.identity_file, partial / file)  # safetensors ignores the umask.
             sync(partial / file)
             return {file: checksum(partial / file)}
 
     checksums = {name: digest for written in world.gather(world.together(write)) for name, digest in written.items()}
 
     def publish() -> None:
-        with _writing(partial):
+        with _writing(path):
+            for name, content in files.items():
+                write_atomically(partial / name, content)
+                checksums[name] = checksum(partial / name)
             write_manifest(partial, Manifest(checksums, layouts, index, state))
-            partial.rename(run.checkpoint(step))
-            sync(run.checkpoints_folder)
-            for old in run.checkpoints()[:-keep]:
-                # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
-                shutil.rmtree(old.rename(partial))
+            for name in checksums:  # Raises if another node's file has not arrived. safetensors ignores the umask.
+                shutil.copymode(partial / NAME, partial / name)
+            partial.rename(path)
+            sync(path.parent)
 
     world.on_first(publish)
+
+
+def prune(run: RunFolder, keep: int) -> None:
+    for old in run.checkpoints()[:-keep]:
+        # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
+        shutil.rmtree(old.rename(_partial(old)), ignore_errors=True)
+
+
+def _partial(path: Path) -> Path:
+    """A name never used before: on NFS, another node may still know an old name as a folder since published."""
+    return path.with_name(PARTIAL + uuid.uuid4().hex)
 
 
 def _plan(tensors: Mapping[str, Shard], file: str, world: World) -> tuple[list[Layout], dict[str, int]]:

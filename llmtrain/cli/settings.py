@@ -23,6 +23,7 @@ def read_config(args: argparse.Namespace) -> Config:
 
 def read_configs(args: argparse.Namespace, *, multirun: bool) -> list[Config]:
     from llmtrain.config.compose import compose_jobs
+    from llmtrain.runs.naming import kept_apart
 
     folder = Path(args.config_dir).expanduser() if args.config_dir else None
     if folder and not folder.is_dir():
@@ -33,4 +34,4 @@ def read_configs(args: argparse.Namespace, *, multirun: bool) -> list[Config]:
         file = next((path for path in (named, *(Path(f"{named}{end}") for end in YAML)) if path.is_file()), None)
         if file is None:
             raise UserError(f"--config: there is no file {named}.")
-    return compose_jobs(args.settings, file, folder, multirun=multirun)
+    return kept_apart(compose_jobs(args.settings, file, folder, multirun=multirun))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,11 +26,13 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 def compose(*arguments: str, file: Path | None = None, folder: Path | None = None) -> Config:
     """Return the settings of one run, as in `compose("model=1b", "data.train=corpus")`."""
-    return compose_jobs(arguments, file, folder, multirun=False)[0]
+    return compose_jobs(arguments, file, folder, multirun=False)[""]
 
 
-def compose_jobs(arguments: Sequence[str], file: Path | None, folder: Path | None, *, multirun: bool) -> list[Config]:
-    """Return the settings of each run of a sweep. `folder` holds the user's own presets, by default beside `file`."""
+def compose_jobs(
+    arguments: Sequence[str], file: Path | None, folder: Path | None, *, multirun: bool
+) -> dict[str, Config]:
+    """Return each run of a sweep, by what it sweeps. `folder` holds the user's presets, by default beside `file`."""
     problems, assignments = [], {}
     for argument in arguments:
         try:
@@ -41,11 +43,8 @@ def compose_jobs(arguments: Sequence[str], file: Path | None, folder: Path | Non
     own = _read(file) if file else {}
     folder = (folder or (file.parent if file else PRESETS)).resolve()
     jobs = [dict(zip(assignments, values, strict=True)) for values in itertools.product(*assignments.values())]
-    configs = [_compose(job, own, folder, list(problems)) for job in jobs]
-    if len({config.run.dir for config in configs}) == len(configs):
-        return configs
     swept = [key for key, values in assignments.items() if len(values) > 1]
-    return [_in_subfolder(config, {key: job[key] for key in swept}) for config, job in zip(configs, jobs, strict=True)]
+    return {",".join(f"{key}={job[key]}" for key in swept): _compose(job, own, folder, list(problems)) for job in jobs}
 
 
 def presets(group: str, folder: Path = PRESETS) -> list[str]:
@@ -119,11 +118,3 @@ def _merge(
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = str(error).partition("\n\n")[0].replace("llmtrain_job", "defaults")
         raise UserError(f"The settings cannot be composed: {reason}") from None
-
-
-def _in_subfolder(config: Config, swept: dict[str, Any]) -> Config:
-    """Keep the jobs of a sweep apart: in one named folder, each would resume the one before."""
-    if config.run.dir is None:
-        return config
-    name = ",".join(f"{key}={value}" for key, value in swept.items())
-    return replace(config, run=replace(config.run, dir=str(Path(config.run.dir, name.replace("/", "_")))))

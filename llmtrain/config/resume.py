@@ -3,8 +3,11 @@
 from dataclasses import asdict, replace
 from functools import reduce
 from operator import getitem
+from typing import Any, cast
 
-from llmtrain.config.fields import CHANGEABLE, FIXED, walk
+import msgspec
+
+from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
 from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.config.validate import to_config
 
@@ -12,12 +15,19 @@ from llmtrain.config.validate import to_config
 CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
 
 
-def reconcile(asked: Config, saved: Config) -> tuple[Config, list[str]]:
+def to_saved(config: Config) -> dict[str, Any]:
+    """What a checkpoint keeps, by dotted key. Operational settings are left out, so they stay free to be renamed."""
+    kept = {key: value for key, declared, value in walk(config) if declared.metadata["kind"] is not OPERATIONAL}
+    return cast(dict[str, Any], msgspec.to_builtins(kept))
+
+
+def reconcile(asked: Config, saved: dict[str, Any]) -> tuple[Config, list[str]]:
     """Return the settings to go on with, and the changes to report. What was left open keeps its saved value."""
     if all(getattr(asked.train, key) is None for key in LENGTH_KEYS):
-        asked = replace(asked, train=replace(asked.train, **{key: getattr(saved.train, key) for key in LENGTH_KEYS}))
+        asked = replace(asked, train=replace(asked.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS}))
     tree, changes, problems = asdict(asked), [], []
-    for (key, declared, new), (_, _, old) in zip(walk(asked), walk(saved), strict=True):
+    for key, declared, new in walk(asked):
+        old = saved.get(key, declared.default)  # So a new setting's default must be what runs did without it.
         if new == old or key in CHECKED_BY_CONTENT:
             continue
         if new is None and declared.metadata["derived"]:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 IGNORED = -100  # The target of padding.
 # Logits a chunk: enough to fill a GPU, and few enough to stay in a CPU's cache.
-CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**29}
+CPU_LOGITS = 2**22
+GPU_LOGITS = 2**29
+EAGER_GPU_LOGITS = 2**27  # Uncompiled, `score` holds 14 bytes a logit instead of 4.
 MIN_CHUNK_TOKENS = 256
 
 Score = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, ...]]
@@ -36,18 +38,19 @@ def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, trai
     return sums, ((grad @ weight) * share).to(hidden.dtype), grad, (hidden * share).to(hidden.dtype)
 
 
-def chunk_tokens(tokens: int, vocab_size: int, device: torch.device) -> int:
-    most = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocab_size)
+def chunk_tokens(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
+    logits = CPU_LOGITS if device.type == "cpu" else GPU_LOGITS if compiled else EAGER_GPU_LOGITS
+    most = max(MIN_CHUNK_TOKENS, logits // vocab_size)
     # A power of two of equal chunks mostly divides the batch, so that one compiled shape serves.
     return math.ceil(tokens / (1 << ((tokens - 1) // most).bit_length()))
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, score: Score = score
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, scorer: Score = score
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss and log normaliser. Rows of `weight` beyond `vocab_size` get no probability."""
     train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, score, train)  # type: ignore[no-untyped-call]
+    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, scorer, train)  # type: ignore[no-untyped-call]
     return loss, log_z
 
 
@@ -56,14 +59,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, master: Tensor, targets: Tensor, vocab_size: int, score: Score, train: bool
+        ctx: Any, hidden: Tensor, master: Tensor, targets: Tensor, vocab_size: int, scorer: Score, train: bool
     ) -> tuple[Tensor, Tensor]:
         hidden, weight = hidden.detach(), master.detach().to(hidden.dtype)
         sums = hidden.new_zeros(2, dtype=torch.float32)
         ctx.gradients = (torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)) if train else None
-        size = chunk_tokens(len(hidden), len(weight), hidden.device)
+        size = chunk_tokens(len(hidden), len(weight), hidden.device, compiled=train and scorer is not score)
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            chunk_sums, *gradients = score(hidden[chunk], weight, targets[chunk], vocab_size, train)
+            chunk_sums, *gradients = scorer(hidden[chunk], weight, targets[chunk], vocab_size, train)
             sums += chunk_sums
             if train:
                 ctx.gradients[0][chunk] = gradients[0]

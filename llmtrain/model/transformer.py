@@ -12,6 +12,7 @@ from llmtrain.kernels import loss
 from llmtrain.kernels.attention.interface import Attend
 from llmtrain.model.batch import Batch, Losses
 from llmtrain.model.block import Block, RMSNorm
+from llmtrain.model.linear import Linear
 from llmtrain.model.rotary import Rotary
 
 VOCAB_MULTIPLE = 128  # Matrix products are much slower on odd sizes.
@@ -33,7 +34,9 @@ class Transformer(nn.Module):
 
     def forward(self, batch: Batch, logits_at: slice | None = None) -> Any:
         """Return the batch's `Losses`, or the logits at some positions. Both need the head, which FSDP gathers here."""
-        x = F.embedding(batch.tokens, self.embedding).to(self.dtype)
+        # FSDP hands over a bf16 table, and on a CPU its gradient would be summed in bf16, which stalls at 256.
+        table = self.embedding.float() if self.embedding.is_cpu else self.embedding
+        x = F.embedding(batch.tokens, table).to(self.dtype)
         rotation = self.rotary(batch.positions)
         for block in self.blocks:
             x = block(x, rotation, batch.spans)
@@ -44,3 +47,7 @@ class Transformer(nn.Module):
             return F.linear(x[logits_at], head.to(self.dtype))[:, : self.vocab_size].float()
         total, log_z = loss.linear_cross_entropy(x, head, batch.targets, self.vocab_size, self.score)
         return Losses(total, (batch.targets != loss.IGNORED).sum(), {"log_z": log_z})
+
+    def linears(self) -> dict[str, Linear]:
+        """The blocks' matrices, by the names of their weights."""
+        return {f"{name}.weight": layer for name, layer in self.named_modules() if isinstance(layer, Linear)}

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from llmtrain.config.schema import OptimConfig
-from llmtrain.model.linear import Linear
 from llmtrain.model.transformer import Transformer
 from llmtrain.optim import schedule
 from llmtrain.optim.adamw import AdamW
@@ -20,7 +19,7 @@ class Optimizer:
         self.weights = weights = dict(model.named_parameters())
         self.lr, self.momentum, self.updates = (torch.zeros((), device=model.embedding.device) for _ in range(3))
 
-        layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
+        layers = model.linears()
         self.adamws = [
             AdamW({"embedding": model.embedding}, config.embedding_lr_scale, 0),
             AdamW({name: weight for name, weight in weights.items() if weight.ndim == 1}, config.gain_lr_scale, 0),

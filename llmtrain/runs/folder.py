@@ -5,7 +5,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -91,8 +91,9 @@ class RunFolder:
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def has_begun(self) -> bool:
-        """Whether a checkpoint was ever published, even one since set aside as damaged."""
-        return any(self.checkpoints_folder.glob("step-*"))
+        """Whether a checkpoint was ever published, even one since damaged or taken away."""
+        saves = (event for event in _rows(self.events_file) if event.get("event") == "save")
+        return any(self.checkpoints_folder.glob("step-*")) or any(saves)
 
     def record(self, event: str, **details: Any) -> None:
         _append(self.events_file, {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details})
@@ -101,10 +102,7 @@ class RunFolder:
         _append(self.metrics_file, metrics)
 
     def metrics(self) -> list[dict[str, Any]]:
-        if not self.metrics_file.exists():
-            return []
-        # What follows the last line end is nothing, or a line that a crash cut short.
-        return [msgspec.json.decode(line) for line in self.metrics_file.read_bytes().split(b"\n")[:-1]]
+        return list(_rows(self.metrics_file))
 
     def rewind_metrics(self, step: int) -> None:
         """Forget the steps after `step`, which are about to be taken again."""
@@ -113,5 +111,14 @@ class RunFolder:
 
 
 def _append(path: Path, row: dict[str, Any]) -> None:
-    with path.open("ab") as file:
-        file.write(msgspec.json.encode(row) + b"\n")
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        after_a_cut_line = file.read() not in (b"", b"\n")
+        file.write(b"\n" * after_a_cut_line + msgspec.json.encode(row) + b"\n")
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    """These logs are not synced, so a crash can leave a line cut short or full of zeros. Such a line is passed over."""
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield msgspec.json.decode(line, type=dict[str, Any])

@@ -1,6 +1,7 @@
 """The folder of a run with no `run.dir`: the same command finds it again, and any other gets its own."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,14 @@ def run_path(config: Config) -> Path:
     if config.run.dir:
         return Path(config.run.dir).expanduser()
     return RUNS / f"{_family(config)}-{_digest([_settings(config, CHANGEABLE), source_digest()])}"
+
+
+def kept_apart(jobs: dict[str, Config]) -> list[Config]:
+    """Give subfolders to the jobs of a sweep if any share a folder, where each would resume the one before."""
+    if len({run_path(config) for config in jobs.values()}) == len(jobs):
+        return list(jobs.values())
+    folders = [str(run_path(config) / swept.replace("/", "_")) for swept, config in jobs.items()]
+    return [replace(c, run=replace(c.run, dir=folder)) for c, folder in zip(jobs.values(), folders, strict=True)]
 
 
 def siblings(config: Config) -> list[Path]:

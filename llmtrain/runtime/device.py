@@ -1,6 +1,7 @@
 """The device that a rank computes on, and what it is good at."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -45,6 +46,14 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 2**30)
+
+
+def release_memory(device: torch.device) -> None:
+    """Free what an earlier run of a sweep left in reference cycles, and forget its peak."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def make_deterministic(wanted: bool) -> None:

@@ -53,16 +53,19 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
+    def complaint(self, mine: str | None) -> str | None:
+        """The lowest rank's complaint, if any has one."""
+        return next(filter(None, self.gather(mine))) if self.any(bool(mine)) else None
+
     def together(self, work: Callable[[], T]) -> T:
         """Do some work on every rank. If it raises a `UserError` on any, raise that on all."""
         try:
             result = work()
         except UserError as error:
-            self.any(True)
-            self.gather(str(error))
+            self.complaint(str(error))
             raise
-        if self.any(False):
-            raise UserError(next(message for message in self.gather("") if message))
+        if theirs := self.complaint(None):
+            raise UserError(theirs)
         return result
 
     def on_first(self, work: Callable[[], T]) -> T:

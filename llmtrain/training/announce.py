@@ -40,7 +40,8 @@ def announce(plan: Plan, shares: Mapping[str, float], choices: Choices, run: Run
         "run": f"{run.path}" + (f", resuming after step {state.step}" if state.step else ""),
         "model": f"{_count(count_parameters(model, vocab_size))} parameters: width {model.dim}, {model.layers} layers, "
         f"{model.heads} heads, vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
-        "length": f"{plan.steps:,} steps of {batch:,} tokens = {_count(tokens)}, {config.optim.name} at {config.optim.lr:g}",
+        "length": f"{plan.steps:,} steps of {batch:,} tokens = {_count(tokens)}",
+        "recipe": f"{config.optim.name} at a rate of {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(repeats),
         "layout": f"{ranks}{device_name(world.device)}, {choices.passes} x {choices.micro_batch_size} sequences a step",
         "compute": ", ".join(speed),

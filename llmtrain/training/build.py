@@ -5,13 +5,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from llmtrain.config.schema import Config
 from llmtrain.kernels.attention.backends import BACKENDS
-from llmtrain.training.initialise import initialise
 from llmtrain.model.transformer import Transformer
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.recomputation import recompute
 from llmtrain.parallel.sharding import shard
 from llmtrain.runtime.shards import Shard, local, shard_of
 from llmtrain.training.choices import Choices
+from llmtrain.training.initialise import initialise
 
 
 def build(config: Config, mesh: DeviceMesh | None, choices: Choices, device: torch.device) -> Transformer:

@@ -23,39 +23,55 @@ LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster th
 
 
 @dataclass(frozen=True)
-class Choices:
-    dtype: torch.dtype
+class Fitted:
+    """The choices that a resume repeats on the same layout, because any other would round differently."""
+
+    layout: str
     attention: str
-    compile: bool
     recomputation: Recomputation
     micro_batch_size: int
+
+
+@dataclass(frozen=True)
+class Choices(Fitted):
+    dtype: torch.dtype
+    compile: bool
     passes: int
     cuda_graphs: bool
 
+    def fitted(self) -> Fitted:
+        return Fitted(self.layout, self.attention, self.recomputation, self.micro_batch_size)
 
-def choose(config: Config, steps: int, world: World) -> Choices:
+
+def choose(config: Config, steps: int, world: World, earlier: Fitted | None = None) -> Choices:
     dtype = compute_dtype(config.train.precision, world.device)
     if world.any(dtype == torch.float32):
         dtype = torch.float32
-    attention = choose_attention(config.model, dtype, world)
     step_flops = training_flops(config.model, config.tokenizer.vocab_size, config.train.batch_tokens)
     compiled = _should_compile(config.train.compile, steps * step_flops / world.size, world)
-
     rows = math.ceil(config.train.batch_tokens / config.data.seq_len / world.size)
     memory = min(world.gather(memory_bytes(world.device)))
-    recomputation, size = fit(config, rows, world.size, memory, world.device, dtype, compiled)
+    asked = config.parallel.replicate, config.parallel.activation_checkpointing, config.train.micro_batch_size
+    layout = " ".join(map(str, (world.size, world.device.type, f"{memory >> 30}GiB", dtype, compiled, rows, *asked)))
+
+    if earlier and earlier.layout == layout:
+        preferred, recomputation, size = earlier.attention, earlier.recomputation, earlier.micro_batch_size
+    else:
+        preferred, (recomputation, size) = None, fit(config, rows, world.size, memory, world.device, dtype, compiled)
+    attention = choose_attention(config.model, dtype, world, preferred)
     passes = math.ceil(rows / size)
     one_fused_pass = world.control is None and passes == 1 and BACKENDS[attention].fused_on is not None
     cuda_graphs = one_fused_pass and recomputation == "none" and step_flops < LAUNCH_BOUND_FLOPS
-    return Choices(dtype, attention, compiled, recomputation, size, passes, cuda_graphs)
+    return Choices(layout, attention, recomputation, size, dtype, compiled, passes, cuda_graphs)
 
 
-def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World) -> str:
+def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World, preferred: str | None = None) -> str:
     """The first backend that passes its probe on every rank."""
     suited = [name for name, backend in BACKENDS.items() if world.device.type in backend.devices]
+    suited.sort(key=lambda name: name != preferred)
     passed_over: list[str] = []
     for name in suited if model.attention == "auto" else [model.attention]:
-        reason = next(filter(None, world.gather(obstacle(name, model, dtype, world.device))), None)
+        reason = world.complaint(obstacle(name, model, dtype, world.device))
         if reason is None:
             if passed_over:
                 log.info("Attention: %s, because %s.", name, "; ".join(passed_over))
@@ -67,7 +83,7 @@ def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World) -> st
 def _should_compile(setting: str | bool, flops: float, world: World) -> bool:
     if setting is False:
         return False
-    reason = next(filter(None, world.gather(compiler_obstacle(world.device))), None)
+    reason = world.complaint(compiler_obstacle(world.device))
     if setting is True and reason:
         raise UserError(f"train.compile: {reason}. Or set train.compile=false.")
     if setting == "auto" and not reason and world.device.type == "cpu" and flops < CPU_FLOPS_WORTH_COMPILING:

@@ -42,7 +42,7 @@ def _attention(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     model = derive_shape(compose("model=125m"), text_bytes=0).model
     chosen = None
     for name in BACKENDS:
-        reason = next(filter(None, world.gather(obstacle(name, model, dtype, world.device))), None)
+        reason = world.complaint(obstacle(name, model, dtype, world.device))
         chosen = chosen or (None if reason else name)
         passed = "matches the reference" + (", and is the default" if chosen == name else "")
         yield Finding("no" if reason else "ok", f"attention {name}", reason or passed)

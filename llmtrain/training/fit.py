@@ -37,7 +37,7 @@ def _fixed_bytes(config: Config, ranks: int, tokens: int, device: torch.device, 
     sharded = (state_bytes(config) + 4 * parameters) / (ranks // config.parallel.replicate)
     # Whole copies and their gradients: of the embeddings, and of the blocks in flight or, unsharded, all in bf16.
     gathered = 10 * (outside_blocks + 2 * block) + (2 * parameters if ranks == 1 and dtype != torch.float32 else 0)
-    logits = 4 * chunk_tokens(tokens, vocab_size, device) * vocab_size
+    logits = 16 * chunk_tokens(tokens, vocab_size, device, compiled=False) * vocab_size  # Compiled, it is no more.
     return sharded + gathered + logits
 
 

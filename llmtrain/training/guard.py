@@ -1,5 +1,7 @@
 """A step with a non-finite gradient is left out on the device. The guard finds out later, and keeps the record."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -17,16 +19,19 @@ class Guard:
     def note(self, taken: Tensor) -> None:
         self.unread[self.state.step] = taken
 
-    def review(self) -> list[int]:
-        """Wait for the steps noted so far, and return those that were skipped."""
-        flags = torch.stack(list(self.unread.values())).tolist() if self.unread else []
-        skipped = [step for step, taken in zip(self.unread, flags, strict=True) if not taken]
-        self.unread.clear()
-        self.state.skipped += skipped
-        stretch = range(self.state.step - MOST_SKIPS_IN_A_ROW + 1, self.state.step + 1)
-        if self.state.skipped[-len(stretch) :] == list(stretch):
-            raise UserError(
-                f"The run has diverged: every gradient since step {stretch[0]} is non-finite. "
-                "Lower optim.lr, and go on from the last checkpoint with the same run.dir."
-            )
-        return skipped
+    @property
+    def overdue(self) -> bool:
+        return len(self.unread) >= MOST_SKIPS_IN_A_ROW
+
+    def review(self) -> Iterator[int]:
+        """Wait for the steps noted so far, and yield those that were skipped."""
+        unread, self.unread, skipped = self.unread, {}, self.state.skipped
+        for step, taken in zip(unread, torch.stack(list(unread.values())).tolist() if unread else [], strict=True):
+            if not taken:
+                skipped.append(step)
+                yield step
+                if skipped[-MOST_SKIPS_IN_A_ROW:] == list(range(step - MOST_SKIPS_IN_A_ROW + 1, step + 1)):
+                    raise UserError(
+                        f"The run has diverged: no gradient from step {skipped[-MOST_SKIPS_IN_A_ROW]} to {step} is "
+                        "finite. Lower optim.lr, and go on from the last checkpoint with the same run.dir."
+                    )

@@ -9,10 +9,10 @@ from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
 from llmtrain.config.resume import reconcile
 from llmtrain.config.schema import Config
-from llmtrain.config.text import from_yaml
 from llmtrain.data import count_tokens, pin_corpus, pin_tokenizer
 from llmtrain.runs.folder import RunFolder
-from llmtrain.training.state import TrainState
+from llmtrain.tokenizer import load_tokenizer, save_tokenizer
+from llmtrain.training.state import Saved, TrainState
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,16 @@ class Plan:
     steps: int
     epoch_tokens: dict[str, int]  # By source.
     changes: list[str]  # Of settings, since the checkpoint.
+    saved: Saved | None
 
 
 def settle(asked: Config, run: RunFolder, checkpoint: Path | None) -> Plan:
     """On the first rank only. It leaves the file listing and the tokenizer in the run folder, for the others."""
-    config, state, changes = asked, TrainState(), list[str]()
+    config, state, changes, saved = asked, TrainState(), list[str](), None
     if checkpoint:
-        saved = read_manifest(checkpoint).state
-        config, changes = reconcile(asked, from_yaml(saved["config"]))
-        state = msgspec.convert(saved["train"], TrainState)
+        saved = msgspec.convert(read_manifest(checkpoint).state, Saved)
+        state, (config, changes) = saved.train, reconcile(asked, saved.settings)
+        save_tokenizer(load_tokenizer(checkpoint), run.path)  # The checkpoint's copy is the verified one.
     resuming = checkpoint is not None
     corpus = pin_corpus(config.data, run.path, resuming=resuming)
     config = derive_shape(config, corpus.text_bytes)
@@ -38,4 +39,4 @@ def settle(asked: Config, run: RunFolder, checkpoint: Path | None) -> Plan:
     epoch_tokens = count_tokens(corpus, tokenizer, config.data, run.path)
     config = derive_recipe(config, tokenizer.vocab_size, sum(epoch_tokens.values()))
     steps = total_steps(config, sum(epoch_tokens.values()), state.step, state.tokens)
-    return Plan(config, state, steps, epoch_tokens, changes)
+    return Plan(config, state, steps, epoch_tokens, changes, saved)

@@ -2,16 +2,19 @@
 
 import math
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
+from llmtrain import __version__
 from llmtrain.checkpoint.restore import newest_whole, restore
-from llmtrain.checkpoint.save import save
+from llmtrain.checkpoint.save import prune, save
+from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
-from llmtrain.config.text import to_yaml
 from llmtrain.data import Row, Stream, ValidationSet, load_corpus, validation_sets
 from llmtrain.errors import UserError
 from llmtrain.monitor.console import keep_log
@@ -20,7 +23,7 @@ from llmtrain.monitor.recorder import Recorder, recording
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import run_path
-from llmtrain.runtime.device import make_deterministic
+from llmtrain.runtime.device import make_deterministic, release_memory
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer, load_tokenizer
 from llmtrain.training.announce import announce, mention_sibling
@@ -28,7 +31,7 @@ from llmtrain.training.choices import choose
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard import Guard
 from llmtrain.training.inputs import settle
-from llmtrain.training.state import TrainState
+from llmtrain.training.state import Saved, TrainState
 from llmtrain.training.step import Report, Stepper
 
 EVALUATIONS = 10
@@ -101,15 +104,20 @@ class Job:
         if self.state.step == self.saved_step:
             return
         self.review()
-        state = {"config": to_yaml(self.config), "train": msgspec.to_builtins(self.state)}
-        save(self.run, self.state.step, self.stepper.tensors(), state, self.config.checkpoint.keep, self.world)
+        stepper, run_id = self.stepper, self.world.on_first(lambda: self.run.identity().id)
+        saved = Saved(self.state, to_saved(self.config), stepper.parts(), stepper.choices.fitted(), run_id, __version__)
+        path = self.run.checkpoint(self.state.step)
+        save(path, stepper.tensors(), self.tokenizer.files, msgspec.to_builtins(saved), self.world)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
         self.recorder.event("save", step=self.state.step)
+        if self.world.is_first:
+            prune(self.run, self.config.checkpoint.keep)
 
 
 @contextmanager
 def start(asked: Config, world: World) -> Iterator[Job]:
     """Open the run that these settings name, at its newest whole checkpoint or at its beginning."""
+    release_memory(world.device)
     make_deterministic(asked.run.deterministic)
     mesh = make_mesh(asked.parallel, world)
     run = RunFolder(world.on_first(lambda: run_path(asked)))
@@ -122,8 +130,7 @@ def start(asked: Config, world: World) -> Iterator[Job]:
                 mention_sibling(asked)
 
         world.on_first(claim)
-        if world.any(not run.identity_file.exists()):
-            raise UserError(f"run.dir: not every node sees {run.path}. Put it on a shared filesystem.")
+        _check_shared(run, world)
         checkpoint = newest_whole(run, world)
         plan = world.on_first(lambda: settle(asked, run, checkpoint))
         config, state, data = plan.config, plan.state, plan.config.data
@@ -135,14 +142,31 @@ def start(asked: Config, world: World) -> Iterator[Job]:
             lambda: stack.enter_context(Stream(corpus, tokenizer, data, run.path, position=state.position, **place))
         )
 
-        choices = choose(config, plan.steps, world)
+        choices = choose(config, plan.steps, world, plan.saved.fitted if plan.saved else None)
         if world.is_first:
             announce(plan, corpus.shares, choices, run, world)
         stepper = Stepper(config, mesh, choices, tokenizer.bos_id, world)
-        if checkpoint:
+        if checkpoint and plan.saved:
+            if plan.saved.parts != stepper.parts():
+                raise UserError(f"{checkpoint} orders the rows of its fused matrices differently from this llmtrain.")
             world.together(lambda: restore(checkpoint, stepper.tensors()))
 
         recorder = stack.enter_context(recording(config, run, state.step, plan.steps, world.is_first))
         recorder.event("start", step=state.step, ranks=world.size, changes=plan.changes)
         meter = Meter(config, choices.dtype, state.tokens, world)
         yield Job(config, world, run, tokenizer, stream, validation, stepper, state, plan.steps, meter, recorder)
+
+
+def _check_shared(run: RunFolder, world: World) -> None:
+    """By a file with a new name, since a node may have an old copy of the folder."""
+
+    def make() -> Path:
+        (path := run.path / f".shared-{uuid.uuid4().hex}").touch()
+        return path
+
+    sign = world.on_first(make)
+    unseen = world.any(not sign.exists())
+    if world.is_first:
+        sign.unlink()
+    if unseen:
+        raise UserError(f"run.dir: not every node sees the same {run.path}. Put it on a shared filesystem.")

@@ -49,8 +49,10 @@ def loop(job: Job) -> bool:
             stopping = job.world.any(requested.is_set())
             last = state.step == job.last_step
             evaluating = last or state.step % job.eval_every == 0
-            if evaluating or stopping or state.step == 1 or state.step % job.config.log.every == 0:
+            logging = evaluating or stopping or state.step == 1 or state.step % job.config.log.every == 0
+            if logging or job.guard.overdue:
                 job.review()
+            if logging:
                 metrics = job.measure(report)
                 if evaluating:
                     metrics |= job.evaluate()

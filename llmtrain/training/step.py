@@ -10,6 +10,7 @@ from llmtrain.config.schema import Config
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
+from llmtrain.model.linear import Parts
 from llmtrain.model.transformer import Transformer
 from llmtrain.objectives import causal_batches
 from llmtrain.optim.optimizer import Optimizer
@@ -64,6 +65,9 @@ class Stepper:
         """The query-key pairs that were not masked, which MFU counts."""
         seen = (batch.positions + 1).clamp(max=self.config.model.window or self.config.data.seq_len)
         return (seen * (batch.targets != IGNORED)).sum()
+
+    def parts(self) -> dict[str, Parts]:
+        return {name: layer.parts for name, layer in self.model.linears().items() if len(layer.parts.names) > 1}
 
     def tensors(self) -> dict[str, Shard]:
         """Views of all that a checkpoint holds."""

@@ -1,13 +1,16 @@
 import json
+import os
 import shutil
 
 import pytest
 
 from llmtrain.checkpoint import manifest, save
-from llmtrain.config.text import from_yaml
+from llmtrain.config.compose import compose
 from llmtrain.errors import UserError
+from llmtrain.model import block
 from llmtrain.optim.schedule import rate_fraction
 from llmtrain.runs.folder import RunFolder
+from llmtrain.training import choices
 from tests.helpers import CPU, PeakMemory, assert_same_bits, column, events, on_ranks, run, saved_tensors
 
 
@@ -27,7 +30,7 @@ def test_three_resumes_give_the_bits_and_the_log_of_one_run(small_run, reference
     assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))
     assert column(tmp_path, "step") == list(range(1, 11))
     assert column(tmp_path, "train/loss") == column(reference, "train/loss")
-    optim = from_yaml((tmp_path / "config.yaml").read_text()).optim
+    optim = compose(file=tmp_path / "config.yaml").optim
     assert column(tmp_path, "train/lr") == pytest.approx([optim.lr * rate_fraction(optim, i, 10) for i in range(1, 11)])
     assert [event["step"] for event in events(tmp_path) if event["event"] == "start"] == [0, 1, 4, 5]
 
@@ -60,6 +63,7 @@ DAMAGE = {
     "flipped weight": lambda folder: flip(folder / "rank-00000.safetensors", -9),
     "cut file": lambda folder: (folder / "rank-00000.safetensors").write_bytes(b"\0" * 100),
     "missing file": lambda folder: (folder / "rank-00000.safetensors").unlink(),
+    "flipped tokenizer": lambda folder: flip(folder / "tokenizer.model", -9),
     "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
     "flipped state": lambda folder: flip(folder / "manifest.json", -30),
     "flipped format": lambda folder: flip(folder / "manifest.json", len('{"format":')),
@@ -83,6 +87,46 @@ def test_with_no_whole_checkpoint_the_run_stops_and_keeps_stopping(small_run, co
         with pytest.raises(UserError, match="every checkpoint"):
             run(CPU, *small_run, f"run.dir={copy.path}")
     assert len(copy.metrics()) == 10
+
+
+def test_a_run_whose_checkpoints_were_taken_away_does_not_start_again(small_run, copy):
+    shutil.rmtree(copy.checkpoints_folder)
+    with pytest.raises(UserError, match="saved before"):
+        run(CPU, *small_run, f"run.dir={copy.path}")
+    assert len(copy.metrics()) == 10
+
+
+def in_own_folder(world, folders, *overrides):
+    os.chdir(folders[world.rank])
+    with pytest.raises(UserError, match="shared filesystem"):
+        run(world, *overrides, "run.dir=copy")
+
+
+def test_a_node_with_an_old_copy_of_the_folder_is_refused_before_any_verdict(small_run, copy, tmp_path):
+    shutil.copytree(copy.path, tmp_path / "node/copy", ignore=shutil.ignore_patterns("step-*"))
+    on_ranks(2, in_own_folder, [tmp_path, tmp_path / "node"], *small_run)
+    assert len(copy.checkpoints()) == 3
+
+
+def test_the_checkpoints_tokenizer_is_the_one_used(small_run, copy):
+    original = (copy.path / "tokenizer.model").read_bytes()
+    (copy.path / "tokenizer.model").write_bytes(b"another")
+    run(CPU, *small_run, f"run.dir={copy.path}")
+    assert (copy.path / "tokenizer.model").read_bytes() == original
+
+
+def test_another_order_of_fused_rows_is_refused(small_run, copy, monkeypatch):
+    monkeypatch.setattr(block, "GATE_GROUP", 4)
+    with pytest.raises(UserError, match="fused"):
+        run(CPU, *small_run, f"run.dir={copy.path}")
+
+
+def test_a_resume_on_the_same_layout_repeats_the_automatic_choices(small_run, reference, tmp_path, monkeypatch):
+    run(CPU, *small_run, f"run.dir={tmp_path}", "train.stop_at=3")
+    monkeypatch.setattr(choices, "fit", lambda *_: ("full", 2))
+    monkeypatch.setattr(choices, "BACKENDS", dict(reversed(choices.BACKENDS.items())))
+    run(CPU, *small_run, f"run.dir={tmp_path}")
+    assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))
 
 
 def test_a_newer_format_is_refused_and_left_alone(small_run, copy, monkeypatch):
@@ -126,5 +170,9 @@ def test_saving_by_the_clock(small_run, tmp_path):
 
 def test_a_checkpoint_is_json_and_safetensors(reference):
     folder = RunFolder(reference).checkpoint(10)
-    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "rank-00000.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "manifest.json",
+        "rank-00000.safetensors",
+        "tokenizer.model",
+    ]
     assert json.loads((folder / "manifest.json").read_text())["manifest"]["state"]["train"]["tokens"] == 2240

@@ -1,8 +1,11 @@
 import pytest
+import yaml
 
 from llmtrain.config.compose import compose, compose_jobs
-from llmtrain.config.text import from_yaml, to_yaml
+from llmtrain.config.text import to_yaml
+from llmtrain.config.validate import to_config
 from llmtrain.errors import UserError
+from llmtrain.runs.naming import kept_apart, run_path
 
 
 def refusal(*arguments, **options):
@@ -24,7 +27,7 @@ def test_no_data_means_the_demo_and_data_means_none_of_it():
 def test_a_path_needs_no_quoting(path):
     config = compose(f"data.train={path}", f"run.dir={path}")
     assert config.data.train == config.run.dir == path
-    assert from_yaml(to_yaml(config)) == config
+    assert to_config(yaml.safe_load(to_yaml(config))) == config
 
 
 def test_hydras_grammar():
@@ -105,7 +108,9 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 
 def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
     arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
-    jobs = compose_jobs(arguments, None, None, multirun=True)
+    jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True))
     assert [(job.optim.name, job.run.seed) for job in jobs] == [("muon", 0), ("muon", 1), ("adamw", 0), ("adamw", 1)]
     assert len({job.run.dir for job in jobs}) == 4
+    operational = compose_jobs(["train.precision=fp32,bf16"], None, None, multirun=True)
+    assert len({run_path(job) for job in kept_apart(operational)}) == 2
     assert "--multirun" in refusal("optim.lr=1,2")

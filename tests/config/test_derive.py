@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from llmtrain.config.compose import compose, presets
 from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
-from llmtrain.config.resume import reconcile
+from llmtrain.config.resume import reconcile, to_saved
 from llmtrain.config.size import count_parameters
 from llmtrain.errors import UserError
 from llmtrain.model.transformer import Transformer
@@ -49,9 +49,9 @@ def test_a_length_in_tokens_counts_what_was_done_at_another_batch():
 
 def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys():
     saved = settings()
-    assert reconcile(compose("data.train=none", *SMALL), saved) == (saved, [])
-    config, changes = reconcile(compose("data.train=moved", "optim.lr=0.01", "log.every=3"), saved)
+    assert reconcile(compose("data.train=none", *SMALL), to_saved(saved)) == (saved, [])
+    config, changes = reconcile(compose("data.train=moved", "optim.lr=0.01", "log.every=3"), to_saved(saved))
     assert (config.model, config.train.steps, config.log.every) == (saved.model, 10, 3)
     assert changes == [f"optim.lr: {saved.optim.lr} -> 0.01"]
     with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
-        reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), saved)
+        reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), to_saved(saved))

@@ -3,13 +3,13 @@ import torch
 import torch.nn.functional as F
 
 from llmtrain.kernels import loss
-from tests.helpers import PeakMemory
+from tests.helpers import PeakMemory, make_stepper, random_rows, settings
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize("tokens", [1, 700])
 def test_equals_float64_and_padding_gets_no_probability(monkeypatch, tokens, dtype, tolerance):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(loss, "CPU_LOGITS", 1)
     torch.manual_seed(0)
     hidden, weight = torch.randn(tokens, 16, dtype=dtype, requires_grad=True), torch.randn(64, 16) / 2
     targets = torch.randint(50, (tokens,))
@@ -25,10 +25,11 @@ def test_equals_float64_and_padding_gets_no_probability(monkeypatch, tokens, dty
     assert not found[-1][50:].any()
 
 
-def test_logits_exist_one_chunk_at_a_time():
-    tokens, vocab_size = 8192, 16384
-    hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(vocab_size, 8, requires_grad=True)
+def test_in_a_step_logits_exist_one_chunk_at_a_time():
+    tokens, vocab_size = 4096, 16384
+    stepper = make_stepper(settings(f"train.batch_tokens={tokens}", vocab_size=vocab_size))
+    assert stepper.choices.passes == 1
     with PeakMemory() as memory:
-        loss.linear_cross_entropy(hidden, weight, torch.randint(vocab_size, (tokens,)), vocab_size)[0].backward()
-    assert memory.largest == 4 * loss.CHUNK_LOGITS["cpu"]
-    assert memory.peak < 4 * tokens * vocab_size / 8
+        stepper.step(random_rows(tokens // 32, 32), 1, 1)
+    assert memory.largest == 4 * loss.CPU_LOGITS
+    assert memory.peak < 4 * tokens * vocab_size / 3

@@ -8,7 +8,7 @@ from llmtrain.data.rows import Row
 from llmtrain.kernels.attention.probe import reference
 from llmtrain.monitor import meter
 from llmtrain.runtime.device import peak_flops
-from tests.helpers import CPU, make_stepper, random_rows, settings
+from tests.helpers import make_stepper, on_ranks, random_rows, settings
 
 
 def test_the_peak_is_the_exact_cards_dense_one_or_unknown():
@@ -18,13 +18,16 @@ def test_the_peak_is_the_exact_cards_dense_one_or_unknown():
     assert peak_flops("NVIDIA H100 80GB HBM3", torch.float32) is None
 
 
-@pytest.mark.parametrize("card", ["NVIDIA H200", "A new card"])
-def test_mfu_is_shown_only_for_a_known_card(monkeypatch, card):
-    monkeypatch.setattr(meter, "device_name", lambda _: card)
-    config = settings()
-    metrics = meter.Meter(config, torch.bfloat16, 0, CPU).read(1000, attended=5)
-    expected = training_flops(config.model, 301, 1, 5) * metrics["perf/tokens_per_s"] / 989e12
-    assert metrics.get("perf/mfu") == (pytest.approx(expected) if "H200" in card else None)
+def read_on(world, card):
+    meter.device_name = lambda _: card
+    return meter.Meter(settings(), torch.bfloat16, 0, world).read(1000, attended=5)
+
+
+def test_mfu_is_against_all_the_cards_and_absent_for_an_unknown_one():
+    metrics = on_ranks(2, read_on, "NVIDIA H200")
+    flops = training_flops(settings().model, 301, 1, 5) * metrics["perf/tokens_per_s"]
+    assert metrics["perf/mfu"] == pytest.approx(flops / (2 * 989e12), rel=1e-6, abs=0)
+    assert "perf/mfu" not in on_ranks(1, read_on, "A new card")
 
 
 def test_flops_equal_torchs_count():

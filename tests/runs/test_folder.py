@@ -57,9 +57,11 @@ def test_a_users_own_files_are_not_overwritten(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_rewinding_drops_later_steps_and_a_cut_line(tmp_path):
+def test_what_a_crash_left_is_passed_over_and_rewinding_drops_later_steps(tmp_path):
     run = RunFolder(tmp_path)
-    run.metrics_file.write_text('{"step": 1}\n{"step": 2}\n{"ste')
+    run.metrics_file.write_text('{"step": 1}\n\0\0\0\n{"step": 2}\n{"ste')
+    run.append_metrics({"step": 3})
+    assert run.metrics() == [{"step": 1}, {"step": 2}, {"step": 3}]
     run.rewind_metrics(1)
     run.append_metrics({"step": 2, "train/loss": float("nan")})
     assert run.metrics() == [{"step": 1}, {"step": 2, "train/loss": None}]

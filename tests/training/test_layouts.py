@@ -2,10 +2,14 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
+from llmtrain.data.rows import Row
 from llmtrain.optim import muon
+from llmtrain.runtime.shards import shard_of
 from llmtrain.training.build import weights
 from tests.helpers import (
     CPU,
@@ -134,6 +138,24 @@ def test_bf16_computes_over_fp32_weights_state_and_angles(ranks):
     assert losses == pytest.approx([report["loss"] for report in exact], abs=0.03)
     assert (seen, stored) == ({(torch.bfloat16, torch.float32)}, {torch.float32})
     assert 0 < (gains - 1).abs().max() < 2**-9  # Too little for bf16 to hold.
+
+
+def gradients(world, precision):
+    """Of one token a thousand times over, where a sum kept in bf16 stops growing."""
+    stepper = make_stepper(settings(f"train.precision={precision}", "train.batch_tokens=2048"), world)
+    [batch] = stepper.batches([Row(np.full(32, 7), np.array([32]), 7)] * 32, 1)
+    reduced = []
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
+        if reduce := getattr(dist, name, None):
+            setattr(dist, name, lambda *a, reduce=reduce, **k: (reduced.append(k["input"].dtype), reduce(*a, **k))[1])
+    stepper.model(batch).total.backward()
+    return whole({"embedding": shard_of(stepper.model.embedding.grad)}, world)["embedding"], set(reduced)
+
+
+def test_under_fsdp_in_bf16_gradients_are_summed_in_fp32():
+    (found, reduced), (exact, _) = (on_ranks(2, gradients, precision) for precision in ("bf16", "fp32"))
+    assert reduced == {torch.float32}
+    assert (found - exact).norm() < 0.03 * exact.norm()
 
 
 def compiled(world, *overrides):

@@ -61,9 +61,9 @@ def test_a_non_finite_step_is_skipped_and_recorded(small_run, tmp_path, monkeypa
 
 
 def test_a_run_that_stays_non_finite_fails_and_keeps_its_last_healthy_checkpoint(small_run, tmp_path, monkeypatch):
-    poison(monkeypatch, range(5, 100))
-    with pytest.raises(UserError, match="diverged"):
-        run(CPU, *small_run, f"run.dir={tmp_path}", "train.steps=50", "checkpoint.every=2")
+    poison(monkeypatch, range(5, 30))
+    with pytest.raises(UserError, match="from step 5 to 24"):
+        run(CPU, *small_run, f"run.dir={tmp_path}", "train.steps=99", "checkpoint.every=2", "log.every=50")
     assert RunFolder(tmp_path).checkpoints()[-1].name == "step-00000004"
 
 

@@ -16,6 +16,10 @@ from llmtrain.training.step import Stepper
 from tests.helpers import random_rows
 
 
+def two_passes(recomputation):
+    return Choices("", "varlen", recomputation, 1, torch.bfloat16, compile=False, passes=2, cuda_graphs=False)
+
+
 def llama3(layers):
     config = compose("data.train=x", "model=llama3_8b", f"model.layers={layers}", "train.steps=9")
     return derive_recipe(derive_shape(config, 0), 128256, 10**13)
@@ -23,7 +27,7 @@ def llama3(layers):
 
 @pytest.mark.parametrize("recomputation", ["none", "selective", "full"])
 def test_a_step_with_torchs_varlen_kernel_never_reads_a_value(recomputation):
-    choices = Choices(torch.bfloat16, "varlen", False, recomputation, 1, 2, False)
+    choices = two_passes(recomputation)
     stepper = Stepper(llama3(2), None, choices, 1, World(torch.device("meta")))
     report = stepper.step(random_rows(2, 4096), 1, 9)
     assert all(value.is_meta and value.shape == () for value in report.values())
@@ -35,7 +39,7 @@ def test_a_step_on_fake_tensors_as_one_of_64_ranks():
         mesh = init_device_mesh("cpu", (8, 8, 1, 1), mesh_dim_names=AXES)
         world = World(torch.device("cpu"), 9, 64, dist.group.WORLD)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            stepper = Stepper(llama3(2), mesh, Choices(torch.bfloat16, "varlen", False, "full", 1, 2, False), 1, world)
+            stepper = Stepper(llama3(2), mesh, two_passes("full"), 1, world)
             stepper.step(random_rows(2, 4096), 1, 9)
             shard = stepper.tensors()["optim.blocks.0.feed_forward.gate_up.weight.momentum"]
         assert (shard.local.shape, shard.offset) == ((2 * 14336 // 8, 4096), (2 * 14336 // 8, 0))
