@@ -20,6 +20,7 @@ from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
 
 PIECE_FORMAT = 1
+CHUNKS_AHEAD = 2  # So that the tokenising threads have work while one piece is written and the next chunk is read.
 POLL_S = 0.01
 MIN_PATIENCE_S = 0.02
 
@@ -115,10 +116,11 @@ class Loader:
         for address in addresses:
             chunk = self._reader.read(address, wanted)
             started.append((address, start_piece(chunk, self.source, shop.tokenizer, shop.threads)))
-            if len(started) > 1:
+            if len(started) > CHUNKS_AHEAD:
                 finish_one()
-        if started:
+        while started:
             finish_one()
+        if built:
             self._piece_s = (time.monotonic() - began) / len(built)
         return built
 

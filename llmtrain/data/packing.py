@@ -5,22 +5,21 @@ import numpy as np
 from llmtrain.data.documents import Documents
 from llmtrain.data.rows import Row
 
+DOCUMENTS_AT_ONCE = 4096
+
 
 def shuffled(parts: list[Documents], random: np.random.RandomState) -> Documents:
     lengths = np.concatenate([part.lengths for part in parts])
+    ends = np.concatenate([np.cumsum(part.lengths, dtype=np.int32) for part in parts])
+    owners = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part.lengths) for part in parts])
     order = random.permutation(len(lengths))
-    new_lengths = lengths[order]
-    new_starts = np.empty(len(lengths), np.int64)
-    new_starts[order] = np.cumsum(new_lengths) - new_lengths
-    tokens = np.empty(lengths.sum(), np.result_type(*(part.tokens for part in parts)))
-    first = 0
-    for part in parts:  # One at a time, to keep the index arrays small.
-        moves = new_starts[first : first + len(part.lengths)] - (np.cumsum(part.lengths) - part.lengths)
-        places = np.repeat(moves, part.lengths)
-        places += np.arange(len(places))
-        tokens[places] = part.tokens
-        first += len(part.lengths)
-    return Documents(tokens, new_lengths)
+    tokens, filled = np.empty(lengths.sum(), np.result_type(*(part.tokens for part in parts))), 0
+    for first in range(0, len(order), DOCUMENTS_AT_ONCE):
+        some = order[first : first + DOCUMENTS_AT_ONCE]
+        spans = zip(owners[some].tolist(), ends[some].tolist(), lengths[some].tolist(), strict=True)
+        start, filled = filled, filled + int(lengths[some].sum())
+        np.concatenate([parts[owner].tokens[end - size : end] for owner, end, size in spans], out=tokens[start:filled])
+    return Documents(tokens, lengths[order])
 
 
 class Packed:
@@ -41,11 +40,11 @@ class Packed:
         self._first_parts = np.searchsorted(bounds, self._cuts)
 
     def row(self, index: int) -> Row:
-        start = self._cuts[index]
+        start, part = self._cuts.item, self._first_parts.item  # Python's ints slice much faster than NumPy's.
         return Row(
-            self._tokens[start : self._cuts[index + 1]].astype(np.int32),
-            self._lengths[self._first_parts[index] : self._first_parts[index + 1]],
-            None if self._starts_document[index] else int(self._tokens[start - 1]),
+            self._tokens[start(index) : start(index + 1)].astype(np.int32),
+            self._lengths[part(index) : part(index + 1)],
+            None if self._starts_document.item(index) else self._tokens.item(start(index) - 1),
         )
 
 

@@ -44,7 +44,7 @@ class Window:
     tokens_per_s: float  # At which it was made.
 
     def row(self, index: int) -> Row:
-        number = self.order[index]
+        number = self.order.item(index)
         return self.packed.row(number) if number else self.completed
 
 
