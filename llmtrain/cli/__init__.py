@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
+from llmtrain import __version__
 from llmtrain.errors import UserError
 
 COMMANDS = ("train", "prepare", "tokenizer", "doctor")
@@ -13,6 +15,7 @@ COMMANDS = ("train", "prepare", "tokenizer", "doctor")
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("llmtrain", description="Pretrain LLaMA-style language models from raw text.")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in argv[:1] if argv[:1] and argv[0] in COMMANDS else COMMANDS:
         module = importlib.import_module(f"llmtrain.cli.{name}")
@@ -22,7 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv or ["--help"])
     # Only the command's own parser can take options between its KEY=VALUE arguments.
-    args = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    args, unknown = commands.choices[argv[0]].parse_known_intermixed_args(argv[1:])
+    if unknown:
+        commands.choices[argv[0]].error(f"no option {unknown[0]}. A setting is written KEY=VALUE, without dashes.")
+    # torch's threads otherwise spin while they wait, which halves the speed of a CPU that has other work too.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     from llmtrain.monitor.console import show_log
 

@@ -6,32 +6,45 @@ from pathlib import Path
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 
-YAML = (".yaml", ".yml")
-
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as data.train=FOLDER or model=125m")
-    parser.add_argument("--config", "--config-name", "-cn", metavar="FILE", help="your own YAML file of settings")
+    parser.add_argument(
+        "--config", "--config-name", "-cn", action="append", metavar="FILE", help="your own YAML file of settings"
+    )
     parser.add_argument(
         "--config-dir", "--config-path", "-cd", "-cp", metavar="FOLDER", help="where that file and your presets are"
     )
 
 
 def read_config(args: argparse.Namespace) -> Config:
-    return read_configs(args, multirun=False)[0]
+    return read_configs(args, multirun=False)[""]
 
 
-def read_configs(args: argparse.Namespace, *, multirun: bool) -> list[Config]:
+def read_configs(args: argparse.Namespace, *, multirun: bool) -> dict[str, Config]:
     from llmtrain.config.compose import compose_jobs
+    from llmtrain.config.own_file import find_yaml
     from llmtrain.runs.naming import kept_apart
 
     folder = Path(args.config_dir).expanduser() if args.config_dir else None
     if folder and not folder.is_dir():
         raise UserError(f"--config-dir: there is no folder {folder}.")
-    file = None
+    file = _file_of_the_named_run(args.settings)
     if args.config:
-        named = (folder or Path()) / Path(args.config).expanduser()
-        file = next((path for path in (named, *(Path(f"{named}{end}") for end in YAML)) if path.is_file()), None)
-        if file is None:
+        if len(args.config) > 1:
+            raise UserError("--config: give one file. Its `defaults` list can name others.")
+        named = (folder or Path()) / Path(args.config[0]).expanduser()
+        if (file := find_yaml(named)) is None:
             raise UserError(f"--config: there is no file {named}.")
     return kept_apart(compose_jobs(args.settings, file, folder, multirun=multirun))
+
+
+def _file_of_the_named_run(settings: list[str]) -> Path | None:
+    """`run.dir=RUN` with no word of what to train on means that run as it was, and not the demo."""
+    from llmtrain.runs.folder import RunFolder
+
+    given = {key.lstrip("+"): value for key, _, value in (setting.partition("=") for setting in settings)}
+    if "run.dir" not in given or given.keys() & {"data.train", "experiment"}:
+        return None
+    run = RunFolder(Path(given["run.dir"]).expanduser())
+    return run.config_file if run.has_begun() and run.config_file.exists() else None

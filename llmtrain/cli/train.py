@@ -31,14 +31,16 @@ def run(args: argparse.Namespace) -> None:
     if args.cfg:
         from llmtrain.config.text import to_yaml
 
-        print("---\n".join(map(to_yaml, configs)), end="")
+        print("---\n".join(map(to_yaml, configs.values())), end="")
         return
 
     from llmtrain.runtime.world import join_world
     from llmtrain.training.loop import train
 
     with join_world() as world:
-        for config in configs:
+        for swept, config in configs.items():
+            if swept and world.is_first:
+                print(f"\n=== {swept}", flush=True)
             outcome = train(config, world)
             if world.is_first:
                 print(_summary(outcome), flush=True)

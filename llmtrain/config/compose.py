@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,11 +14,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmtrain.config.overrides import parse_override
+from llmtrain.config.own_file import GROUPS, OwnFile, read_own_file
 from llmtrain.config.schema import LENGTH_KEYS, Config
-from llmtrain.config.validate import to_config
+from llmtrain.config.validate import SETTINGS, to_config
 from llmtrain.errors import UserError, suggest
 
-GROUPS = ("model", "optim", "experiment")
+REPLACED_BY_A_PRESET = {"model": ("dim", "qk_norm", "rope"), "optim": ("name",)}  # With their derived settings.
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed, beside it in a checkout.
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -40,7 +41,7 @@ def compose_jobs(
             assignments[assignment.key] = assignment.values
         except UserError as error:
             problems.append(str(error))
-    own = _read(file) if file else {}
+    own = read_own_file(file) if file else OwnFile()
     folder = (folder or (file.parent if file else PRESETS)).resolve()
     jobs = [dict(zip(assignments, values, strict=True)) for values in itertools.product(*assignments.values())]
     swept = [key for key, values in assignments.items() if len(values) > 1]
@@ -52,63 +53,50 @@ def presets(group: str, folder: Path = PRESETS) -> list[str]:
     return sorted({str(path.relative_to(root).with_suffix("")) for root in roots for path in root.rglob("*.yaml")})
 
 
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        tree = OmegaConf.to_container(OmegaConf.load(file))
-    except (OSError, UnicodeDecodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{file}: cannot be read as YAML in UTF-8: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{file}: expected a mapping of settings, such as `train: {{steps: 100}}`.")
-    return cast(dict[str, Any], tree)
-
-
-def _compose(overrides: dict[str, Any], own: dict[str, Any], folder: Path, problems: list[str]) -> Config:
-    own, overrides = dict(own), dict(overrides)
-    choices, includes = _split_defaults(own.pop("defaults", None) or [])
-    for layer in (own, overrides):
-        choices |= {
-            group: layer.pop(group) for group in GROUPS if group in layer and not isinstance(layer[group], dict)
-        }
+def _compose(overrides: dict[str, Any], own: OwnFile, folder: Path, problems: list[str]) -> Config:
+    typed = {key: name for key, name in overrides.items() if key in GROUPS and not isinstance(name, dict)}
+    overrides = {key: value for key, value in overrides.items() if key not in typed}
+    choices, own = own.presets | typed, _yielding_to(typed, own)
     for group, name in choices.items():
         if name is not None and str(name) not in (names := presets(group, folder)):
-            problems.append(f"{group}: no preset {name}.{suggest(str(name), names)} There are: {', '.join(names)}.")
+            problems.append(
+                f"{group}: no preset {name}.{suggest(str(name), names)} There are: {', '.join(names)}. "
+                f"One of your own is FOLDER/{group}/NAME.yaml, with --config-dir FOLDER."
+            )
             choices[group] = None
-
-    # A length replaces one in another unit from a layer beneath.
-    if isinstance(own.get("train"), dict) and own["train"].keys() & LENGTH_KEYS:
-        own["train"] = dict.fromkeys(LENGTH_KEYS) | own["train"]
     if overrides.keys() & (length_keys := [f"train.{key}" for key in LENGTH_KEYS]):
         overrides = dict.fromkeys(length_keys) | overrides
 
-    tree = _merge(choices, includes, own, overrides, folder)
-    if isinstance(tree["data"], dict) and tree["data"].get("train") is None:
+    tree = _merge(choices, own, overrides, folder)
+    if choices.get("experiment") and tree.pop("experiment", None):
+        problems.append(f"experiment: the first line of {choices['experiment']}.yaml must be `# @package _global_`.")
+    elif isinstance(tree["data"], dict) and tree["data"].get("train") is None:
         if choices.get("experiment") or "data.train" in overrides:
             problems.append("data.train: is not set. Name the text to train on.")
         else:
-            tree = _merge(choices | {"experiment": "demo"}, includes, own, overrides, folder)
+            tree = _merge(choices | {"experiment": "demo"}, own, overrides, folder)
     return to_config(tree, problems)
 
 
-def _split_defaults(defaults: list[Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Take the choices of presets, written with `override` or without, from a defaults list."""
-    choices, includes = {}, []
-    for entry in defaults if isinstance(defaults, list) else [defaults]:
-        key, name = next(iter(entry.items()), ("", None)) if isinstance(entry, dict) else ("", None)
-        if (group := key.removeprefix("override ").lstrip("/")) in GROUPS:
-            choices[group] = name
-        else:
-            includes.append(entry)
-    return choices, includes if "_self_" in includes else [*includes, "_self_"]
+def _yielding_to(typed: dict[str, Any], own: OwnFile) -> OwnFile:
+    """A file refines a preset. But where it spells out another model or optimizer, a typed preset replaces that."""
+    settings = dict(own.settings)
+    for group, (anchor, *others) in REPLACED_BY_A_PRESET.items():
+        section = settings.get(group)
+        if group in typed and isinstance(section, dict) and section.get(anchor) not in (None, typed[group]):
+            derived = {key for key, declared in SETTINGS.items() if declared.metadata["derived"]}
+            stale = {anchor, *others} | {name for name in section if f"{group}.{name}" in derived}
+            settings[group] = {name: value for name, value in section.items() if name not in stale}
+    return replace(own, settings=settings)
 
 
-def _merge(
-    choices: dict[str, Any], includes: list[Any], own: dict[str, Any], overrides: dict[str, Any], folder: Path
-) -> dict[str, Any]:
-    defaults = ["llmtrain_schema", *({group: None} for group in GROUPS), *includes]
+def _merge(choices: dict[str, Any], own: OwnFile, overrides: dict[str, Any], folder: Path) -> dict[str, Any]:
+    defaults = ["llmtrain_schema", *({group: None} for group in GROUPS), *own.other_defaults, "_self_"]
     try:
         store = ConfigStore.instance()
         store.store("llmtrain_schema", asdict(Config()))
-        store.store("llmtrain_job", {**own, "defaults": defaults, "hydra": {"searchpath": [f"file://{PRESETS}"]}})
+        search = {"searchpath": [f"file://{PRESETS}"]}
+        store.store("llmtrain_job", own.settings | {"defaults": defaults, "hydra": search})
         chosen = [f"{group}='{name}'" for group, name in choices.items() if name is not None]
         with hydra.initialize_config_dir(str(folder), version_base="1.3"):
             merged = DictConfig(OmegaConf.to_container(hydra.compose("llmtrain_job", chosen)))

@@ -24,7 +24,9 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
     if key.startswith("~"):
         return Assignment(key[1:], [None])
     if not equals:
-        raise UserError(f"{argument}: expected KEY=VALUE. If this is the rest of a path with spaces, quote the path.")
+        raise UserError(
+            f"{argument}: expected KEY=VALUE, such as data.train=FOLDER, or --config FILE. Quote a path with spaces."
+        )
     key = key.lstrip("+")
     parsed = _parse(text)
     if text.startswith("{") and (mapping := _mapping(text, parsed)) is not None:
@@ -34,7 +36,7 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
     if not parsed.is_sweep_override():
         return Assignment(key, [parsed.value()])
     if not multirun:
-        raise UserError(f"{key}: {text} is several values. Add --multirun to train with each in turn.")
+        raise UserError(f"{key}: {text} is several values. For a sweep, add --multirun; for a large number, write 2e9.")
     try:
         return Assignment(key, [getattr(value, "text", value) for value in parsed.sweep_iterator()])
     except HydraException:

@@ -34,7 +34,11 @@ def reconcile(asked: Config, saved: dict[str, Any]) -> tuple[Config, list[str]]:
             *sections, name = key.split(".")
             reduce(getitem, sections, tree)[name] = old
         elif declared.metadata["kind"] is FIXED:
-            problems.append(f"{key}: this run began with {old} and cannot go on with {new}. Use another run.dir.")
+            problems.append(f"{key}: this run began with {_shown(old)}. For {_shown(new)}, use another run.dir.")
         elif declared.metadata["kind"] is CHANGEABLE:
-            changes.append(f"{key}: {old} -> {new}")
+            changes.append(f"{key}: {_shown(old)} -> {_shown(new)}")
     return to_config(tree, problems), changes
+
+
+def _shown(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

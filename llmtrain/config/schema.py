@@ -29,7 +29,7 @@ class RopeConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     dim: int = derived(FIXED, "The width. From 256 to 768, by the size of the corpus.", ge=1)
-    layers: int = derived(FIXED, "The number of blocks. `dim / 64`.", ge=1)
+    layers: int = derived(FIXED, "The number of blocks. `dim / 64`, and at least 2.", ge=1)
     heads: int = derived(FIXED, "Query heads. Enough for a head size of 64, or 128 from a width of 768.", ge=1)
     kv_heads: int = derived(FIXED, "Key and value heads; 1 is multi-query attention. As many as `heads`.", ge=1)
     head_dim: int = derived(FIXED, "The size of a head. `dim / heads`.", ge=2)

@@ -15,7 +15,18 @@ from llmtrain.errors import UserError, suggest
 
 SETTINGS = {key: declared for key, declared, _ in walk(Config())}
 BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
-TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+HABITS = {  # Keys that other trainers have.
+    "batch_size": " Did you mean train.batch_tokens (a step) or train.micro_batch_size (a pass)?",
+    "learning_rate": " Did you mean optim.lr?",
+    "resume": " None is needed: the same command resumes.",
+}
+TYPE_NAMES = {
+    int: "a whole number (such as 300 or 2e9)",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    NoneType: "null",
+}
 
 
 def to_config(tree: dict[str, Any], earlier_problems: Sequence[str] = ()) -> Config:
@@ -114,7 +125,8 @@ def _unknown(key: str, prefix: str, siblings: list[str]) -> str:
     name = key.removeprefix(prefix)
     same_name = [known for known in SETTINGS if known.endswith("." + key.rpartition(".")[2])]
     hint = (
-        (f" Did you mean {same_name[0]}?" if len(same_name) == 1 else "")
+        HABITS.get(key.rpartition(".")[2], "")
+        or (f" Did you mean {same_name[0]}?" if len(same_name) == 1 else "")
         or (suggest(name, siblings, prefix) if "." not in name else "")
         or suggest(key, SETTINGS)
         or " `llmtrain train --cfg job` lists them all."

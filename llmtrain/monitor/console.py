@@ -14,8 +14,22 @@ from rich.live import Live
 from rich.text import Text
 
 log = logging.getLogger("llmtrain")
-# Standard output is kept for results.
-console = Console(stderr=True, soft_wrap=True)
+
+
+class LastingConsole(Console):
+    """Goes quiet when its terminal or pipe is closed, so that the run can still save."""
+
+    def _check_buffer(self) -> None:
+        try:
+            super()._check_buffer()
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+
+console = LastingConsole(stderr=True, soft_wrap=True)  # Standard output is kept for results.
 
 SECONDS_BETWEEN_LINES = 5
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from llmtrain.config.schema import Config
@@ -48,4 +48,9 @@ def recording(config: Config, run: RunFolder, step: int, steps: int, is_first: b
     run.write_config(config)
     run.rewind_metrics(step)
     with closing(WandbLink(config, run)) as wandb, closing(Progress(steps)) as progress:
-        yield FirstRankRecorder(run, progress, wandb)
+        try:
+            yield FirstRankRecorder(run, progress, wandb)
+        except Exception as error:
+            with suppress(OSError):
+                run.record("failure", reason=str(error))
+            raise

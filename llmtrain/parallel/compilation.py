@@ -28,7 +28,7 @@ def compiler_obstacle(device: torch.device) -> str | None:
     variable, defaults = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
     compilers = (os.environ[variable],) if variable in os.environ else defaults
     if not any(map(shutil.which, compilers)):
-        return f"there is no compiler {compilers[0]} (install build-essential, or set {variable})"
+        return f"the compiler `{compilers[0]}` is missing (install build-essential, or set {variable})"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers are missing (install python3-dev)"
     return None

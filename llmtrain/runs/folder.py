@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,8 @@ class RunFolder:
         write_atomically(self.identity_file, msgspec.json.encode(Identity(FORMAT, known.id, source)))
 
     def write_config(self, config: Config) -> None:
+        """Without what belongs to one start, so that `--config` can take the file for another run."""
+        config = replace(config, run=replace(config.run, dir=None), train=replace(config.train, stop_at=None))
         write_atomically(self.config_file, to_yaml(config).encode())
 
     def checkpoint(self, step: int) -> Path:

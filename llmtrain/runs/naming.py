@@ -1,5 +1,6 @@
 """The folder of a run with no `run.dir`: the same command finds it again, and any other gets its own."""
 
+import os
 import re
 from dataclasses import replace
 from functools import cache
@@ -13,6 +14,7 @@ from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
 from llmtrain.config.schema import Config
 
 RUNS = Path("runs")
+PATHS = ("data.train", "data.val", "tokenizer.path", "path")
 
 
 def run_path(config: Config) -> Path:
@@ -22,12 +24,14 @@ def run_path(config: Config) -> Path:
     return RUNS / f"{_family(config)}-{_digest([_settings(config, CHANGEABLE), source_digest()])}"
 
 
-def kept_apart(jobs: dict[str, Config]) -> list[Config]:
+def kept_apart(jobs: dict[str, Config]) -> dict[str, Config]:
     """Give subfolders to the jobs of a sweep if any share a folder, where each would resume the one before."""
     if len({run_path(config) for config in jobs.values()}) == len(jobs):
-        return list(jobs.values())
-    folders = [str(run_path(config) / swept.replace("/", "_")) for swept, config in jobs.items()]
-    return [replace(c, run=replace(c.run, dir=folder)) for c, folder in zip(jobs.values(), folders, strict=True)]
+        return jobs
+    return {
+        swept: replace(config, run=replace(config.run, dir=str(run_path(config) / swept.replace("/", "_"))))
+        for swept, config in jobs.items()
+    }
 
 
 def siblings(config: Config) -> list[Path]:
@@ -45,21 +49,25 @@ def source_digest() -> str:
 
 
 def _family(config: Config) -> str:
-    sources = config.data.train or ""
-    label = "-".join(sources) if isinstance(sources, dict) else Path(sources).name.partition(".")[0]
+    sources = config.data.train or "run"
+    label = "-".join(sources) if isinstance(sources, dict) else Path(_one_spelling(sources)).name.partition(".")[0]
     label = "-".join(re.findall(r"\w+", label))[:32] or "run"
     return f"{label}-{_digest(_settings(config, FIXED))}"
 
 
 def _settings(section: Any, kind: Kind) -> dict[str, Any]:
     """The settings of one kind that differ from their defaults, so that a new setting renames no run."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, declared, value in walk(section):
         if isinstance(value, dict):
             found[key] = {name: _settings(source, kind) for name, source in value.items()}
         elif declared.metadata["kind"] is kind and value != declared.default:
-            found[key] = value
+            found[key] = _one_spelling(value) if key in PATHS else value
     return found
+
+
+def _one_spelling(path: str) -> str:
+    return path if "://" in path else os.path.relpath(Path(path).expanduser())
 
 
 def _digest(value: Any) -> str:

@@ -64,7 +64,7 @@ def make_deterministic(wanted: bool) -> None:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({torch.get_num_threads()} threads)"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()}-thread CPU"
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

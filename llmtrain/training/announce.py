@@ -51,6 +51,8 @@ def announce(plan: Plan, shares: Mapping[str, float], choices: Choices, run: Run
         lines["changed"] = "; ".join(plan.changes)
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
+    if choices.compile and state.step < plan.steps:
+        log.info("The first step compiles, which can take a minute.")
 
 
 def mention_sibling(asked: Config) -> None:

@@ -33,5 +33,5 @@ class Guard:
                 if skipped[-MOST_SKIPS_IN_A_ROW:] == list(range(step - MOST_SKIPS_IN_A_ROW + 1, step + 1)):
                     raise UserError(
                         f"The run has diverged: no gradient from step {skipped[-MOST_SKIPS_IN_A_ROW]} to {step} is "
-                        "finite. Lower optim.lr, and go on from the last checkpoint with the same run.dir."
+                        "finite. Lower optim.lr. With the same run.dir, it goes on from its last checkpoint, if any."
                     )

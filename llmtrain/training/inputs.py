@@ -10,6 +10,7 @@ from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
 from llmtrain.config.resume import reconcile
 from llmtrain.config.schema import Config
 from llmtrain.data import count_tokens, pin_corpus, pin_tokenizer
+from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
 from llmtrain.training.state import Saved, TrainState
@@ -39,4 +40,8 @@ def settle(asked: Config, run: RunFolder, checkpoint: Path | None) -> Plan:
     epoch_tokens = count_tokens(corpus, tokenizer, config.data, run.path)
     config = derive_recipe(config, tokenizer.vocab_size, sum(epoch_tokens.values()))
     steps = total_steps(config, sum(epoch_tokens.values()), state.step, state.tokens)
+    if steps < state.step:
+        raise UserError(
+            f"train.steps: the run is already at step {state.step}. For {steps} steps, use another run.dir."
+        )
     return Plan(config, state, steps, epoch_tokens, changes, saved)

@@ -40,7 +40,7 @@ def train(config: Config, world: World) -> Outcome:
 def loop(job: Job) -> bool:
     """Train to the last step, or until asked to stop. Return whether it was asked."""
     state, stopping = job.state, False
-    with stop_requests() as requested:
+    with stop_requests(say_so=job.world.is_first) as requested:
         while state.step < job.last_step and not stopping:
             rows = job.fetch()
             report = job.step(rows)

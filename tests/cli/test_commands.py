@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import time
@@ -37,6 +38,24 @@ def test_after_a_kill_the_same_command_ends_with_the_same_bits(small_run, tmp_pa
         assert main(["train", *arguments, f"run.dir={tmp_path}/{name}"]) == 0
     assert 0 < [event["step"] for event in events(tmp_path / "killed") if event["event"] == "start"][1] < 60
     assert_same_bits(saved_tensors(tmp_path / "killed"), saved_tensors(tmp_path / "whole"))
+
+
+def test_a_run_dir_alone_resumes_and_its_config_file_starts_another(small_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *small_run, "run.dir=first", "train.stop_at=4"]) == 0
+    assert main(["train", "--config", "first/config.yaml"]) == 0
+    assert column("first", "step")[-1] == 4
+    assert main(["train", "run.dir=first"]) == 0
+    assert_same_bits(saved_tensors("first"), saved_tensors(next(tmp_path.glob("runs/train-*"))))
+    assert main(["train", "run.dir=first", "train.steps=9"]) == 1
+
+
+def test_a_closed_terminal_saves(small_run, tmp_path):
+    with command("train", *small_run, "train.steps=99999", f"run.dir={tmp_path}", background=True) as process:
+        next(line for line in process.stdout if line.startswith("step"))
+        process.stdout.close()
+        process.send_signal(signal.SIGHUP)
+    assert [event["event"] for event in events(tmp_path)] == ["start", "save", "stop"]
 
 
 def test_a_sweep_trains_each_job(small_run, tmp_path):

@@ -98,6 +98,8 @@ def test_a_users_own_presets_and_includes(tmp_path):
         ("- 1", "expected a mapping"),
         ("defaults: [absent]", "absent"),
         ("train: 5", "train"),
+        ("defaults: [job]", "back to itself"),
+        ("hydra: {run: {dir: x}}", "run.dir"),
         ("run: {dir: '${nothing}'}", "nothing"),
     ],
 )
@@ -106,11 +108,31 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     assert message in refusal(file=tmp_path / "job.yaml")
 
 
+def test_a_file_builds_on_another_that_chose_presets(tmp_path):
+    (tmp_path / "base.yaml").write_text("defaults: [model: 125m]\noptim: adamw\ndata.train: a\ntrain: {steps: 5}")
+    (tmp_path / "job.yaml").write_text("defaults: [base]\ndata.seq_len: 64\ntrain.tokens: 1e6")
+    config = compose(file=tmp_path / "job.yaml")
+    assert (config.model.dim, config.optim.name, config.data.train, config.data.seq_len) == (768, "adamw", "a", 64)
+    assert (config.train.steps, config.train.tokens) == (None, 10**6)
+
+
+def test_a_typed_preset_replaces_a_model_or_optimizer_that_the_file_spells_out(tmp_path):
+    file = tmp_path / "job.yaml"
+    file.write_text("model: {dim: 64, ffn_dim: 99, window: 8}\noptim: {name: muon, lr: 0.5, clip: 2}")
+    config = compose("model=tiny", "optim=adamw", file=file)
+    assert (config.model.dim, config.model.ffn_dim, config.model.window) == (256, None, 8)
+    assert (config.optim.name, config.optim.lr, config.optim.clip) == ("adamw", None, 2)
+    assert compose("optim=muon", file=file).optim.lr == 0.5
+    file.write_text("model: {layers: 6}\noptim: {lr: 0.5}")
+    config = compose("model=tiny", "optim=adamw", file=file)
+    assert (config.model.layers, config.optim.lr) == (6, 0.5)
+
+
 def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
     arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
-    jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True))
+    jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True)).values()
     assert [(job.optim.name, job.run.seed) for job in jobs] == [("muon", 0), ("muon", 1), ("adamw", 0), ("adamw", 1)]
     assert len({job.run.dir for job in jobs}) == 4
     operational = compose_jobs(["train.precision=fp32,bf16"], None, None, multirun=True)
-    assert len({run_path(job) for job in kept_apart(operational)}) == 2
+    assert len({run_path(job) for job in kept_apart(operational).values()}) == 2
     assert "--multirun" in refusal("optim.lr=1,2")

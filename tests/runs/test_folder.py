@@ -1,5 +1,6 @@
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,11 @@ def test_the_name_follows_what_is_learned_and_the_code(monkeypatch):
     assert len({plain, *changeable}) == 4
     assert {path.name.rpartition("-")[0] for path in changeable} == {plain.name.rpartition("-")[0]}
     assert name("run.seed=1").name.rpartition("-")[0] != plain.name.rpartition("-")[0]
+
+
+def test_the_name_does_not_follow_a_paths_spelling():
+    spellings = ["texts", "texts/", "./texts/", Path("texts").absolute()]
+    assert len({naming.run_path(compose(f"data.train={path}")) for path in spellings}) == 1
 
 
 def test_a_second_job_is_refused_until_the_first_ends(tmp_path):
