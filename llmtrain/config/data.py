@@ -1,6 +1,6 @@
 """The settings of the corpus and its tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
@@ -8,6 +8,7 @@ from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, sett
 Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "tokens"]
 TextSplit = Literal["file", "line", "paragraph"]
 TokenDtype = Literal["uint16", "uint32"]
+Quoted = Literal["auto", "yes", "no"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class SourceConfig:
     text_split: TextSplit | None = setting(None, FIXED, "Replaces `data.text_split` for this source.")
     format: Format | None = setting(None, FIXED, "Replaces `data.format` for this source.")
     token_dtype: TokenDtype | None = setting(None, FIXED, "Replaces `data.token_dtype` for this source.")
+    quoted: Quoted | None = setting(None, FIXED, "Replaces `data.quoted` for this source.")
 
 
 Sources = str | dict[str, SourceConfig]
@@ -35,6 +37,7 @@ class DataConfig:
     text_split: TextSplit = setting("file", FIXED, "What a document is in a text file. Blank lines end a paragraph.")
     format: Format | None = setting(None, FIXED, "How to read the files, where their extensions do not say.")
     token_dtype: TokenDtype | None = setting(None, FIXED, "The ids' type in token files with no header; else uint16.")
+    quoted: Quoted = setting("auto", FIXED, "Whether quotes in a CSV or TSV file enclose fields, or are plain text.")
     skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
     seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2)
     cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept: by default, beside the run.")
@@ -47,10 +50,20 @@ class DataConfig:
             if sources is not None and not sources:
                 found.append(f"{key} is empty. Give it a file, a folder, a URL or a Hub dataset.")
             if isinstance(sources, dict):
-                found += [f"{key}.{name} needs a path." for name, source in sources.items() if not source.path]
+                found += _mixture_problems(key, sources)
         if isinstance(self.train, dict) and self.train and not any(source.weight for source in self.train.values()):
             found.append("data.train: every weight is 0. Give at least one source a weight above 0.")
         return found
+
+
+def _mixture_problems(key: str, sources: dict[str, SourceConfig]) -> list[str]:
+    settings = [field.name for field in fields(SourceConfig)]
+    if misplaced := [name for name in sources if name in settings]:
+        form = ", ".join(f"{name}: ..." for name in settings if name == "path" or name in misplaced)
+        return [
+            f"{key}: `{misplaced[0]}` is a setting, so it cannot name a source. Write {key}='{{NAME: {{{form}}}}}'."
+        ]
+    return [f"{key}.{name} needs a path." for name, source in sources.items() if not source.path]
 
 
 @dataclass(frozen=True)

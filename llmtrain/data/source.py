@@ -1,9 +1,10 @@
 """A source: its settings, its files, and the address of every chunk in them."""
 
 import math
+import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, R
 from llmtrain.errors import UserError
 
 MIN_FILE_COST = 2048  # So that a unit has a bounded number of files to open.
+READER_SETTING = re.compile(rf"(?<= )data\.({'|'.join(option.name for option in fields(ReadOptions))})\b")
 
 
 class Address(NamedTuple):
@@ -40,7 +42,10 @@ def blaming(key: str) -> Iterator[None]:
     except UserError as error:
         if str(error).startswith(key):
             raise
-        raise type(error)(f"{key}: {error}") from error
+        # In a mixture, a change to `data.text_column` would break the other sources.
+        owner = key if key.count(".") > 1 else "data"
+        message = READER_SETTING.sub(lambda setting: f"{owner}.{setting[1]}", str(error))
+        raise type(error)(f"{key}: {message}") from error
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,13 @@ class Source:
     @cached_property
     def options(self) -> ReadOptions:
         config = self.config
-        return ReadOptions(config.text_column or "text", config.text_split or "file", config.format, config.token_dtype)
+        return ReadOptions(
+            config.text_column or "text",
+            config.text_split or "file",
+            config.format,
+            config.token_dtype,
+            config.quoted or "auto",
+        )
 
     @cached_property
     def stored_bytes(self) -> int:

@@ -22,6 +22,8 @@ class JsonTokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if isinstance(self._tokenizer.model, tokenizers.models.BPE):
+            self._tokenizer.model.dropout = None  # With it, ranks and resumes would each get other tokens.
         self._tokenizer.encode_special_tokens = True
         vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         eos = _special("eos_token", config, vocabulary)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from llmtrain.config.data import DataConfig, SourceConfig
 from llmtrain.data.formats import chunks
 from llmtrain.errors import UserError
 from tests.data.corpora import (
@@ -148,7 +149,12 @@ def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_pa
     ("name", "content", "message"),
     [
         ("a.txt", b"one\ntwo\ncaf\xe9\n", "a.txt, line 3: not UTF-8"),
-        ("a.txt", "text".encode("utf-16"), "a.txt, line 1: not UTF-8"),
+        ("a.txt", "text".encode("utf-16"), "a.txt, line 1: .*UTF-16"),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', r"a.tsv, line 2: broken quotes\. [^\t]*data.quoted=no"),
+        ("a.jsonl", b'{"text": "cut', r"not valid JSON \(Unterminated string\)"),
+        ("a.json", b'[{"text": "a\tb"}]', r"not valid JSON \(Invalid control character\)"),
+        ("a.json", b'{"id": {"0": 0}, "text": {"0": "a"}}', "not dict.*orient='records', lines=True"),
+        ("a.json", b'{\n "data": [{"text": "a"}]}', "no column 'text'.*orient='records', lines=True"),
         ("a.csv", b"text\nfine\ncaf\xe9\n", "a.csv, line 3: not UTF-8"),
         ("a.csv", b'id,text\n1,"two\nlines"\n2,not, quoted\n', "a.csv, line 4: 3 fields"),
         ("a.csv", b'id,text\n1,fine\n2,"never closed\n3,more\n', "a.csv, line 3: broken quotes"),
@@ -164,6 +170,96 @@ def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_pa
 def test_other_bad_input_is_named(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(write(tmp_path / name, content))
+
+
+def unquoted_tsv(path, unusual):
+    texts = [unusual.get(n, f"line {n}") for n in range(100)]
+    return write(path, ("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))).encode()), texts
+
+
+def read_with(path, **settings):
+    return read({"web": SourceConfig(path=str(path), **settings)})
+
+
+@pytest.mark.parametrize(("later", "last_line"), [({}, 101), ({60: 'He said "hi" twice'}, 62)])
+def test_a_stray_quote_that_runs_over_other_rows_is_never_skipped(tmp_path, later, last_line):
+    path, texts = unquoted_tsv(tmp_path / "a.tsv", {10: '"Well, she began', **later})
+    with pytest.raises(UserError, match=f"a.tsv, line 12: broken quotes, running on to line {last_line}.*quoted=no"):
+        read(path, skip_bad_rows=True)
+    assert read_with(path, quoted="no") == sorted(texts)
+
+
+def test_broken_quotes_within_a_line_cost_only_that_row(tmp_path):
+    assert read(write(tmp_path / "a.csv", b'id,text\n1,a\n2,"Hi," she said\n3,b\n'), skip_bad_rows=True) == ["a", "b"]
+
+
+def test_a_tsv_that_can_be_read_two_ways_needs_the_setting(tmp_path):
+    path, texts = unquoted_tsv(tmp_path / "a.tsv", {10: '"Well, she began', 60: 'and that is all."'})
+    with pytest.raises(UserError, match=r"a.tsv, line 12: the 51 lines .*data.quoted=no.*data.quoted=yes"):
+        read(path, skip_bad_rows=True)
+    assert read_with(path, quoted="no") == sorted(texts)
+    assert len(read_with(path, quoted="yes")) == 50
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        (b'\ttext\n0\t"a\n\nb"\n1\t"c\n\td"\n', ["a\n\nb", "c\n\td"]),
+        (b'text\n"a\nb"\n"""c"""\n', ['"c"', "a\nb"]),
+    ],
+    ids=["with an index", "one column"],
+)
+def test_a_tsv_from_pandas_needs_no_setting(tmp_path, content, texts):
+    assert read(write(tmp_path / "a.tsv", content)) == texts
+
+
+@pytest.mark.parametrize(
+    ("split", "texts"),
+    [("file", ["a\nb\n\n\nc\n"]), ("paragraph", ["a\nb", "c"]), ("line", ["a", "b", "c"])],
+)
+def test_only_the_lines_that_are_not_utf8_are_skipped_and_each_is_counted(tmp_path, val, split, texts):
+    path = write(tmp_path / "a.txt", b"a\ncaf\xe9\nb\n\n\xff\n\nc\n\xe9 \xe9\n")
+    source = Run(tmp_path / "run", path, val=val, text_split=split, skip_bad_rows=True).corpus.train["train"]
+    (usable,) = map(source.usable, source.read(0, 0))
+    assert (usable.documents, usable.empty_rows) == (texts, 0)
+    assert [row.place() for row in usable.bad_rows] == ["line 2", "line 5", "line 8"]
+
+
+def test_a_large_text_file_loses_only_its_bad_line(tmp_path):
+    lines = [f"{line}\n".encode() for line in LINES]
+    path = write(tmp_path / "a.txt", b"".join([*lines[:700], b"caf\xe9\n", *lines[700:]]))
+    with pytest.raises(UserError, match=r"a.txt, line 701: not UTF-8"):
+        read(path)
+    assert sorted("".join(read(path, skip_bad_rows=True)).splitlines()) == sorted(LINES)
+
+
+@pytest.mark.parametrize(("content", "line"), [("one\ntwo".encode("utf-16-le"), 1), (b"one\ntwo\0", 2)])
+def test_a_text_file_with_nul_bytes_is_refused_even_when_skipping(tmp_path, content, line):
+    with pytest.raises(UserError, match=f"a.txt, line {line}: a NUL byte.*UTF-16 or an archive"):
+        read(write(tmp_path / "a.txt", content), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "setting"),
+    [
+        ("a.jsonl", b'{"body": "a"}', "text_column"),
+        ("a.tsv", b'id\ttext\n1\t"a" b\n', "quoted"),
+        ("a.bin", np.arange(500, dtype="<u4").tobytes(), "token_dtype"),
+    ],
+    ids=["column", "quotes", "ids"],
+)
+def test_in_a_mixture_an_error_names_the_sources_own_setting(tmp_path, val, name, content, setting):
+    path = write(tmp_path / name, content)
+    with pytest.raises(UserError, match=rf"^data.train: .*[Ss]et data.{setting}\b"):
+        Run(tmp_path / "run", path, val=val)
+    with pytest.raises(UserError, match=rf"^data.train.code: .*[Ss]et data.train.code.{setting}\b") as error:
+        Run(tmp_path / "run", {"web": SourceConfig(path=str(val)), "code": SourceConfig(path=str(path))}, val=val)
+    assert "code.skip_bad_rows" not in str(error.value)
+
+
+def test_a_sources_settings_are_not_taken_for_sources():
+    (problem,) = DataConfig(train={"path": SourceConfig(path="splits"), "split": SourceConfig(path="train")}).problems()
+    assert problem.endswith("Write data.train='{NAME: {path: ..., split: ...}}'.")
 
 
 def test_a_missing_parquet_column_lists_the_columns(tmp_path):

@@ -40,6 +40,16 @@ def test_a_tokenizer_json_neither_cuts_nor_pads_and_typed_special_tokens_stay_te
         assert ids.min() > 1
 
 
+def test_bpe_dropout_is_turned_off(tmp_path):
+    path = write_json_tokenizer(tmp_path, ["</s>"])
+    text = "".join(scenes())
+    (expected,) = load_tokenizer(path).encode([text])
+    definition = json.loads(path.read_bytes())
+    definition["model"]["dropout"] = 0.5
+    path.write_text(json.dumps(definition))
+    assert np.array_equal(load_tokenizer(path).encode([text])[0], expected)
+
+
 def test_special_tokens_come_from_the_config_and_survive_saving(tmp_path):
     write_json_tokenizer(tmp_path, ["</s>", "[go]", "[stop]"], bos_token={"content": "[go]"}, eos_token="[stop]")
     tokenizer = load_tokenizer(tmp_path)

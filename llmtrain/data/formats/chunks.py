@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmtrain.config.data import Format, TextSplit, TokenDtype
+from llmtrain.config.data import Format, Quoted, TextSplit, TokenDtype
 from llmtrain.data.files import DataFile
 from llmtrain.errors import UserError
 
@@ -24,6 +24,7 @@ class ReadOptions:
     text_split: TextSplit = "file"
     format: Format | None = None
     token_dtype: TokenDtype | None = None
+    quoted: Quoted = "auto"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.errors import UserError
 
 BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
+AS_RECORDS = "one object for each row, as pandas does with to_json(orient='records', lines=True)"
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
@@ -58,17 +59,27 @@ def _unusual_line(file: DataFile, place: Callable[[], str], line: bytes, column:
     except UnicodeDecodeError:
         return chunks.not_utf8(file, place)
     except (ValueError, RecursionError) as error:
-        return BadRow(file, place, f"not valid JSON ({getattr(error, 'msg', error)})")
+        return BadRow(file, place, f"not valid JSON ({_reason(error)})")
+
+
+def _reason(error: ValueError | RecursionError) -> str:
+    """Some of the standard library's reasons end in words that lead up to a position."""
+    reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+    return reason.removesuffix(" at").removesuffix(" starting")
 
 
 def _text_of(file: DataFile, place: Callable[[], str], row: Any, column: str) -> Record:
     if isinstance(row, dict) and column not in row:
-        return BadRow(file, place, *chunks.no_column(column, row))
+        problem, fix = chunks.no_column(column, row)
+        if isinstance(row.get("data"), list):
+            fix += f"; if 'data' holds the rows, write {AS_RECORDS}"
+        return BadRow(file, place, problem, fix)
     text = row[column] if isinstance(row, dict) else row
     if text is None or text != text:  # pandas writes a missing text as NaN.
         return None
     if not isinstance(text, str):
-        return BadRow(file, place, f"'{column}' should be text, not {type(text).__name__}")
+        fix = f"Write {AS_RECORDS}" if isinstance(text, dict) else "Mend it"
+        return BadRow(file, place, f"'{column}' should be text, not {type(text).__name__}", fix)
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -96,7 +107,7 @@ def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]
                     continue
                 if not pending and brackets != "[":
                     return
-                failed_at, reason = getattr(error, "pos", at), getattr(error, "msg", "nested too deeply")
+                failed_at, reason = getattr(error, "pos", at), _reason(error)
                 if len(pending) > chunks.MAX_DOCUMENT_BYTES and reason.startswith("Unterminated string"):
                     raise chunks.too_large(file, f"line {line}") from error
                 line += text.count("\n", at, failed_at)

@@ -3,13 +3,14 @@
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from llmtrain.config.data import TextSplit
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats import blocks, chunks
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record, not_utf8
+from llmtrain.errors import UserError
 
 LINE = rb"[^\S\n]*+\S.*"  # That is not blank.
 PATTERNS = {"line": re.compile(rb"(?m)^" + LINE), "paragraph": re.compile(rb"(?m)^%b(?:\n%b)*+" % (LINE, LINE))}
@@ -46,11 +47,29 @@ def _records(block: blocks.Block, split: TextSplit) -> Iterator[Record]:
     def place(offset: int) -> str:
         return block.place(content.count(b"\n", 0, offset))
 
+    if (nul := content.find(b"\0")) >= 0:
+        raise UserError(
+            f"{block.file}, {place(nul)}: a NUL byte, so this is likely UTF-16 or an archive, not UTF-8 text. "
+            "Save it as UTF-8, unpack it, or remove the byte."
+        )
     for start, end in _spans(block, content, split):
         try:
             yield content[start:end].decode()
-        except UnicodeDecodeError as error:
-            yield not_utf8(block.file, partial(place, start + error.start))
+        except UnicodeDecodeError:
+            yield from _line_by_line(block.file, content[start:end], start, place)
+
+
+def _line_by_line(file: DataFile, document: bytes, offset: int, place: Callable[[int], str]) -> Iterator[Record]:
+    """A bad row for each line that is not UTF-8, then the document without them."""
+    kept = []
+    for line in document.split(b"\n"):
+        try:
+            kept.append(line.decode())
+        except UnicodeDecodeError:
+            yield not_utf8(file, partial(place, offset))
+        offset += len(line) + 1
+    if any(kept):
+        yield "\n".join(kept)
 
 
 def _spans(block: blocks.Block, content: bytes, split: TextSplit) -> Iterator[tuple[int, int]]:
