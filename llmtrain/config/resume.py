@@ -9,6 +9,7 @@ import msgspec
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
 from llmtrain.config.schema import LENGTH_KEYS, Config
+from llmtrain.config.secrets import redacted
 from llmtrain.config.validate import to_config
 
 # Files may move, so the data path compares these by content.
@@ -18,7 +19,7 @@ CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
 def to_saved(config: Config) -> dict[str, Any]:
     """What a checkpoint keeps, by dotted key. Operational settings are left out, so they stay free to be renamed."""
     kept = {key: value for key, declared, value in walk(config) if declared.metadata["kind"] is not OPERATIONAL}
-    return cast(dict[str, Any], msgspec.to_builtins(kept))
+    return cast(dict[str, Any], redacted(msgspec.to_builtins(kept)))
 
 
 def reconcile(asked: Config, saved: dict[str, Any]) -> tuple[Config, list[str]]:

@@ -99,6 +99,8 @@ def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> A
         return {name: _section(named_sections[0], entry, f"{key}.{name}.", problems) for name, entry in entries.items()}
     if str in options and type(value) is int:
         value = str(value)
+    if isinstance(value, bool) and "yes" in words_of(declared.type):  # YAML reads a bare yes or no as a boolean.
+        value = "yes" if value else "no"
     try:
         value = msgspec.convert(value, declared.type, strict=False)
     except msgspec.ValidationError:

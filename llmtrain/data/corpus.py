@@ -13,10 +13,11 @@ import msgspec
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
+from llmtrain.config.secrets import without_secrets
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.formats import format_of, text
-from llmtrain.data.holdout import CHARACTERS_PER_TOKEN, HeldOut, hold_out
+from llmtrain.data.holdout import CHARACTERS_PER_TOKEN, HeldOut, across_sources, hold_out
 from llmtrain.data.listing import DEMO, LISTING_FILE, list_files, some, with_samples
 from llmtrain.data.resume import check_settings, find_again
 from llmtrain.data.sample import draw_sample
@@ -31,7 +32,7 @@ HELD_OUT_FILE = "data-held-out.json"
 COUNTS_FILE = "data-tokens.json"
 DEFAULT_SPLITS = {"train": "train", "val": "validation"}
 SPLIT_NAME = re.compile(r"(?:^|[/_.-])(train|val|valid|validation|test|dev)[/_.-]", re.IGNORECASE)
-INHERITED = ("text_column", "text_split", "format", "token_dtype")
+INHERITED = ("text_column", "text_split", "format", "token_dtype", "quoted")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
             name: {"settings": asdict(source.config), "files": msgspec.to_builtins(source.files)}
             for name, source in sources.items()
         }
-    write_atomically(folder / LISTING_FILE, json.dumps(listing).encode())
+    # The other ranks need the URLs as they are, credentials included.
+    paths = [source.config.path for source in (*corpus.train.values(), *corpus.val.values())]
+    private = any(path != without_secrets(path) for path in paths)
+    write_atomically(folder / LISTING_FILE, json.dumps(listing).encode(), private=private)
     return corpus
 
 
@@ -85,7 +89,9 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
         }
 
     held_out = {name: HeldOut.from_json(saved) for name, saved in _read(folder / HELD_OUT_FILE).items()}
-    return Corpus(sources("train"), sources("val"), held_out, listing["text_bytes"], Cache(data, folder))
+    return Corpus(
+        sources("train"), sources("val"), across_sources(held_out), listing["text_bytes"], Cache(data, folder)
+    )
 
 
 def list_sources(data: DataConfig, role: str, folder: Path) -> dict[str, Source]:
@@ -117,7 +123,7 @@ def _listed(data: DataConfig, folder: Path) -> Corpus:
             for each in sample.documents
         )
         text_bytes += sample.scale * sum(sizes)
-    return Corpus(train, val, held_out, round(text_bytes), Cache(data, folder))
+    return Corpus(train, val, across_sources(held_out), round(text_bytes), Cache(data, folder))
 
 
 def _found_again(data: DataConfig, folder: Path) -> Corpus:

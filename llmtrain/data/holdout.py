@@ -1,7 +1,7 @@
 """The documents that are kept out of training when there is no `data.val`."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ class HeldOut:
     documents: list[Document] = field(default_factory=list)
     tail_share: float = 1.0  # Of the first document, only this much is held out: its end.
     undivided: bool = False
+    others: tuple["HeldOut", ...] = ()  # Those of the other sources, whose text may be in this one too.
 
     @cached_property
     def hashes(self) -> NDArray[np.uint64]:
@@ -31,6 +32,10 @@ class HeldOut:
 
     def kept_lengths(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
         """How many of each document's tokens are left for training."""
+        return np.minimum.reduce([each.lengths_before(lengths, hashes) for each in (self, *self.others)])
+
+    def lengths_before(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+        """How many of each document's tokens come before what this source holds out."""
         kept = np.where(np.isin(hashes, self.hashes), 0, lengths)
         if self.tail_share < 1:
             cut = hashes == self.hashes[0]
@@ -53,6 +58,13 @@ class HeldOut:
             each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]
         ]
         return HeldOut(documents, saved["tail_share"], saved["undivided"])
+
+
+def across_sources(held_out: dict[str, HeldOut]) -> dict[str, HeldOut]:
+    return {
+        name: replace(own, others=tuple(other for other in held_out.values() if other is not own))
+        for name, own in held_out.items()
+    }
 
 
 def hold_out(sample: Sample, min_tokens: int) -> HeldOut:

@@ -15,6 +15,7 @@ from llmtrain.data.documents import tokenising_threads
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.loader import Loader, Workshop
 from llmtrain.data.source import blaming
+from llmtrain.data.windows import nothing_left
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,8 @@ def fill_cache(
                     cached_bytes += every.tokens.nbytes if piece.text_bytes else 0
                     bars.advance(bar, piece.stored_bytes)
             bars.update(bar, completed=source.stored_bytes)
+            if not totals[name].training_tokens:
+                raise nothing_left(source.key, source.config.min_tokens)
     if rank == 0 and cached_bytes > workshop.cache.limit:
         log.warning(
             f"The tokens take {cached_bytes / 1e9:.3g} GB, so only a part is cached. "

@@ -65,6 +65,7 @@ class Stream:
         self._mixture = Mixture(start.shares, start.drawn)
         self._shop = Workshop(tokenizer, Cache(data, folder, ranks), tokenising_threads(), rank, ranks)
         self._failure: BaseException | None = None
+        self._reported: dict[str, float] = {}
         self._feeds = {}
         for name in self._mixture.drawn:
             series = partial(
@@ -99,12 +100,26 @@ class Stream:
             raise
         cursors = self._position.cursors | {name: feed.cursor() for name, feed in self._feeds.items()}
         self._position = replace(self._position, drawn=dict(self._mixture.drawn), cursors=cursors)
+        if rank == 0:
+            self._report_bad_rows()
         return mine
+
+    def _report_bad_rows(self) -> None:
+        """At the first, and then each time their count has doubled."""
+        for name, feed in self._feeds.items():
+            if (count := feed.progress().get("bad_rows", 0)) > 2 * self._reported.get(name, 0):
+                self._reported[name] = count
+                log.warning(f"Source '{name}': data.skip_bad_rows has left out {count:,} so far.")
 
     @property
     def position(self) -> dict[str, Any]:
         """The same on every rank."""
         return msgspec.json.decode(msgspec.json.encode(self._position), type=dict[str, Any])
+
+    def tokens_after(self, more: int) -> dict[str, float]:
+        """What each source will have given in the whole run, once `more` tokens are taken at today's weights."""
+        position = self._position
+        return {name: position.cursors[name].tokens + more * share for name, share in position.shares.items()}
 
     def progress(self) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -64,7 +64,7 @@ def _packed(
     for index, (document, tokens) in enumerate(encoded):
         start = 0
         if index == 0 and chosen.tail_share < 1:
-            start = int(chosen.kept_lengths(np.array([len(tokens)], np.int32), chosen.hashes[:1])[0])
+            start = int(chosen.lengths_before(np.array([len(tokens)], np.int32), chosen.hashes[:1])[0])
             before = int(tokens[start - 1]) if start < len(tokens) else None
         taken = tokens[start : start + room]
         text = document if isinstance(document, str) and len(taken) == len(tokens) else tokenizer.decode(taken)

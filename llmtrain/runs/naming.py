@@ -12,6 +12,7 @@ import xxhash
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
 from llmtrain.config.schema import Config
+from llmtrain.config.secrets import without_secrets
 
 RUNS = Path("runs")
 PATHS = ("data.train", "data.val", "tokenizer.path", "path")
@@ -67,7 +68,7 @@ def _settings(section: Any, kind: Kind) -> dict[str, Any]:
 
 
 def _one_spelling(path: str) -> str:
-    return path if "://" in path else os.path.relpath(Path(path).expanduser())
+    return without_secrets(path) if "://" in path else os.path.relpath(Path(path).expanduser())
 
 
 def _digest(value: Any) -> str:

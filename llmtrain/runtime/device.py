@@ -51,7 +51,7 @@ def _keep_freed_memory() -> None:
 def release_memory(device: torch.device) -> None:
     """Free what an earlier run of a sweep left in reference cycles, and forget its peak."""
     gc.collect()
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
 

@@ -5,10 +5,11 @@ import uuid
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+def write_atomically(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
     """Replace `path` in one step. `durable` also waits for the disk, so that the file survives a power cut."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content)
         if durable:
             sync(partial)

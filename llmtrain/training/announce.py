@@ -3,12 +3,12 @@
 import logging
 import shlex
 import shutil
-from collections.abc import Mapping
 
 from rich.filesize import decimal
 
 from llmtrain.config.schema import Config
 from llmtrain.config.size import count_parameters, state_bytes
+from llmtrain.data import Stream
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import siblings
 from llmtrain.runtime.device import device_name
@@ -19,12 +19,14 @@ from llmtrain.training.inputs import Plan
 log = logging.getLogger(__name__)
 
 
-def announce(plan: Plan, shares: Mapping[str, float], choices: Choices, run: RunFolder, world: World) -> None:
+def announce(plan: Plan, stream: Stream, choices: Choices, run: RunFolder, world: World) -> None:
     config, state, model = plan.config, plan.state, plan.config.model
     vocab_size, batch = config.tokenizer.vocab_size, config.train.batch_tokens
-    tokens = state.tokens + (plan.steps - state.step) * batch
+    to_come = (plan.steps - state.step) * batch
+    tokens, given = state.tokens + to_come, stream.tokens_after(to_come)
     repeats = [
-        f"{name}: {_count(size)} tokens, {tokens * shares[name] / size:.3g} epochs"
+        f"{name}: {_count(size)} tokens, {given[name] / size:.3g} epochs"
+        + (f", {given[name] / tokens:.0%} of the run" if len(given) > 1 else "")
         for name, size in plan.epoch_tokens.items()
     ]
     replicas = config.parallel.replicate

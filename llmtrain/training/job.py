@@ -144,7 +144,7 @@ def start(asked: Config, world: World) -> Iterator[Job]:
 
         choices = choose(config, plan.steps, world, plan.saved.fitted if plan.saved else None)
         if world.is_first:
-            announce(plan, corpus.shares, choices, run, world)
+            announce(plan, stream, choices, run, world)
         stepper = Stepper(config, mesh, choices, tokenizer.bos_id, world)
         if checkpoint and plan.saved:
             if plan.saved.parts != stepper.parts():

@@ -128,6 +128,11 @@ def test_a_typed_preset_replaces_a_model_or_optimizer_that_the_file_spells_out(t
     assert (config.model.layers, config.optim.lr) == (6, 0.5)
 
 
+def test_a_bare_no_in_yaml_is_the_word(tmp_path):
+    (tmp_path / "job.yaml").write_text("data: {train: a, quoted: no}")
+    assert compose(file=tmp_path / "job.yaml").data.quoted == "no"
+
+
 def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
     arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
     jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True)).values()

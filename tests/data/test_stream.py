@@ -91,7 +91,7 @@ def test_rows_are_the_same_for_any_ranks_batches_cache_and_resume_points(tmp_pat
         if cache == "deleted":
             shutil.rmtree(tmp_path / "token-cache", ignore_errors=True)
         for path in tmp_path.glob("token-cache/entries/*.entry") if cache == "damaged" else ():
-            content = bytearray(path.read_bytes())
+            content = bytearray(path.read_bytes() or b"emptied in an earlier round")
             content[rng.randrange(len(content))] ^= 1
             path.write_bytes(rng.choice([content, content[:-1], b""]))
         run.corpus = load_corpus(run.data, run.folder)
