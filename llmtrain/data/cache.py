@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has one, and so does the listing of a corpus.
 TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 CHECKSUM_BYTES = 8
+FAR_OVER = 1.25  # Writers overshoot a limit by less, so a folder this full was filled under a larger one.
+
+_warned_of: set[Path] = set()  # A process opens the same cache several times.
+_warning = threading.Lock()
 
 
 def cache_root(data: DataConfig, run_folder: Path) -> Path:
@@ -42,6 +46,7 @@ class Cache:
         self.working = self.limit > 0
         self._writers = writers
         self._room = 0  # What this process may write before it measures the folder again.
+        self._overfull: bool | None = None  # Decided when the folder is first measured.
         self._lock = threading.Lock()
 
     def get(self, key: str) -> memoryview | None:
@@ -61,7 +66,7 @@ class Cache:
         return content
 
     def put(self, key: str, content: bytes) -> None:
-        if not self.limit:
+        if not self.limit or self._overfull:
             return
         stored = _checksum(key, content) + content
         try:
@@ -71,9 +76,14 @@ class Cache:
                 write_atomically(self.folder / f"{key}.entry", stored, durable=False)
             self.working = fits
         except OSError as error:
-            if self.working:
-                log.warning(f"Going on without writing to the cache at {self.folder.parent}: {error.strerror}.")
+            self._warn(error.strerror or str(error))
             self.working = False
+
+    def _warn(self, reason: str) -> None:
+        with _warning:
+            if self.folder not in _warned_of:
+                _warned_of.add(self.folder)
+                log.warning(f"Going on without writing to the cache at {self.folder.parent}: {reason}.")
 
     def _reserve(self, size: int) -> bool:
         with self._lock:
@@ -92,6 +102,14 @@ class Cache:
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
         used = sum(size for _, size, _ in entries)
+        if self._overfull is None:
+            self._overfull = used > FAR_OVER * self.limit
+        if self._overfull:  # Evicting would undo what `llmtrain prepare` or a sibling run has made.
+            self._warn(
+                f"it holds {used / 1e9:.3g} GB, and data.cache_gb is {self.limit / 1e9:g}. "
+                "Raise that, or delete the cache"
+            )
+            return 0
         # Checkpoints need the disk more than the cache does.
         limit = min(self.limit, (used + shutil.disk_usage(self.folder).free) // 2)
         if wanted > limit:

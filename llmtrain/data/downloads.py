@@ -9,10 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data import remote
-from llmtrain.data.cache import key_of, make_folder
-from llmtrain.data.files import DataFile
-from llmtrain.errors import UserError
+from llmtrain.config.secrets import without_secrets
+from llmtrain.data.cache import key_of
+from llmtrain.data.files import DataFile, to_saved
 from llmtrain.runtime.files import write_atomically
 
 
@@ -25,8 +24,8 @@ class Downloads:
         if not file.remote:
             return file
         # A Hub file that a new commit left alone is still the same file.
-        address = re.sub(r"@[0-9a-f]{40}/", "/", str(file))
-        copy = str(self.folder / key_of(address, file.stamp))
+        address = re.sub(r"@[0-9a-f]{40}/", "/", without_secrets(file.location))
+        copy = str(self.folder / key_of(address, file.size, file.stamp))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
     def attached(self, saved: object) -> list[DataFile]:
@@ -34,23 +33,18 @@ class Downloads:
         return [self.attach(file) for file in msgspec.convert(saved, list[DataFile])]
 
     def fetch(self, file: DataFile) -> DataFile:
-        """Download a file unless it is here. A size below 0 is one that the server did not tell."""
+        """Download a file unless it is here."""
+        if file.size < 0:  # The size is a part of the copy's name.
+            unnamed = replace(file, copy=str(self.folder / f".{uuid.uuid4().hex}.partial")).download()
+            file = self.attach(replace(file, size=unnamed.stat().st_size))
+            unnamed.replace(file.copy)
         file = self.attach(file)
-        if not file.downloaded:
-            partial = self.folder / f".{uuid.uuid4().hex}.partial"
-            try:
-                make_folder(self.folder)
-                remote.download(file.location, file.size if file.size >= 0 else None, partial)
-                partial.replace(file.copy)
-            except OSError as error:
-                raise UserError(f"cannot download {file} to {self.folder}: {error}. Set data.cache_dir.") from error
-            finally:
-                if partial.exists():
-                    partial.unlink()
-        return replace(file, size=Path(file.copy).stat().st_size)
+        file.download()
+        return file
 
     def keep_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
-        write_atomically(self._listing(source), json.dumps(msgspec.to_builtins(files)).encode())
+        private = any(file.location != without_secrets(file.location) for file in files)
+        write_atomically(self._listing(source), json.dumps(to_saved(files)).encode(), private=private)
 
     def kept_listing(self, source: SourceConfig) -> list[DataFile] | None:
         try:
@@ -59,6 +53,5 @@ class Downloads:
             return None
 
     def _listing(self, source: SourceConfig) -> Path:
-        return (
-            self.folder / f"{key_of(1, source.path, source.config, source.split, source.revision, source.format)}.json"
-        )
+        key = key_of(without_secrets(source.path), source.config, source.split, source.revision, source.format)
+        return self.folder / f"{key}.json"

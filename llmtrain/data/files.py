@@ -7,15 +7,17 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from llmtrain.config.data import Format
 from llmtrain.data import remote
+from llmtrain.data.cache import make_folder
 from llmtrain.errors import UserError
 from llmtrain.tokenizer.load import LFS_POINTER
 
@@ -68,15 +70,17 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     name: str  # Relative to its source, so that it survives a move.
     location: str  # An absolute path or a URL.
-    size: int
+    size: int  # Below 0 until it is downloaded, if its server does not tell.
     stamp: str  # The mtime or the ETag.
     sample: str = ""  # The hash of its first, middle and last `sample_bytes`.
     sample_bytes: int = 0
     index: "DataFile | None" = None  # The .idx of a Megatron .bin.
-    copy: str = ""  # Where a remote file is, if it has been downloaded.
+    window: int = 0  # The bytes that its decompressor holds.
+    copy: str = ""  # Where a remote file is, if it has been downloaded. Not saved: it follows from the cache's place.
 
     def __str__(self) -> str:
-        return remote.shown(self.location)
+        shown = remote.shown(self.location)
+        return f"{shown} (downloaded as {self.copy}; delete that to fetch it again)" if self.downloaded else shown
 
     @property
     def remote(self) -> bool:
@@ -84,7 +88,13 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     @property
     def downloaded(self) -> bool:
-        return bool(self.copy) and Path(self.copy).is_file() and Path(self.copy).stat().st_size == self.size
+        if copy := self._open_copy():
+            copy.close()
+        return copy is not None
+
+    @property
+    def wholly_sampled(self) -> bool:
+        return self.size <= 3 * self.sample_bytes
 
     @property
     def compression(self) -> str | None:
@@ -110,7 +120,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """Its content, and the stored bytes beneath it, whose position tells how far reading has come."""
         with self.open_stored() as stored:
-            self._require_unchanged(stored)
+            self._require_unchanged()
             if self.compression:
                 with DECOMPRESSORS[self.compression](stored) as content:
                     yield content, stored
@@ -118,28 +128,73 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
                 yield stored, stored
 
     def take_sample(self, sample_bytes: int) -> str:
-        digest = xxhash.xxh3_64()
         with self.open_stored(request_bytes=1) as stored:
-            if self.size <= 3 * sample_bytes:
-                digest.update(content := stored.read(self.size))
-                if content.startswith(LFS_POINTER):
-                    raise UserError(f"{self} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-            else:
-                for start in (0, (self.size - sample_bytes) // 2, self.size - sample_bytes):
-                    stored.seek(start)
-                    digest.update(stored.read(sample_bytes))
+            return self._sample_of(stored, sample_bytes)
+
+    def download(self) -> Path:
+        copy = Path(self.copy)
+        if not self.downloaded:
+            try:
+                make_folder(copy.parent)
+                if not remote.download(self.location, self.size, self.stamp, copy):
+                    raise self._changed()
+            except OSError as error:
+                raise UserError(f"cannot download {self} to {copy.parent}: {error}. Set data.cache_dir.") from error
+        return copy
+
+    def _sample_of(self, stored: IO[bytes], sample_bytes: int) -> str:
+        digest = xxhash.xxh3_64()
+        if self.size <= 3 * sample_bytes:
+            digest.update(content := stored.read(self.size))
+            if content.startswith(LFS_POINTER):
+                raise UserError(
+                    f"{remote.shown(self.location)} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+                )
+        else:
+            for start in (0, (self.size - sample_bytes) // 2, self.size - sample_bytes):
+                stored.seek(start)
+                digest.update(stored.read(sample_bytes))
         return digest.hexdigest()
 
     def _open_bytes(self, request_bytes: int) -> IO[bytes]:
-        if self.remote and not self.downloaded:
-            return remote.open_url(self.location, self.size, request_bytes)
-        return open(self.copy or self.location, "rb")  # noqa: PTH123  # Making a Path costs as much as opening it.
+        if not self.remote:
+            return open(self.location, "rb")  # noqa: PTH123  # Making a Path costs as much as opening it.
+        download = self.download if self.copy else None
+        return self._open_copy() or remote.open_url(self.location, self.size, request_bytes, download)
 
-    def _require_unchanged(self, stored: IO[bytes]) -> None:
-        if self.remote:
-            return
-        now = os.fstat(stored.fileno())
-        # Each node's own copy of a corpus has its own mtime.
-        same = str(now.st_mtime_ns) == self.stamp or self.take_sample(self.sample_bytes) == self.sample
-        if now.st_size != self.size or not same:
-            raise UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
+    def _open_copy(self) -> IO[bytes] | None:
+        """A copy that does not match the listing is as good as none."""
+        with suppress(OSError):
+            if self.copy and (path := Path(self.copy)).stat().st_size == self.size:
+                with path.open("rb") as copy:
+                    intact = not self.sample or self._sample_of(copy, self.sample_bytes) == self.sample
+                return path.open("rb") if intact else None
+        return None
+
+    def _require_unchanged(self) -> None:
+        if not self.remote:
+            now = os.stat(self.location)  # noqa: PTH116
+            # Each node's own copy of a corpus has its own mtime.
+            changed = now.st_size != self.size or (str(now.st_mtime_ns) != self.stamp and self._sample_differs())
+        elif self.downloaded:
+            changed = False
+        else:
+            changed = remote.has_changed(self.location, self.size, self.stamp)
+            changed = changed or (not self.stamp and self._sample_differs())
+        if changed:
+            raise self._changed()
+
+    def _sample_differs(self) -> bool:
+        return bool(self.sample) and self.take_sample(self.sample_bytes) != self.sample
+
+    def _changed(self) -> UserError:
+        return UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
+
+
+def to_saved(files: list[DataFile]) -> Any:
+    """The files as a listing keeps them, ready for JSON."""
+
+    def detached(file: DataFile) -> DataFile:
+        return replace(file, copy="", index=file.index and detached(file.index)) if file.copy else file
+
+    return msgspec.to_builtins([detached(file) for file in files])

@@ -88,8 +88,3 @@ def _choose(splits: dict[str, Any], split: str, path: str) -> Any:
             "Name one, as in '{web: {path: NAME, split: SPLIT}}'."
         )
     return splits[split]
-
-
-def is_pinned(file: DataFile) -> bool:
-    """Whether its address names a commit, so that it cannot change."""
-    return re.match(rf"{PREFIX}[^@]+@[0-9a-f]{{40}}/", file.location) is not None

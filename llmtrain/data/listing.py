@@ -4,8 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import hub, remote
 from llmtrain.data.cache import TAG_FILE
+from llmtrain.data.decoders import with_windows
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import EXTENSIONS, FORMATS, DataFile, extensions_of
 from llmtrain.errors import UserError
@@ -28,9 +28,11 @@ LISTING_FILE = "data-listing.json"
 MARKS_OF_OUTPUT = {LISTING_FILE, TAG_FILE}
 NOT_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/|~\$)"
-    r"|(^|/)(readme([._-][^/]*)?|(licen[cs]e|copying|notice)(\.md|\.txt|\.rst)?|dataset_(infos?|dict)\.json)$",
+    r"|(^|/)readme([_-][a-z]{2}([_-][a-z]{2,4})?)?(\.[^/]*)?$"  # With its translations, such as README_zh-CN.md.
+    r"|(^|/)((licen[cs]e|copying|notice)(\.md|\.txt|\.rst)?|dataset_(infos?|dict)\.json)$",
     re.IGNORECASE,
 )
+ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar|tar\.(gz|zst|xz|bz2))$", re.IGNORECASE)
 SAMPLED_BYTES = 16 << 20  # Three times this is hashed in a source, however many files it has.
 MIN_SAMPLE_BYTES = 4096
 MAX_SAMPLED_URLS = 256
@@ -58,14 +60,15 @@ def list_files(source: SourceConfig, default_split: str, downloads: Downloads) -
         return Listing(kept, [])
     files = [downloads.attach(file) for file in listing.files]
     if len(files) <= MAX_SAMPLED_URLS and not files[0].location.startswith(hub.PREFIX):
-        with ThreadPoolExecutor(16) as pool:
-            files = list(pool.map(lambda file: _sampled_url(file, downloads), files))
+        files = remote.in_parallel(lambda file: _sampled_url(file, downloads), files)
+    elif any(file.size < 0 for file in files):
+        files = remote.in_parallel(lambda file: _sampled_url(file, downloads) if file.size < 0 else file, files)
     return Listing(files, listing.left)
 
 
 def with_samples(files: list[DataFile]) -> list[DataFile]:
     size = max(MIN_SAMPLE_BYTES, SAMPLED_BYTES >> (len(files) - 1).bit_length())
-    return [file if file.remote else sampled(file, size) for file in files]
+    return with_windows([file if file.remote else sampled(file, size) for file in files])
 
 
 def sampled(file: DataFile, size: int) -> DataFile:
@@ -77,11 +80,8 @@ def _sampled_url(file: DataFile, downloads: Downloads) -> DataFile:
     index = _sampled_url(file.index, downloads) if file.index else None
     file = replace(file, index=None)
     if file.size >= 0 and remote.sends_ranges(file.location, file.size):
-        found = sampled(replace(file, copy=""), MIN_SAMPLE_BYTES)
-        if file.downloaded and file.take_sample(MIN_SAMPLE_BYTES) != found.sample:
-            Path(file.copy).unlink(missing_ok=True)
-        return replace(found, copy=file.copy, index=index)
-    if not file.stamp:  # Nothing tells whether the copy is current.
+        return replace(sampled(replace(file, copy=""), MIN_SAMPLE_BYTES), copy=file.copy, index=index)
+    if not file.stamp and file.downloaded:  # Nothing tells whether the copy is current.
         Path(file.copy).unlink(missing_ok=True)
     if not file.downloaded:
         log.info(f"Downloading {file}: its server cannot send it in parts.")
@@ -162,7 +162,12 @@ def _remote(source: SourceConfig, split: str, attempts: int) -> tuple[list[DataF
 
     if literal == url and not url.endswith("/") and (web or remote.retried(url, lambda: store.isfile(url), attempts)):
         parent = url.split("?")[0].rsplit("/", 1)[0]
-        files = [describe(url, parent)]
+        details = remote.retried(url, lambda: store.info(url), attempts)
+        files = [describe(url, parent, details)]
+        # Scripts that serve data often call it HTML too.
+        like_data = source.format or extensions_of(files[0].name)[0] in FORMATS
+        if details.get("mimetype") == "text/html" and (details["url"].endswith("/") or not like_data):
+            raise UserError(f"{remote.shown(url)} is a web page. To read the files it links to, end the URL with /.")
         if (index := _index_of(url)) and remote.retried(index, lambda: store.exists(index), attempts):
             files.append(describe(index, parent))
         return files, True
@@ -195,20 +200,46 @@ def _select(candidates: list[DataFile], named: bool, source: SourceConfig) -> Li
     indexes = {index for name in by_name if (index := _index_of(name)) in by_name}
     files, left = [], []
     for name in sorted(by_name.keys() - indexes):
-        known = source.format or extensions_of(name)[0] in FORMATS
-        if known and (named or not NOT_DATA.search(name)):
+        known = (source.format and not ARCHIVE.search(name)) or extensions_of(name)[0] in FORMATS
+        if known and (named or not (NOT_DATA.search(name) or _is_dataset_state(name, by_name))):
             index = _index_of(name)
             files.append(replace(by_name[name], index=by_name.get(index)) if index else by_name[name])
         else:
             left.append(name)
     if not files:
+        if archives := [name for name in left if ARCHIVE.search(name)]:
+            raise UserError(f"{archives[0]} is an archive. Unpack it, and give the folder.")
         endings = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
         seen = f" It has only {some(left)}." if left else ""
         raise UserError(
             f"{remote.shown(source.path)} has no data file.{seen} Data files end in {endings}, perhaps compressed; "
             "for other names set data.format, such as data.format=text."
         )
+    _warn_of_doubles(files, source)
     return Listing(files, left)
+
+
+def _is_dataset_state(name: str, names: Container[str]) -> bool:
+    """Whether it is the state.json that `save_to_disk` writes."""
+    return f"/{name}".endswith("/state.json") and name.removesuffix("state.json") + "dataset_info.json" in names
+
+
+def _warn_of_doubles(files: list[DataFile], source: SourceConfig) -> None:
+    """A folder often holds a file beside what it was made from."""
+    names = [file.name for file in files]
+    taken = set(names)
+    pairs = [(plain, name) for name in names if (plain := name.rpartition(".")[0]) in taken and extensions_of(name)[1]]
+    if not source.format:
+        tokens = {name for name in names if FORMATS[extensions_of(name)[0]] == "tokens"}
+        by_folder = {name.rpartition("/")[0]: name for name in reversed(names) if name in tokens}
+        pairs += [
+            (name, other) for name in names if name not in tokens and (other := by_folder.get(name.rpartition("/")[0]))
+        ]
+    if pairs:
+        log.warning(
+            f"{remote.shown(source.path)} has {some([f'{one} beside {other}' for one, other in pairs])}. "
+            "All are read, so if they hold the same text, narrow the path with a pattern."
+        )
 
 
 def some(names: list[str], count: int = 3) -> str:

@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass, field
 
 import msgspec
 
+from llmtrain.config.secrets import without_secrets
 from llmtrain.data.cache import Cache, key_of
 from llmtrain.data.documents import ForeignIdError
 from llmtrain.data.files import DataFile
@@ -142,4 +143,6 @@ class Loader:
 
 
 def _identity(file: DataFile) -> tuple[object, ...]:
-    return file.name, file.size, file.stamp, file.sample or file.location, file.index and _identity(file.index)
+    # A remote file's sample is small or missing, so its address counts too.
+    address = without_secrets(file.location) if file.remote else ""
+    return file.name, file.size, file.stamp, file.sample, address, file.index and _identity(file.index)

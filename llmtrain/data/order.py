@@ -2,16 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
+from llmtrain.data.remote import in_parallel
 from llmtrain.data.source import Address, Source
 
 GROUP_UNITS = 16  # Units whose segments are shuffled together.
 LANES = 16  # Segments that are read in turns.
+DECODER_BYTES = 256 << 20  # Fewer are, where their decompressors would hold more than this.
 
 
 def seeded(*labels: object) -> np.random.RandomState:
@@ -41,13 +42,15 @@ class Order:
         return not place.open and place.group * GROUP_UNITS >= len(self._units)
 
     def plan(self, place: Place, count: int) -> tuple[list[Address], Place]:
-        """The next `count` chunks, some of which may lie past their segment's end, and the place after them."""
+        """Up to `count` next chunks, some of which may lie past their segment's end, and the place after them."""
         group, started = place.group, place.started
         lanes, planned = deque(place.open), list[Address]()
-        likely_finished = []
+        likely_finished: list[Address] = []
         while len(planned) < count:
             while len(lanes) < LANES and group * GROUP_UNITS < len(self._units):
                 segments = self._segments_of(group)
+                if not self._has_room(segments[started], [*lanes, *likely_finished]):
+                    break
                 lanes.append(segments[started])
                 group, started = (group, started + 1) if started + 1 < len(segments) else (group + 1, 0)
             if not lanes:
@@ -60,13 +63,20 @@ class Order:
                 lanes.append(following)
         return planned, Place(group, started, (*lanes, *likely_finished))
 
+    def _has_room(self, new: Address, started: list[Address]) -> bool:
+        held, wanted = sum(map(self._window, started)), self._window(new)
+        return not held or not wanted or held + wanted <= DECODER_BYTES
+
+    def _window(self, address: Address) -> int:
+        files = self._source.units[address.unit]
+        return files[0].window if len(files) == 1 else 0  # Small files are read to their end at once.
+
     def _segments_of(self, group: int) -> list[Address]:
         """Shuffled so that each file is spread evenly through its group."""
         if self._group[0] != group:
             units = self._units[group * GROUP_UNITS : (group + 1) * GROUP_UNITS]
             if self._source.files[0].remote:
-                with ThreadPoolExecutor(GROUP_UNITS) as pool:  # Each is a round trip, and the source remembers them.
-                    list(pool.map(self._source.segments, units))
+                in_parallel(self._source.segments, units)  # Each is a round trip, and the source remembers them.
             random = seeded(*self._seed, group)
             timed = []
             for unit in units:

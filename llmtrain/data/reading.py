@@ -1,8 +1,9 @@
 """Read chunks by address, though many segments can only be read forwards."""
 
+import resource
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from llmtrain.data.formats.chunks import Chunk
 from llmtrain.data.order import Order, Place
@@ -17,6 +18,7 @@ class StoppedError(Exception):
 
 class ChunkReader:
     def __init__(self, source: Source, stop: threading.Event | None = None) -> None:
+        _allow_more_open_files()
         self._source = source
         self._stop = stop or threading.Event()
         self._open: dict[tuple[int, int], tuple[Generator[Chunk, None, None], int]] = {}
@@ -45,6 +47,13 @@ class ChunkReader:
         self._passed.clear()
         for segment in self._open.keys() - {address[:2] for address in but}:
             self._open.pop(segment)[0].close()
+
+
+def _allow_more_open_files() -> None:
+    """Each source keeps a file open for each lane, and the usual soft limit is only 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):  # macOS refuses its own unlimited hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:

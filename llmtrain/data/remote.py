@@ -3,19 +3,27 @@
 import io
 import logging
 import re
-from collections.abc import Callable
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
+from llmtrain.config.secrets import without_secrets
 from llmtrain.errors import UserError
 
 ATTEMPTS = 10  # About two minutes in all.
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 30.0
 SILENCE_S = 30.0
+PARALLEL_REQUESTS = 16
 EXTRAS = {"s3": "llmtrain[s3]", "gs": "llmtrain[gcs]", "gcs": "llmtrain[gcs]"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -35,9 +43,15 @@ def is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def is_pinned(url: str) -> bool:
+    """Whether it names a commit on the Hub, so that the file cannot change."""
+    return re.match(r"hf://datasets/[^@]+@[0-9a-f]{40}/", url) is not None
+
+
 def shown(location: str) -> str:
-    """A URL without its password or its signature, which do not belong in a log."""
-    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", location) if is_web(location) else location
+    """A URL fit for a log: without its password, or its query, where a secret can go by any name."""
+    address = without_secrets(location)
+    return address.partition("?")[0] if is_web(address) else address
 
 
 def filesystem(url: str) -> Any:
@@ -79,6 +93,28 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None)
         raise UserError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error
 
 
+def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """On daemon threads. An executor's are joined at exit, which a silent server would hold up for minutes."""
+    results = [Future[Result]() for _ in items]
+    jobs = iter(list(zip(items, results, strict=True)))
+
+    def work() -> None:
+        for item, result in jobs:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(action(item))
+                except BaseException as error:
+                    result.set_exception(error)
+
+    for _ in items[:PARALLEL_REQUESTS]:
+        threading.Thread(target=work, name="request", daemon=True).start()
+    try:
+        return [result.result() for result in results]
+    finally:
+        for result in results:
+            result.cancel()
+
+
 def _cause(error: BaseException) -> BaseException:
     # fsspec reports every failed look-up of a web address as a missing file.
     return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
@@ -100,11 +136,25 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def stamp_of(info: dict[str, Any]) -> str:
-    return next((str(info[key]) for key in VERSION_KEYS if info.get(key)), "")
+    version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
+    # A store may give a time as a number in a listing, and as a date for one file.
+    return str(version.timestamp() if isinstance(version, datetime) else version)
 
 
-def open_url(url: str, size: int, request_bytes: int) -> IO[bytes]:
-    return io.BufferedReader(_Ranges(url, size), request_bytes)
+def has_changed(url: str, size: int, stamp: str) -> bool:
+    """Whether the server now gives another size or version."""
+    if is_pinned(url):
+        return False
+    store = filesystem(url)
+    store.invalidate_cache(url)
+    now = retried(url, lambda: store.info(url))
+    resized = size >= 0 and now["size"] not in (size, None)
+    return resized or (bool(stamp) and stamp_of(now) not in (stamp, ""))
+
+
+def open_url(url: str, size: int, request_bytes: int, download: Callable[[], Path] | None = None) -> IO[bytes]:
+    """If the server turns out to send only whole files, reading goes on in the copy that `download` makes."""
+    return io.BufferedReader(_Ranges(url, size, download), request_bytes)
 
 
 def sends_ranges(url: str, size: int) -> bool:
@@ -121,8 +171,15 @@ def sends_ranges(url: str, size: int) -> bool:
 class _Ranges(io.RawIOBase):
     """Each read is a request of its own, so that a failure repeats only that read, even beneath a decompressor."""
 
-    def __init__(self, url: str, size: int) -> None:
+    def __init__(self, url: str, size: int, download: Callable[[], Path] | None) -> None:
         self.url, self.size, self.offset = url, size, 0
+        self._download = download
+        self._copy: IO[bytes] | None = None
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -137,9 +194,20 @@ class _Ranges(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self.size - self.offset))
         if count:
-            buffer[:count] = retried(self.url, lambda: self._fetch(count))
+            buffer[:count] = self._read(count)
             self.offset += count
         return count
+
+    def _read(self, count: int) -> bytes:
+        if self._copy is None:
+            try:
+                return retried(self.url, lambda: self._fetch(count))
+            except NoRangesError:
+                if self._download is None:
+                    raise
+                self._copy = self._download().open("rb")
+        self._copy.seek(self.offset)
+        return self._copy.read(count)
 
     def _fetch(self, count: int) -> bytes:
         with filesystem(self.url).open(self.url, cache_type="none", size=self.size) as file:
@@ -155,12 +223,22 @@ class _Ranges(io.RawIOBase):
         return content[:count]
 
 
-def download(url: str, size: int | None, target: Path) -> None:
-    """Copy a whole file in one request, which any server can answer."""
+def download(url: str, size: int, stamp: str, target: Path) -> bool:
+    """Copy a whole file in one request, which any server can answer. False if it is no longer that version."""
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
 
-    def copy() -> None:
-        filesystem(url).get_file(url, str(target))
-        if size is not None and target.stat().st_size != size:
-            raise ConnectionError(f"got {target.stat().st_size} bytes of {size}")
+    def copy() -> bool:
+        filesystem(url).get_file(url, str(partial))
+        if has_changed(url, size, stamp):
+            return False
+        if size >= 0 and partial.stat().st_size != size:
+            raise ConnectionError(f"got {partial.stat().st_size} bytes of {size}")
+        return True
 
-    retried(url, copy)
+    try:
+        if current := retried(url, copy):
+            partial.replace(target)
+        return current
+    finally:
+        with suppress(OSError):
+            partial.unlink()

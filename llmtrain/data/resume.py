@@ -7,10 +7,11 @@ from msgspec import structs
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.fields import FIXED, walk
-from llmtrain.data import hub
+from llmtrain.config.secrets import without_secrets
+from llmtrain.data import remote
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import DataFile, extensions_of
-from llmtrain.data.listing import list_files, sampled, some
+from llmtrain.data.listing import MIN_SAMPLE_BYTES, list_files, sampled, some
 from llmtrain.data.source import Source
 from llmtrain.errors import UserError
 
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 
 def check_settings(role: str, kept: dict[str, Source], given: dict[str, SourceConfig]) -> list[str]:
     if kept.keys() != given.keys():
-        return [f"data.{role}: the run's sources are {list(kept) or 'none'}, not {list(given) or 'none'}."]
+        before, now = (" and ".join(map(repr, names)) or "none" for names in (kept, given))
+        return [f"data.{role}: the run's sources are {before}, not {now}."]
     return [
         f"{source.key}: {key} is {getattr(source.config, key)!r} in this run, and cannot become {value!r}."
         for name, source in kept.items()
@@ -32,7 +34,7 @@ def find_again(kept: Source, config: SourceConfig, split: str, downloads: Downlo
     """The kept source, with its files where they are now. `known` are files that were left out on purpose."""
     if config.weight != kept.config.weight:
         log.info(f"{kept.key}: the weight changes from {kept.config.weight:g} to {config.weight:g}.")
-    if config.path == kept.config.path and hub.is_pinned(kept.files[0]):
+    if config.path == kept.config.path and remote.is_pinned(kept.files[0].location):
         return replace(kept, config=config)
     listed = list_files(config, split, downloads).files
     now = {file.name: file for file in listed}
@@ -47,21 +49,38 @@ def find_again(kept: Source, config: SourceConfig, split: str, downloads: Downlo
             f"these files are not as they were when the run began ({'; '.join(lists)}). "
             "Restore them to resume, or set another run.dir to start anew."
         )
+    if unsure := [file.name for file in kept.files if _only_partly_compared(file, now[file.name])]:
+        log.warning(
+            f"{kept.key}: {some(unsure)} may have changed since the run began: the modification time or ETag is new, "
+            "and only the size and any sampled bytes were compared. After a copy or a move, that is expected."
+        )
     if added := [name for name, file in now.items() if name not in found and file.location not in known]:
         log.warning(f"{kept.key}: ignoring {some(added)}, added since the run began.")
     return replace(kept, config=config, files=[file for file in found.values() if file])
 
 
 def _recognised(kept: DataFile, now: DataFile) -> DataFile | None:
-    """`now`, with its sample, if it has the content of `kept`."""
+    """`kept` in the place of `now`, if that has the same content."""
     index = _recognised(kept.index, now.index) if kept.index and now.index else None
     if now.size != kept.size or (index is None and (kept.index or now.index)):
         return None
-    in_place = now.location == kept.location
-    if in_place and now.stamp == kept.stamp and now.stamp:
-        return structs.replace(kept, index=index)
-    if not kept.sample_bytes:  # One of many remote files, known by its version alone.
-        return None if in_place and now.stamp else structs.replace(sampled(now, 0), index=index)
-    if now.sample_bytes != kept.sample_bytes:
-        now = sampled(now, kept.sample_bytes)
-    return structs.replace(now, index=index) if now.sample == kept.sample else None
+    found = structs.replace(kept, name=now.name, location=now.location, stamp=now.stamp, copy=now.copy, index=index)
+    if now.stamp and without_secrets(now.location) == without_secrets(kept.location):
+        if now.stamp == kept.stamp:
+            return found
+        if now.remote and not kept.wholly_sampled:  # Unlike an mtime, an ETag changes with the content.
+            return None
+    if kept.sample:
+        sample = now.sample if now.sample_bytes == kept.sample_bytes else now.take_sample(kept.sample_bytes)
+        if sample != kept.sample:
+            return None
+        # A remote file's sample is checked at each opening, so it keeps a small one.
+        return structs.replace(found, sample=now.sample, sample_bytes=now.sample_bytes) if now.remote else found
+    # One of many remote files, known by its size alone. The cache knows a local file by its sample.
+    return found if now.remote else sampled(found, MIN_SAMPLE_BYTES)
+
+
+def _only_partly_compared(kept: DataFile, now: DataFile) -> bool:
+    if kept.index and now.index and _only_partly_compared(kept.index, now.index):
+        return True
+    return now.stamp != kept.stamp and not kept.wholly_sampled

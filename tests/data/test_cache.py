@@ -109,5 +109,18 @@ def test_the_cache_leaves_half_of_a_small_disk_free(tmp_path, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     path = write(tmp_path / "a.jsonl", TEXTS)
-    assert load_epoch(Run(tmp_path / "run", path, cache_dir=path / "cache")) == sum(map(len, TEXTS))
+    run = Run(tmp_path / "run", path, cache_dir=path / "cache")
+    assert load_epoch(run) == load_epoch(run) == sum(map(len, TEXTS))
     assert caplog.text.count("without writing to the cache") == 1
+
+
+def test_a_smaller_limit_does_not_evict_a_prepared_cache(tmp_path, caplog):
+    prepared = Cache(DataConfig(cache_gb=1), tmp_path / "run")
+    for number in range(50):
+        prepared.put(str(number), b"x" * 1000)
+    for _ in range(3):
+        small = Cache(DataConfig(cache_gb=1e-5), tmp_path / "run")
+        small.put("new", b"x")
+    assert all(small.get(str(number)) for number in range(50))
+    assert (small.get("new"), small.working) == (None, False)
+    assert caplog.text.count("data.cache_gb is 1e-05. Raise that") == 1

@@ -1,11 +1,18 @@
+import lzma
 import os
+import re
+import resource
 import shutil
 
 import pytest
+import zstandard
 
 from llmtrain.config.data import DataConfig, SourceConfig
+from llmtrain.data import listing
+from llmtrain.data.corpus import list_sources
+from llmtrain.data.order import Order, Place
 from llmtrain.errors import UserError
-from tests.data.corpora import Run, documents, read, write
+from tests.data.corpora import Run, documents, read, serialised, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -130,3 +137,92 @@ def test_a_listing_from_a_newer_version_is_refused(tmp_path, corpus):
     (tmp_path / "run/data-listing.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="newer llmtrain"):
         Run(tmp_path / "run", corpus, resuming=True)
+
+
+def test_other_sources_are_named_in_words(tmp_path, corpus):
+    Run(tmp_path / "run", {name: SourceConfig(str(corpus)) for name in ("web", "code")})
+    with pytest.raises(UserError, match="the run's sources are 'web' and 'code', not 'train'"):
+        Run(tmp_path / "run", corpus, resuming=True)
+
+
+def test_a_resume_warns_of_a_rewritten_file_that_is_only_partly_sampled(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(listing, "SAMPLED_BYTES", 1)
+    large = write(tmp_path / "corpus/large.jsonl", [f"row {number:04}" for number in range(3000)])
+    small = write(tmp_path / "corpus/small.jsonl", ["a"])
+    Run(tmp_path / "run", tmp_path / "corpus")
+    os.utime(small, (1, 1))
+    Run(tmp_path / "run", tmp_path / "corpus", resuming=True)
+    assert "may have changed" not in caplog.text
+    large.write_bytes(large.read_bytes().replace(b"row 0700", b"ROW 0700"))
+    Run(tmp_path / "run", tmp_path / "corpus", resuming=True)
+    assert "data.train: large.jsonl may have changed" in caplog.text
+
+
+def test_only_real_readmes_and_dataset_states_are_left(tmp_path):
+    for name in ["README_zh-CN.md", "readme.en.md", "readme_stories.txt"]:
+        write(tmp_path / name, name.encode())
+    for name in ["saved/state.json", "saved/dataset_info.json", "usa/state.json"]:
+        write(tmp_path / name, [name])
+    assert read(tmp_path) == ["readme_stories.txt", "usa/state.json"]
+
+
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        (["a.jsonl", "a.jsonl.gz", "b.jsonl.gz"], ["a.jsonl beside a.jsonl.gz"]),
+        (["input.txt", "train.bin"], ["input.txt beside train.bin"]),
+        (["text/a.txt", "tokens/a.bin"], []),
+    ],
+)
+def test_the_same_text_in_two_forms_is_warned_of(tmp_path, caplog, names, pairs):
+    for name in names:
+        write(tmp_path / name, b"{}")
+    list_sources(DataConfig(train=str(tmp_path)), "train", tmp_path / "run")
+    assert re.findall(r"has (.* beside .*)\. All are read", caplog.text) == pairs
+
+
+@pytest.mark.parametrize(("name", "settings"), [("a.zip", {}), ("a.tar.gz", {}), ("a.tar.gz", {"format": "text"})])
+def test_an_archive_must_be_unpacked(tmp_path, name, settings):
+    with pytest.raises(UserError, match=f"{name} is an archive. Unpack it"):
+        read(write(tmp_path / name, b"?"), **settings)
+
+
+def zstd_stream(content, window_log):
+    parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=window_log)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return compressor.compress(content) + compressor.flush()
+
+
+def test_a_decoders_window_is_read_from_the_header(tmp_path):
+    contents = {
+        "a.txt.zst": zstd_stream(b"a" * 1000, 27),
+        "b.txt.zst": zstandard.compress(b"b" * 1000),
+        "c.txt.xz": lzma.compress(b"c", filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 3 << 20}]),
+        "d.txt.xz": b"damaged",
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    files = list_sources(DataConfig(train=str(tmp_path)), "train", tmp_path / "run")["train"].files
+    assert [file.window for file in files] == [1 << 27, 1000, 3 << 20, 0]
+
+
+@pytest.mark.parametrize(("window_log", "most_open"), [(20, 6), (27, 2), (30, 1)])
+def test_wide_windows_are_read_a_few_at_a_time(tmp_path, val, window_log, most_open):
+    texts = [documents(200, seed) for seed in range(6)]
+    (tmp_path / "corpus").mkdir()
+    for number, each in enumerate(texts):
+        (tmp_path / f"corpus/{number}.jsonl.zst").write_bytes(zstd_stream(serialised(each, "jsonl"), window_log))
+    Run(tmp_path / "run", tmp_path / "corpus", val=val)
+    moved = shutil.copytree(tmp_path / "corpus", tmp_path / "copy", copy_function=shutil.copy)
+    expected = tokens_of([text for each in texts for text in each])
+    run = Run(tmp_path / "run", moved, val=val, resuming=True, seq_len=len(expected))
+    plan, _ = Order(run.corpus.train["train"], 0).plan(Place(), 64)
+    assert len({address.unit for address in plan}) == most_open
+    assert sorted(run.tokens(len(expected))) == sorted(expected)
+
+
+def test_reading_raises_the_limit_on_open_files(corpus):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 1024), hard))
+    read(corpus)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)

@@ -1,19 +1,34 @@
 import itertools
+import os
+import shutil
+import subprocess
+import sys
 import threading
 import uuid
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import fsspec
 import pytest
+import xxhash
 from rich.progress import Progress
 
-from llmtrain.data import files
+from llmtrain.config.data import DataConfig
+from llmtrain.data import files, listing, load_corpus, remote
+from llmtrain.data.corpus import list_sources
+from llmtrain.data.downloads import Downloads
 from llmtrain.data.prepare import download
 from llmtrain.errors import UserError
-from tests.data.corpora import Run, documents, plain, read, serialised, write, write_megatron
+from tests.data.conftest import Handler
+from tests.data.corpora import EOS, Run, documents, plain, read, serialised, write, write_megatron
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
 TEXTS = documents(100)
+
+
+def fetch(run):
+    download(run.corpus, run.data, run.folder, Progress(disable=True), rank=0, ranks=1)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
@@ -116,9 +131,141 @@ def test_after_a_download_a_run_needs_no_network_and_a_stale_copy_is_not_used(tm
     expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
     url = f"{server.url}/a.jsonl"
     first = Run(tmp_path / "first", url)
-    download(first.corpus, first.data, first.folder, Progress(disable=True), rank=0, ranks=1)
+    fetch(first)
     server.fault = lambda: 503
     assert Run(tmp_path / "run", url).rows(500) == Run(tmp_path / "run", url, resuming=True).rows(500) == expected
     server.fault = lambda: None
     write(server.folder / "a.jsonl", ["z" * 100])
     assert Run(tmp_path / "run", url).tokens(1) == [ord("z")]
+
+
+class Script(Handler):
+    """Answers `get.jsonl?id=N` with the whole of `N.jsonl`, and gives no version."""
+
+    def do_GET(self):
+        content = (self.server.folder / f"{parse_qs(urlsplit(self.path).query)['id'][0]}.jsonl").read_bytes()
+        self.send_response(200)
+        if self.server.tells_size:
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+
+@pytest.mark.parametrize("tells_size", [True, False])
+def test_urls_that_differ_in_their_query_are_different_files(tmp_path, server, tells_size):
+    server.RequestHandlerClass, server.tells_size = Script, tells_size
+    write(server.folder / "1.jsonl", ["t" * 50] * 9)
+    write(server.folder / "2.jsonl", ["v" * 50] * 9)
+    run = Run(tmp_path / "run", f"{server.url}/get.jsonl?id=1", val=f"{server.url}/get.jsonl?id=2")
+    assert set(run.tokens(200)) == {ord("t"), EOS}
+    assert set(run.validation()["val"].rows[0].tokens) == {ord("v")}
+    assert load_corpus(run.data, run.folder).train["train"].files[0].downloaded
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://KEY:SECRET@bucket/a?.txt", "s3://bucket/a?.txt"),
+        ("sftp://me:password@host/a", "sftp://host/a"),
+        ("https://me:password@host/a?code=secret", "https://host/a"),
+        ("hf://datasets/acme/set@main/a", "hf://datasets/acme/set@main/a"),
+    ],
+)
+def test_no_password_is_shown(url, shown):
+    assert remote.shown(url) == shown
+
+
+def test_a_file_replaced_during_a_run_is_refused_and_not_cached(tmp_path, server):
+    path = write(server.folder / "a.jsonl", ["good" * 20] * 300)
+    run, listed, content = Run(tmp_path / "run", f"{server.url}/a.jsonl"), path.stat(), path.read_bytes()
+    path.write_bytes(content.replace(b"good", b"evil"))
+    with pytest.raises(UserError, match=r"a.jsonl has changed"):
+        run.rows(3)
+    with pytest.raises(UserError, match=r"a.jsonl has changed"):
+        fetch(run)
+    path.write_bytes(content)
+    os.utime(path, ns=(listed.st_atime_ns, listed.st_mtime_ns))
+    assert set(run.tokens(200)) - {EOS} == set(b"good")
+
+
+def test_a_resume_takes_a_new_signature_and_refuses_a_new_etag(tmp_path, server):
+    path = write(server.folder / "a.jsonl", [f"row {number:04}" for number in range(3000)])
+    Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=old")
+    (file,) = Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=new", resuming=True).corpus.train["train"].files
+    assert file.location.endswith("sig=new")
+    path.write_bytes(path.read_bytes().replace(b"row 0700", b"ROW 0700"))  # Between the samples.
+    with pytest.raises(UserError, match=r"changed: a.jsonl"):
+        Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=newer", resuming=True)
+
+
+def test_unsampled_files_that_moved_are_warned_of_and_get_real_samples(tmp_path, server, monkeypatch, caplog):
+    monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", 1)
+    for name in "ab":
+        write(server.folder / f"{name}.txt", name.encode() * 500)
+    Run(tmp_path / "run", f"{server.url}/")
+    moved = Run(tmp_path / "run", server.folder, resuming=True).corpus.train["train"].files
+    assert [file.sample for file in moved] == [xxhash.xxh3_64_hexdigest(name * 500) for name in (b"a", b"b")]
+    assert "a.txt, b.txt may have changed" in caplog.text
+
+
+@pytest.mark.parametrize("sampled_urls", [0, 256])
+def test_a_server_without_ranges_needs_no_copy_to_be_there(tmp_path, server, monkeypatch, sampled_urls):
+    monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", sampled_urls)
+    monkeypatch.setattr(files, "REQUEST_BYTES", 1000)
+    expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
+    server.ranges = False
+    run = Run(tmp_path / "run", f"{server.url}/a.jsonl")
+    shutil.rmtree(tmp_path / "token-cache")
+    assert run.rows(500) == expected
+
+
+def test_a_damaged_copy_is_fetched_again_or_named(tmp_path, server):
+    content = write(server.folder / "a.jsonl", [f"row {number:04}" for number in range(3000)]).read_bytes()
+    run = Run(tmp_path / "run", f"{server.url}/a.jsonl", cache_gb=0)
+    expected, copy = run.rows(900), Path(run.corpus.train["train"].files[0].copy)
+    fetch(run)
+    copy.write_bytes(bytes(100) + content[100:])
+    assert run.rows(900) == expected
+    fetch(run)
+    assert copy.read_bytes() == content
+    copy.write_bytes(content[:20_000] + bytes(100) + content[20_100:])  # Between the samples.
+    with pytest.raises(UserError, match=f"downloaded as {copy}; delete that"):
+        run.rows(900)
+
+
+def test_the_place_of_a_copy_is_not_saved(tmp_path, server):
+    write_megatron(server.folder / "a", [[[1, 2]], [[3]]])
+    listed = list_sources(DataConfig(train=f"{server.url}/a.bin"), "train", tmp_path / "run")["train"].files
+    saved = files.to_saved(listed)
+    assert "token-cache" not in str(saved)
+    assert Downloads(tmp_path / "token-cache").attached(saved) == listed
+
+
+def test_a_server_that_hangs_does_not_hold_up_the_exit(tmp_path, server):
+    write(server.folder / "a.parquet", TEXTS)
+    run, asked = Run(tmp_path / "run", f"{server.url}/a.parquet"), threading.Event()
+    server.fault = lambda: asked.set() or "hang"
+    script = f"""
+import pathlib, sys, threading
+from llmtrain.config.data import DataConfig
+from llmtrain.data import load_corpus
+from llmtrain.data.reading import every_chunk
+source = load_corpus(DataConfig(), pathlib.Path({str(run.folder)!r})).train["train"]
+threading.Thread(target=list, args=(every_chunk(source),), daemon=True).start()
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
+        try:
+            assert asked.wait(30)
+            process.stdin.close()
+            assert process.wait(15) == 0
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("settings", [{}, {"format": "text"}])
+def test_an_index_page_asks_for_a_slash(server, settings):
+    write(server.folder / "set/a.jsonl", TEXTS)
+    with pytest.raises(UserError, match=r"set is a web page.*end the URL with /"):
+        read(f"{server.url}/set", **settings)
