@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
 from llmtrain.config.secrets import without_secrets
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.downloads import Downloads
+from llmtrain.data.files import to_saved
 from llmtrain.data.formats import format_of, text
 from llmtrain.data.holdout import CHARACTERS_PER_TOKEN, HeldOut, across_sources, hold_out
 from llmtrain.data.listing import DEMO, LISTING_FILE, list_files, some, with_samples
@@ -59,7 +59,7 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
     listing: dict[str, Any] = {"format": LISTING_FORMAT, "text_bytes": corpus.text_bytes}
     for role, sources in (("train", corpus.train), ("val", corpus.val)):
         listing[role] = {
-            name: {"settings": asdict(source.config), "files": msgspec.to_builtins(source.files)}
+            name: {"settings": asdict(source.config), "files": to_saved(source.files)}
             for name, source in sources.items()
         }
     # The other ranks need the URLs as they are, credentials included.

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class HeldOut:
 
     def kept_lengths(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
         """How many of each document's tokens are left for training."""
-        return np.minimum.reduce([each.lengths_before(lengths, hashes) for each in (self, *self.others)])
+        return reduce(np.minimum, (each.lengths_before(lengths, hashes) for each in (self, *self.others)))
 
     def lengths_before(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
         """How many of each document's tokens come before what this source holds out."""
