@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.choices[argv[0]].error(f"no option {unknown[0]}. A setting is written KEY=VALUE, without dashes.")
     # torch's threads otherwise spin while they wait, which halves the speed of a CPU that has other work too.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the locale cannot show.
 
     from llmtrain.monitor.console import show_log
 

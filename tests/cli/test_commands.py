@@ -98,5 +98,10 @@ def test_doctor_says_what_works_and_what_to_install(monkeypatch, capsys):
     assert lines["compiler"].startswith("no") and "install" in lines["compiler"]
 
 
+def test_text_that_the_locale_lacks_is_escaped():
+    result = command("train", "data.train=é", "--cfg", "job", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "train: \\xe9" in result.stdout) == (0, True)
+
+
 def test_a_sample_cannot_drive_the_terminal():
     assert printable("a\x1b]0;title\x07\n\tb") == "a\ufffd]0;title\ufffd\n\tb"
