@@ -1,4 +1,4 @@
-"""`format1/` was written by version 0.1.0, on two ranks. Every later version must go on with it: never regenerate it."""
+"""`format1/` was written by version 0.1.0, on two ranks. Every later version must resume it: never regenerate it."""
 
 import shutil
 from pathlib import Path
