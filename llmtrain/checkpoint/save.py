@@ -35,7 +35,8 @@ def save(
     partial = world.on_first(prepare)
     file = f"rank-{world.rank:05d}.safetensors"
     layouts, index = _plan(tensors, file, world)
-    mine = {name: tensors[name].local for name, i in index.items() if any(b.file == file for b in layouts[i].boxes)}
+    written_here = [any(box.file == file for box in layout.boxes) for layout in layouts]
+    mine = {name: shard.local for name, shard in tensors.items() if written_here[index[name]]}
 
     def write() -> dict[str, str]:
         if not mine:

@@ -29,10 +29,11 @@ def read_configs(args: argparse.Namespace, *, multirun: bool) -> dict[str, Confi
     folder = Path(args.config_dir).expanduser() if args.config_dir else None
     if folder and not folder.is_dir():
         raise UserError(f"--config-dir: there is no folder {folder}.")
-    file = _file_of_the_named_run(args.settings)
-    if args.config:
-        if len(args.config) > 1:
-            raise UserError("--config: give one file. Its `defaults` list can name others.")
+    if not args.config:
+        file = _file_of_the_named_run(args.settings)
+    elif len(args.config) > 1:
+        raise UserError("--config: give one file. Its `defaults` list can name others.")
+    else:
         named = (folder or Path()) / Path(args.config[0]).expanduser()
         if (file := find_yaml(named)) is None:
             raise UserError(f"--config: there is no file {named}.")

@@ -23,6 +23,10 @@ def without_secrets(location: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", address, count=1) + "?" * bool(kept) + "&".join(kept)
 
 
+def has_secrets(location: str) -> bool:
+    return location != without_secrets(location)
+
+
 def redacted(tree: Any) -> Any:
     """`without_secrets` for every text in a tree of settings."""
     if isinstance(tree, dict):

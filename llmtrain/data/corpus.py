@@ -12,7 +12,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import has_secrets
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import to_saved
@@ -63,8 +63,7 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
             for name, source in sources.items()
         }
     # The other ranks need the URLs as they are, credentials included.
-    paths = [source.config.path for source in (*corpus.train.values(), *corpus.val.values())]
-    private = any(path != without_secrets(path) for path in paths)
+    private = any(has_secrets(source.config.path) for source in (*corpus.train.values(), *corpus.val.values()))
     write_atomically(folder / LISTING_FILE, json.dumps(listing).encode(), private=private)
     return corpus
 

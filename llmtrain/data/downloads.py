@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import has_secrets, without_secrets
 from llmtrain.data.cache import key_of
 from llmtrain.data.files import DataFile, to_saved
 from llmtrain.runtime.files import write_atomically
@@ -43,7 +43,7 @@ class Downloads:
         return file
 
     def keep_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
-        private = any(file.location != without_secrets(file.location) for file in files)
+        private = any(has_secrets(file.location) for file in files)
         write_atomically(self._listing(source), json.dumps(to_saved(files)).encode(), private=private)
 
     def kept_listing(self, source: SourceConfig) -> list[DataFile] | None:
