@@ -20,7 +20,7 @@ FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 30.0
 SILENCE_S = 30.0
 PARALLEL_REQUESTS = 16
-EXTRAS = {"s3": "llmtrain[s3]", "gs": "llmtrain[gcs]", "gcs": "llmtrain[gcs]"}
+PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
 
 Item = TypeVar("Item")
@@ -68,7 +68,7 @@ def filesystem(url: str) -> Any:
         client = {"timeout": timeout, "trust_env": True, "headers": {"Accept-Encoding": "identity"}}
         return fsspec.filesystem(protocol, client_kwargs=client)
     except (ImportError, ValueError) as error:
-        fix = f"Install '{EXTRAS[protocol]}'." if protocol in EXTRAS else "Check the URL."
+        fix = f"Run `pip install {PACKAGES[protocol]}`." if protocol in PACKAGES else "Check the URL."
         raise UserError(f"cannot open {shown(url)}: {error}. {fix}") from error
 
 
