@@ -24,7 +24,20 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-20)
-    for a, b, c in steps_for(x.size(1)):
+    steps = steps_for(x.size(1))
+    # Two steps on the small Gram matrix save two large products. bf16 is too coarse for that, and fp32 for more.
+    while len(steps) >= 2 and x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+        gram = x @ x.mT
+        first = _factor(gram, *steps[0])
+        x, steps = _factor(first @ gram @ first, *steps[1]) @ first @ x, steps[2:]
+    for a, b, c in steps:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    """The matrix that takes x through a step."""
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor

@@ -28,6 +28,13 @@ def test_orthogonalised_singular_values_are_near_one(shape, distance, scale):
     assert not orthogonalise(0 * matrices).any()
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (192, 64), (64, 192), (300, 600)])
+def test_singular_values_from_one_to_a_millionth_come_out_as_in_float64(shape):
+    u, _, vh = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), full_matrices=False)
+    matrix = (u * torch.logspace(0, -6, len(vh))) @ vh
+    assert (orthogonalise(matrix[None])[0] - by_svd(matrix)).norm() < 1e-3 * by_svd(matrix).norm()
+
+
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_updates_equal_torchs_adamw_and_muon_written_out(name):
     config = settings(f"optim={name}", "optim.weight_decay=0.3", "optim.warmup_steps=2")
