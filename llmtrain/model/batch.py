@@ -20,15 +20,16 @@ class Batch:
     padding: Tensor | None = None  # [tokens]; by default, where nothing is predicted
     source: "Batch | None" = None  # What an encoder reads.
     cross: Spans | None = None  # These tokens as the queries, and the source's as the keys.
+    scored: Tensor | None = None  # Where few tokens have a target: a fixed number of places that includes them all.
 
     def real(self) -> Tensor:
         return self.targets != IGNORED if self.padding is None else ~self.padding
 
     def to(self, device: torch.device) -> "Batch":
         tokens, targets, positions = (upload(x, device) for x in (self.tokens, self.targets, self.positions))
-        padding = None if self.padding is None else upload(self.padding, device)
+        padding, scored = (None if x is None else upload(x, device) for x in (self.padding, self.scored))
         source, cross = self.source and self.source.to(device), self.cross and self.cross.to(device)
-        return Batch(tokens, targets, positions, self.spans.to(device), padding, source, cross)
+        return Batch(tokens, targets, positions, self.spans.to(device), padding, source, cross, scored)
 
 
 class Losses(NamedTuple):

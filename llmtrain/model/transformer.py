@@ -49,9 +49,10 @@ class Transformer(nn.Module):
 
         if logits_at is not None:
             return self.logits(x, logits_at)
-        total, log_z = self.cross_entropy(x, batch.targets)
+        x, targets = (x, batch.targets) if batch.scored is None else (x[batch.scored], batch.targets[batch.scored])
+        total, log_z = self.cross_entropy(x, targets)
         balancing = self.balance(routed) if self.balance else ()
-        return Losses(total, (batch.targets != loss.IGNORED).sum(), {"log_z": log_z}, *balancing)
+        return Losses(total, (targets != loss.IGNORED).sum(), {"log_z": log_z}, *balancing)
 
     def _through(self, blocks: nn.ModuleList, batch: Batch, memory: Tensor | None, routed: list[Routed]) -> Tensor:
         x, rotation = self.positions(self.look_up(batch.tokens), batch.positions)

@@ -1,8 +1,10 @@
 """BERT's objective: predict hidden tokens from both sides."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
@@ -24,4 +26,5 @@ def masked_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, nois
         others = random.integers(noise.first_id, size=len(chosen))
         tokens[chosen] = np.select([fate < MASKED, fate < MASKED + RANDOM], [noise.first_id, others], targets[chosen])
         sheet.write(index, tokens, targets, row.lengths)
-    return sheet.batch()
+    scored = np.argsort(sheet.targets.ravel() == IGNORED, kind="stable")[: size * noise.hidden(seq_len)]
+    return replace(sheet.batch(), scored=torch.from_numpy(scored))

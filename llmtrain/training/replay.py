@@ -42,4 +42,5 @@ class Replay:
 
 
 def _inputs(batch: Batch) -> list[Tensor]:
-    return [batch.tokens, batch.targets, batch.positions, batch.spans.queries, batch.spans.keys]
+    inputs = batch.tokens, batch.targets, batch.positions, batch.spans.queries, batch.spans.keys, batch.scored
+    return [tensor for tensor in inputs if tensor is not None]

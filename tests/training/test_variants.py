@@ -1,5 +1,7 @@
 """Every variant keeps the promises of the default model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from tests.helpers import (
     column,
     make_stepper,
     on_ranks,
+    random_rows,
     run,
     saved_tensors,
     settings,
@@ -108,3 +111,16 @@ def test_initialisations(init, deviations):
 def test_what_cannot_work_is_refused_by_key(overrides, key):
     with pytest.raises(UserError, match=key):
         settings(*overrides)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3, 4])
+def test_scoring_only_the_masked_tokens_gives_the_loss_and_gradients_of_scoring_all(rows):
+    stepper = make_stepper(settings("model.objective=masked", "model.init=normal", "train.micro_batch_size=4"))
+    [batch] = stepper.batches(random_rows(5, 32)[5 - rows :], passes=1)
+    assert len(batch.scored) == 4 * 5
+
+    def results(batch):
+        losses = stepper.model(batch)
+        return losses.total, losses.targets, torch.autograd.grad(losses.total, list(stepper.model.parameters()))
+
+    torch.testing.assert_close(results(batch), results(replace(batch, scored=None)))
