@@ -15,6 +15,8 @@ BYTES_PER_TOKEN = 4
 AUTOMATIC_WIDTHS = (256, 384, 512, 768)
 TUNED_WIDTH = 256
 TUNED_STEPS = 1500  # Longer runs get lower rates.
+BETAS = 0.8, 0.95
+LARGE_BATCH = 2**16  # Tokens. Below it, AdamW's betas move with the batch.
 CONTINUING_LR, CONTINUING_WIDTH = 1e-4, 1024  # Falling to 2.5e-5 for a model of 7B.
 
 Section = TypeVar("Section")
@@ -50,7 +52,8 @@ def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int) -> Config:
         tokenizer=replace(config.tokenizer, vocab_size=vocab_size),
     )
     rates = _gentle_rates if train.init_from else _rates
-    return checked(replace(config, optim=rates(config.optim, config.model, total_steps(config, epoch_tokens))))
+    optim = rates(config.optim, config.model, total_steps(config, epoch_tokens))
+    return checked(replace(config, optim=_betas(optim, config)))
 
 
 def total_steps(config: Config, epoch_tokens: int, steps_done: int = 0, tokens_done: int = 0) -> int:
@@ -116,6 +119,14 @@ def _gentle_rates(optim: OptimConfig, model: ModelConfig, steps: int) -> OptimCo
         weight_decay=_rounded(0.1 * scale),
         warmup_steps=min(1000, math.ceil(steps / 10)),
     )
+
+
+def _betas(optim: OptimConfig, config: Config) -> OptimConfig:
+    """In a small batch most tokens are rare: momentum delays what they teach, and their variance needs a long mean."""
+    model = config.model
+    tuned = optim.name == "muon" and model.init == "recipe" and not (model.tie_embeddings or config.train.init_from)
+    share = min(1.0, config.train.batch_tokens / LARGE_BATCH) if tuned else 1.0
+    return _fill(optim, beta1=_rounded(BETAS[0] * share), beta2=_rounded(BETAS[1] ** max(0.1, share)))
 
 
 def _by_width(dim: int, values_from_width: dict[int, int]) -> int:

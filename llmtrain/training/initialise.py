@@ -1,5 +1,6 @@
 """Initial weights: a function of the seed and the parameter's name, whatever the device or the sharding."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,16 +9,21 @@ import xxhash
 from torch import Tensor
 
 from llmtrain.config.model import ModelConfig
+from llmtrain.model.attention import Attention
 from llmtrain.model.linear import Linear
+from llmtrain.model.positions import frequencies
 from llmtrain.model.transformer import Transformer
 from llmtrain.runtime.shards import Shard
 
 BLOCK_ROWS = 256  # Each block of rows has its own seed, so a rank draws little more than it holds.
 SMALL = 0.02
+COMMON = 0.7  # The size of the part that all embeddings share, beside their own of size 1.
+LEAN = 14  # The length that this part gives to a query or a key of size 64.
+REACHES = (140, 8)  # Of the first and the last KV head, in tokens.
 
 
 def initialise(model: Transformer, shards: Mapping[str, Shard], seed: int) -> None:
-    layers = model.linears()
+    layers, shared = model.linears(), _shares_of_common(model)
 
     def fill(name: str, shard: Shard) -> None:
         if len(shard.shape) == 1:
@@ -29,6 +35,8 @@ def initialise(model: Transformer, shards: Mapping[str, Shard], seed: int) -> No
             rows = model.vocab_size if name in ("embedding", "head") else shard.shape[0]
             deviations = torch.full((rows, 1), _of_table(name.rpartition(".")[2], model.config))
         _draw(shard, deviations, f"{seed} {name}")
+        if name in shared:
+            _add_common(shard, shared[name])
 
     model.fill_buffers()
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -58,6 +66,39 @@ def _of_table(kind: str, config: ModelConfig) -> float:
     if config.init == "normal" or config.tie_embeddings:
         return SMALL
     return 0.001 if kind == "head" else 1.0
+
+
+def _shares_of_common(model: Transformer) -> dict[str, Tensor]:
+    """How much of one common direction each row of a matrix begins with.
+
+    In the embeddings it serves every layer as a bias. Queries and keys that read it make attention begin on the last
+    few tokens, which a model otherwise has to find out before it can use any context.
+    """
+    config = model.config
+    if config.init != "recipe" or config.positions != "rope" or config.tie_embeddings:
+        return {}
+    leaning = _looking_back(config) / config.dim
+    attentions = [name for name, module in model.named_modules() if isinstance(module, Attention)]
+    return {"embedding": torch.full((model.vocab_size,), COMMON)} | {
+        f"{name}.qkv.weight": leaning for name in attentions
+    }
+
+
+def _looking_back(config: ModelConfig) -> Tensor:
+    """Rows of QKV: queries and keys that agree best, once rotated, where the key is one token before the query."""
+    turn = frequencies(config.rope, config.head_dim)
+    reaches = torch.logspace(*map(math.log10, REACHES), config.kv_heads)
+    used = turn * reaches[:, None] >= turn[0]  # Fast waves cancel within a few tokens, and slow ones further back.
+    sizes = used * LEAN * (config.head_dim / 64 / used.sum(1, keepdim=True)).sqrt()
+    query, key = torch.cat([sizes, 0 * sizes], 1), torch.cat([sizes * turn.cos(), sizes * turn.sin()], 1)
+    return torch.cat([query.repeat(1, config.heads // config.kv_heads), key, 0 * key], 1).flatten().float()
+
+
+def _add_common(shard: Shard, shares: Tensor) -> None:
+    """The direction is +1 and -1 in turn, which a LayerNorm keeps."""
+    (top, left), (height, width) = shard.offset, shard.local.shape
+    shares, direction = shares[top : top + height], 1.0 - 2 * (torch.arange(left, left + width) % 2)
+    shard.local[: len(shares)].addr_(shares.to(shard.local.device), direction.to(shard.local.device))
 
 
 def _draw(shard: Shard, deviations: Tensor, key: str) -> None:

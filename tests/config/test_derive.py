@@ -62,3 +62,25 @@ def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys(
     assert changes == [f"optim.lr: {saved.optim.lr} -> 0.01"]
     with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
         reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), to_saved(saved))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "betas"),
+    [
+        (["train.batch_tokens=4096"], (0.05, 0.995)),
+        (["train.batch_tokens=32768"], (0.4, 0.975)),
+        (["train.batch_tokens=1048576"], (0.8, 0.95)),
+        (["optim=adamw"], (0.8, 0.95)),
+        (["model.tie_embeddings=true"], (0.8, 0.95)),
+        (["optim.beta1=0.9"], (0.9, 0.995)),
+    ],
+)
+def test_adamws_betas_follow_a_small_batch_beside_muon(overrides, betas):
+    optim = settings(*overrides).optim
+    assert (optim.beta1, optim.beta2) == betas
+
+
+def test_a_run_keeps_the_betas_that_it_began_with():
+    saved = to_saved(settings("optim.beta1=0.8", "optim.beta2=0.95"))
+    config, changes = reconcile(compose("data.train=none", *SMALL), saved)
+    assert (config.optim.beta1, config.optim.beta2, changes) == (0.8, 0.95, [])
