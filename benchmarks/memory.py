@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import torch
 from allocator import peak_of_a_step
-from contenders import SHAPES, Shape, llmtrain_step, peer_step
+from contenders import llmtrain_step, peer_step
+from shapes import SHAPES, Shape
 
 from llmtrain.runtime.device import claim_device, compute_dtype, device_name
 

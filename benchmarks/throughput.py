@@ -6,7 +6,7 @@ Every contender gets the same shape, batch and precision, is compiled, keeps fp3
 run fused AdamW on dense causal rows. llmtrain runs its default step: Muon, QK-norm and document masks. Each lives in
 a process of its own, and they take turns at short rounds, so that a machine whose speed drifts treats them alike.
 
-A peer named +graphs is compiled with CUDA graphs, and one named +malloc has llmtrain's tuning of the CPU allocator.
+Peers are lent llmtrain's tuning of the CPU allocator, and one named +graphs is compiled with CUDA graphs.
 """
 
 import argparse
@@ -17,10 +17,10 @@ import sys
 from pathlib import Path
 
 import torch
-from contenders import SHAPES
+from peers import PEERS
+from shapes import SHAPES
 
 ROOT = Path(__file__).resolve().parents[1]
-PEERS = ["transformers", "litgpt"]
 LITGPT = "litgpt==0.5.13"
 
 
@@ -83,10 +83,9 @@ def report(shape, results):
 
 
 def entrants(shape, peers):
-    """Each peer as it comes and, for a step of one pass, with what llmtrain does there by default."""
-    lent = "+graphs" if torch.cuda.is_available() else "+malloc"
-    one_pass = SHAPES[shape].rows == SHAPES[shape].micro_rows
-    return ["llmtrain", *peers, *(peer + lent for peer in peers if one_pass)]
+    """Each peer as it comes and, for a step of one pass, with CUDA graphs too."""
+    graphs = torch.cuda.is_available() and SHAPES[shape].rows == SHAPES[shape].micro_rows
+    return ["llmtrain", *peers, *(f"{peer}+graphs" for peer in peers if graphs)]
 
 
 def main():
@@ -94,7 +93,7 @@ def main():
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="further settings for llmtrain")
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["benchmark"])
     parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=3, help="of one round")

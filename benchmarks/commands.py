@@ -1,0 +1,96 @@
+"""Time each command as a user runs it, a start with a warm compile cache, and what a run spends beside its steps.
+
+    python benchmarks/commands.py [KEY=VALUE ...]
+
+The settings describe the run that is trained, and then opened by the other commands. Without any it is the demo.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+from sweeps import llmtrain
+
+from llmtrain.cli import main as command
+from llmtrain.training import loop
+from llmtrain.training.guard import Guard
+from llmtrain.training.job import Job
+from llmtrain.training.saver import Saver
+from llmtrain.training.step import Stepper
+
+
+def bookkeeping(settings):
+    """All of the loop but its steps, data and evaluations, with the guard's part of a step and the writer's CPU time.
+
+    The host must wait for each step, or a GPU's work would be counted wherever it is first waited for.
+    """
+    seconds = Counter()
+
+    def timed(owner, name, clock=time.perf_counter):
+        original = getattr(owner, name)
+
+        def wrapper(*arguments):
+            began, result = clock(), original(*arguments)
+            if name == "step":
+                result["loss"].item()
+            seconds[name] += clock() - began
+            return result
+
+        return mock.patch.object(owner, name, wrapper)
+
+    with ExitStack() as stack:
+        for target in ((loop, "loop"), (Stepper, "step"), (Job, "fetch"), (Job, "evaluate"), (Guard, "judge")):
+            stack.enter_context(timed(*target))
+        stack.enter_context(timed(Saver, "_write", time.thread_time))
+        if command(["train", *settings]):
+            sys.exit(1)
+    between = seconds["loop"] - seconds["step"] - seconds["fetch"] - seconds["evaluate"]
+    return (between + seconds["judge"] + seconds["_write"]) / seconds["loop"]
+
+
+def to_first_step(settings):
+    began = time.perf_counter()
+    arguments = [sys.executable, "-u", "-m", "llmtrain", "train", *settings, "train.compile=true", "train.stop_at=1"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        [seconds] = [time.perf_counter() - began for line in process.stdout if line.startswith("step 1/")]
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    settings = parser.parse_args().settings
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, run = Path(name), Path(name, "run")
+        print(f"logging, the guard and checkpoints: {bookkeeping([*settings, f'run.dir={run}']):.2%} of the run")
+        for start in ("first", "second"):
+            print(f"{start} compiled start: {to_first_step([*settings, f'run.dir={folder / start}']):.1f} s")
+        for arguments in (
+            ["--help"],
+            ["train", "--cfg", "job"],
+            ["submit", "--dry-run", *settings, f"run.dir={folder / 'job'}"],
+            ["status", run],
+            ["stop", run],
+            ["prepare", *settings, f"data.cache_dir={folder / 'cache'}"],
+            ["tokenizer", folder / "tokenizer.model", *(each for each in settings if each.startswith("data."))],
+            ["doctor"],
+            ["plan", "model=1b", "plan.gpus=8"],
+            ["eval", run],
+            ["generate", run, "--prompt", "The"],
+            ["export", run, folder / "export"],
+            ["report", run],
+        ):
+            began = time.perf_counter()
+            llmtrain(*arguments)
+            print(f"{arguments[0]}: {time.perf_counter() - began:.2f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The models and batches that the benchmarks race on."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn_dim: int
+    vocab_size: int
+    seq_len: int
+    rows: int  # A step.
+    micro_rows: int  # A pass, for all contenders: they share the card's memory.
+    document_tokens: int = 2048  # The mean. This is the benchmark corpus's.
+
+    @property
+    def batch_tokens(self):
+        return self.rows * self.seq_len
+
+    def settings(self):
+        """As llmtrain's settings. The vocabulary is the tokenizer's."""
+        return [
+            *(f"model.{key}={getattr(self, key)}" for key in ("dim", "layers", "heads", "kv_heads", "ffn_dim")),
+            f"data.seq_len={self.seq_len}",
+            f"train.batch_tokens={self.batch_tokens}",
+            f"train.micro_batch_size={self.micro_rows}",
+        ]
+
+
+SHAPES = {
+    "benchmark": Shape(256, 4, 4, 4, 768, 4096, 256, 16, 16),
+    "long": Shape(256, 4, 4, 4, 768, 4096, 2048, 2, 2),
+    "vocabulary": Shape(256, 4, 4, 4, 768, 32768, 256, 16, 16),
+    "long-vocabulary": Shape(256, 4, 4, 4, 768, 32768, 2048, 2, 2),
+    "125m": Shape(768, 12, 6, 2, 2048, 50304, 1024, 256, 32, document_tokens=4096),
+    "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 32, 2, document_tokens=16384),
+}
