@@ -10,12 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-from sweeps import llmtrain
+from sweeps import LLMTRAIN, THIS_CHECKOUT, llmtrain
 
 from llmtrain.cli import main as command
 from llmtrain.training import loop
@@ -30,7 +30,7 @@ def bookkeeping(settings):
 
     The host must wait for each step, or a GPU's work would be counted wherever it is first waited for.
     """
-    seconds = Counter()
+    calls = defaultdict(list)
 
     def timed(owner, name, clock=time.perf_counter):
         original = getattr(owner, name)
@@ -39,7 +39,7 @@ def bookkeeping(settings):
             began, result = clock(), original(*arguments)
             if name == "step":
                 result["loss"].item()
-            seconds[name] += clock() - began
+            calls[name].append(clock() - began)
             return result
 
         return mock.patch.object(owner, name, wrapper)
@@ -50,14 +50,17 @@ def bookkeeping(settings):
         stack.enter_context(timed(Saver, "_write", time.thread_time))
         if command(["train", *settings]):
             sys.exit(1)
+    seconds = {name: sum(each) for name, each in calls.items()}
     between = seconds["loop"] - seconds["step"] - seconds["fetch"] - seconds["evaluate"]
-    return (between + seconds["judge"] + seconds["_write"]) / seconds["loop"]
+    return (between + seconds["judge"] + seconds["_write"]) / sum(calls["step"][1:])  # The first may compile.
 
 
 def to_first_step(settings):
     began = time.perf_counter()
-    arguments = [sys.executable, "-u", "-m", "llmtrain", "train", *settings, "train.compile=true", "train.stop_at=1"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    arguments = [*LLMTRAIN, "train", *settings, "train.compile=true", "train.stop_at=1"]
+    with subprocess.Popen(
+        arguments, env=THIS_CHECKOUT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         [seconds] = [time.perf_counter() - began for line in process.stdout if line.startswith("step 1/")]
     return seconds
 
@@ -69,9 +72,9 @@ def main():
 
     with tempfile.TemporaryDirectory() as name:
         folder, run = Path(name), Path(name, "run")
-        print(f"logging, the guard and checkpoints: {bookkeeping([*settings, f'run.dir={run}']):.2%} of the run")
-        for start in ("first", "second"):
-            print(f"{start} compiled start: {to_first_step([*settings, f'run.dir={folder / start}']):.1f} s")
+        print(f"logging, the guard and checkpoints: {bookkeeping([*settings, f'run.dir={run}']):.2%} of the steps")
+        _, warm = (to_first_step([*settings, f"run.dir={folder / start}"]) for start in ("first", "second"))
+        print(f"to the first step, with a warm compile cache: {warm:.1f} s")
         for arguments in (
             ["--help"],
             ["train", "--cfg", "job"],

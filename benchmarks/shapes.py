@@ -13,11 +13,15 @@ class Shape(NamedTuple):
     seq_len: int
     rows: int  # A step.
     micro_rows: int  # A pass, for all contenders: they share the card's memory.
-    document_tokens: int = 2048  # The mean. This is the benchmark corpus's.
 
     @property
     def batch_tokens(self):
         return self.rows * self.seq_len
+
+    @property
+    def document_tokens(self):
+        """The mean: the benchmark corpus's, or four contexts, so that document masks save llmtrain little."""
+        return max(2048, 4 * self.seq_len)
 
     def settings(self):
         """As llmtrain's settings. The vocabulary is the tokenizer's."""
@@ -34,6 +38,6 @@ SHAPES = {
     "long": Shape(256, 4, 4, 4, 768, 4096, 2048, 2, 2),
     "vocabulary": Shape(256, 4, 4, 4, 768, 32768, 256, 16, 16),
     "long-vocabulary": Shape(256, 4, 4, 4, 768, 32768, 2048, 2, 2),
-    "125m": Shape(768, 12, 6, 2, 2048, 50304, 1024, 256, 32, document_tokens=4096),
-    "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 32, 2, document_tokens=16384),
+    "125m": Shape(768, 12, 6, 2, 2048, 50304, 1024, 256, 32),
+    "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 32, 2),
 }

@@ -26,7 +26,7 @@ import numpy as np
 import sentencepiece
 from peers import PEERS, RECIPES
 from shapes import SHAPES
-from sweeps import Ledger, llmtrain, logged, sweep
+from sweeps import Ledger, digest, llmtrain, logged, our_code, sweep
 from throughput import entrants, litgpt_python, race
 
 
@@ -74,7 +74,10 @@ class Runner:
             f"train.steps={steps}",
             f"run.seed={seed}",
             "train.compile=true",
-            f"eval.tokens={self.shape.batch_tokens}",  # Scoring is the evaluator's, and is not timed for anyone.
+            # Scoring is the evaluator's, so llmtrain does the least that it can: one batch, at the end.
+            f"eval.tokens={self.shape.batch_tokens}",
+            f"eval.every={steps}",
+            "eval.sample_tokens=0",
         )
         whole_s = time.time() - began
         stepping = sum((b["tokens"] - a["tokens"]) / b["perf/tokens_per_s"] for a, b in pairwise(logged(run)))
@@ -120,7 +123,7 @@ def main():
     for name in ("train", "val"):
         parser.add_argument(f"--{name}", type=Path, required=True, help="JSON Lines with a `text` column")
     parser.add_argument("--tokenizer", type=Path, required=True, help="a sentencepiece model")
-    parser.add_argument("--folder", type=Path, default=Path("runs/time-to-loss"), help="one for each corpus and shape")
+    parser.add_argument("--folder", type=Path, default=Path("runs/time-to-loss"), help="one for each machine")
     parser.add_argument("--shape", choices=SHAPES, default="benchmark")
     parser.add_argument("--peer", help="transformers or litgpt, with +graphs for CUDA graphs; by default the faster")
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
@@ -130,7 +133,9 @@ def main():
     parser.add_argument("--seeds", type=int, choices=range(2, 11), default=2)
     args = parser.parse_args()
 
-    ledger, runner, seeds = Ledger(args.folder), Runner(args), range(args.seeds)
+    scope = {key: str(getattr(args, key)) for key in ("shape", "train", "val", "tokenizer")}
+    ledger = Ledger(args.folder, **scope, code=digest("benchmarks/peers.py", "benchmarks/learner.py"))
+    our_ledger, runner, seeds = Ledger(args.folder, **scope, code=our_code()), Runner(args), range(args.seeds)
     runner.tokenise()
     peer, peers = args.peer or ledger.result(runner.faster_peer), {}
     for recipe, steps in (("llama", args.llama_steps), ("muon", args.muon_steps)):
@@ -143,7 +148,7 @@ def main():
         best = min(losses, key=losses.get)
         peers[f"{peer}, {recipe} at {best}"] = over_seeds(steps, [run(best, seed) for seed in seeds])
     ours = [
-        over_seeds(steps, [ledger.result(runner.ours, steps=steps, seed=seed) for seed in seeds])
+        over_seeds(steps, [our_ledger.result(runner.ours, steps=steps, seed=seed) for seed in seeds])
         for steps in sorted(args.steps)
     ]
     report(ours, peers)

@@ -25,8 +25,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-20)
     steps = steps_for(x.size(1))
-    # Two steps on the small Gram matrix save two large products. bf16 is too coarse for that, and fp32 for more.
-    while len(steps) >= 2 and x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+    # Two steps on the small Gram matrix save two large products. bf16 and a GPU's TF32 are too coarse for it.
+    while len(steps) >= 2 and x.is_cpu and x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
         gram = x @ x.mT
         first = _factor(gram, *steps[0])
         x, steps = _factor(first @ gram @ first, *steps[1]) @ first @ x, steps[2:]

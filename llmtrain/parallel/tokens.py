@@ -39,7 +39,7 @@ def _stretch(batch: Batch, rank: int, ranks: int) -> Batch:
         for x, filler in ((batch.tokens, 0), (batch.targets, IGNORED), (batch.positions, 0))
     )
     spans = _with_document(batch.spans, padding, len(tokens) * ranks) if padding else batch.spans
-    return Batch(tokens, targets, positions, spans)
+    return Batch(tokens, targets, positions, spans)  # All are scored, since any of them may have a target.
 
 
 def _with_document(spans: Spans, length: int, end: int) -> Spans:

@@ -18,7 +18,7 @@ from llmtrain.runtime.shards import Shard
 BLOCK_ROWS = 256  # Each block of rows has its own seed, so a rank draws little more than it holds.
 SMALL = 0.02
 COMMON = 0.7  # The size of the part that all embeddings share, beside their own of size 1.
-LEAN = 14  # The length that this part gives to a query or a key of size 64.
+LEAN = 14  # The length of a query or a key of size 64, for an input that is all this part.
 REACHES = (140, 8)  # Of the first and the last KV head, in tokens.
 
 
