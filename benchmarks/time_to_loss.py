@@ -94,7 +94,9 @@ def over_seeds(steps, results):
 
 
 def at_loss(ours, loss):
-    """Between the two runs whose losses lie around it, on a logarithmic scale. Nothing is extrapolated."""
+    """Between the two runs whose losses lie around it, on a logarithmic scale, or the shortest if that reaches it."""
+    if ours[0]["loss"] <= loss:
+        return ours[0]
     for short, long in pairwise(ours):
         if long["loss"] <= loss <= short["loss"]:
             share = (short["loss"] - loss) / (short["loss"] - long["loss"])
@@ -109,7 +111,7 @@ def report(ours, peers):
         print(f"{name:<28} {run['steps']:>6} steps  loss {run['loss']:.3f} ({seeds})  {times}")
     for name, peer in peers.items():
         if (equal := at_loss(ours, peer["loss"])) is None:
-            print(f"Against {name}: give --steps that end on both sides of {peer['loss']:.3f}.")
+            print(f"Against {name}: give --steps that reach {peer['loss']:.3f}.")
             continue
         recipe, throughput, whole = (peer[key] / equal[key] for key in ("steps", "step_s", "whole_s"))
         print(
