@@ -87,7 +87,7 @@ def _shares_of_common(model: Transformer) -> dict[str, Tensor]:
 def _looking_back(config: ModelConfig) -> Tensor:
     """Rows of QKV: queries and keys that agree best, once rotated, where the key is one token before the query."""
     turn = frequencies(config.rope, config.head_dim)
-    reaches = torch.logspace(*map(math.log10, REACHES), config.kv_heads)
+    reaches = torch.logspace(math.log10(REACHES[0]), math.log10(REACHES[1]), config.kv_heads)
     used = turn * reaches[:, None] >= turn[0]  # Fast waves cancel within a few tokens, and slow ones further back.
     sizes = used * LEAN * (config.head_dim / 64 / used.sum(1, keepdim=True)).sqrt()
     query, key = torch.cat([sizes, 0 * sizes], 1), torch.cat([sizes * turn.cos(), sizes * turn.sin()], 1)
