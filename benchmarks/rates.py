@@ -10,17 +10,19 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from sweeps import Ledger, llmtrain, logged, our_code, sweep
+from sweeps import Ledger, llmtrain, our_code, sweep
+
+from llmtrain.runs.folder import RunFolder
 
 FACTOR = 1.4
 
 
 def trained(settings):
     with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder, "run")
-        llmtrain("train", *settings, f"run.dir={run}", "eval.sample_tokens=0")
-        rate = yaml.safe_load((run / "config.yaml").read_bytes())["optim"]["lr"]
-        return {"lr": rate, "loss": logged(run)[-1]["val/loss"]}
+        run = RunFolder(Path(folder, "run"))
+        llmtrain("train", *settings, f"run.dir={run.path}", "eval.sample_tokens=0")
+        rate = yaml.safe_load(run.config_file.read_bytes())["optim"]["lr"]
+        return {"lr": rate, "loss": run.metrics()[-1]["val/loss"]}
 
 
 def main():

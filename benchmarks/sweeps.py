@@ -59,7 +59,3 @@ def llmtrain(*arguments):
     done = subprocess.run([*LLMTRAIN, *map(str, arguments)], env=THIS_CHECKOUT, capture_output=True)
     if done.returncode:
         sys.exit(done.stderr.decode())
-
-
-def logged(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 from peers import PEERS
 from shapes import SHAPES
+from sweeps import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 LITGPT = "litgpt==0.5.13"
 
 

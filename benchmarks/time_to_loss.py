@@ -26,8 +26,10 @@ import numpy as np
 import sentencepiece
 from peers import PEERS, RECIPES
 from shapes import SHAPES
-from sweeps import Ledger, digest, llmtrain, logged, our_code, sweep
+from sweeps import Ledger, digest, llmtrain, our_code, sweep
 from throughput import entrants, litgpt_python, race
+
+from llmtrain.runs.folder import RunFolder
 
 
 class Runner:
@@ -80,7 +82,8 @@ class Runner:
             "eval.sample_tokens=0",
         )
         whole_s = time.time() - began
-        stepping = sum((b["tokens"] - a["tokens"]) / b["perf/tokens_per_s"] for a, b in pairwise(logged(run)))
+        logged = pairwise(RunFolder(run).metrics())
+        stepping = sum((b["tokens"] - a["tokens"]) / b["perf/tokens_per_s"] for a, b in logged)
         llmtrain("export", run, run.with_name("export"), "--dtype", "fp32")
         result = self.learner(sys.executable, "score", export=str(run.with_name("export")))
         shutil.rmtree(run.parent)
