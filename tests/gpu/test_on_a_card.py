@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -102,7 +103,16 @@ def replayed_and_launched(_):
     config = settings(*FAST, "train.steps=30", "train.compile=false")
     choices = choose(config, 30, GPU)
     assert choices.cuda_graphs
-    return [take_steps(Stepper(config, None, replace(choices, cuda_graphs=on), 1, GPU)) for on in (True, False)]
+    steppers = [Stepper(config, None, replace(choices, cuda_graphs=on), 1, GPU) for on in (True, False)]
+    return [take_steps(stepper) + after_a_new_count_of_documents(stepper) for stepper in steppers]
+
+
+def after_a_new_count_of_documents(stepper):
+    """The recordings are dropped for it, and made again."""
+    seq_len = stepper.config.data.seq_len
+    rows = random_rows(stepper.config.train.batch_tokens // seq_len, seq_len)
+    short = [replace(row, lengths=np.ones(len(row.tokens), np.int32)) for row in rows]
+    return [stepper.step(each, 30, 30)["loss"].item() for each in (short, rows, short, rows, short)]
 
 
 def test_cuda_graphs_replay_the_same_bits():
