@@ -97,7 +97,7 @@ def _training(stored: StoredModel) -> dict[str, str]:
     settings, tokens = stored.state["settings"], stored.state["train"]["tokens"]
     start = ", continuing another model" if settings.get("train.init_from") else ""
     facts = {"Training": f"{tokens:,} tokens in {stored.step:,} steps of {settings['optim.name']}{start}"}
-    rows = RunFolder.around(stored.path).metric_rows()
+    rows = RunFolder.around(stored.path).metric_rows(newest_first=True)
     last: dict[str, Any] = next((row for row in rows if row["step"] == stored.step), {})
     for key, label in (("val/loss", "Validation loss"), ("val/bits_per_byte", "Bits per byte")):
         if last.get(key) is not None:

@@ -3,6 +3,7 @@
 import argparse
 
 from llmtrain.errors import UserError
+from llmtrain.runtime.imports import large_imports
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,8 +11,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmtrain.runtime.world import join_world
-    from llmtrain.training.doctor import examine
+    with large_imports():
+        from llmtrain.runtime.world import join_world
+        from llmtrain.training.doctor import examine
 
     failed = []
     with join_world() as world:

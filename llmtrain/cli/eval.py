@@ -7,6 +7,7 @@ import msgspec
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.errors import UserError
+from llmtrain.runtime.imports import large_imports
 
 if TYPE_CHECKING:
     from llmtrain.training.evaluate import Score
@@ -27,9 +28,10 @@ def run(args: argparse.Namespace) -> None:
     if config.data.train != UNUSED and not config.data.val:
         raise UserError("data.train: eval reads data.val. Give the text as data.val=FILE.")
 
-    from llmtrain.runtime.world import join_world
-    from llmtrain.training.evaluate import overall
-    from llmtrain.training.evaluate_stored import evaluate_stored
+    with large_imports():
+        from llmtrain.runtime.world import join_world
+        from llmtrain.training.evaluate import overall
+        from llmtrain.training.evaluate_stored import evaluate_stored
 
     with join_world() as world:
         scores = evaluate_stored(args.model, config, world)

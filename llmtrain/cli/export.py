@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmtrain.errors import UserError
+from llmtrain.runtime.imports import large_imports
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -20,11 +21,12 @@ def run(args: argparse.Namespace) -> None:
     if not 0 < args.shard_gb < 1e6:
         raise UserError(f"--shard-gb must be a size above 0, not {args.shard_gb:g}.")
 
-    import torch
+    with large_imports():
+        import torch
 
-    from llmtrain.checkpoint.export import export
-    from llmtrain.checkpoint.models import open_model
-    from llmtrain.hf.config import exports_as
+        from llmtrain.checkpoint.export import export
+        from llmtrain.checkpoint.models import open_model
+        from llmtrain.hf.config import exports_as
 
     stored, out, dtype = open_model(args.model), args.out.expanduser(), getattr(torch, DTYPES[args.dtype])
     export(stored, out, dtype, shard_bytes=round(args.shard_gb * 1e9), replace=args.force)

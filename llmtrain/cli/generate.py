@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from llmtrain.errors import UserError
+from llmtrain.runtime.imports import large_imports
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import torch
+    with large_imports():
+        import torch
 
     try:
         _generate(args)
@@ -50,10 +52,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _generate(args: argparse.Namespace) -> None:
-    from llmtrain.inference import Sampling, load
-    from llmtrain.inference.language_model import BATCH_SIZE, MAX_TOKENS, BadPrompt
-    from llmtrain.inference.prompt_file import Request, read_prompts
-    from llmtrain.monitor.console import printable
+    with large_imports():
+        from llmtrain.inference import Sampling, load
+        from llmtrain.inference.language_model import BATCH_SIZE, MAX_TOKENS, BadPrompt
+        from llmtrain.inference.prompt_file import Request, read_prompts
+        from llmtrain.monitor.console import printable
 
     def show(text: str) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

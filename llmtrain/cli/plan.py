@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.config.schema import Config
+from llmtrain.runtime.imports import large_imports
 
 if TYPE_CHECKING:
     from llmtrain.plan.estimate import Arrangement, Estimate
@@ -22,7 +23,8 @@ def run(args: argparse.Namespace) -> None:
     config = _without_the_demo(args)
     typed = {setting.lstrip("+").partition("=")[0] for setting in args.settings}
 
-    from llmtrain.plan.estimate import estimate
+    with large_imports():
+        from llmtrain.plan.estimate import estimate
 
     found = estimate(config, held={key.removeprefix("parallel.") for key in typed})
     if args.json:

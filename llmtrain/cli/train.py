@@ -12,6 +12,7 @@ from llmtrain.config.schema import Config
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import run_path
+from llmtrain.runtime.imports import large_imports
 from llmtrain.training.stopping import listening
 
 if TYPE_CHECKING:
@@ -46,8 +47,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train_each(configs: dict[str, Config]) -> None:
-    from llmtrain.runtime.watchdog import joining
-    from llmtrain.runtime.world import join_world
+    with large_imports():
+        from llmtrain.runtime.watchdog import joining
+        from llmtrain.runtime.world import join_world
 
     # Later than the watchdog, which can say why.
     timeout = max(config.job.slow_timeout_s + 2 * config.job.timeout_s for config in configs.values())
@@ -67,9 +69,10 @@ def _train_each(configs: dict[str, Config]) -> None:
 
 
 def _train(config: Config, world: "World") -> "Outcome":
-    from llmtrain.monitor.recorder import Diverged
-    from llmtrain.runtime.watchdog import watched
-    from llmtrain.training.loop import train
+    with large_imports():
+        from llmtrain.monitor.recorder import Diverged
+        from llmtrain.runtime.watchdog import watched
+        from llmtrain.training.loop import train
 
     folder = world.on_first(lambda: run_path(config))
 

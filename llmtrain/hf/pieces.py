@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.hf.families import Family
-from llmtrain.kernels.attention.backends import BACKENDS
+from llmtrain.kernels.attention import sdpa
 from llmtrain.model.linear import Linear, Parts
 from llmtrain.model.transformer import Transformer
 
@@ -30,7 +30,7 @@ class Parameter:
 def skeleton(config: ModelConfig, vocab_size: int) -> Transformer:
     """The model without its memory, for its names and shapes."""
     with torch.device("meta"):
-        return Transformer(config, vocab_size, 1, BACKENDS["sdpa"].load(), torch.float32)
+        return Transformer(config, vocab_size, 1, sdpa.attend, torch.float32)
 
 
 def parameters(model: Transformer, family: Family) -> dict[str, Parameter]:

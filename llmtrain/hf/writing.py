@@ -12,7 +12,7 @@ from torch import Tensor
 from llmtrain.errors import UserError
 from llmtrain.hf.folder import INDEX, WEIGHTS
 from llmtrain.hf.pieces import Parameter
-from llmtrain.runtime.shards import Shard
+from llmtrain.runtime.shards import Shard, shard_of
 
 Fill = Callable[[Mapping[str, Shard]], None]
 
@@ -26,8 +26,10 @@ def write_weights(
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else WEIGHTS
         tensors: dict[str, Tensor] = {}
+        wholes = {name: shard_of(torch.empty(parameters[name].shape, dtype=dtype)) for name in names}
+        fill(wholes)  # At once, since each call opens the file of every rank that saved.
         for name in names:
-            tensors |= _pieces(name, parameters[name], fill, dtype)
+            tensors |= _pieces(name, parameters[name], wholes.pop(name).local)
         save_file(tensors, folder / file, metadata={"format": "pt"})
         places |= dict.fromkeys(tensors, file)
     return {INDEX: {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}} if len(groups) > 1 else {}
@@ -44,11 +46,9 @@ def _grouped(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     return groups
 
 
-def _pieces(name: str, parameter: Parameter, fill: Fill, dtype: torch.dtype) -> dict[str, Tensor]:
-    whole = torch.empty(parameter.shape, dtype=dtype)
-    fill({name: Shard(whole, (0,) * whole.ndim, parameter.shape)})
+def _pieces(name: str, parameter: Parameter, whole: Tensor) -> dict[str, Tensor]:
     if not all(extreme.isfinite() for extreme in whole.aminmax()):
-        raise UserError(f"{name} is not finite in {dtype}. If its values are only too large, use --dtype bf16.")
+        raise UserError(f"{name} is not finite in {whole.dtype}. If its values are only too large, use --dtype bf16.")
     if len(parameter.pieces) == 1:  # No copy, since the embedding can be most of a file.
         return {piece.name: whole[: len(piece.rows)] for piece in parameter.pieces}
     return {piece.name: whole[piece.rows] for piece in parameter.pieces}

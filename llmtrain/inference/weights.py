@@ -7,7 +7,7 @@ from llmtrain.checkpoint.models import StoredModel
 from llmtrain.inference.threads import use_all_threads
 from llmtrain.kernels.attention import sdpa
 from llmtrain.model.transformer import Transformer
-from llmtrain.runtime.quiet import import_quietly
+from llmtrain.runtime.imports import import_quietly
 from llmtrain.runtime.shards import shard_of
 
 
@@ -23,7 +23,7 @@ def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
     groups = [[names.pop(parameter) for parameter in block.parameters()] for block in model.all_blocks()]
     matrices = {"embedding", "head", *model.linears()}
     for group in [[name] for name in names.values()] + groups:
-        tensors = {name: torch.empty_like(model.get_parameter(name), dtype=dtype, device=device) for name in group}
+        tensors = {name: torch.empty(model.get_parameter(name).shape, dtype=dtype, device=device) for name in group}
         stored.fill({name: shard_of(tensor) for name, tensor in tensors.items()})
         for name, tensor in tensors.items():
             owner, _, leaf = name.rpartition(".")
@@ -35,8 +35,8 @@ def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
         use_all_threads(model)
 
     for module in model.modules():
-        if list(module.buffers(recurse=False)):
-            module.to_empty(device=device, recurse=False)
+        for name, buffer in module.named_buffers(recurse=False):  # `to_empty` would import sympy.
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
     model.fill_buffers()
     return model.eval()
 

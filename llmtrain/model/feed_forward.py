@@ -54,5 +54,7 @@ class Experts(FeedForward):
         chosen, order = choices.flatten().sort(stable=True)
         ends = torch.searchsorted(chosen, torch.arange(len(self.router), device=x.device), right=True, out_int32=True)
         # Rows are only ever permuted, so that no gradient is added up in an order left to chance.
-        outputs = self.transform(x.repeat_interleave(self.top_k, dim=0)[order], ends)[order.argsort()]
+        inputs = x.repeat_interleave(self.top_k, dim=0).index_select(0, order)
+        back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        outputs = self.transform(inputs, ends).index_select(0, back)
         return (outputs.unflatten(0, (-1, self.top_k)) * gates[..., None]).sum(1).to(x.dtype), routing

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from llmtrain.errors import UserError
 from llmtrain.model.transformer import Transformer
 from llmtrain.runtime.device import is_cpu
-from llmtrain.runtime.quiet import import_quietly
+from llmtrain.runtime.imports import import_quietly
 
 ALIGNMENT = 16  # The kernels take only multiples of this, in every dimension.
 FIRST_CAPABILITY = (8, 9)

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
+from llmtrain.runtime.imports import large_imports
 
 PROMPT = "When the king came home from the war, he found that his"
 PROMPT_WITH_A_BLANK = "When the king came home from the <mask>, he found that his son was gone."
@@ -30,7 +31,8 @@ def look_inside(run: RunFolder, prompt: str | None) -> Inside:
     try:
         if prompt is None and sum(file.stat().st_size for file in checkpoints[-1].iterdir()) > LARGEST_UNASKED_BYTES:
             return Inside("The model is large, so it is loaded only for a --prompt.")
-        from llmtrain.inference import load
+        with large_imports():
+            from llmtrain.inference import load
 
         model = load(run.path, device="cpu", dtype="fp32")
         continues = model.config.objective == "causal"

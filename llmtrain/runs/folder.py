@@ -132,8 +132,8 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return list(self.metric_rows())
 
-    def metric_rows(self) -> Iterator[dict[str, Any]]:
-        return _rows(self.metrics_file)
+    def metric_rows(self, *, newest_first: bool = False) -> Iterator[dict[str, Any]]:
+        return _rows(self.metrics_file, newest_first)
 
     def append_sample(self, step: int, text: str) -> None:
         _append(self.samples_file, {"step": step, "text": text})
@@ -164,9 +164,9 @@ def _append(path: Path, row: dict[str, Any]) -> None:
         file.write(b"\n" * after_a_cut_line + msgspec.json.encode(row) + b"\n")
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
+def _rows(path: Path, newest_first: bool = False) -> Iterator[dict[str, Any]]:
     """These logs are not synced, so a crash can leave a line cut short or full of zeros. Such a line is passed over."""
     with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
+        for line in reversed(lines.readlines()) if newest_first else lines:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 yield msgspec.json.decode(line, type=dict[str, Any])

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
@@ -49,7 +50,9 @@ def is_live(run: RunFolder) -> bool:
 
 
 def read_status(run: RunFolder) -> Status:
-    live, events, rows, checkpoints = is_live(run), run.events(), run.metrics(), run.checkpoints()
+    live, events, checkpoints = is_live(run), run.events(), run.checkpoints()
+    history = run.metric_rows(newest_first=True)
+    rows = list(islice(history, RECENT_ROWS + 1))[::-1]  # The oldest stands for all that came before.
     ending: dict[str, Any] = next((event for event in reversed(events) if event["event"] in ENDINGS), {})
     if live:
         state, reason = "stopping" if Flags(run.path).stop.exists() else "running", None
@@ -69,7 +72,7 @@ def read_status(run: RunFolder) -> Status:
         steps=steps,
         tokens=tokens,
         loss=_last(rows[-1:], "train/loss"),
-        val_loss=_last(rows, "val/loss"),
+        val_loss=next((row["val/loss"] for row in chain(rows[::-1], history) if "val/loss" in row), None),
         tokens_per_s=speed,
         seconds_left=max(0, steps - step) * _batch(rows) / speed if steps and speed and state != "failed" else None,
         last_checkpoint=str(checkpoints[-1]) if checkpoints else None,

@@ -1,7 +1,24 @@
-"""Import a library that warns about its own affairs."""
+"""Import large libraries quickly and quietly."""
 
+import gc
 import importlib
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def large_imports() -> Iterator[None]:
+    """torch's objects live as long as the process, and searching them for garbage takes a second of a command."""
+    before = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > before:
+            gc.freeze()
+        gc.enable()
 
 
 def import_quietly(name: str) -> None:

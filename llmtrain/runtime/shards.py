@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
@@ -15,13 +18,18 @@ class Shard:
     placement: str = ""  # With `shape`, it says how the tensor is cut.
 
 
+def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
+    """Without importing the class, which takes a second that exporting and generating can do without."""
+    return hasattr(tensor, "_local_tensor")
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's values, sharing memory with `tensor`."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    return (tensor._local_tensor if _is_sharded(tensor) else tensor).detach()
 
 
 def shard_of(tensor: Tensor) -> Shard:
-    if not isinstance(tensor, DTensor):
+    if not _is_sharded(tensor):
         return Shard(local(tensor), (0,) * tensor.ndim, tuple(tensor.shape))
     mesh, offset, size = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
     # FSDP cuts what the tensor axis leaves. torch's own answer lists every row's index, and needs real tensors.

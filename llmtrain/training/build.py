@@ -18,9 +18,12 @@ from llmtrain.training.choices import Choices
 from llmtrain.training.initialise import initialise
 
 
-def build(config: Config, mesh: Mesh | None, choices: Choices, device: torch.device) -> Transformer:
+def build(config: Config, mesh: Mesh | None, choices: Choices, device: torch.device, draw: bool = True) -> Transformer:
+    """Without `draw`, the weights are left empty, for a caller that loads them."""
     model = assemble(config, mesh, choices, device, torch.float32)
-    if local(model.embedding).untyped_storage().device.type != "meta":  # Fake and meta tensors have no values.
+    if not draw:
+        model.fill_buffers()
+    elif local(model.embedding).untyped_storage().device.type != "meta":  # Fake and meta tensors have no values.
         initialise(model, weights(model), config.run.seed)
     return model
 

@@ -52,13 +52,15 @@ def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, f
 
 
 def score(model: Transformer, held: ValidationSet, config: Config, size: int, bos_id: int, world: World) -> Score:
-    """In passes of `size` rows, of which every rank makes the same number."""
+    """In passes of at most `size` rows, of which every rank makes the same number."""
     config = replace(config, run=replace(config.run, seed=0))  # So that `masked` and `span` hide the same in every run.
     layout = layout_of(config.parallel, world.size)
     rows = held.rows[layout.data_rank(world.rank) :: layout.data_ranks]
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
+    most = math.ceil(len(held.rows) / layout.data_ranks)
+    size = min(size, max(1, most))
     with forward_only(model):
-        for first in range(0, math.ceil(len(held.rows) / layout.data_ranks), size):
+        for first in range(0, most, size):
             losses = model(make_batch(rows[first : first + size], size, config, bos_id).to(world.device))
             sums += torch.stack([losses.total.double(), losses.targets])
     total, targets = world.sum(sums).tolist()

@@ -1,7 +1,6 @@
 """Evaluate a stored model, without a run or an optimizer."""
 
 import logging
-import math
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,11 +34,10 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     """By source. A run brings its own context and validation text, where the settings name none."""
     stored = open_model(name, world)
     config = world.on_first(lambda: _settings(stored, asked))
-    layout = layout_of(config.parallel, world.size, config.model)
+    layout_of(config.parallel, world.size, config.model)  # It says what is wrong, before any text is read.
     sets = world.on_first(lambda: _validation(stored, config))
 
-    rows = math.ceil(max(len(held.rows) for held in sets.values()) / layout.data_ranks)
-    size = config.train.micro_batch_size or min(rows, max(1, TOKENS_A_PASS // config.data.seq_len))
+    size = config.train.micro_batch_size or max(1, TOKENS_A_PASS // config.data.seq_len)
     dtype = world.on_first(lambda: compute_dtype(config.train.precision, world.device))
     attention = choose_attention(config.model, dtype, world)
     choices = Choices("", attention, "none", size, dtype, compile=False, passes=1, cuda_graphs=False)

@@ -94,6 +94,9 @@ def is_spelled_out(config: Config) -> bool:
 
 def search(modes: Sequence[Recomputation], sizes: Sequence[int], usable: float, peak: Peak) -> Fit:
     """The first mode in which any size fits, and the last size that does. If none fits, the smallest there is."""
+    best = Fit(modes[0], sizes[-1], peak(modes[0], sizes[-1], usable))
+    if best.peak <= usable:
+        return best
     for mode in modes:
         low = Fit(mode, sizes[0], peak(mode, sizes[0], usable))
         if low.peak <= usable:

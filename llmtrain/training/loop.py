@@ -1,7 +1,6 @@
 """The training loop."""
 
 import errno
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,5 +84,5 @@ def _end(job: Job) -> Outcome:
     text = sample(job.stepper, job.tokenizer) if finished else ""
     if text and job.world.is_first:
         job.run.append_sample(step, text)
-    metrics = job.world.on_first(lambda: [{}, *deque(job.run.metric_rows(), maxlen=1)][-1])
+    metrics = job.world.on_first(lambda: next(job.run.metric_rows(newest_first=True), {}))
     return Outcome(job.run.path, step, job.steps, reason is not None, metrics, text)

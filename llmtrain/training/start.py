@@ -1,7 +1,7 @@
 """From settings to a job that is ready for its next step."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -63,8 +63,7 @@ def start(asked: Config, world: World) -> Iterator[Job]:
         choices = choose(config, plan.steps, world, plan.saved.fitted if plan.saved and not origin else None)
         if world.is_first:
             announce(plan, stream, choices, shelf)
-        stepper = Stepper(config, mesh, choices, tokenizer.bos_id, world)
-        _load(stepper, plan, origin)
+        stepper = _loaded(plan, origin, partial(Stepper, config, mesh, choices, tokenizer.bos_id, world))
         commit(plan, shelf)
 
         recorder = stack.enter_context(recording(config, run, state.step, plan.steps, world.is_first))
@@ -109,9 +108,14 @@ def _check_shared(run: RunFolder, world: World) -> None:
         raise UserError(f"run.dir: not every node sees the same {run.path}. Put it on a shared filesystem.")
 
 
-def _load(stepper: Stepper, plan: Plan, origin: StoredModel | None) -> None:
+def _loaded(plan: Plan, origin: StoredModel | None, make: Callable[..., Stepper]) -> Stepper:
     if (checkpoint := plan.checkpoint) and plan.saved:
+        stepper = make(draw=False)
         check_parts(checkpoint, plan.saved.parts, stepper.model)
         stepper.world.together(lambda: restore(checkpoint, stepper.tensors()))
     elif origin:
+        stepper = make(draw=False)
         stepper.world.together(lambda: origin.fill(weights(stepper.model)))
+    else:
+        stepper = make()
+    return stepper

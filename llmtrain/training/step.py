@@ -32,9 +32,11 @@ Report = dict[str, Tensor]
 class Stepper:
     """A model with its optimizer."""
 
-    def __init__(self, config: Config, mesh: Mesh | None, choices: Choices, bos_id: int, world: World) -> None:
+    def __init__(
+        self, config: Config, mesh: Mesh | None, choices: Choices, bos_id: int, world: World, *, draw: bool = True
+    ) -> None:
         self.config, self.mesh, self.choices, self.bos_id, self.world = config, mesh, choices, bos_id, world
-        self.model: Transformer = build(config, mesh, choices, world.device)
+        self.model: Transformer = build(config, mesh, choices, world.device, draw)
         self.optimizer = Optimizer(self.model, config.optim, mesh, world.device, config.parallel.offload)
         # From the loss and the gradient norm to 1 if the step is to be taken, else 0. The guard puts in its own.
         self.judge: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()

@@ -102,6 +102,14 @@ def test_a_typo_is_refused_before_torch_is_imported():
     assert "torch" not in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("arguments", [("export", "out"), ("generate", "--max-tokens=2")])
+def test_opening_a_model_does_not_import_the_compiler(small_run, tmp_path, arguments):
+    folder = run(CPU, *small_run, f"run.dir={tmp_path}/run", "train.steps=1").folder
+    result = command(arguments[0], folder, *arguments[1:], cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stdout.splitlines()}
+    assert (result.returncode, imported & {"torch", "torch._dynamo", "torch.distributed.tensor"}) == (0, {"torch"})
+
+
 def test_doctor_says_what_works_and_what_to_install(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "absent-compiler")
     assert main(["doctor"]) == 0

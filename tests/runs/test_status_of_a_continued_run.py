@@ -4,7 +4,9 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import read_status
 
 
-@pytest.mark.parametrize(("logged", "speed"), [([], None), ([1], 10), ([1, 2, 3], 100)])
+@pytest.mark.parametrize(
+    ("logged", "speed"), [([], None), ([1], 10), ([1, 2, 3], 100), (range(1, 21), 100), (range(1, 99), 100)]
+)
 def test_the_evaluation_before_the_first_step_has_no_speed(tmp_path, logged, speed):
     run = RunFolder(tmp_path)
     run.record("start", step=0, steps=5)

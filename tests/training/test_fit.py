@@ -38,6 +38,12 @@ def test_the_search_finds_the_least_recomputation_and_then_the_largest_size():
         assert search(MODES, sizes, usable, made_up_peak)[:2] == (fits or [("full", 1)])[0]
 
 
+def test_one_rehearsal_is_enough_where_the_largest_size_fits():
+    tried = []
+    assert search(MODES, [1, 2, 4], 10, lambda *given: tried.append(given[:2]) or 10) == ("none", 4, 10)
+    assert tried == [("none", 4)]
+
+
 @pytest.mark.parametrize(
     ("rows", "ranks", "sizes"), [(64, 1, [1, 2, 3, 4, 5, 6, 8, 13, 16]), (7, 1, [1, 2, 4, 7]), (7, 3, [1, 3])]
 )

@@ -52,5 +52,5 @@ BACKENDS = {
     ),
     "varlen": Backend(flash.varlen, fused_on=AMPERE_ON),
     "blocked": Backend(lambda: blocked.attend, devices=("cpu",)),
-    "sdpa": Backend(lambda: sdpa.attend, devices=("cuda", "cpu"), dropout=True),
+    "sdpa": Backend(lambda: torch.compiler.disable(sdpa.attend), devices=("cuda", "cpu"), dropout=True),
 }

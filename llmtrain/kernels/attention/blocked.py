@@ -10,7 +10,7 @@ from llmtrain.kernels.attention.interface import Spans
 from llmtrain.kernels.attention.operator import attention_operator
 from llmtrain.kernels.attention.tiles import SHORT_DOCUMENT, Tile, by_run, runs, tiles
 
-# The kernel skips masked keys only 512 at a time, so shorter documents gain from being cut up.
+# The kernel skips masked keys only 512 at a time, so shorter documents and windows gain from being cut up.
 SHORT_TILE = 64
 
 
@@ -23,7 +23,7 @@ def _blocks(
     q_views = zip(*(by_run(x, batches) for x in like_q), strict=True)
     k_views = zip(*(by_run(x, batches, keys=True) for x in like_k), strict=True)
     for run, qs, ks in zip(batches, q_views, k_views, strict=True):
-        size = SHORT_TILE if run.keys <= SHORT_DOCUMENT and (causal or window) else None
+        size = SHORT_TILE if min(run.keys, window or run.keys) <= SHORT_DOCUMENT and (causal or window) else None
         for tile in tiles(run, causal, window, size, like_q[0]):
             yield tile, [x[:, :, tile.queries] for x in qs], [x[:, :, tile.keys] for x in ks]
 

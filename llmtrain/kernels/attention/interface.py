@@ -1,5 +1,6 @@
 """What every attention backend takes and returns."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
@@ -28,6 +29,8 @@ class Spans:
         return cls(a, b, max_queries, max_keys, c, d)
 
     def __post_init__(self) -> None:
+        if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and importing it takes a second.
+            return
         for offsets in (self.queries, self.keys, self.host_queries, self.host_keys):
             torch._dynamo.maybe_mark_dynamic(offsets, 0)
 

@@ -16,14 +16,14 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 HEAD_ALIGNMENT = 8
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, causal: bool, window: int | None, dropout: float = 0
 ) -> Tensor:
     _, heads, head_dim = q.shape
     # The one GPU kernel that takes fp32 and masks takes neither grouped heads nor any head size.
     k, v = (x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1).flatten(1, 2) for x in (k, v))
-    q, k, v = (F.pad(x, (0, -head_dim % HEAD_ALIGNMENT)) for x in (q, k, v))
+    if padding := -head_dim % HEAD_ALIGNMENT:
+        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     batches = runs(spans.host_queries, spans.host_keys)
     views = by_run(q, batches), by_run(k, batches, keys=True), by_run(v, batches, keys=True)
     # On a CPU only the math kernel has dropout. It gets a tile at a time, and backward makes the scores again.
