@@ -1,4 +1,4 @@
-"""The other trainers' models, the two recipes that they train with, and their step."""
+"""The other trainers' models, the recipes that they train with, and their step."""
 
 import math
 from collections.abc import Callable
@@ -73,14 +73,17 @@ def litgpt(shape, qk_norm):
 class LlamaRecipe:
     """AdamW, a warm-up, and a cosine down to a tenth."""
 
-    qk_norm, lr, sweep_factor = False, 1.5e-3, 5 / 3
+    qk_norm, lr, sweep_factor, steps = False, 1.5e-3, 5 / 3, 750
 
-    def __init__(self, peer, lr, dtype):
-        matrices = [peer.embedding, peer.head, *peer.hidden().values()]
-        for weight in matrices:
-            torch.nn.init.normal_(weight, std=0.02)
-        groups = [{"params": matrices, "weight_decay": 0.1}, {"params": peer.gains(), "weight_decay": 0}]
+    def __init__(self, peer, shape, lr, dtype):
+        matrices = {"embedding": peer.embedding, "head": peer.head} | peer.hidden()
+        for name, weight in matrices.items():
+            torch.nn.init.normal_(weight, std=self.deviation(name, shape))
+        groups = [{"params": matrices.values(), "weight_decay": 0.1}, {"params": peer.gains(), "weight_decay": 0}]
         self.lr, self.adamw = lr, torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def deviation(self, name, shape):
+        return 0.02
 
     def update(self, step, steps):
         warmup = math.ceil(steps / 10)
@@ -90,12 +93,21 @@ class LlamaRecipe:
         self.adamw.step()
 
 
+class NeoxRecipe(LlamaRecipe):
+    """The same from GPT-NeoX's initial values, which litgpt's own script uses, and which suit a narrow model better."""
+
+    steps = 650
+
+    def deviation(self, name, shape):
+        return (1 / shape.layers if name.endswith(RESIDUAL_WRITERS) else 0.4**0.5) / shape.dim**0.5
+
+
 class MuonRecipe:
     """`torch.optim.Muon`, with the initial values, QK-norm and schedule that llmtrain's own recipe started from."""
 
-    qk_norm, lr, sweep_factor = True, 0.025, 1.4
+    qk_norm, lr, sweep_factor, steps = True, 0.025, 1.4, 300
 
-    def __init__(self, peer, lr, dtype):
+    def __init__(self, peer, shape, lr, dtype):
         torch.nn.init.normal_(peer.embedding)
         torch.nn.init.normal_(peer.head, std=0.001)
         for name, weight in peer.hidden().items():
@@ -118,7 +130,7 @@ class MuonRecipe:
 
 
 PEERS = {"transformers": transformers, "litgpt": litgpt}
-RECIPES = {"llama": LlamaRecipe, "muon": MuonRecipe}
+RECIPES = {"llama": LlamaRecipe, "neox": NeoxRecipe, "muon": MuonRecipe}
 
 
 def trainer(name, recipe_name, shape, device, dtype, lr=None):
@@ -126,7 +138,7 @@ def trainer(name, recipe_name, shape, device, dtype, lr=None):
     library, _, option = name.partition("+")
     with device:
         peer = PEERS[library](shape, RECIPES[recipe_name].qk_norm)
-    recipe = RECIPES[recipe_name](peer, lr or RECIPES[recipe_name].lr, dtype)
+    recipe = RECIPES[recipe_name](peer, shape, lr or RECIPES[recipe_name].lr, dtype)
 
     # Unchunked and inside the compiled graph, which is faster than litgpt's own script.
     @torch.compile(mode="reduce-overhead" if option == "graphs" else None, dynamic=False)

@@ -2,9 +2,10 @@
 
     python benchmarks/time_to_loss.py --train train.jsonl.gz --val val.jsonl.gz --tokenizer tokenizer.model
 
-The faster of `transformers` and litgpt trains with LLaMA's recipe, and with `torch.optim.Muon`. Each recipe's rate is
-swept at its full length with seed 0. llmtrain runs its defaults at several lengths, and its time to a peer's loss is
-interpolated between them. Every schedule is finished, and one evaluator scores the peers and llmtrain's export.
+The faster of `transformers` and litgpt trains with LLaMA's recipe, with that from GPT-NeoX's initial values, and with
+`torch.optim.Muon`. Each recipe's rate is swept at its full length with seed 0. llmtrain runs its defaults at several
+lengths, and its time to a peer's loss is interpolated between them. Every schedule is finished, and one evaluator
+scores the peers and llmtrain's export.
 
 Losses are means over the seeds. Times are of the seeds after 0, which find their compile caches warm. Peers are given
 token ids; llmtrain starts from the text, with an empty cache. Finished runs are kept in --folder and not repeated.
@@ -132,8 +133,9 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, default="benchmark")
     parser.add_argument("--peer", help="transformers or litgpt, with +graphs for CUDA graphs; by default the faster")
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
-    parser.add_argument("--llama-steps", type=int, default=750)
-    parser.add_argument("--muon-steps", type=int, default=300)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="the peer's")
+    for name, recipe in RECIPES.items():
+        parser.add_argument(f"--{name}-steps", type=int, default=recipe.steps)
     parser.add_argument("--steps", type=int, nargs="+", default=[170, 220], help="llmtrain's lengths")
     parser.add_argument("--seeds", type=int, choices=range(2, 11), default=2)
     args = parser.parse_args()
@@ -143,7 +145,8 @@ def main():
     our_ledger, runner, seeds = Ledger(args.folder, **scope, code=our_code()), Runner(args), range(args.seeds)
     runner.tokenise()
     peer, peers = args.peer or ledger.result(runner.faster_peer), {}
-    for recipe, steps in (("llama", args.llama_steps), ("muon", args.muon_steps)):
+    for recipe in args.recipes:
+        steps = getattr(args, f"{recipe}_steps")
 
         def run(lr, seed=0, recipe=recipe, steps=steps):
             return ledger.result(runner.peer, peer=peer, recipe=recipe, lr=lr, steps=steps, seed=seed)
