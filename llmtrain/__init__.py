@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from llmtrain import errors as errors
+
 __version__ = "0.3.0"
 
 

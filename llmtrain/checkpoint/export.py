@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from llmtrain.checkpoint.manifest import NAME
 from llmtrain.checkpoint.models import StoredModel
+from llmtrain.config.describe import counted
 from llmtrain.errors import UserError
 from llmtrain.hf.card import model_card
 from llmtrain.hf.config import Described, family_of, write_config
@@ -96,7 +97,7 @@ def _training(stored: StoredModel) -> dict[str, str]:
         return {}
     settings, tokens = stored.state["settings"], stored.state["train"]["tokens"]
     start = ", continuing another model" if settings.get("train.init_from") else ""
-    facts = {"Training": f"{tokens:,} tokens in {stored.step:,} steps of {settings['optim.name']}{start}"}
+    facts = {"Training": f"{tokens:,} tokens in {counted(stored.step or 0, 'step')} of {settings['optim.name']}{start}"}
     rows = RunFolder.around(stored.path).metric_rows(newest_first=True)
     last: dict[str, Any] = next((row for row in rows if row["step"] == stored.step), {})
     for key, label in (("val/loss", "Validation loss"), ("val/bits_per_byte", "Bits per byte")):

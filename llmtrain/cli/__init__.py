@@ -25,6 +25,10 @@ COMMANDS = (
     "report",
     "doctor",
 )
+HABITS = {
+    "--resume": "The same command resumes by itself, as does run.dir=RUN.",
+    "--dry-run": "`llmtrain train --cfg job` prints the settings, and `llmtrain plan` the memory and the time.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only the command's own parser can take options between its KEY=VALUE arguments.
     args, unknown = commands.choices[argv[0]].parse_known_intermixed_args(argv[1:])
     if unknown:
-        commands.choices[argv[0]].error(f"no option {unknown[0]}. A setting is written KEY=VALUE, without dashes.")
+        commands.choices[argv[0]].error(_not_understood(unknown[0], args))
     # torch's threads otherwise spin while they wait, which halves the speed of a CPU that has other work too.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -60,3 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _not_understood(argument: str, args: argparse.Namespace) -> str:
+    if not argument.startswith("-"):
+        return f"unexpected {argument!r}." + " Give a prompt as --prompt TEXT." * ("prompt" in args)
+    usual = "A setting is written KEY=VALUE, without dashes."
+    return f"no option {argument}." + f" {HABITS.get(argument.partition('=')[0], usual)}" * ("settings" in args)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.config.derive import derive_shape
+from llmtrain.config.describe import counted
 from llmtrain.config.schema import Config
 from llmtrain.runs.naming import run_path
 
@@ -55,8 +56,10 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(result | {"sources": {name: asdict(totals) for name, totals in sources.items()}}))
         return
-    if args.download or result["downloaded_bytes"]:
+    if result["downloaded_bytes"]:
         print(f"{result['downloaded_bytes']:,} bytes of remote files are in {config.data.cache_dir}.")
+    elif args.download:
+        print("The data has no remote files.")
     for name, totals in sources.items():
         print(f"{name}: {_described(totals)}")
 
@@ -72,8 +75,8 @@ def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
 
 
 def _described(totals: "Totals") -> str:
-    line = f"{totals.documents:,} documents, {totals.bytes:,} bytes, {totals.tokens:,} tokens"
+    line = f"{counted(totals.documents, 'document')}, {totals.bytes:,} bytes of text, {totals.tokens:,} tokens"
     line += f" ({totals.training_tokens:,} to train on)"
     if totals.empty_rows or totals.bad_rows:
-        line += f"; skipped {totals.empty_rows:,} empty and {totals.bad_rows:,} bad rows"
+        line += f"; skipped {totals.empty_rows:,} empty and {counted(totals.bad_rows, 'bad row')}"
     return line

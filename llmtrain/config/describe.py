@@ -1,13 +1,19 @@
-"""A model's shape in words."""
+"""Counts, and a model's shape, in words."""
 
 from llmtrain.config.model import ModelConfig
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def describe_shape(model: ModelConfig) -> str:
-    layers = f"{model.encoder_layers} + {model.layers}" if model.encoder_layers else model.layers
-    grouped = f" ({model.kv_heads} KV)" if model.kv_heads != model.heads else ""
+    layers = (
+        f"{model.encoder_layers} + {model.layers} layers" if model.encoder_layers else counted(model.layers, "layer")
+    )
+    heads = counted(model.heads, "head") + (f" ({model.kv_heads} KV)" if model.kv_heads != model.heads else "")
     experts = f"{model.experts.top_k} of {model.experts.count} experts of" if model.experts.count else "feed-forward"
-    words = [f"width {model.dim}", f"{layers} layers", f"{model.heads} heads{grouped}", f"{experts} {model.ffn_dim}"]
+    words = [f"width {model.dim}", layers, heads, f"{experts} {model.ffn_dim}"]
     words += [f"window {model.window:,}"] if model.window else []
     words += [f"{model.objective} objective"] if model.objective != "causal" else []
     return ", ".join(words)

@@ -24,8 +24,9 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
     if key.startswith("~"):
         return Assignment(key[1:], [None])
     if not equals:
+        examples = "data.train=FOLDER or run.dir=RUN"
         raise UserError(
-            f"{argument}: expected KEY=VALUE, such as data.train=FOLDER, or --config FILE. Quote a path with spaces."
+            f"{argument}: expected KEY=VALUE, such as {examples}, or --config FILE. Quote a path with spaces."
         )
     key = key.lstrip("+")
     parsed = _parse(text)

@@ -23,6 +23,7 @@ HABITS = {  # Keys that other trainers have.
     "gpus": " Did you mean slurm.gpus_per_node, or plan.gpus for a plan?",
     "learning_rate": " Did you mean optim.lr?",
     "resume": " None is needed: the same command resumes.",
+    "split": " It belongs to a named source: data.train='{web: {path: ..., split: ...}}'.",
 }
 TYPE_NAMES = {
     int: "a whole number (such as 300 or 2e9)",

@@ -14,6 +14,7 @@ from llmtrain.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 
+DEFAULT_NAME = "token-cache"
 TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has one, and so does the listing of a corpus.
 TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 CHECKSUM_BYTES = 8
@@ -25,7 +26,7 @@ _warning = threading.Lock()
 
 def cache_root(data: DataConfig, run_folder: Path) -> Path:
     return (
-        Path(data.cache_dir).expanduser().absolute() if data.cache_dir else run_folder.absolute().parent / "token-cache"
+        Path(data.cache_dir).expanduser().absolute() if data.cache_dir else run_folder.absolute().parent / DEFAULT_NAME
     )
 
 

@@ -114,7 +114,8 @@ def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
             real = cache(os.path.realpath)
             named, matches = False, list({(real(each.parent), each.name): str(each) for each in paths}.values())
         if not matches:
-            raise UserError(f"nothing matches {source.path} (looked in {root}). Check the path.")
+            several = " Several sources are written '{a: {path: ...}, b: {path: ...}}'." * ("," in source.path)
+            raise UserError(f"nothing matches {source.path} (looked in {root}). Check the path.{several}")
         seen: set[str] = set()
         locations = {file for match in matches for file in (_walk(match, seen) if Path(match).is_dir() else [match])}
         locations |= {index for file in locations if (index := _index_of(file)) and Path(index).exists()}

@@ -1,7 +1,10 @@
 """A resume needs the run's files, but not at the same path."""
 
+import glob
 import logging
 from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
 
 from msgspec import structs
 
@@ -11,7 +14,7 @@ from llmtrain.config.secrets import without_secrets
 from llmtrain.data import remote
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import DataFile, extensions_of
-from llmtrain.data.listing import MIN_SAMPLE_BYTES, list_files, sampled, some
+from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled, some
 from llmtrain.data.source import Source
 from llmtrain.errors import UserError
 
@@ -32,10 +35,29 @@ def check_settings(role: str, kept: dict[str, Source], given: dict[str, SourceCo
 
 def find_again(kept: Source, config: SourceConfig, split: str, downloads: Downloads, known: set[str]) -> Source:
     """The kept source, with its files where they are now. `known` are files that were left out on purpose."""
+    pinned = config.path == kept.config.path and remote.is_pinned(kept.files[0].location)
+    files = kept.files if pinned else _files_now(kept, _from_any_folder(kept, config), split, downloads, known)
     if config.weight != kept.config.weight:
         log.info(f"{kept.key}: the weight changes from {kept.config.weight:g} to {config.weight:g}.")
-    if config.path == kept.config.path and remote.is_pinned(kept.files[0].location):
-        return replace(kept, config=config)
+    return replace(kept, config=config, files=files)
+
+
+def _from_any_folder(kept: Source, config: SourceConfig) -> SourceConfig:
+    """A relative path that leads nowhere from here is taken from where the run was started. It is no Hub name."""
+    if config.path != kept.config.path or kept.files[0].remote or config.path == DEMO or remote.is_url(config.path):
+        return config
+    path, first = Path(config.path).expanduser(), Path(kept.files[0].location)
+    plain = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    bases = [Path.cwd(), *(base for base in first.parents if plain.parts and str(first).startswith(str(base / plain)))]
+
+    def leads_somewhere(base: Path) -> bool:
+        named = (base / path).exists() or (base / f"{path}.idx").exists()
+        return named or any(glob.iglob(str(path), root_dir=base, recursive=True))  # noqa: PTH207
+
+    return replace(config, path=str(next(filter(leads_somewhere, bases), bases[0]) / path))
+
+
+def _files_now(kept: Source, config: SourceConfig, split: str, downloads: Downloads, known: set[str]) -> list[DataFile]:
     listed = list_files(config, split, downloads).files
     now = {file.name: file for file in listed}
     if len(listed) == len(kept.files) == 1 and extensions_of(listed[0].name) == extensions_of(kept.files[0].name):
@@ -56,7 +78,7 @@ def find_again(kept: Source, config: SourceConfig, split: str, downloads: Downlo
         )
     if added := [name for name, file in now.items() if name not in found and file.location not in known]:
         log.warning(f"{kept.key}: ignoring {some(added)}, added since the run began.")
-    return replace(kept, config=config, files=[file for file in found.values() if file])
+    return [file for file in found.values() if file]
 
 
 def _recognised(kept: DataFile, now: DataFile) -> DataFile | None:

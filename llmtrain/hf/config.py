@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -53,7 +53,11 @@ def family_of(model: ModelConfig) -> Family:
 
 
 def exports_as(model: ModelConfig) -> str:
-    return family_of(model).architecture or "safetensors that only llmtrain loads: no class of transformers fits"
+    if stock := family_of(model).architecture:
+        return stock
+    near = family_of(replace(model, qk_norm=False)).architecture
+    why = f"with model.qk_norm=false it would be {near}" if near else "no class of transformers fits"
+    return f"safetensors that only llmtrain loads: {why}"
 
 
 def write_config(described: Described) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import yaml
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.validate import SETTINGS
-from llmtrain.data import load_corpus
+from llmtrain.data import cache, load_corpus
 from llmtrain.errors import UserError
 from llmtrain.report.history import History
 from llmtrain.runs.folder import RunFolder
@@ -52,7 +52,8 @@ class Run:
 def read_runs(paths: list[Path]) -> list[Run]:
     """Named by their folders, or by their paths where that is not enough."""
     distinct = {path.expanduser().resolve(): path for path in paths}
-    runs = [_read(open_run(path)) for path in distinct.values()]
+    wanted = [path for place, path in distinct.items() if place.name != cache.DEFAULT_NAME]  # As `runs/*` gives it.
+    runs = [_read(open_run(path)) for path in wanted or paths]
     names = [run.name for run in runs]
     return [run if names.count(run.name) == 1 else replace(run, name=str(run.folder.path)) for run in runs]
 

@@ -3,16 +3,19 @@
 import logging
 import shlex
 import shutil
+from dataclasses import replace
 
 from rich.filesize import decimal
 
 from llmtrain.checkpoint.shelf import Shelf
-from llmtrain.config.describe import describe_shape
+from llmtrain.config.describe import counted, describe_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.config.size import count_parameters, state_bytes
 from llmtrain.data import Stream
+from llmtrain.data.listing import DEMO
 from llmtrain.hf.config import exports_as
+from llmtrain.optim.schedule import rate_fraction
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import siblings
 from llmtrain.runtime.device import device_name
@@ -20,6 +23,9 @@ from llmtrain.training.choices import Choices
 from llmtrain.training.inputs import Plan
 
 log = logging.getLogger(__name__)
+
+SCHEDULE_KEYS = ("lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_fraction")
+CLIMB = 2  # A smaller rise of the rate is not worth a warning.
 
 
 def announce(plan: Plan, stream: Stream, choices: Choices, shelf: Shelf) -> None:
@@ -49,7 +55,7 @@ def announce(plan: Plan, stream: Stream, choices: Choices, shelf: Shelf) -> None
         "run": f"{run.path}" + (begins if state.step else ""),
         "model": f"{_count(count_parameters(model, vocab_size))} parameters: {describe_shape(model)}, "
         f"vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
-        "length": f"{plan.steps:,} steps of {batch:,} tokens = {_count(tokens)}",
+        "length": f"{counted(plan.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
         "recipe": f"{config.optim.name} at a rate of {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(repeats),
         "layout": f"{ranks}{device_name(world.device)}, {choices.passes} x {choices.micro_batch_size} sequences a step",
@@ -57,14 +63,29 @@ def announce(plan: Plan, stream: Stream, choices: Choices, shelf: Shelf) -> None
         "export": exports_as(model),
         "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(shutil.disk_usage(run.path).free)} free",
     }
+    if config.data.train == DEMO:
+        lines["data"] += " of the demo's text. For your own, set data.train."
     if shelf.remote:
         lines["remote"] = shelf.remote.shown
     if plan.changes:
         lines["changed"] = "; ".join(plan.changes)
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
+    _warn_of_a_climbing_rate(plan)
     if choices.compile and state.step < plan.steps:
         log.info("The first step compiles, which can take a minute.")
+
+
+def _warn_of_a_climbing_rate(plan: Plan) -> None:
+    """As in a branch from a checkpoint whose rate has decayed."""
+    saved, step, optim = plan.saved, plan.state.step, plan.config.optim
+    if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.steps):
+        return
+    earlier = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
+    before = earlier.lr * rate_fraction(earlier, step, saved.steps)
+    if (after := optim.lr * rate_fraction(optim, step + 1, plan.steps)) > CLIMB * before:
+        advice = "To avoid that, begin from a checkpoint before the decay, or lower optim.lr."
+        log.warning("The rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice)
 
 
 def mention_sibling(asked: Config) -> None:

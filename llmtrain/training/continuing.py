@@ -39,7 +39,7 @@ def begin_with(origin: StoredModel, asked: Config, folder: Path) -> Config:
         for (key, declared, value), (*_, given) in zip(walk(config.model), walk(asked.model), strict=True)
         if value != given and not declared.metadata["derived"] and not key.endswith("_context")
     ]
-    log.info("Continuing from %s, with %s.", asked.train.init_from, ", ".join(["its shape", "its tokenizer", *taken]))
+    log.info("Continuing from %s, with %s.", asked.train.init_from, ", ".join(["its shape and tokenizer", *taken]))
     saved = origin.state.get("settings", {})
     if all(saved.get(key) == to_saved(config)[key] for key in ("data.train", "run.seed")):
         log.warning(

@@ -13,6 +13,7 @@ from typing import NamedTuple, get_args
 
 import torch
 
+from llmtrain.config.describe import counted
 from llmtrain.config.parallel import Recomputation, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.config.size import count_parameters, state_bytes
@@ -55,7 +56,7 @@ def fit(config: Config, machine: Machine) -> tuple[Recomputation, int]:
     if is_spelled_out(config) or generous_bound(config, sizes[-1]) <= machine.usable:
         return modes[0], sizes[-1]
     recomputation, size, peak = in_another_process(config, machine)
-    found = f"{size} sequence{'s' * (size > 1)} a pass with {recomputation.replace('none', 'no')} recomputation"
+    found = f"{counted(size, 'sequence')} a pass with {recomputation.replace('none', 'no')} recomputation"
     needs = f"{peak / GIB:.3g} GiB of a rank's {machine.memory / GIB:.3g}"
     if peak > machine.memory:
         raise UserError(

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from llmtrain.cli import main
+from llmtrain.config.compose import compose
 from llmtrain.monitor.console import printable
 from tests.helpers import CPU, ROOT, assert_same_bits, column, command, events, run, saved_tensors
 
@@ -15,7 +16,7 @@ from tests.helpers import CPU, ROOT, assert_same_bits, column, command, events, 
 def test_the_demo_needs_no_arguments(tmp_path):
     result = command("train", "train.steps=3", "eval.sample_tokens=5", "eval.tokens=500", cwd=tmp_path)
     assert result.returncode == 0, result.stdout
-    for expected in ("parameters", "step 3/3", "tokens/s", "Validation loss", "Sample:", "Next, try:"):
+    for expected in ("parameters", "step 3/3", "tokens/s", "Validation loss", "Sample:", "Next, try:", "demo's text"):
         assert expected in result.stdout
     assert "\x1b" not in result.stdout and "warning" not in result.stdout.lower()
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
@@ -49,6 +50,35 @@ def test_a_run_dir_alone_resumes_and_its_config_file_starts_another(small_run, t
     assert main(["train", "run.dir=first"]) == 0
     assert_same_bits(saved_tensors("first"), saved_tensors(next(tmp_path.glob("runs/train-*"))))
     assert main(["train", "run.dir=first", "train.steps=9"]) == 1
+
+
+@pytest.mark.parametrize("path", ["my/texts", "my/**/*.jsonl", "../began/my/texts/train.jsonl"])
+def test_a_run_with_a_relative_path_resumes_from_another_folder(small_run, tmp_path, monkeypatch, path):
+    (texts := tmp_path / "began/my/texts").mkdir(parents=True)
+    shutil.copy(compose(*small_run).data.train, texts)
+    monkeypatch.delattr("llmtrain.data.listing._remote")
+    monkeypatch.chdir(tmp_path / "began")
+    assert main(["train", *small_run, f"data.train={path}", "run.dir=run", "train.stop_at=1"]) == 0
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "run.dir=began/run", "train.stop_at=2"]) == 0
+    assert column("began/run", "step") == [1, 2]
+    shutil.rmtree(texts.parent)
+    assert main(["train", "run.dir=began/run"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["generate", "run", "Once upon"], "--prompt TEXT"),
+        (["train", "--resume"], "resumes by itself"),
+        (["train", "--lr=1"], "KEY=VALUE, without dashes"),
+        (["status", "run", "--all"], "no option --all.\n"),
+    ],
+)
+def test_an_unknown_argument_gets_a_hint_that_suits_the_command(arguments, said, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert said in capsys.readouterr().err
 
 
 def test_a_run_dir_alone_is_not_the_demo_before_a_save_or_on_an_empty_disk(small_run, tmp_path, capsys):

@@ -120,3 +120,10 @@ def test_a_typed_mask_stands_for_one_token_also_after_a_second_export(tmp_path, 
                 *whole,
                 2,
             ]
+
+
+def test_a_model_that_only_qk_norm_keeps_from_a_stock_class_is_told_so():
+    assert exports_as(settings("model.objective=masked").model).endswith(
+        "qk_norm=false it would be EuroBertForMaskedLM"
+    )
+    assert exports_as(settings("model.norm_place=post").model).endswith("no class of transformers fits")

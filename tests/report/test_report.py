@@ -22,6 +22,10 @@ def test_only_the_settings_that_differ_are_set_apart(runs):
     assert compare.settings(read_runs([runs["plain"], runs["released"]]))[1]["model.norm"] == "rms"
 
 
+def test_the_token_cache_beside_the_runs_is_passed_over(runs):
+    assert [each.name for each in read_runs([runs["plain"], runs["plain"].with_name("token-cache")])] == ["plain"]
+
+
 def test_tokenizers_and_validation_sets_are_compared_by_content(runs, small_run, tmp_path):
     assert cautions(runs["plain"], runs["eventful"]) == []
     assert cautions(runs["plain"], runs["span"]) == ["The objectives differ"]

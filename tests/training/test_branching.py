@@ -51,6 +51,12 @@ def test_a_branch_adds_a_source_and_extends_the_context(small_run, parent, branc
     assert held_out and held_out == load_corpus(data, parent.path).held_out["train"].documents
 
 
+@pytest.mark.parametrize(("step", "steps", "warned"), [(6, 10, False), (10, 100, True)])
+def test_a_rate_that_climbs_again_is_warned_of(parent, branch, caplog, step, steps, warned):
+    run(CPU, *branch, f"train.branch_from={parent.checkpoint(step)}", f"train.steps={steps}", "train.stop_at=11")
+    assert ("The rate climbs" in caplog.text) == warned
+
+
 def test_other_text_under_the_same_name_starts_at_its_beginning(small_run, branch):
     folder = run(CPU, *branch, f"data.train={compose(*small_run).data.val}", "train.steps=7").folder
     assert column(folder, "data/train/tokens") == [224]
