@@ -96,7 +96,7 @@ class LlamaRecipe:
 class NeoxRecipe(LlamaRecipe):
     """The same from GPT-NeoX's initial values, which litgpt's own script uses, and which suit a narrow model better."""
 
-    steps = 650
+    lr, steps = 2.5e-3, 650
 
     def deviation(self, name, shape):
         return (1 / shape.layers if name.endswith(RESIDUAL_WRITERS) else 0.4**0.5) / shape.dim**0.5

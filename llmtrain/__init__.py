@@ -5,7 +5,7 @@ from typing import Any
 
 from llmtrain import errors as errors
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 
 def __getattr__(name: str) -> Any:
