@@ -92,7 +92,9 @@ def test_a_run_dir_alone_is_not_the_demo_before_a_save_or_on_an_empty_disk(small
         assert yaml.safe_load(capsys.readouterr().out)["data"]["train"].endswith("train.jsonl")
 
 
-def test_a_closed_terminal_saves(small_run, tmp_path):
+def test_a_closed_terminal_saves(small_run, tmp_path, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the run would rightly go on.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with command("train", *small_run, "train.steps=99999", f"run.dir={tmp_path}", background=True) as process:
         next(line for line in process.stdout if line.startswith("step"))
         process.stdout.close()
