@@ -136,7 +136,7 @@ def main():
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="the peer's")
     for name, recipe in RECIPES.items():
         parser.add_argument(f"--{name}-steps", type=int, default=recipe.steps)
-    parser.add_argument("--steps", type=int, nargs="+", default=[170, 220], help="llmtrain's lengths")
+    parser.add_argument("--steps", type=int, nargs="+", default=[170, 220, 250], help="llmtrain's lengths")
     parser.add_argument("--seeds", type=int, choices=range(2, 11), default=2)
     args = parser.parse_args()
 
