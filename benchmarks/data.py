@@ -24,7 +24,8 @@ from pathlib import Path
 
 import msgspec
 
-from llmtrain.config.data import DataConfig, TokenizerConfig
+from llmtrain.config.data import DataConfig
+from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.config.watching import EvalConfig
 from llmtrain.data import Stream, count_tokens, load_corpus, pin_corpus, pin_tokenizer, validation_sets
 from llmtrain.data.formats.chunks import CHUNK_BYTES

@@ -1,4 +1,4 @@
-"""The settings of the corpus and its tokenizer."""
+"""The settings of the corpus."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -39,6 +39,10 @@ class DataConfig:
     token_dtype: TokenDtype | None = setting(None, FIXED, "The ids' type in token files with no header; else uint16.")
     quoted: Quoted = setting("auto", FIXED, "Whether quotes in a CSV or TSV file enclose fields, or are plain text.")
     skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
+    skip_files: list[str] | None = setting(None, OPERATIONAL, "Leave these files out for the rest of the run.")
+    accept_changes: str | None = setting(
+        None, OPERATIONAL, "Resume although files were edited or removed. The refusal prints the value to give."
+    )
     seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2)
     cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept: by default, beside the run.")
     cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold. 0 turns it off.", ge=0)
@@ -64,11 +68,3 @@ def _mixture_problems(key: str, sources: dict[str, SourceConfig]) -> list[str]:
             f"{key}: `{misplaced[0]}` is a setting, so it cannot name a source. Write {key}='{{NAME: {{{form}}}}}'."
         ]
     return [f"{key}.{name} needs a path." for name, source in sources.items() if not source.path]
-
-
-@dataclass(frozen=True)
-class TokenizerConfig:
-    path: str | None = setting(
-        None, FIXED, "A sentencepiece model, a `tokenizer.json` or a Hub name. Without it, one is trained on the data."
-    )
-    vocab_size: int = derived(FIXED, "The size of the tokenizer to train. From 4,096 to 32,768, by width.", ge=1)

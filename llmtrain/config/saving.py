@@ -1,4 +1,4 @@
-"""The settings that keep a run from being lost: checkpoints, and the guard against divergence."""
+"""The settings of checkpoints."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,3 @@ class CheckpointConfig:
     remote: str | None = setting(
         None, OPERATIONAL, "An fsspec URL to copy the run to, and restore it from. It stays until set to `none`."
     )
-
-
-@dataclass(frozen=True)
-class GuardConfig:
-    enabled: bool = setting(True, OPERATIONAL, "Skip bad steps, and roll back when the run stays bad.")
-    loss_rise: float = setting(0.25, OPERATIONAL, "A loss above the recent ones by this share is a spike.", gt=0)
-    grad_norm_factor: float = setting(5.0, OPERATIONAL, "So is a gradient this many times the recent ones.", gt=1)
-    rollbacks: int = setting(3, OPERATIONAL, "How often to roll back from one trouble before giving up.", ge=0)

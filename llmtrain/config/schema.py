@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llmtrain.config.data import DataConfig, TokenizerConfig
+from llmtrain.config.data import DataConfig
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
+from llmtrain.config.guard import GuardConfig
 from llmtrain.config.launching import JobConfig, SlurmConfig
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.parallel import ParallelConfig
 from llmtrain.config.planning import PlanConfig
-from llmtrain.config.saving import CheckpointConfig, GuardConfig
+from llmtrain.config.saving import CheckpointConfig
+from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.config.watching import EvalConfig, LogConfig, ProfileConfig, WandbConfig
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")

@@ -1,12 +1,9 @@
-"""One data file: what its name says about it, how to open it, and how to recognise it later."""
+"""One data file: how to open it, and how to recognise it later."""
 
-import bz2
-import gzip
 import lzma
 import os
-import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -15,54 +12,14 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from llmtrain.config.data import Format
 from llmtrain.data import remote
 from llmtrain.data.cache import make_folder
+from llmtrain.data.extensions import DECOMPRESSORS, extensions_of
 from llmtrain.errors import UserError
 from llmtrain.tokenizer.load import LFS_POINTER
 
-EXTENSIONS: dict[Format, tuple[str, ...]] = {
-    "json": ("jsonl", "json", "ndjson"),
-    "parquet": ("parquet", "pq"),
-    "arrow": ("arrow", "feather"),
-    "csv": ("csv",),
-    "tsv": ("tsv",),
-    "text": ("txt", "text", "md", "markdown", "rst"),
-    "tokens": ("bin", "npy"),
-}
-FORMATS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
 USUAL_COMPRESSION = 3
 REQUEST_BYTES = 1 << 20
-
-
-@contextmanager
-def _open_zstd(stored: IO[bytes]) -> Iterator[Any]:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    try:
-        # Large dumps are often written with `zstd --long=31`.
-        with zstd.open(stored, options={zstd.DecompressionParameter.window_log_max: 31}) as content:
-            yield content
-    except zstd.ZstdError as error:
-        raise OSError(str(error)) from error
-
-
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "gz": gzip.open,
-    "gzip": gzip.open,
-    "zst": _open_zstd,
-    "zstd": _open_zstd,
-    "xz": lzma.open,
-    "bz2": bz2.open,
-}
-
-
-def extensions_of(name: str) -> tuple[str, str | None]:
-    """The extension that names the format, and the one that names the compression."""
-    *_, before, last = "", "", *name.lower().split(".")[1:]
-    return (before, last) if last in DECOMPRESSORS else (last, None)
 
 
 class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -1,16 +1,22 @@
 """The documents that are kept out of training when there is no `data.val`."""
 
 import itertools
+import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.data.formats.chunks import Document, size_of
-from llmtrain.data.sample import Sample, hash_of
+from llmtrain.data.sample import Sample, draw_sample, hash_of
+from llmtrain.data.source import Source
+from llmtrain.data.stored import read_stored
+from llmtrain.runtime.files import write_atomically
 
+HELD_OUT_FILE = "data-held-out.json"
 MAX_SHARE = 0.05
 MAX_SHARE_OF_SAMPLE = 0.25
 MAX_DOCUMENTS = 20_000
@@ -58,6 +64,32 @@ class HeldOut:
             each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]
         ]
         return HeldOut(documents, saved["tail_share"], saved["undivided"])
+
+
+def choose_held_out(train: dict[str, Source], val: dict[str, Source]) -> tuple[dict[str, HeldOut], int]:
+    """What each training source holds out, and an estimate of the corpus's bytes of text."""
+    for source in val.values():
+        draw_sample(source, size=1)  # A wrong column shows now, and not after the tokenizer is trained.
+    held_out, text_bytes = {}, 0.0
+    for name, source in train.items():
+        sample = draw_sample(source)
+        held_out[name] = HeldOut() if val else hold_out(sample, source.config.min_tokens)
+        sizes = (
+            len(each.encode()) if isinstance(each, str) else CHARACTERS_PER_TOKEN * len(each)
+            for each in sample.documents
+        )
+        text_bytes += sample.scale * sum(sizes)
+    return across_sources(held_out), round(text_bytes)
+
+
+def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
+    saved = {name: each.to_json() for name, each in held_out.items()}
+    write_atomically(folder / HELD_OUT_FILE, json.dumps(saved).encode())
+
+
+def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
+    saved = read_stored(folder / HELD_OUT_FILE)
+    return across_sources({name: HeldOut.from_json(saved[name]) for name in train})
 
 
 def across_sources(held_out: dict[str, HeldOut]) -> dict[str, HeldOut]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import remote
-from llmtrain.data.files import FORMATS, DataFile, extensions_of
+from llmtrain.data.extensions import FORMATS, extensions_of
+from llmtrain.data.files import DataFile
 from llmtrain.errors import UserError
 
 PREFIX = "hf://datasets/"

@@ -18,7 +18,8 @@ from llmtrain.data import hub, remote
 from llmtrain.data.cache import TAG_FILE
 from llmtrain.data.decoders import with_windows
 from llmtrain.data.downloads import Downloads
-from llmtrain.data.files import EXTENSIONS, FORMATS, DataFile, extensions_of
+from llmtrain.data.extensions import EXTENSIONS, FORMATS, extensions_of
+from llmtrain.data.files import DataFile
 from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)

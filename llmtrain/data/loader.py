@@ -14,13 +14,12 @@ from llmtrain.data.documents import ForeignIdError
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.order import Order, Place
-from llmtrain.data.pieces import Piece, start_piece
+from llmtrain.data.pieces import PIECE_FORMAT, Piece, start_piece
 from llmtrain.data.reading import ChunkReader, StoppedError
 from llmtrain.data.source import Address, Source, blaming
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
 
-PIECE_FORMAT = 1
 CHUNKS_AHEAD = 2  # So that the tokenising threads have work while one piece is written and the next chunk is read.
 POLL_S = 0.01
 MIN_PATIENCE_S = 0.02

@@ -13,6 +13,8 @@ from llmtrain.data.sample import hash_of
 from llmtrain.data.source import Source
 from llmtrain.tokenizer import Tokenizer
 
+PIECE_FORMAT = 1  # Part of every cache key: raise it when the same file would give other tokens.
+
 
 class Piece(msgspec.Struct, frozen=True):
     """It holds the held-out documents too, so that runs with different validation sets share it."""

@@ -13,7 +13,8 @@ from llmtrain.config.fields import FIXED, walk
 from llmtrain.config.secrets import without_secrets
 from llmtrain.data import remote
 from llmtrain.data.downloads import Downloads
-from llmtrain.data.files import DataFile, extensions_of
+from llmtrain.data.extensions import extensions_of
+from llmtrain.data.files import DataFile
 from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled, some
 from llmtrain.data.source import Source
 from llmtrain.errors import UserError

@@ -14,8 +14,8 @@ from llmtrain.data.documents import Documents, batched, encode
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Document
 from llmtrain.data.holdout import HeldOut
-from llmtrain.data.loader import PIECE_FORMAT
 from llmtrain.data.packing import Packed
+from llmtrain.data.pieces import PIECE_FORMAT
 from llmtrain.data.rows import ValidationSet
 from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample, hash_of
 from llmtrain.data.source import blaming

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from llmtrain.config.data import TokenizerConfig
+from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data.cache import key_of
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.formats import chunks

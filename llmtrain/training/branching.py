@@ -13,7 +13,8 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import save_tokenizer
 from llmtrain.training.continuing import adopt
-from llmtrain.training.state import History, Saved, TrainState
+from llmtrain.training.guard_state import History
+from llmtrain.training.state import Saved, TrainState
 
 
 def open_parent(asked: Config, world: World) -> StoredModel | None:

@@ -13,7 +13,7 @@ from llmtrain.config.validate import checked
 from llmtrain.config.watching import EvalConfig
 from llmtrain.data import Corpus, ValidationSet, load_corpus, validation_sets
 from llmtrain.data.cache import Cache
-from llmtrain.data.corpus import list_sources
+from llmtrain.data.discovery import list_sources
 from llmtrain.data.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.parallel.mesh import make_mesh

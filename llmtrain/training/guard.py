@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmtrain.config.saving import GuardConfig
-from llmtrain.training.state import Position, TrainState
+from llmtrain.config.guard import GuardConfig
+from llmtrain.training.guard_state import Position
+from llmtrain.training.state import TrainState
 from llmtrain.training.step import Report
 
 REVIEW_EVERY = 10

@@ -64,10 +64,9 @@ def settle(asked: Config, run: RunFolder, checkpoint: Path | None, origin: Store
         corpus = pin_corpus(config.data, run.path, resuming=pinned)
     if parent and state.position:
         state.position = carried_over(state.position, run.path)
-    if remixed := state.position and state.position["shares"] != corpus.shares:
-        state.history.level = None
+    remixed = bool(state.position and state.position["shares"] != corpus.shares)
     if remixed or not all(map(_is_of_length, changes)):
-        state.history.forget_spikes()
+        state.history.settings_changed(data=remixed)
     config = derive_shape(config, corpus.text_bytes)
     layout_of(config.parallel, ranks, config.model)  # It refuses before a tokenizer is trained.
     # A branch's tokenizer is its parent's, which was checked at its first start.

@@ -19,8 +19,9 @@ from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard import Guard
+from llmtrain.training.guard_state import Position
 from llmtrain.training.saver import Saver
-from llmtrain.training.state import Position, TrainState
+from llmtrain.training.state import TrainState
 from llmtrain.training.step import Report, Stepper
 from llmtrain.training.stopping import Stop
 

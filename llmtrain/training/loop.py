@@ -9,8 +9,8 @@ import torch
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runtime.world import World
+from llmtrain.training.divergence import rolled_back
 from llmtrain.training.job import Job
-from llmtrain.training.rollback import rolled_back
 from llmtrain.training.sample import sample
 from llmtrain.training.start import start
 

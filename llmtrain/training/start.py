@@ -26,10 +26,10 @@ from llmtrain.training.build import weights
 from llmtrain.training.calendar import Calendar
 from llmtrain.training.choices import choose
 from llmtrain.training.evaluate import evaluate
+from llmtrain.training.guard_state import Position
 from llmtrain.training.inputs import Plan, differences
 from llmtrain.training.job import Job
 from llmtrain.training.saver import check_space, saving
-from llmtrain.training.state import Position
 from llmtrain.training.step import Stepper
 from llmtrain.training.stopping import Stop, watch_for_stop
 from llmtrain.training.timeline import commit, take_up

@@ -15,8 +15,9 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.files import write_atomically
+from llmtrain.training.guard_state import Rollback
 from llmtrain.training.inputs import Plan, differences, open_beginning, settle
-from llmtrain.training.state import Rollback, read_saved
+from llmtrain.training.state import read_saved
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import zstandard
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import Stream, count_tokens, pin_corpus, validation_sets
-from llmtrain.data.corpus import list_sources
+from llmtrain.data.discovery import list_sources
 from llmtrain.data.reading import every_chunk
 
 CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then make many pieces and windows.

@@ -13,7 +13,7 @@ import pytest
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import files, source
-from llmtrain.data.corpus import list_sources
+from llmtrain.data.discovery import list_sources
 from llmtrain.data.formats import chunks, text
 from tests.data.corpora import serialised, write, write_megatron
 

@@ -9,7 +9,7 @@ import zstandard
 
 from llmtrain.config.data import DataConfig, SourceConfig
 from llmtrain.data import listing
-from llmtrain.data.corpus import list_sources
+from llmtrain.data.discovery import list_sources
 from llmtrain.data.order import Order, Place
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, documents, read, serialised, tokens_of, write

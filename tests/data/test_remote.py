@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import files, listing, load_corpus, remote
-from llmtrain.data.corpus import list_sources
+from llmtrain.data.discovery import list_sources
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.prepare import download
 from llmtrain.errors import UserError

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from llmtrain.config.data import SourceConfig, TokenizerConfig
+from llmtrain.config.data import SourceConfig
+from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data import pin_tokenizer
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import fingerprint, load_tokenizer

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.divergence import gradient_times, poisoned, weights_plus
 from llmtrain.checkpoint.shelf import Shelf
-from llmtrain.config.saving import GuardConfig
+from llmtrain.config.guard import GuardConfig
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.training.guard import Guard, Trouble

@@ -5,7 +5,8 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from llmtrain.config.data import Format
-from llmtrain.data.files import FORMATS, DataFile, extensions_of
+from llmtrain.data.extensions import FORMATS, extensions_of
+from llmtrain.data.files import DataFile
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
 
 # Named, not imported, so that a run on JSON Lines does not wait for pyarrow.

@@ -9,7 +9,8 @@ from functools import partial
 from typing import IO
 
 from llmtrain.config.data import Quoted
-from llmtrain.data.files import DataFile, extensions_of
+from llmtrain.data.extensions import extensions_of
+from llmtrain.data.files import DataFile
 from llmtrain.data.formats import blocks, chunks
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.errors import UserError

@@ -1,0 +1,13 @@
+"""The settings of the tokenizer."""
+
+from dataclasses import dataclass
+
+from llmtrain.config.fields import FIXED, derived, setting
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    path: str | None = setting(
+        None, FIXED, "A sentencepiece model, a `tokenizer.json` or a Hub name. Without it, one is trained on the data."
+    )
+    vocab_size: int = derived(FIXED, "The size of the tokenizer to train. From 4,096 to 32,768, by width.", ge=1)
