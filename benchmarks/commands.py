@@ -19,9 +19,9 @@ from sweeps import LLMTRAIN, THIS_CHECKOUT, llmtrain
 
 from llmtrain.cli import main as command
 from llmtrain.training import loop
-from llmtrain.training.guard import Guard
 from llmtrain.training.job import Job
 from llmtrain.training.saver import Saver
+from llmtrain.training.spike_guard import Guard
 from llmtrain.training.step import Stepper
 
 

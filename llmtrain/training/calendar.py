@@ -4,7 +4,7 @@ import math
 
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.config.schema import Config, OptimConfig
-from llmtrain.training.guard import REVIEW_EVERY
+from llmtrain.training.spike_guard import REVIEW_EVERY
 from llmtrain.training.state import TrainState
 
 ANCHORS_A_RUN = 10

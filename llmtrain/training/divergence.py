@@ -7,9 +7,9 @@ from llmtrain.data import Row, ValidationSet
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runtime.pace import slowly
 from llmtrain.training.evaluate import evaluate
-from llmtrain.training.guard import Trouble
 from llmtrain.training.job import Job
 from llmtrain.training.rollback import last_good, load_weights, roll_back
+from llmtrain.training.spike_guard import Trouble
 
 
 def rolled_back(job: Job, rows: list[Row]) -> bool:
@@ -38,7 +38,7 @@ def _was_better(job: Job, checkpoint: Path | None, rows: list[Row]) -> bool:
     turned to such text may do worse. Only damage makes it worse at both.
     """
     batch = [row for share in job.world.gather(rows) for row in share]
-    validation = {name: ValidationSet(held.rows[: job.rows_a_step], 0) for name, held in job.validation.items()}
+    validation = {name: ValidationSet(held.rows[: job.rows_per_step], 0) for name, held in job.validation.items()}
 
     def losses() -> list[float]:
         return [evaluate(job.stepper, sets)["val/loss"] for sets in ({"": ValidationSet(batch, 0)}, validation)]

@@ -1,5 +1,6 @@
 """What the guard keeps in a checkpoint."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -14,6 +15,22 @@ class Rollback(msgspec.Struct, frozen=True):
     position: Position  # and then goes on from here, which is past the offending ones.
 
 
+class LossSummary(msgspec.Struct):
+    """The finite losses of some steps, skipped ones included."""
+
+    count: int = 0
+    total: float = 0.0
+    highest: float = 0.0
+
+    def add(self, loss: float) -> None:
+        if math.isfinite(loss):
+            self.count, self.total, self.highest = self.count + 1, self.total + loss, max(self.highest, loss)
+
+    def metrics(self) -> dict[str, float]:
+        mean, highest = (self.total / self.count, self.highest) if self.count else (math.nan, math.nan)
+        return {"train/loss_mean": mean, "train/loss_max": highest}
+
+
 class History(msgspec.Struct):
     """What the guard knows."""
 
@@ -22,6 +39,7 @@ class History(msgspec.Struct):
     level: float | None = None  # The loss that the run has settled at.
     sound: int = 0  # The weights were good up to this step.
     rollbacks: list[Rollback] = []
+    unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The steps since the last logged one.
 
     def settings_changed(self, *, data: bool) -> None:
         """With another batch, learning rate or data mixture, the recent steps say little about the next."""

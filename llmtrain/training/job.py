@@ -18,9 +18,9 @@ from llmtrain.runtime.pace import slowly
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer
 from llmtrain.training.evaluate import evaluate
-from llmtrain.training.guard import Guard
 from llmtrain.training.guard_state import Position
 from llmtrain.training.saver import Saver
+from llmtrain.training.spike_guard import Guard
 from llmtrain.training.state import TrainState
 from llmtrain.training.step import Report, Stepper
 from llmtrain.training.stopping import Stop
@@ -52,12 +52,12 @@ class Job:
         self.last_step = min(self.steps, self.config.train.stop_at or self.steps)
         to_come = range(self.state.step + 1, self.last_step + 1)
         self.profiler = Profiler(self.config.profile, self.run.path, to_come, self.world)
-        # A forward pass costs a third of a training pass.
-        cost = sum(len(held.rows) for held in self.validation.values()) / self.rows_a_step / 3
+        # A forward pass costs a third of a forward and a backward pass.
+        cost = sum(len(held.rows) for held in self.validation.values()) / self.rows_per_step / 3
         self.eval_every = self.config.eval.every or math.ceil(max(self.steps / EVALUATIONS, cost / EVALUATION_SHARE))
 
     @property
-    def rows_a_step(self) -> int:
+    def rows_per_step(self) -> int:
         return self.config.train.batch_tokens // self.config.data.seq_len
 
     @slowly("waiting for data")
@@ -67,7 +67,7 @@ class Job:
             self.stream = self.stream_at(position)
         try:
             with self.meter.waiting_for_data(), torch.profiler.record_function("data"):
-                return self.world.together(lambda: self.stream.take(self.rows_a_step, give_up=self.stop.asked))
+                return self.world.together(lambda: self.stream.take(self.rows_per_step, give_up=self.stop.asked))
         except UserError:
             self.save()
             if self.stop.agreed():
@@ -93,7 +93,7 @@ class Job:
         if self.world.is_first and self.meter.readings == 2:  # The first reading includes compiling.
             self.stream.warn_if_slower_than(speed["perf/tokens_per_s"])
         progress = {"step": self.state.step, "tokens": self.state.tokens}
-        train = {f"train/{name}": value for name, value in values.items()}
+        train = {f"train/{name}": value for name, value in values.items()} | self.guard.summarise_losses()
         layers = layer_metrics(self.state.step, self.config.log.every, self.stepper.layer_norms)
         return progress | train | speed | self.stream.progress() | layers
 

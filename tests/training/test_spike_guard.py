@@ -13,7 +13,7 @@ from llmtrain.checkpoint.shelf import Shelf
 from llmtrain.config.guard import GuardConfig
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.training.guard import Guard, Trouble
+from llmtrain.training.spike_guard import Guard, Trouble
 from llmtrain.training.state import TrainState
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
 
@@ -167,3 +167,18 @@ def test_a_lasting_shift_in_the_data_is_learned_with_no_rollback(small_run, tmp_
     assert 0 < len(named(tmp_path, "skip")) <= 20
     losses = column(tmp_path, "train/loss")
     assert losses[40] > losses[0] and losses[-1] < losses[40] / 2
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_each_logged_step_has_the_mean_and_the_maximum_loss_since_the_last(small_run, tmp_path, enabled):
+    """Also if the run was killed between the two, after a save."""
+    every = column(run(CPU, *small_run, f"run.dir={tmp_path}/every").folder, "train/loss")
+    settings = (*small_run, f"run.dir={tmp_path}/some", "log.every=5", "eval.every=10", "checkpoint.every=4")
+    with poisoned({5: lambda *_: 1 / 0}), pytest.raises(ZeroDivisionError):
+        run(CPU, *settings, f"guard.enabled={enabled}")
+    some = run(CPU, *settings, f"guard.enabled={enabled}").folder
+    assert named(some, "start", "step") == [(0,), (4,)]
+    spans = every[:1], every[1:5], every[5:]
+    assert column(some, "train/loss") == [span[-1] for span in spans]
+    assert column(some, "train/loss_max") == pytest.approx([max(span) for span in spans])
+    assert column(some, "train/loss_mean") == pytest.approx([np.mean(span) for span in spans])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.guard import GuardConfig
-from llmtrain.training.guard_state import Position
+from llmtrain.training.guard_state import LossSummary, Position
 from llmtrain.training.state import TrainState
 from llmtrain.training.step import Report
 
@@ -58,9 +58,8 @@ class Guard:
         return (torch.stack([loss, grad_norm]).abs() < self.limits).all().float()  # Nothing non-finite is below.
 
     def note(self, report: Report) -> None:
-        if self.config.enabled:
-            self.unread[self.state.step] = torch.stack([report["loss"], report["grad_norm"], report["taken"]])
-        else:  # So that a guard that is turned on later does not doubt all this time.
+        self.unread[self.state.step] = torch.stack([report["loss"], report["grad_norm"], report["taken"]])
+        if not self.config.enabled:  # So that a guard that is turned on later does not doubt all this time.
             self.history.sound = self.state.step
 
     def read(self) -> Iterator[Skip]:
@@ -68,6 +67,9 @@ class Guard:
         unread, self.unread = self.unread, {}
         rows = torch.stack(list(unread.values())).tolist() if unread else []
         for step, (loss, grad_norm, taken) in zip(unread, rows, strict=True):
+            self.history.unlogged.add(loss)
+            if not self.config.enabled:
+                continue
             finite = math.isfinite(loss) and math.isfinite(grad_norm)
             self.history.recent = [*self.history.recent, (loss, grad_norm) if finite else None][-WINDOW:]
             if finite and self.history.level is None:  # The first step's, since even the second may have blown up.
@@ -75,6 +77,11 @@ class Guard:
             if not taken:
                 self.state.skipped.append(step)
                 yield Skip(step, self._reason(loss, grad_norm), loss, grad_norm)
+
+    def summarise_losses(self) -> dict[str, float]:
+        """The mean and the maximum loss of the steps read since the last call."""
+        summary, self.history.unlogged = self.history.unlogged, LossSummary()
+        return summary.metrics()
 
     def _reason(self, loss: float, grad_norm: float) -> str:
         if not math.isfinite(loss) or not math.isfinite(grad_norm) or self.history.limits is None:
