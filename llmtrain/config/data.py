@@ -24,9 +24,22 @@ class SourceConfig:
     format: Format | None = setting(None, FIXED, "Replaces `data.format` for this source.")
     token_dtype: TokenDtype | None = setting(None, FIXED, "Replaces `data.token_dtype` for this source.")
     quoted: Quoted | None = setting(None, FIXED, "Replaces `data.quoted` for this source.")
+    include: list[str] | None = setting(None, FIXED, "Replaces `data.include` for this source.")
+    exclude: list[str] | None = setting(None, FIXED, "Replaces `data.exclude` for this source.")
+
+    @property
+    def paths(self) -> list[str]:
+        return paths_of(self.path)
 
 
 Sources = str | dict[str, SourceConfig]
+
+
+def paths_of(sources: Sources | list[str] | None) -> list[str]:
+    """Every path in a value of `data.train` or `data.val`."""
+    if isinstance(sources, dict):
+        return [path for source in sources.values() for path in source.paths]
+    return [sources] if isinstance(sources, str) else sources or []
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,8 @@ class DataConfig:
     format: Format | None = setting(None, FIXED, "How to read the files, where their extensions do not say.")
     token_dtype: TokenDtype | None = setting(None, FIXED, "The ids' type in token files with no header; else uint16.")
     quoted: Quoted = setting("auto", FIXED, "Whether quotes in a CSV or TSV file enclose fields, or are plain text.")
+    include: list[str] | None = setting(None, FIXED, "Read only the files that match these .gitignore-style patterns.")
+    exclude: list[str] | None = setting(None, FIXED, "Skip the files that match these .gitignore-style patterns.")
     skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
     skip_files: list[str] | None = setting(None, OPERATIONAL, "Leave these files out for the rest of the run.")
     accept_changes: str | None = setting(

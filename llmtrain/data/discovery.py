@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_SPLITS = {"train": "train", "val": "validation"}
 SPLIT_NAME = re.compile(r"(?:^|[/_.-])(train|val|valid|validation|test|dev)[/_.-]", re.IGNORECASE)
-INHERITED = ("text_column", "text_split", "format", "token_dtype", "quoted")
+INHERITED = ("text_column", "text_split", "format", "token_dtype", "quoted", "include", "exclude")
 
 
 def discover(data: DataConfig, folder: Path) -> tuple[dict[str, Source], dict[str, Source]]:

@@ -46,19 +46,21 @@ class Listing:
     left: list[str]
 
 
-def list_files(source: SourceConfig, default_split: str, downloads: Downloads) -> Listing:
+def list_files(
+    source: SourceConfig, default_split: str, downloads: Downloads, kept: list[DataFile] | None = None
+) -> Listing:
     """The source's files in order of name. Local files are not sampled yet."""
     split = source.split or default_split
     if not (remote.is_url(source.path) and not source.path.startswith("file://")) and not hub.dataset_name(source.path):
         return _select(*_local(source, split), source)
-    kept = downloads.kept_listing(source)
+    downloaded = downloads.kept_listing(source)
     try:
-        listing = _select(*_remote(source, split, 1 if kept else LISTING_ATTEMPTS), source)
+        listing = _select(*_remote(source, split, 1 if downloaded else LISTING_ATTEMPTS), source)
     except remote.UnreachableError:
-        if not kept:
+        if not downloaded:
             raise
         log.warning(f"Cannot reach {remote.shown(source.path)}: using the files that were downloaded.")
-        return Listing(kept, [])
+        return Listing(downloaded, [])
     files = [downloads.attach(file) for file in listing.files]
     if len(files) <= MAX_SAMPLED_URLS and not files[0].location.startswith(hub.PREFIX):
         files = remote.in_parallel(lambda file: _sampled_url(file, downloads), files)
