@@ -12,6 +12,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from llmtrain.config.data import Format
 from llmtrain.data import remote
 from llmtrain.data.cache import make_folder
 from llmtrain.data.extensions import DECOMPRESSORS, extensions_of
@@ -34,6 +35,9 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     index: "DataFile | None" = None  # The .idx of a Megatron .bin.
     window: int = 0  # The bytes that its decompressor holds.
     copy: str = ""  # Where a remote file is, if it has been downloaded. Not saved: it follows from the cache's place.
+    format: Format | None = None  # Where the extension does not say, such as "code" for a repository's package.json.
+    dtype: str = ""  # Of a token file's ids, where another file gives it.
+    ctime: int = 0  # Of a local file. Unlike the mtime, no tool can set it back after an edit.
 
     def __str__(self) -> str:
         shown = remote.shown(self.location)
@@ -146,6 +150,11 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     def _changed(self) -> UserError:
         return UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
+
+
+def local_file(name: str, location: str) -> DataFile:
+    status = os.stat(location)  # noqa: PTH116
+    return DataFile(name, location, status.st_size, str(status.st_mtime_ns), ctime=status.st_ctime_ns)
 
 
 def to_saved(files: list[DataFile]) -> Any:

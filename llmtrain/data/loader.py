@@ -144,4 +144,5 @@ class Loader:
 def _identity(file: DataFile) -> tuple[object, ...]:
     # A remote file's sample is small or missing, so its address counts too.
     address = without_secrets(file.location) if file.remote else ""
-    return file.name, file.size, file.stamp, file.sample, address, file.index and _identity(file.index)
+    index = file.index and _identity(file.index)
+    return file.name, file.size, file.stamp, file.ctime, file.sample, address, file.format, file.dtype, index
