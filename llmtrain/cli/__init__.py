@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `configure` and `run`, and imports torch only inside `run`."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 
 from llmtrain import __version__
 from llmtrain.errors import UserError
+from llmtrain.monitor.console import scrub_stderr, show_log
 from llmtrain.runtime.launcher import adopt_srun
 
 COMMANDS = (
@@ -30,8 +32,22 @@ HABITS = {
     "--dry-run": "`llmtrain train --cfg job` prints the settings, and `llmtrain plan` the memory and the time.",
 }
 
+# Failures of the file system that are the user's to fix, wherever they arise.
+FILE_ADVICE: dict[int | None, str] = {
+    errno.EACCES: "Ask its owner for access, or use a path of your own.",
+    errno.EPERM: "Ask its owner for access, or use a path of your own.",
+    errno.EROFS: "Use a path that you can write to.",
+    errno.ENOSPC: "Free some space, and run the command again.",
+    errno.EDQUOT: "Free some space, and run the command again.",
+    errno.ENAMETOOLONG: "Use a shorter name.",
+    errno.ELOOP: "Fix the link.",
+    errno.ENOTDIR: "A part of the path is a file, where a folder is needed.",
+    errno.EISDIR: "A file is needed there.",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    scrub_stderr()
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("llmtrain", description="Pretrain LLaMA-style language models from raw text.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -52,14 +68,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the locale cannot show.
 
-    from llmtrain.monitor.console import show_log
-
     adopt_srun()
     try:
         with show_log():
             args.run(args)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if error.errno not in FILE_ADVICE:
+            raise
+        name = f"{error.filename}: " if error.filename else ""
+        print(f"error: {name}{error.strerror}. {FILE_ADVICE[error.errno]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from llmtrain.config.fields import OPERATIONAL, setting
-from llmtrain.config.secrets import has_secrets
+from llmtrain.config.secrets import url_identity
 
 SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", re.ASCII)
 # Options that the layout, the launch or the warning depends on.
@@ -94,7 +94,7 @@ class SlurmConfig:
             found.append(f"slurm.time: expected minutes, H:MM:SS or D-HH:MM:SS, not {self.time!r}.")
         if self.warning_minutes and self.warning_minutes + EARLY_MINUTES >= (self.limit_minutes or float("inf")):
             found.append("slurm.warning_minutes: leaves no time to train. Lower it, or raise slurm.time.")
-        if has_secrets(self.container or ""):
+        if self.container and url_identity(self.container) != self.container:
             found.append(
                 "slurm.container: holds a password. Log in to the registry with the container runtime instead."
             )

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import is_redacted, redacted, scrub
 from llmtrain.errors import UserError
 
 ATTEMPTS = 10  # About two minutes in all.
@@ -50,13 +50,18 @@ def is_pinned(url: str) -> bool:
 
 def shown(location: str) -> str:
     """A URL fit for a log: without its password, or its query, where a secret can go by any name."""
-    address = without_secrets(location)
+    address: str = redacted(location)
     return address.partition("?")[0] if is_web(address) else address
 
 
 def filesystem(url: str) -> Any:
     import fsspec
 
+    if is_redacted(url):
+        raise UserError(
+            f"{redacted(url)} has hidden values, as in a run's config or its remote copy. "
+            "Give the complete URL on the command line."
+        )
     protocol = url.split("://")[0]
     try:
         if not is_web(url):
@@ -87,7 +92,7 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None)
     except Exception as error:  # Each store's client has errors of its own.
         cause = _cause(error)
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
-        reason = reason.replace(url, shown(url))
+        reason = scrub(reason.replace(url, shown(url)))
         if _may_pass(error):
             raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from error
         raise UserError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error

@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
+
+from llmtrain.config.secrets import scrub
 
 log = logging.getLogger("llmtrain")
 
@@ -41,9 +44,32 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+class ScrubbedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(scrub(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def scrub_stderr() -> None:
+    """Hide secrets in tracebacks, warnings and other libraries' logs. It stays for the traceback at exit."""
+    if sys.stderr is not None and not isinstance(sys.stderr, ScrubbedStream):
+        sys.stderr = ScrubbedStream(sys.stderr)
+
+
+class ScrubbingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return scrub(super().format(record))
+
+
 class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        message = printable(record.getMessage())
+        message = printable(scrub(record.getMessage()))
         console.print(Text(f"warning: {message}", "yellow") if record.levelno >= logging.WARNING else Text(message))
 
 
@@ -82,7 +108,7 @@ def show_log() -> Iterator[None]:
 def keep_log(path: Path) -> Iterator[None]:
     log.setLevel(logging.DEBUG)
     handler = LastingFileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(ScrubbingFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _handled_by(handler):
         try:
             yield

@@ -22,6 +22,7 @@ import msgspec
 import torch.distributed as dist
 
 from llmtrain.config.launching import JobConfig
+from llmtrain.config.secrets import scrub
 from llmtrain.errors import UserError
 from llmtrain.runtime import pace
 from llmtrain.runtime.world import World
@@ -101,7 +102,7 @@ class Watchdog:
         try:
             if not broken:
                 kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-                self.store.compare_set("cause", "", f"{self._named([self.world.rank])} failed: {kind}{error}")
+                self.store.compare_set("cause", "", scrub(f"{self._named([self.world.rank])} failed: {kind}{error}"))
                 return None
             if not (cause := self._known_cause() or self._roll_call()):
                 return None
