@@ -13,6 +13,7 @@ from llmtrain.data.documents import encode, tokenising_threads
 from llmtrain.data.formats.chunks import Document
 from llmtrain.data.holdout import HeldOut
 from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.old_sample import draw_old_sample
 from llmtrain.data.sample import Sample, draw_sample, leading
 from llmtrain.data.source import Source
 from llmtrain.data.windows import nothing_left
@@ -35,7 +36,8 @@ def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder:
     with tokenising_threads() as threads:
         workshop = Workshop(tokenizer, corpus.cache, threads)
         for name, source in corpus.train.items():
-            sample, held_out = draw_sample(source), corpus.held_out[name]
+            held_out = corpus.held_out[name]
+            sample = draw_old_sample(source) if held_out.old_sample else draw_sample(source)
             counts[name] = (
                 _exact(source, held_out, workshop) if sample.whole else _estimate(source, sample, held_out, tokenizer)
             )

@@ -1,7 +1,12 @@
-"""The documents that are kept out of training when there is no `data.val`."""
+"""The documents that are kept out of training when there is no `data.val`, and how a run stores them.
 
-import itertools
+Their text is in a file that only the run's owner can read, and that never leaves the folder. Their hashes and
+locations are in another, from which the text can be read again out of the corpus.
+"""
+
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -10,31 +15,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmtrain.data.formats.chunks import Document, size_of
-from llmtrain.data.sample import Sample, draw_sample, hash_of
-from llmtrain.data.source import Source
+from llmtrain.config.describe import counted
+from llmtrain.data.cache import key_of
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats.chunks import Document
+from llmtrain.data.holdout_choice import CHARACTERS_PER_TOKEN, choose
+from llmtrain.data.locate import files_by_name, locate
+from llmtrain.data.reading import Location
+from llmtrain.data.sample import hash_of, hashes_of, report_file_order, scan, usual_scan
+from llmtrain.data.source import Source, blaming
 from llmtrain.data.stored import read_stored
+from llmtrain.errors import UserError
 from llmtrain.runtime.files import write_atomically
 
+log = logging.getLogger(__name__)
+
 HELD_OUT_FILE = "data-held-out.json"
-MAX_SHARE = 0.05
-MAX_SHARE_OF_SAMPLE = 0.25
-MAX_DOCUMENTS = 20_000
-CHARACTERS_PER_TOKEN = 4
+LOCATIONS_FILE = "data-held-out-locations.json"
 
 
 @dataclass(frozen=True)
 class HeldOut:
     """Known by their hashes, so that a copy elsewhere in the source is kept out too."""
 
-    documents: list[Document] = field(default_factory=list)
-    tail_share: float = 1.0  # Of the first document, only this much is held out: its end.
+    hashes: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
+    # By hash, of those that are still in the corpus. 0.3.1 recorded none.
+    locations: dict[int, Location | None] = field(default_factory=dict)
+    text: dict[int, Document] = field(default_factory=dict)  # By hash, as far as it is at hand.
+    versions: dict[str, str] = field(default_factory=dict)  # Of the files, when the documents were last seen in them.
+    tail_share: float = 1.0  # Of the first hash's document, only this much is held out: its end.
     undivided: bool = False
+    old_sample: bool = False  # The run began with 0.3.1 or earlier, and keeps that way of sampling.
     others: tuple["HeldOut", ...] = ()  # Those of the other sources, whose text may be in this one too.
 
     @cached_property
-    def hashes(self) -> NDArray[np.uint64]:
-        return np.array([hash_of(document) for document in self.documents], np.uint64)
+    def documents(self) -> list[Document]:
+        return [self.text[hash_] for hash_ in self.locations if hash_ in self.text]
 
     def kept_lengths(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
         """How many of each document's tokens are left for training."""
@@ -50,72 +66,147 @@ class HeldOut:
 
     def removed_from(self, documents: list[Document]) -> list[Document]:
         """The same, for documents that are not tokenised yet."""
-        lengths = np.array([len(document) for document in documents], np.int32)
-        kept = self.kept_lengths(lengths, np.array([hash_of(document) for document in documents], np.uint64))
+        kept = self.kept_lengths(np.array([len(document) for document in documents], np.int32), hashes_of(documents))
         return [document[:length] for document, length in zip(documents, kept.tolist(), strict=True) if length]
-
-    def to_json(self) -> dict[str, Any]:
-        documents = [document if isinstance(document, str) else document.tolist() for document in self.documents]
-        return {"documents": documents, "tail_share": self.tail_share, "undivided": self.undivided}
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "HeldOut":
-        documents: list[Document] = [
-            each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]
-        ]
-        return HeldOut(documents, saved["tail_share"], saved["undivided"])
 
 
 def choose_held_out(train: dict[str, Source], val: dict[str, Source]) -> tuple[dict[str, HeldOut], int]:
     """What each training source holds out, and an estimate of the corpus's bytes of text."""
     for source in val.values():
-        draw_sample(source, size=1)  # A wrong column shows now, and not after the tokenizer is trained.
-    held_out, text_bytes = {}, 0.0
-    for name, source in train.items():
-        sample = draw_sample(source)
-        held_out[name] = HeldOut() if val else hold_out(sample, source.config.min_tokens)
+        scan(source, read_chunks=1)  # A wrong column shows now, and not after the tokenizer is trained.
+    text_bytes = 0.0
+    for source in train.values():
+        report_file_order(source)
+        sample = usual_scan(source).sample
         sizes = (
             len(each.encode()) if isinstance(each, str) else CHARACTERS_PER_TOKEN * len(each)
             for each in sample.documents
         )
         text_bytes += sample.scale * sum(sizes)
-    return across_sources(held_out), round(text_bytes)
-
-
-def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
-    saved = {name: each.to_json() for name, each in held_out.items()}
-    write_atomically(folder / HELD_OUT_FILE, json.dumps(saved).encode())
-
-
-def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
-    saved = read_stored(folder / HELD_OUT_FILE)
-    return across_sources({name: HeldOut.from_json(saved[name]) for name in train})
+    return across_sources({name: HeldOut() for name in train} if val else _hold_out(train)), round(text_bytes)
 
 
 def across_sources(held_out: dict[str, HeldOut]) -> dict[str, HeldOut]:
     return {
-        name: replace(own, others=tuple(other for other in held_out.values() if other is not own))
+        name: replace(own, others=tuple(other for other in held_out.values() if other is not own and other.hashes.size))
         for name, own in held_out.items()
     }
 
 
-def hold_out(sample: Sample, min_tokens: int) -> HeldOut:
-    """The lowest-hash documents that fit in the budget; where documents are few and large, the end of one."""
-    eligible = [each for each in sample.documents if len(each) >= min_tokens * CHARACTERS_PER_TOKEN] or sample.documents
-    share = min(MAX_SHARE * sample.scale, MAX_SHARE_OF_SAMPLE)
-    budget = share * sum(map(size_of, eligible))
-    most = min(MAX_DOCUMENTS, max(1, int(share * len(eligible))))
-    documents: list[Document] = []
-    size = count = 0
-    for _, group in itertools.groupby(eligible, hash_of):
-        copies = list(group)
-        cost = sum(map(size_of, copies))
-        if size + cost > budget:
-            if size < budget / 2:
-                return HeldOut([copies[0], *documents], (budget - size) / cost, sample.undivided)
-            break
-        if documents and count + len(copies) > most:
-            break
-        documents.append(copies[0])
-        size, count = size + cost, count + len(copies)
-    return HeldOut(documents, 1.0, sample.undivided)
+def refresh_held_out(held_out: dict[str, HeldOut], train: dict[str, Source]) -> dict[str, HeldOut]:
+    """As the corpus is now: with any missing text read again, and without the text that has left the corpus."""
+    refreshed = {}
+    for name, source in train.items():
+        refreshed[name] = found_again(held_out[name], source)
+        if held_out[name].hashes.size and not refreshed[name].locations and source.stored_bytes:
+            log.warning(f"{source.key}: holding out other documents, which earlier steps may have trained on.")
+            refreshed |= _hold_out({name: source})
+    return across_sources(refreshed)
+
+
+def found_again(held: HeldOut, source: Source) -> HeldOut:
+    """It reads only the files that changed, or whose documents' text is missing. The hashes stay as they are."""
+    files = files_by_name(source, held.versions)
+    same = {name for name, version in held.versions.items() if name in files and _version(files[name]) == version}
+    doubtful = {
+        hash_: location
+        for hash_, location in held.locations.items()
+        if hash_ not in held.text or location is None or location.file not in same
+    }
+    if not doubtful:
+        return held
+    with blaming(source.key):
+        found = locate(source, doubtful, files)
+    # With no location, only a change of files says that a document has gone.
+    gone = {
+        hash_
+        for hash_ in doubtful.keys() - found
+        if doubtful[hash_] or getattr(source, "amendments", None) or hash_ not in held.text
+    }
+    if gone:
+        log.warning(
+            f"{source.key}: dropped {counted(len(gone), 'held-out document')} of {len(held.locations):,}, no longer in "
+            "the corpus. Validation losses from here on are not comparable with earlier ones."
+        )
+    locations = held.locations | {hash_: location for hash_, (location, _) in found.items()}
+    locations = {hash_: location for hash_, location in locations.items() if hash_ not in gone}
+    text = held.text | {hash_: document for hash_, (_, document) in found.items()}
+    text = {hash_: text[hash_] for hash_ in locations}
+    return replace(held, locations=locations, text=text, versions=_versions(source, locations))
+
+
+def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
+    records, texts = {}, {}
+    for name, held in held_out.items():
+        shape = {"tail_share": held.tail_share, "undivided": held.undivided}
+        records[name] = shape | {
+            "old_sample": held.old_sample,
+            "hashes": held.hashes.tolist(),
+            "locations": list(held.locations.items()),
+            "versions": held.versions,
+        }
+        texts[name] = {
+            "documents": [each if isinstance(each, str) else each.tolist() for each in held.documents]
+        } | shape
+    write_atomically(folder / LOCATIONS_FILE, json.dumps(records).encode())
+    write_atomically(folder / HELD_OUT_FILE, json.dumps(texts).encode(), private=True)
+
+
+def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
+    """It never reads the corpus, so text may be missing: after a restore, or in another user's run."""
+    if not (folder / LOCATIONS_FILE).exists():
+        texts = read_stored(folder / HELD_OUT_FILE)
+        return across_sources({name: _migrated(texts[name]) for name in train})
+    records, text = read_stored(folder / LOCATIONS_FILE), {}
+    with suppress(UserError):
+        stored = read_stored(folder / HELD_OUT_FILE).values()
+        text = {hash_of(document): document for each in stored for document in _documents(each)}
+    return across_sources({name: _loaded(records[name], text) for name in train})
+
+
+def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
+    scans = {name: usual_scan(source) for name, source in train.items()}
+    choices = choose(scans, {name: source.config.min_tokens for name, source in train.items()})
+    held_out = {}
+    for name, scanned in scans.items():
+        indices, tail_share = choices[name]
+        hashes = scanned.hashes[indices]
+        chosen = dict(zip(hashes.tolist(), indices, strict=True))
+        locations: dict[int, Location | None] = {hash_: scanned.locations[at] for hash_, at in chosen.items()}
+        text = {hash_: scanned.sample.documents[at] for hash_, at in chosen.items()}
+        versions = _versions(train[name], locations)
+        held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, scanned.sample.undivided)
+    return held_out
+
+
+def _version(file: DataFile) -> str:
+    return key_of(file.size, file.stamp, file.sample, file.ctime)
+
+
+def _versions(source: Source, locations: dict[int, Location | None]) -> dict[str, str]:
+    names = {location.file for location in locations.values() if location}
+    return {name: _version(file) for name, file in files_by_name(source, names).items()}
+
+
+def _documents(saved: dict[str, Any]) -> list[Document]:
+    return [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+
+
+def _loaded(record: dict[str, Any], text: dict[int, Document]) -> HeldOut:
+    locations = {hash_: location and Location(*location) for hash_, location in record["locations"]}
+    return HeldOut(
+        np.array(record["hashes"], np.uint64),
+        locations,
+        {hash_: text[hash_] for hash_ in locations if hash_ in text},
+        record["versions"],
+        record["tail_share"],
+        record["undivided"],
+        record["old_sample"],
+    )
+
+
+def _migrated(saved: dict[str, Any]) -> HeldOut:
+    """Up to 0.3.1, a run kept only the text."""
+    text = {hash_of(document): document for document in _documents(saved)}
+    hashes = np.array(list(text), np.uint64)
+    return HeldOut(hashes, dict.fromkeys(text), text, {}, saved["tail_share"], saved["undivided"], old_sample=True)

@@ -4,12 +4,23 @@ import resource
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, suppress
+from typing import NamedTuple
 
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import reader_for
 from llmtrain.data.formats.chunks import Chunk
 from llmtrain.data.order import Order, Place
 from llmtrain.data.source import Address, Source
 
 PAST_THE_END = Chunk((), 0, last=True)
+
+
+class Location(NamedTuple):
+    """A chunk of one file. Unlike an `Address`, it does not depend on the source's other files."""
+
+    file: str
+    segment: int
+    chunk: int
 
 
 class StoppedError(Exception):
@@ -56,8 +67,16 @@ def _allow_more_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def read_segment(source: Source, file: DataFile, segment: int) -> Generator[Chunk, None, None]:
+    yield from reader_for(file, source.options).read(file, source.options, segment)
+
+
 def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:
     """The whole source in a fixed order that spreads over its files, and whether each chunk is the very last."""
+    return ((chunk, last) for _, chunk, last in addressed_chunks(source))
+
+
+def addressed_chunks(source: Source) -> Iterator[tuple[Address, Chunk, bool]]:
     order, place = Order(source, "sample"), Place()
     with closing(ChunkReader(source)) as reader:
         while not order.finished(place):
@@ -65,4 +84,4 @@ def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:
             chunk = reader.read(address)
             place = place.without([address] if chunk.last else [])
             reader.close(but=place.open)
-            yield chunk, order.finished(place)
+            yield address, chunk, order.finished(place)

@@ -31,6 +31,10 @@ class UnreachableError(UserError):
     """The server did not answer, or went on failing."""
 
 
+class RefusedError(UserError):
+    """The server answered that the file is missing or forbidden."""
+
+
 class NoRangesError(UserError):
     """The server sends only whole files."""
 
@@ -95,7 +99,7 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None)
         reason = scrub(reason.replace(url, shown(url)))
         if _may_pass(error):
             raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from error
-        raise UserError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error
+        raise RefusedError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error
 
 
 def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -233,6 +237,7 @@ def download(url: str, size: int, stamp: str, target: Path) -> bool:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
 
     def copy() -> bool:
+        partial.touch(0o600)  # The store may show it to fewer people than this folder does.
         filesystem(url).get_file(url, str(partial))
         if has_changed(url, size, stamp):
             return False

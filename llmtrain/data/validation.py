@@ -13,16 +13,18 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import Documents, batched, encode
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Document
-from llmtrain.data.holdout import HeldOut
+from llmtrain.data.holdout import HeldOut, found_again
+from llmtrain.data.old_sample import draw_old_sample
 from llmtrain.data.packing import Packed
 from llmtrain.data.pieces import PIECE_FORMAT
 from llmtrain.data.rows import ValidationSet
-from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample, hash_of
-from llmtrain.data.source import blaming
+from llmtrain.data.sample import hash_of, scan
+from llmtrain.data.source import Source, blaming
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
 
 MAX_BYTES_PER_TOKEN = 8
+READ_CHUNKS = 64  # Of a large `data.val`. Every rank reads them at every start.
 
 Tokens = NDArray[np.int32]
 
@@ -32,16 +34,31 @@ def validation_sets(
 ) -> dict[str, ValidationSet]:
     """One for each source of `data.val`; without it, one for each training source, of its held-out documents."""
     sets, cache = {}, Cache(data, folder)
+    old_sample = any(held.old_sample for held in corpus.held_out.values())
     for name, source in (corpus.val or corpus.train).items():
         if corpus.val:
-            sample = draw_sample(source, max(SAMPLE_CHUNKS * chunks.CHUNK_BYTES, MAX_BYTES_PER_TOKEN * max_tokens))
-            chosen, min_tokens = HeldOut(sample.documents, undivided=sample.undivided), source.config.min_tokens
+            size = MAX_BYTES_PER_TOKEN * max_tokens
+            sample = draw_old_sample(source, size) if old_sample else scan(source, size, READ_CHUNKS).sample
+            documents, chosen = sample.documents, HeldOut(undivided=sample.undivided)
         else:
-            chosen, min_tokens = corpus.held_out[name], 0
+            chosen = _with_text(corpus.held_out[name], source)
+            documents = chosen.documents
+        min_tokens = source.config.min_tokens if corpus.val else 0
         with blaming(source.key):
-            encoded = (each for each in _encoded(chosen.documents, tokenizer, cache) if len(each[1]) >= min_tokens)
+            encoded = (each for each in _encoded(documents, tokenizer, cache) if len(each[1]) >= min_tokens)
             sets[name] = _packed(encoded, chosen, tokenizer, data.seq_len, max_tokens)
     return sets
+
+
+def _with_text(held: HeldOut, source: Source) -> HeldOut:
+    """Only the run's owner can read its held-out text. Anyone else reads it from the corpus, if they may."""
+    try:
+        return held if held.text.keys() >= held.locations.keys() else found_again(held, source)
+    except UserError as error:
+        raise UserError(
+            f"The run's held-out text is missing or private, and the corpus cannot supply it. {error}\n"
+            "To evaluate on other text, set data.val."
+        ) from error
 
 
 def _encoded(documents: list[Document], tokenizer: Tokenizer, cache: Cache) -> Iterator[tuple[Document, Tokens]]:
@@ -63,7 +80,7 @@ def _packed(
     parts, text_bytes, room, before = [], 0, max_tokens, None
     for index, (document, tokens) in enumerate(encoded):
         start = 0
-        if index == 0 and chosen.tail_share < 1:
+        if index == 0 and chosen.tail_share < 1 and hash_of(document) == chosen.hashes[0]:
             start = int(chosen.lengths_before(np.array([len(tokens)], np.int32), chosen.hashes[:1])[0])
             before = int(tokens[start - 1]) if start < len(tokens) else None
         taken = tokens[start : start + room]

@@ -1,7 +1,11 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from llmtrain.config.data import SourceConfig
+from llmtrain.data import sample
+from llmtrain.data.sample import draw_sample, hash_of
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, tokens_of, write
 
 
@@ -76,3 +80,76 @@ def test_a_large_corpus_is_estimated_from_a_sample(tmp_path, val, kind):
     assert run.counts()["train"] == pytest.approx(len(tokens_of(texts)), rel=0.1)
     assert run.corpus.text_bytes == pytest.approx(len("".join(texts).encode()), rel=0.1)
     assert run.tokenizer.characters < sum(map(len, texts)) / 4
+
+
+def topic_of(text):
+    return text.split()[0]
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "json", "parquet", "arrow", "csv"])
+def test_the_sample_covers_every_topic_of_a_sorted_file(tmp_path, kind):
+    texts = [f"topic{n // 55} {n:0230}" for n in range(220)]  # Three times what the sample holds.
+    run = Run(tmp_path / "run", write(tmp_path / f"a.{kind}", texts))
+    sampled = Counter(map(topic_of, draw_sample(run.corpus.train["train"]).documents))
+    assert len(sampled) == 4 and max(sampled.values()) < 1.6 * min(sampled.values())
+    assert {"topic0", "topic3"} <= set(map(topic_of, texts_in(run.validation()["train"])))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("count", "topics"), [(30, 30), (1000, 10)])
+def test_the_sample_covers_many_files_and_reads_a_bounded_part(tmp_path, monkeypatch, val, count, topics):
+    for file in range(count):
+        write(
+            tmp_path / f"corpus/{file:04}.jsonl",
+            [f"topic{file * topics // count} {file:04} {n:0170}" for n in range(10)],
+        )
+    read, read_segment = [], sample.read_segment
+    monkeypatch.setattr(sample, "read_segment", lambda *where: read.append(where) or read_segment(*where))
+    mixture = {"on": SourceConfig(str(val)), "off": SourceConfig(str(tmp_path / "corpus"), weight=0)}
+    run = Run(tmp_path / "run", mixture)
+    assert len(set(map(topic_of, draw_sample(run.corpus.train["off"]).documents))) == topics
+    assert run.counts()["off"] == pytest.approx(count * 10 * 183, rel=0.1)
+    assert len(read) <= sample.READ_CHUNKS
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_large_validation_folder_is_sampled_over_its_files(tmp_path):
+    for file in range(20):
+        write(tmp_path / f"val/{file}.jsonl", [f"topic{file} {n:060}" for n in range(20)])
+    run = Run(tmp_path / "run", write(tmp_path / "a.jsonl", ["train"]), val=tmp_path / "val")
+    assert len(set(map(topic_of, texts_in(run.validation(max_tokens=2000)["val"])))) > 12
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_an_archive_that_is_read_in_order_is_named_and_the_advice_works(tmp_path, caplog):
+    texts = [f"topic{n // 2500} {n:070}" for n in range(10_000)]
+    Run(tmp_path / "a", write(tmp_path / "a.jsonl.gz", texts))
+    assert "a.jsonl.gz can only be read from the start" in caplog.text and "from its beginning" in caplog.text
+    caplog.clear()
+    run = Run(tmp_path / "b", write(tmp_path / "a.jsonl", texts))
+    assert len(set(map(topic_of, run.corpus.held_out["train"].documents))) == 4
+    assert "from the start" not in caplog.text
+
+
+def share_lost(run, name, texts):
+    total = sum(map(len, texts))
+    return (total - sum(map(len, run.corpus.held_out[name].removed_from(texts)))) / total
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("distinct", "copies"), [(100, 10), (100, 300), (2000, 15), (7, 1000)])
+def test_a_repetitive_corpus_loses_at_most_its_share(tmp_path, distinct, copies):
+    texts = [f"{n:070}" for n in range(distinct)] * copies
+    assert 0 < share_lost(Run(tmp_path / "run", write(tmp_path / "a.jsonl", texts)), "train", texts) <= 0.05
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sources_that_share_text_each_lose_at_most_their_share(tmp_path, seed):
+    texts = [f"{seed} {n:070}" for n in range(1000)]
+    by_hash = sorted(texts, key=hash_of)
+    parts = {"all": texts, "same": texts, "low": by_hash[:100], "high": by_hash[-300:], "few": by_hash[:3] * 500}
+    mixture = {name: SourceConfig(str(write(tmp_path / f"{name}.jsonl", part))) for name, part in parts.items()}
+    run = Run(tmp_path / "run", mixture)
+    assert all(0 < share_lost(run, name, part) <= 0.055 for name, part in parts.items())  # A tail is rounded up.
+    assert all(each.rows for each in run.validation().values())

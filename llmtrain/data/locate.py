@@ -1,0 +1,75 @@
+"""Find documents in a source again, by their hashes and the locations where they were last seen."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import reader_for
+from llmtrain.data.formats.chunks import Chunk, Document
+from llmtrain.data.old_sample import old_sample_chunks
+from llmtrain.data.reading import Location, read_segment
+from llmtrain.data.remote import in_parallel
+from llmtrain.data.sample import hash_of
+from llmtrain.data.source import Source
+
+SEARCH_CHUNKS = 512  # How much of an edited file is searched for a document that has moved.
+
+Found = dict[int, tuple[Location, Document]]
+
+
+def files_by_name(source: Source, names: Collection[str]) -> dict[str, DataFile]:
+    """Those of the files that the source still has."""
+    if len(source.files) == len(names) == 1:  # A lone file may have been renamed.
+        return dict.fromkeys(names, source.files[0])
+    return {file.name: file for file in source.files if file.name in names}
+
+
+def locate(source: Source, wanted: dict[int, Location | None], files: dict[str, DataFile]) -> Found:
+    """Those of the documents that are still in their files. One with no location was held out by 0.3.1."""
+    by_file: dict[DataFile, dict[int, Location]] = defaultdict(dict)
+    for hash_, location in wanted.items():
+        if location and (file := files.get(location.file)):
+            by_file[file][hash_] = location
+    found = _among(old_sample_chunks(source), [hash_ for hash_, location in wanted.items() if not location])
+
+    def search(file: DataFile) -> Found:
+        return _among(_around(source, file, set(by_file[file].values())), by_file[file])
+
+    for each in in_parallel(search, list(by_file)) if any(file.remote for file in by_file) else map(search, by_file):
+        found |= each
+    return found
+
+
+def _among(chunks: Iterable[tuple[Location, Chunk]], hashes: Collection[int]) -> Found:
+    found: Found = {}
+    missing = set(hashes)
+    for location, chunk in chunks if missing else ():
+        for record in chunk.records:
+            if isinstance(record, str | np.ndarray) and (hash_ := hash_of(record)) in missing:
+                missing.remove(hash_)
+                found[hash_] = (location, record)
+        if not missing:
+            break
+    return found
+
+
+def _around(source: Source, file: DataFile, locations: set[Location]) -> Iterator[tuple[Location, Chunk]]:
+    """The chunks at these locations, and then the file's others, nearest first."""
+
+    def read(segment: int, count: int | None = None) -> Iterator[tuple[Location, Chunk]]:
+        with closing(read_segment(source, file, segment)) as chunks:
+            yield from ((Location(file.name, segment, at), chunk) for at, chunk in enumerate(islice(chunks, count)))
+
+    segments = np.arange(len(reader_for(file, source.options).segments(file, source.options)))
+    last_chunks = {location.segment: location.chunk for location in sorted(locations)}
+    distances = np.full(len(segments), np.inf)
+    for segment, last in last_chunks.items():
+        distances = np.minimum(distances, abs(segments - segment))
+        if segment < len(segments):
+            yield from read(segment, last + 1)
+    nearest = np.argsort(distances, kind="stable").tolist()
+    yield from islice((each for segment in nearest for each in read(segment)), SEARCH_CHUNKS)
