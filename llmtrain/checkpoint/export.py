@@ -13,13 +13,16 @@ from safetensors import SafetensorError
 
 from llmtrain.checkpoint.manifest import NAME
 from llmtrain.checkpoint.models import StoredModel
+from llmtrain.config.data import DataConfig
 from llmtrain.config.describe import counted
+from llmtrain.data import load_corpus
+from llmtrain.data.vocabulary import sample_texts
 from llmtrain.errors import UserError
 from llmtrain.hf.card import model_card
 from llmtrain.hf.config import Described, family_of, write_config
+from llmtrain.hf.export_tokenizer import check_tokenizer_files, tokenizer_files
 from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
 from llmtrain.hf.pieces import parameters, skeleton
-from llmtrain.hf.tokenizer import tokenizer_files
 from llmtrain.hf.writing import write_weights
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.files import sync
@@ -32,7 +35,13 @@ TRANSFORMERS_VERSION = "5.0.0"
 
 
 def export(
-    stored: StoredModel, out: Path, dtype: torch.dtype, *, shard_bytes: int = SHARD_BYTES, replace: bool = False
+    stored: StoredModel,
+    out: Path,
+    dtype: torch.dtype,
+    *,
+    shard_bytes: int = SHARD_BYTES,
+    replace: bool = False,
+    allow_tokenizer_mismatch: bool = False,
 ) -> None:
     """`replace` lets it take the place of a model in `out`. Other files there are left alone."""
     if out.resolve() == stored.path.resolve() or (out / NAME).exists() or RunFolder(out).identity_file.exists():
@@ -43,6 +52,8 @@ def export(
     described = Described(family, stored.config, stored.vocab_size, stored.seq_len)
     dtype_name = str(dtype).removeprefix("torch.")
     files = tokenizer_files(tokenizer, described)
+    if not allow_tokenizer_mismatch:
+        check_tokenizer_files(tokenizer, files, _run_texts(stored))
     files[CONFIG] = write_config(described) | {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
@@ -59,6 +70,17 @@ def export(
         if MODEL_FILE in tokenizer.files:  # For tools that read sentencepiece's own file.
             (stage / MODEL_FILE).write_bytes(tokenizer.files[MODEL_FILE])
         (stage / CARD).write_text(model_card(described, dtype_name, _training(stored)), "utf-8")
+
+
+def _run_texts(stored: StoredModel) -> list[str]:
+    """Samples of the run's corpus. An export does not need them: they may be gone, or another user's."""
+    if not stored.state:
+        return []
+    run = RunFolder.around(stored.path).path
+    try:
+        return sample_texts(load_corpus(DataConfig(), run))
+    except (UserError, OSError):
+        return []
 
 
 @contextmanager

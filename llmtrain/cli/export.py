@@ -15,6 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=_short, choices=DTYPES, default="bf16", help="of the weights (default: bf16)")
     parser.add_argument("--shard-gb", type=float, default=4, metavar="GB", help="the size of a file (default: 4)")
     parser.add_argument("--force", action="store_true", help="replace the model and the card that OUT holds")
+    parser.add_argument(
+        "--allow-tokenizer-mismatch", action="store_true", help="even if tokenizer.json gives other ids than training"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
         from llmtrain.hf.config import exports_as
 
     stored, out, dtype = open_model(args.model), args.out.expanduser(), getattr(torch, DTYPES[args.dtype])
-    export(stored, out, dtype, shard_bytes=round(args.shard_gb * 1e9), replace=args.force)
+    shard_bytes, mismatch = round(args.shard_gb * 1e9), args.allow_tokenizer_mismatch
+    export(stored, out, dtype, shard_bytes=shard_bytes, replace=args.force, allow_tokenizer_mismatch=mismatch)
     source = f"step {stored.step}" if stored.step else args.model
     print(f"Exported {source} to {out} in {args.dtype}, as {exports_as(stored.config)}.")
 

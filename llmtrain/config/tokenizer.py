@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmtrain.config.fields import FIXED, derived, setting
+from llmtrain.config.fields import FIXED, OPERATIONAL, derived, setting
 
 
 @dataclass(frozen=True)
@@ -10,4 +10,9 @@ class TokenizerConfig:
     path: str | None = setting(
         None, FIXED, "A sentencepiece model, a `tokenizer.json` or a Hub name. Without it, one is trained on the data."
     )
-    vocab_size: int = derived(FIXED, "The size of the tokenizer to train. From 4,096 to 32,768, by width.", ge=1)
+    vocab_size: int = derived(
+        FIXED, "The size of the tokenizer to train. From 4,096 to 32,768, by width.", ge=1, le=2**24
+    )
+    allow_lossy: bool = setting(
+        False, OPERATIONAL, "Train with a supplied tokenizer although it cannot represent all of the text."
+    )

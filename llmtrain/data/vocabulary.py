@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -10,7 +11,7 @@ from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data.cache import key_of
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.formats import chunks
-from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample, leading
+from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample, leading, scan
 from llmtrain.errors import UserError
 from llmtrain.runtime.files import write_atomically
 from llmtrain.tokenizer import (
@@ -21,7 +22,8 @@ from llmtrain.tokenizer import (
     save_tokenizer,
     train_tokenizer,
 )
-from llmtrain.tokenizer.interface import MODEL_FILE
+from llmtrain.tokenizer.interface import JSON_FILE, MODEL_FILE
+from llmtrain.tokenizer.round_trip import excerpts, measure_loss
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +38,11 @@ def pin_tokenizer(
     config: TokenizerConfig, default_vocab_size: int, corpus: Corpus, folder: Path, *, resuming: bool
 ) -> Tokenizer:
     """Keep the tokenizer in the run's folder, where `load_tokenizer` finds it. Rank 0 only."""
+    tokenizer: Tokenizer
     if resuming:
         tokenizer = load_tokenizer(folder)
         if config.path and not _is_gone_origin(config.path, folder):  # noqa: SIM102
-            if fingerprint(load_tokenizer(config.path)) != fingerprint(tokenizer):
+            if not _is_source_of(config.path, tokenizer):
                 raise UserError(
                     f"tokenizer.path: {config.path} is not the tokenizer that this run began with. "
                     f"Set tokenizer.path={folder} to resume, or another run.dir to start anew."
@@ -52,10 +55,58 @@ def pin_tokenizer(
             f"{tokenizer.vocab_size} tokens. Leave tokenizer.vocab_size out: the model takes the tokenizer's size."
         )
     if not resuming:
+        if config.path:
+            check_tokenizer(config, tokenizer, corpus)
         save_tokenizer(tokenizer, folder)
         if config.path:
             write_atomically(folder / ORIGIN_FILE, os.fsencode(config.path))
     return tokenizer
+
+
+def check_tokenizer(config: TokenizerConfig, tokenizer: Tokenizer, corpus: Corpus) -> None:
+    """Try a supplied tokenizer on a sample of each source, at a run's first start. Nothing here quotes the text."""
+    samples = {name: excerpts(draw_sample(source).documents) for name, source in corpus.train.items()}
+    refused = []
+    for name, source in corpus.train.items():
+        if (loss := measure_loss(tokenizer, samples[name])).matters:
+            finding = f"{source.key}: the tokenizer loses {loss}: it becomes <unk>, or is dropped or changed."
+            if config.allow_lossy or not source.config.weight:
+                log.warning(finding)
+            else:
+                refused.append(finding)
+    if refused:
+        other = "Leave out tokenizer.path to train a tokenizer on this text" if config.path else "Use another model"
+        raise UserError("\n".join([*refused, f"{other}, or set tokenizer.allow_lossy=true to accept the loss."]))
+    if MODEL_FILE in tokenizer.files:
+        _check_conversion(tokenizer, [text for texts in samples.values() for text in texts])
+
+
+def _check_conversion(tokenizer: Tokenizer, texts: list[str]) -> None:
+    """Training is right either way, but the user should know before the run that its export will differ."""
+    from llmtrain.tokenizer.compare import compare
+    from llmtrain.tokenizer.convert import from_sentencepiece
+
+    if texts and (mismatch := compare(tokenizer, from_sentencepiece(tokenizer.files[MODEL_FILE]), texts)):
+        log.warning(
+            f"A {JSON_FILE} cannot express this sentencepiece model: it gives other ids for {mismatch} samples of the "
+            "text. Training is not affected, but `llmtrain export` may need --allow-tokenizer-mismatch."
+        )
+
+
+def sample_texts(corpus: Corpus) -> list[str]:
+    """Of the held-out text and of each source, as far as they can still be read without the network."""
+    texts = [text for held_out in corpus.held_out.values() for text in excerpts(held_out.text.values())]
+    for source in (*corpus.train.values(), *corpus.val.values()):
+        if not any(file.remote for file in source.files):
+            with suppress(UserError, OSError):
+                texts += excerpts(scan(source, read_chunks=SAMPLE_CHUNKS).sample.documents)
+    return texts
+
+
+def _is_source_of(path: str, tokenizer: Tokenizer) -> bool:
+    """A run that 0.3.1 began lacks the tokens that the files beside the tokenizer add."""
+    loaded = (load_tokenizer(path, needs_end=False, added_tokens=added) for added in (False, True))
+    return fingerprint(tokenizer) in map(fingerprint, loaded)
 
 
 def _is_gone_origin(path: str, folder: Path) -> bool:
@@ -65,7 +116,7 @@ def _is_gone_origin(path: str, folder: Path) -> bool:
 
 
 def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corpus) -> Tokenizer:
-    """Train on a bounded sample of every source, in the mixture's proportions and without the held-out text."""
+    """Train on a bounded sample of every source, without the held-out text."""
     vocab_size = config.vocab_size or default_vocab_size
     texts = _training_texts(
         corpus, min(max(CHARACTERS_PER_PIECE * vocab_size, MIN_SAMPLE_CHARACTERS), MAX_SAMPLE_CHARACTERS)
@@ -88,14 +139,18 @@ def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corp
 
 
 def _training_texts(corpus: Corpus, characters: int) -> list[str]:
+    """Equal parts of the sources, whatever their weights, so that the jobs of a mixture sweep get one tokenizer."""
     texts: list[str] = []
-    for name, source in corpus.train.items():
+    # The smallest first, so that the others take up what they leave.
+    sources = sorted(corpus.train.items(), key=lambda item: (item[1].stored_bytes, item[0]))
+    for done, (name, source) in enumerate(sources):
+        advice = "holds tokens. Set tokenizer.path to the tokenizer that made it."
         if tokenised := next(filter(source.holds_tokens, source.files), None):
-            raise UserError(
-                f"{source.key}: {tokenised} holds tokens. Set tokenizer.path to the tokenizer that made it."
-            )
-        size = round(characters * corpus.shares[name])
+            raise UserError(f"{source.key}: {tokenised} {advice}")
+        size = (characters - sum(map(len, texts))) // (len(sources) - done)
         sample = draw_sample(source, max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES))
+        if not all(isinstance(document, str) for document in sample.documents):
+            raise UserError(f"{source.key}: a column of it {advice}")
         documents = corpus.held_out[name].removed_from(sample.documents)
         # Where documents are few and long, some of each, so that the first does not fill the sample.
         kept = min(1.0, size / max(1, sum(map(len, documents))))

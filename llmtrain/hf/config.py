@@ -20,13 +20,28 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": "rope.original_context",
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
-# Keys with one value that we can honour. Any other key that is neither read nor harmless must be null, false or 0.
-ONLY = {"hidden_act": "silu", "partial_rotary_factor": 1, "decoder_sparse_step": 1}
-HARMLESS = re.compile(
-    r"_.*|.*_version|.*_token_id|(torch_)?dtype|unsloth.*|use_cache|initializer_range|pretraining_tp|is_llama_config"
-    r"|id2label|label2id|return_dict|output_.*|gradient_checkpointing|attn_implementation|transformers\.js_config"
-    r"|max_length|max_seq(uence)?_len(gth)?|tokenizer_class"
-)
+# A stock class ignores any key that it does not know. These change what some class computes, unless they are null or
+# have one of these values.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),  # The weights are laid out for another kind of RoPE.
+    "attention_chunk_size": (),
+    "num_kv_shared_layers": (0,),
+    "kv_sharing_modes": (),
+    "per_layer_config": ({},),
+    "is_encoder_decoder": (False,),
+    "pruned_heads": ({},),
+    "quantization_config": ({},),
+    "compression_config": ({},),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+    "configuration_files": ([],),
+}
+CUSTOM_CODE = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")  # Of the keys of `auto_map`.
+# In a config of our own kind, any other unknown key may be a setting of a newer llmtrain.
+BOOKKEEPING = re.compile(r"_.*|.*_version|.*_token_id|(torch_)?dtype")
+MAX_SIZE = 1 << 24
+MAX_LAYERS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -83,23 +98,22 @@ def read_config(stock: Mapping[str, Any]) -> Described:
     if family is None:
         known = ", ".join(each.model_type for each in STOCK)
         raise UserError(f"model_type={_shown(stock.get('model_type'))} is not supported. These are: {known}.")
-    unread = {key: value for key, value in (family.defaults | dict(stock)).items() if key not in family.unused}
+    unread = family.defaults | dict(stock)
     del unread["model_type"]
-    if unread.get("architectures") == [family.architecture]:
-        del unread["architectures"]
     sizes = [key for key, ours in family.keys.items() if ours in ("dim", "layers", "heads", "ffn_dim")]
     for key in ("vocab_size", "max_position_embeddings", *sizes):
         if type(unread.get(key)) is not int or unread[key] < 1:
             raise UserError(f"{key} in config.json must be a whole number above 0, not {_shown(unread.get(key))}.")
+        if key != "max_position_embeddings" and unread[key] > (most := _largest(family.keys.get(key))):
+            raise UserError(f"{key} in config.json is {unread[key]:,}, and llmtrain supports up to {most:,}.")
     vocab_size, context = unread.pop("vocab_size"), unread.pop("max_position_embeddings")
     settings = _read_keys(unread, family) | family.implied | _read_rope(unread, context)
     model = model_config(settings | _read_window(unread, family, settings["layers"]))
 
-    only = ONLY | {"is_causal": model.causal}
     refused = {
         key: value
         for key, value in unread.items()
-        if (value not in (None, only[key]) if key in only else value and not HARMLESS.fullmatch(key))
+        if value is not None and _changes_outputs(key, value, family, model, context)
     }
     if model.experts.count and model.experts.renormalise != model.experts.renormalised:
         refused["num_experts_per_tok"] = model.experts.top_k  # With its lone gate scaled to 1.
@@ -108,6 +122,34 @@ def read_config(stock: Mapping[str, Any]) -> Described:
     if refused:
         raise _unsupported(refused)
     return Described(family, model, vocab_size - model.extra_ids, context)
+
+
+def _largest(setting: str | None) -> int:
+    return MAX_LAYERS if setting == "layers" else MAX_SIZE
+
+
+def _changes_outputs(key: str, value: Any, family: Family, model: ModelConfig, context: int) -> bool:
+    """For a key that none of our settings took."""
+    if family is OWN:
+        return bool(value) and not BOOKKEEPING.fullmatch(key)
+    match key, value:
+        case "architectures", list():  # The class goes by `model_type`, so only another kind of head matters.
+            head = "ForCausalLM" if model.causal else "ForMaskedLM"
+            return any("For" in str(name) and not str(name).endswith(head) for name in value)
+        case "auto_map", dict():
+            return any(name in value for name in CUSTOM_CODE)
+        case "is_causal", _:
+            return bool(value != model.causal)
+        case "sliding_window", int():  # In a class with no window, the cache of `generate` still obeys it.
+            return 0 < value < context
+        case "layer_types", list():
+            return value != _layer_types(model) and set(map(str, value)) != {FULL}
+    neutral = NEUTRAL | family.neutral
+    return key in neutral and value not in neutral[key]
+
+
+def _layer_types(model: ModelConfig) -> list[str]:
+    return [SLIDING if model.window_at(layer) else FULL for layer in range(model.layers)]
 
 
 def _read_keys(unread: dict[str, Any], family: Family) -> dict[str, Any]:
@@ -131,7 +173,8 @@ def _read_rope(unread: dict[str, Any], context: int) -> dict[str, Any]:
     if kind == "llama3":
         rope.setdefault("original_max_position_embeddings", context)
         settings |= {ours: rope.pop(theirs, None) for theirs, ours in LLAMA3_ROPE.items()}
-    if kind not in ("default", "llama3") or any(value != ONLY.get(name) for name, value in rope.items()):
+    unscaled = kind == "linear" and rope.get("factor") == 1
+    if not (kind in ("default", "llama3") or unscaled) or rope.get("partial_rotary_factor") not in (None, 1):
         raise _unsupported({key: given})
     return settings
 
@@ -143,7 +186,7 @@ def _write_window(model: ModelConfig, family: Family) -> dict[str, Any]:
     if "max_window_layers" in family.defaults:  # For readers that do not know `layer_types`.
         stock["max_window_layers"] = 0
     if family.window == "by_layer":
-        stock["layer_types"] = [SLIDING if model.window_at(layer) else FULL for layer in range(model.layers)]
+        stock["layer_types"] = _layer_types(model)
     return stock
 
 
@@ -156,6 +199,8 @@ def _read_window(unread: dict[str, Any], family: Family, layers: int) -> dict[st
     if family.window == "everywhere":
         return {"window": window}
     first, given = unread.pop("max_window_layers", None) or 0, unread.pop("layer_types", None)
+    if type(first) is not int:
+        raise UserError(f"max_window_layers in config.json must be a whole number, not {_shown(first)}.")
     if given and (not isinstance(given, list) or len(given) != layers):
         raise UserError(f"layer_types in config.json must have an entry for each of num_hidden_layers={layers}.")
     types = given or [SLIDING if window and layer >= first else FULL for layer in range(layers)]

@@ -47,7 +47,8 @@ class Family:
     defaults: dict[str, Any]  # What the class takes for a key that config.json lacks.
     keys: dict[str, str] = field(default_factory=lambda: KEYS)
     names: dict[str, str] = field(default_factory=lambda: NAMES)
-    unused: tuple[str, ...] = ()  # Keys that do not change this class's outputs.
+    # Keys that only this class reads, with the values at which it computes what we do.
+    neutral: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     window: Literal["none", "everywhere", "by_layer"] = "none"
     heads_divide_width: bool = False  # The class insists on it, even with a head size of its own.
 
@@ -68,6 +69,7 @@ STOCK = (
         "Qwen3ForCausalLM",
         implied={"qk_norm": True},
         defaults=QWEN | {"num_key_value_heads": 32, "head_dim": 128, "max_window_layers": 28},
+        neutral={"attention_bias": (False,)},
         window="by_layer",
     ),
     Family(
@@ -77,7 +79,6 @@ STOCK = (
         defaults=MISTRAL | {"rms_norm_eps": 1e-5, "sliding_window": None, "rope_theta": 1e6, "num_local_experts": 8},
         keys=EXPERT_KEYS,
         names=MIXTRAL_NAMES,
-        unused=("router_aux_loss_coef",),
         window="everywhere",
     ),
     Family(
@@ -87,7 +88,7 @@ STOCK = (
         defaults=QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
         keys={key: ours for key, ours in EXPERT_KEYS.items() if key != "intermediate_size"}
         | {"moe_intermediate_size": "ffn_dim", "num_experts": "experts.count", "norm_topk_prob": "experts.renormalise"},
-        unused=("router_aux_loss_coef", "intermediate_size", "max_window_layers"),
+        neutral={"attention_bias": (False,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
         window="everywhere",
     ),
     Family(
@@ -95,7 +96,7 @@ STOCK = (
         "EuroBertForMaskedLM",
         implied={"qk_norm": False, "objective": "masked"},
         defaults={"max_position_embeddings": 8192},
-        unused=("classifier_pooling",),
+        neutral={"attention_bias": (False,), "mlp_bias": (False,)},
         heads_divide_width=True,
     ),
 )

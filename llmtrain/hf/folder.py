@@ -1,41 +1,32 @@
 """The files of a Hugging Face folder, here or on the Hub."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from llmtrain.errors import UserError
 from llmtrain.hf.config import read_config
+from llmtrain.tokenizer.config_files import ADDED_TOKENS, SPECIAL_TOKENS
+from llmtrain.tokenizer.config_files import read_json as read_json
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-SPECIAL_TOKENS = "special_tokens_map.json"
-ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 CARD = "README.md"
 TOKENIZER_FILES = (JSON_FILE, MODEL_FILE, CONFIG_FILE, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path.name} as JSON ({error}). Mend it, or copy it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path.name} does not hold a JSON object. Mend it, or copy it again.")
-    return content
-
-
 def weight_files(folder: Path) -> list[str]:
     if (folder / WEIGHTS).exists():
         return [WEIGHTS]
     places = read_json(folder / INDEX).get("weight_map")
-    return sorted(set(map(str, places.values()))) if isinstance(places, dict) and places else [WEIGHTS]
+    files = sorted(set(map(str, places.values()))) if isinstance(places, dict) and places else [WEIGHTS]
+    if outside := [file for file in files if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file]:
+        raise UserError(f"{INDEX} names {outside[0]!r}, which is outside the model's folder. Copy the model again.")
+    return files
 
 
 def has_weights(folder: Path) -> bool:

@@ -1,9 +1,10 @@
 """Read a Hugging Face folder's tensors into our shards."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,7 @@ from llmtrain.tokenizer.load import LFS_POINTER
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = ("F64", "F32", "F16", "BF16")
-ROWS_COMPARED = 256
+VALUES_AT_ONCE = 1 << 24
 
 
 class Weights:
@@ -26,7 +27,11 @@ class Weights:
         self.places: dict[str, tuple[Path, str]] = {}
         for file in weight_files(folder):
             with _opened(folder / file) as stored:
-                self.places |= {name: (folder / file, name) for name in stored.keys()}  # noqa: SIM118
+                found = {name: (folder / file, name) for name in stored.keys()}  # noqa: SIM118
+            for name in sorted(found.keys() & self.places.keys()):
+                if not _are_equal(first := self.places[name], found[name]):
+                    raise UserError(f"{first[0].name} and {file} hold different {name}. Copy the model again.")
+            self.places |= found
         if "head" not in parameters and HEAD in self.places:
             self._tie()
         wanted = {piece.name: piece for parameter in parameters.values() for piece in parameter.pieces}
@@ -52,11 +57,8 @@ class Weights:
 
     def _tie(self) -> None:
         """A tied matrix may be stored under either name, or under both."""
-        self.places.setdefault(EMBEDDING, self.places[HEAD])
-        with self._slice(EMBEDDING) as embedding, self._slice(HEAD) as head:
-            rows = slice(min(ROWS_COMPARED, head.get_shape()[0]))
-            if not torch.equal(embedding[rows], head[rows]):
-                raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from the embedding. Set it to false.")
+        if not _are_equal(self.places.setdefault(EMBEDDING, self.places[HEAD]), self.places[HEAD]):
+            raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from the embedding. Set it to false.")
         del self.places[HEAD]
 
     def _check(self, piece: Piece) -> None:
@@ -75,6 +77,23 @@ class Weights:
         path, key = self.places[name]
         with _opened(path) as stored:
             yield stored.get_slice(key)
+
+
+def _are_equal(*places: tuple[Path, str]) -> bool:
+    """Whether two stored tensors have the same values. It holds a few rows of each at a time."""
+    if places[0] == places[1]:
+        return True
+
+    def read(place: tuple[Path, str], rows: slice) -> torch.Tensor:
+        with _opened(place[0]) as stored:
+            return cast(torch.Tensor, stored.get_slice(place[1])[rows]).float()
+
+    with _opened(places[0][0]) as first, _opened(places[1][0]) as second:
+        if (shape := first.get_slice(places[0][1]).get_shape()) != second.get_slice(places[1][1]).get_shape():
+            return False
+    count, step = shape[0] if shape else 0, max(1, VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
+    blocks = (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return all(torch.equal(read(places[0], rows), read(places[1], rows)) for rows in blocks)
 
 
 @contextmanager

@@ -1,59 +1,93 @@
 """A sentencepiece model as a `tokenizer.json` that gives the same ids. `transformers`' own conversion does not."""
 
+import itertools
 import re
-from typing import Any
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, Literal
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-SPACE = "\u2581"
+from llmtrain.tokenizer.interface import SPACE
+from llmtrain.tokenizer.literal import append_pre_tokenizer, with_literal_text
+
+Merge = tuple[str, str]
+# What the text after an added token starts with, if the model has a dummy prefix. `transformers` calls them
+# `legacy=False` and `legacy=True`: nothing more, and a space unless it has one.
+AfterAdded = Literal["never", "always"]
 
 
-def from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
+def read_proto(content: bytes) -> Any:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    proto = ModelProto.FromString(content)
+    return ModelProto.FromString(content)
+
+
+def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) -> tokenizers.Tokenizer:
+    """Without `after_added`, the text after a special token is encoded as a text of its own, as in Llama 2."""
+    proto = read_proto(content)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
-    symbols = sorted((each.piece for each in proto.pieces if each.type == each.USER_DEFINED), key=len, reverse=True)
-    converted = tokenizers.Tokenizer(_unigram(proto) if trainer.model_type == trainer.UNIGRAM else _bpe(proto, symbols))
+    converted = tokenizers.Tokenizer(_unigram(proto) if trainer.model_type == trainer.UNIGRAM else _bpe(proto))
 
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if spec.add_dummy_prefix:
+    if spec.add_dummy_prefix and after_added:
+        # `Metaspace` adds no prefix to a text that starts with its mark. So the first one's mark is a plain space.
+        append_pre_tokenizer(converted, pre_tokenizers.Metaspace(" ", "first", split=False))
+        append_pre_tokenizer(converted, pre_tokenizers.Metaspace(SPACE, after_added, split=False))
+    elif spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
     converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-    cuts = []
-    if symbols:  # Not as added tokens, after each of which the text would get another dummy prefix.
-        cuts.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
-    if symbols or trainer.model_type == trainer.UNIGRAM:  # These would find `</s>` in a text, were it not cut.
-        reserved = [each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN, each.BYTE)]
-        ends = "|".join(f"(?<={re.escape(piece[:-1])}){re.escape(piece[-1])}" for piece in reserved)
-        cuts.append(pre_tokenizers.Split(Regex(ends), "merged_with_next"))
-    if cuts:
-        converted.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+    # Not as added tokens, after each of which the text would get another dummy prefix.
+    if symbols := sorted((each.piece for each in proto.pieces if each.type == each.USER_DEFINED), key=len)[::-1]:
+        append_pre_tokenizer(converted, pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     converted.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=1)] if spec.add_dummy_prefix else undo)
     converted.add_special_tokens([each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)])
-    return converted
+    return with_literal_text(converted, set(symbols))
 
 
-def _bpe(proto: Any, symbols: list[str]) -> models.BPE:
-    """sentencepiece joins any two neighbours that spell a piece, the best piece first."""
+def merges_by_score(proto: Any) -> list[list[Merge]]:
+    """sentencepiece joins any two neighbours that spell a piece, the best piece first. One list for each score."""
     scores = {each.piece: each.score for each in proto.pieces if each.type == each.NORMAL}
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in scores and piece[cut:] in scores
+    return [
+        [
+            (piece[:cut], piece[cut:])
+            for piece in tied
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in scores and piece[cut:] in scores
+        ]
+        for _, tied in itertools.groupby(sorted(scores, key=lambda piece: -scores[piece]), scores.get)
     ]
+
+
+def _leftmost_first(tied: list[Merge]) -> list[Merge]:
+    """Of merges with one score sentencepiece makes the leftmost, and `tokenizers` the first in its list.
+
+    So list (x, y) before (y, z). No list can do that for both (x, y) and (y, x); `compare` finds out if it matters.
+    """
+    if len({left + right for left, right in tied}) < 2:
+        return tied
+    graph: TopologicalSorter[Merge | tuple[str]] = TopologicalSorter()
+    for left, right in tied:
+        # The node `(y,)` comes after every merge that ends with y or makes it.
+        graph.add((left, right), *[(left,)] * (left != right))
+        graph.add((right,), (left, right))
+        graph.add((left + right,), (left, right))
+    try:
+        return [node for node in graph.static_order() if len(node) == 2]
+    except CycleError:  # The leftmost piece goes on growing, so this is right for runs of spaces, as in Llama 2.
+        return sorted(tied, key=lambda merge: (-len(merge[0]), -len(merge[1])))
+
+
+def _bpe(proto: Any) -> models.BPE:
     return models.BPE(
         {each.piece: index for index, each in enumerate(proto.pieces)},
-        merges,
-        unk_token=proto.pieces[proto.trainer_spec.unk_id].piece,
+        [merge for tied in merges_by_score(proto) for merge in _leftmost_first(tied)],
+        unk_token=next(each.piece for each in proto.pieces if each.type == each.UNKNOWN),
         fuse_unk=True,
         byte_fallback=proto.trainer_spec.byte_fallback,
-        ignore_merges=bool(symbols),
     )
 
 

@@ -13,6 +13,8 @@ from llmtrain.runtime.files import write_atomically
 MODEL_FILE = "tokenizer.model"
 JSON_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
+SPACE = "\u2581"  # sentencepiece's mark for a space.
+NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's internal use.
 
 
 class Tokenizer(Protocol):
@@ -28,6 +30,11 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens."""
+
+
+def byte_tokens(text: str) -> list[str]:
+    """The names of the tokens that spell it under byte fallback."""
+    return [f"<0x{byte:02X}>" for byte in text.encode()]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

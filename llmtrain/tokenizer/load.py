@@ -1,27 +1,37 @@
 """Find a tokenizer's file, and tell what kind it is."""
 
-import json
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from llmtrain.errors import UserError
-from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, Tokenizer
+from llmtrain.tokenizer.config_files import ADDED_TOKENS, BY_ID, MAX_FILE_BYTES, SPECIAL_TOKENS, read_tokenizer_config
+from llmtrain.tokenizer.inherited import INHERITED
+from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE
 from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
-MAX_FILE_BYTES = 256 << 20
+if TYPE_CHECKING:
+    from llmtrain.tokenizer.json_model import JsonTokenizer
+
+    Loaded = SentencePieceTokenizer | JsonTokenizer
+
 LFS_POINTER = b"version https://git-lfs"
 ACCEPTED = "Give a sentencepiece model, a tokenizer.json, a folder with one of them, or a Hub name."
 
 
-def load_tokenizer(path_or_name: str | Path, *, needs_end: bool = True) -> Tokenizer:
-    """Load a sentencepiece model or a `tokenizer.json`: from a file, a folder (such as a run's) or the Hub."""
+def load_tokenizer(path_or_name: str | Path, *, needs_end: bool = True, added_tokens: bool = True) -> "Loaded":
+    """Load a sentencepiece model or a `tokenizer.json`: from a file, a folder (such as a run's) or the Hub.
+
+    `added_tokens` are those that the files beside it add.
+    """
     path = Path(path_or_name).expanduser()
+    alone = path.is_file() and path.suffix.lower() != ".json"  # A sentencepiece model, named by itself.
     if path.is_dir():
         path = _in_folder(path)
     elif not path.exists():
         path = _from_hub(str(path_or_name))
     try:
-        tokenizer = _parse(path)
+        tokenizer = _parse(path, {} if alone else _config_beside(path, added_tokens))
     except OSError as error:
         raise UserError(f"tokenizer.path: cannot read {path}: {error.strerror}.") from error
     if needs_end and tokenizer.eos_id < 0:
@@ -54,7 +64,7 @@ def _from_hub(name: str) -> Path:
 
     failure: Exception | None = None
     found = {}
-    for file in (CONFIG_FILE, JSON_FILE, MODEL_FILE):
+    for file in (CONFIG_FILE, ADDED_TOKENS, SPECIAL_TOKENS, JSON_FILE, MODEL_FILE):
         try:
             if JSON_FILE not in found:
                 found[file] = Path(hf_hub_download(name, file))
@@ -71,7 +81,17 @@ def _from_hub(name: str) -> Path:
     )
 
 
-def _parse(path: Path) -> Tokenizer:
+def _config_beside(path: Path, added_tokens: bool) -> dict[str, Any]:
+    try:
+        config = read_tokenizer_config(path.parent)
+    except UserError as error:
+        raise UserError(f"tokenizer.path: {path.parent}: {error}") from None
+    if added_tokens or INHERITED in config:
+        return config
+    return config | {BY_ID: {}} if path.suffix.lower() == ".json" else {}
+
+
+def _parse(path: Path, config: dict[str, Any]) -> "Loaded":
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, so not a tokenizer. {ACCEPTED}")
     content = path.read_bytes()
@@ -83,11 +103,16 @@ def _parse(path: Path) -> Tokenizer:
             "Give the model's tokenizer.json or its Hub name instead."
         )
     try:
-        if path.suffix.lower() != ".json":
-            return SentencePieceTokenizer(content)
-        from llmtrain.tokenizer.json_model import JsonTokenizer
+        if path.suffix.lower() == ".json":
+            from llmtrain.tokenizer.json_model import JsonTokenizer
 
-        config = path.with_name(CONFIG_FILE)
-        return JsonTokenizer(content, json.loads(config.read_bytes()) if config.exists() else {})
+            return JsonTokenizer(content, config)
+        if INHERITED in config or not config:
+            return SentencePieceTokenizer(content, config)
+        from llmtrain.tokenizer.extend import extend_sentencepiece
+
+        return extend_sentencepiece(SentencePieceTokenizer(content), config)
+    except UserError as error:
+        raise UserError(f"tokenizer.path: {path}: {error}") from None
     except Exception as error:  # `tokenizers` raises plain Exception.
         raise UserError(f"tokenizer.path: {path} is not a tokenizer ({str(error).strip()}). {ACCEPTED}") from error

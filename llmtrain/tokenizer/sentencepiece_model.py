@@ -1,29 +1,87 @@
 """A sentencepiece `.model` file."""
 
+import json
+import re
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
-from llmtrain.tokenizer.interface import MODEL_FILE
+from llmtrain.tokenizer.config_files import name_of
+from llmtrain.tokenizer.inherited import INHERITED, read_inherited
+from llmtrain.tokenizer.interface import CONFIG_FILE, MODEL_FILE, NONCHARACTERS, SPACE, byte_tokens
+from llmtrain.tokenizer.long_text import encode_bounded
 
 
 class SentencePieceTokenizer:
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, config: dict[str, Any] | None = None) -> None:
+        """`config` is a tokenizer_config.json, which may name other start and end tokens than the model does."""
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
+        config = config or {}
         self.files = {MODEL_FILE: model}
         self.vocab_size: int = self._processor.vocab_size()
-        self.eos_id: int = self._processor.eos_id()
-        self.bos_id: int = self._processor.bos_id() if self._processor.bos_id() >= 0 else self.eos_id
+        self.eos_id = self._special(config.get("eos_token"), own_end := self._processor.eos_id())
+        own_start = self._processor.bos_id() if self._processor.bos_id() >= 0 else self.eos_id
+        self.bos_id = self._special(config.get("bos_token"), own_start)
         self.prefix_ids: tuple[int, ...] = (self.bos_id,)
         self.stop_ids: tuple[int, ...] = (self.eos_id,)
+        self.inherited = read_inherited(config)
+        if self.inherited:
+            self.vocab_size, self.prefix_ids, self.stop_ids = self.inherited.apply(self.vocab_size, self.eos_id)
+        kept: dict[str, Any] = {INHERITED: config[INHERITED]} if self.inherited else {}
+        if (self.bos_id, self.eos_id) != (own_start, own_end):
+            kept |= {"bos_token": self.id_to_token(self.bos_id), "eos_token": self.id_to_token(self.eos_id)}
+        if kept:
+            self.files[CONFIG_FILE] = json.dumps(kept).encode()
+
+    def token_to_id(self, piece: str) -> int | None:
+        index: int = self._processor.piece_to_id(piece)
+        return index if self._processor.id_to_piece(index) == piece else None
+
+    def id_to_token(self, index: int) -> str | None:
+        return str(self._processor.id_to_piece(index)) if 0 <= index < self._processor.vocab_size() else None
 
     def encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        return encode_bounded(self._encode, texts)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        pieces = self._processor.vocab_size()  # An imported model may have more rows.
+        return str(self._processor.decode([token for token in map(int, ids) if token < pieces]))
+
+    def _special(self, token: Any, default: int) -> int:
+        index = self.token_to_id(name) if (name := name_of(token)) else None
+        return default if index is None else index
+
+    def _plain(self, texts: list[str]) -> list[NDArray[np.int32]]:
         # Arrays, because making lists of ints would hold the GIL. One thread, because callers bring their own.
         encoded: list[NDArray[np.int32]] = self._processor.encode(texts, out_type="numpy", num_threads=1)
         return encoded
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return str(self._processor.decode(list(map(int, ids))))
+    def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        encoded = self._plain(texts)
+        for index, text in enumerate(texts):
+            if SPACE in text and self._stand_in:
+                encoded[index] = self._with_space_marks(text, self._stand_in)
+        return encoded
+
+    def _with_space_marks(self, text: str, stand_in: str) -> NDArray[np.int32]:
+        """sentencepiece reads a typed U+2581 as a space. So encode a stand-in, and replace that one's byte tokens."""
+        ids = self._plain([text.replace(SPACE, stand_in)])[0].copy()
+        windows = np.lib.stride_tricks.sliding_window_view(ids, 3)
+        starts = np.flatnonzero((windows == self._byte_ids(stand_in)).all(axis=1))
+        replaced = [found == SPACE for found in re.findall(f"[{SPACE}{stand_in}]", text)]
+        ids[starts[replaced][:, None] + np.arange(3)] = self._byte_ids(SPACE)
+        return ids
+
+    @cached_property
+    def _stand_in(self) -> str | None:
+        """A character that is spelled as its three bytes. None without byte fallback."""
+        encoded = zip(NONCHARACTERS, self._plain(NONCHARACTERS), strict=True)
+        return next((each for each, ids in encoded if set(self._byte_ids(each)) <= set(ids.tolist())), None)
+
+    def _byte_ids(self, character: str) -> list[int]:
+        return [-1 if index is None else index for index in map(self.token_to_id, byte_tokens(character))]

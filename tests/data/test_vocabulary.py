@@ -1,3 +1,6 @@
+import json
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,8 @@ from llmtrain.data import pin_tokenizer
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import fingerprint, load_tokenizer
 from tests.data.corpora import Run, write
+from tests.tokenizer.test_convert import CIRCULAR, LOSSLESS, extended
+from tests.tokenizer.test_load import stock_sentencepiece, write_json_tokenizer
 from tests.tokenizer.texts import scenes
 
 
@@ -27,6 +32,66 @@ def test_the_trained_tokenizer_learns_from_every_source_and_not_from_the_cache(t
     cached = [pin(Run(tmp_path / "run", train, cache_gb=size)) for size in (1, 1, 0)]
     assert len({fingerprint(tokenizer) for tokenizer in [*cached, load_tokenizer(tmp_path / "run")]}) == 1
     assert [len(ids) for ids in cached[0].encode(["жираф", " the"])] == [1, 1]
+
+
+def test_a_mixture_gets_one_tokenizer_whatever_its_weights_and_their_order(tmp_path):
+    paths = {
+        "plays": write(tmp_path / "a.jsonl", [f"{n} {scene}" for n in range(30) for scene in scenes()]),
+        "other": write(tmp_path / "b.jsonl", [f"{'жираф,' * 9} {n}" for n in range(3000)]),
+    }
+    sweep = ({"plays": 1, "other": 0}, {"other": 999, "plays": 1})
+    trains = ({name: SourceConfig(str(paths[name]), weight) for name, weight in job.items()} for job in sweep)
+    first, second = (pin(Run(tmp_path / "run", train, cache_gb=0)) for train in trains)
+    assert fingerprint(first) == fingerprint(second)
+    assert len(first.encode(["жираф"])[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "lost"),
+    [
+        (LOSSLESS | {"byte_fallback": False}, "my жираф is so", 10 / 19),
+        ({"byte_fallback": True}, "if x:\n\tgo on", 2 / 12),
+        (LOSSLESS | {"normalization_rule_name": "nfkc_cf"}, "To Be Or Not", 4 / 12),
+    ],
+)
+def test_a_lossy_tokenizer_is_refused_with_its_loss_until_the_printed_key_accepts_it(
+    tmp_path, caplog, options, text, lost
+):
+    path = str(write(tmp_path / "lossy.model", stock_sentencepiece(**options)))
+    train = {
+        "fine": SourceConfig(str(write(tmp_path / "a.jsonl", [f"to be {'so ' * n}." for n in range(99)])), 99),
+        "hard": SourceConfig(str(write(tmp_path / "b.jsonl", [text] * 200))),
+    }
+    run = Run(tmp_path / "run", train)
+    with pytest.raises(UserError, match=rf"^data.train.hard: the tokenizer loses {lost:.1%} of the text") as refusal:
+        pin(run, path=path)
+    assert text not in str(refusal.value)
+    assert not (run.folder / "tokenizer.model").exists()
+    (key,) = re.findall(r"tokenizer\.(\w+)=true", str(refusal.value))
+    accepted = pin(run, path=path, **{key: True})
+    assert f"loses {lost:.1%}" in caplog.text
+    assert fingerprint(pin(run, path=path, resuming=True)) == fingerprint(accepted)
+
+
+def test_a_dummy_prefix_or_a_rare_unknown_character_is_no_reason_to_refuse(tmp_path, caplog):
+    path = write(tmp_path / "a.model", stock_sentencepiece(**LOSSLESS | {"byte_fallback": False}))
+    texts = [f" to be {'so ' * n}" for n in range(99)]
+    pin(Run(tmp_path / "run", write(tmp_path / "a.jsonl", [*texts, "so ж"])), path=str(path))
+    assert "loses" not in caplog.text
+
+
+def test_a_model_that_will_not_export_exactly_is_reported_at_the_first_start(tmp_path, caplog):
+    path = write(tmp_path / "a.model", extended(*CIRCULAR))
+    pin(Run(tmp_path / "run", write(tmp_path / "a.jsonl", [f"上海上 海上海 {n}" for n in range(50)])), path=str(path))
+    assert "other ids for 50 of 50 samples" in caplog.text
+
+
+def test_a_run_that_began_without_the_folders_added_tokens_still_resumes(tmp_path, run):
+    write_json_tokenizer(tmp_path, ["</s>"])
+    began = pin(run, path=str(tmp_path))
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"mitoflux": 600}))
+    assert load_tokenizer(tmp_path).vocab_size == 601
+    assert fingerprint(pin(run, path=str(tmp_path), resuming=True)) == fingerprint(began)
 
 
 def test_the_default_size_shrinks_and_an_explicit_one_is_refused(run):

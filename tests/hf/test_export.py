@@ -12,13 +12,9 @@ from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import open_model
 from llmtrain.cli import main
 from llmtrain.errors import UserError
-from llmtrain.hf.config import Described, family_of
-from llmtrain.hf.tokenizer import tokenizer_files
 from llmtrain.runs.folder import RunFolder
-from llmtrain.tokenizer import SentencePieceTokenizer
 from tests.helpers import CPU, ROOT, PeakMemory, assert_same_bits, column, on_ranks, run, saved_tensors
 from tests.hf.folders import definition, load, logits_of, no_warning, tensors_in, write_stock
-from tests.tokenizer.test_load import stock_sentencepiece
 from tests.tokenizer.texts import AWKWARD, scenes
 
 UNUSUAL = ("model.rope.base=300", "model.rope.factor=2", "model.rope.original_context=16", "model.norm_eps=1e-3")
@@ -45,8 +41,8 @@ def test_transformers_loads_a_trained_run_without_a_warning_and_agrees(trained, 
 
     tokenizer = open_model(trained).tokenizer
     for text, ids in zip(AWKWARD, tokenizer.encode(AWKWARD), strict=True):
-        assert auto(text).input_ids == [tokenizer.bos_id, *ids]
-        assert auto.decode(auto(text).input_ids, skip_special_tokens=True) == text
+        assert auto(text, split_special_tokens="</s>" in text).input_ids == [tokenizer.bos_id, *ids]
+        assert auto.decode(ids, skip_special_tokens=True) == text
     ours = load(trained)
     assert_same_bits(ours.blocks[1].attention.qkv.weight, saved_tensors(trained)["model.blocks.1.attention.qkv.weight"])
     ids = torch.tensor(auto(scenes(1)[0]).input_ids[:32])
@@ -169,18 +165,9 @@ def test_a_large_tokenizer_json_keeps_its_last_id_from_training_to_transformers(
     export(open_model(tmp_path / "run"), out := tmp_path / "out", torch.float32)
     with no_warning():
         stock = transformers.AutoModelForCausalLM.from_pretrained(out)
-        ids = transformers.AutoTokenizer.from_pretrained(out)("zq,zq, <Z>").input_ids
+        ids = transformers.AutoTokenizer.from_pretrained(out)("zq,zq, <Z>", split_special_tokens=True).input_ids
     assert ids == [1, *open_model(tmp_path / "run").tokenizer.encode(["zq,zq, <Z>"])[0]]
     assert (ids[1], ids.count(1)) == (128_255, 1)
     assert stock.lm_head.weight is stock.model.embed_tokens.weight
     assert "lm_head.weight" not in tensors_in(out)
     assert stock(torch.tensor([ids[:3]])).logits[0, -1].topk(20).indices.eq(128_255).any()
-
-
-def test_a_sentencepiece_model_that_cannot_be_converted_exactly_is_reported(trained, tmp_path, caplog):
-    stored = open_model(trained)
-    export(stored, tmp_path / "ours", torch.bfloat16)
-    assert "other ids" not in caplog.text
-    odd = SentencePieceTokenizer(stock_sentencepiece(treat_whitespace_as_suffix=True))
-    tokenizer_files(odd, Described(family_of(stored.config), stored.config, odd.vocab_size, 32))
-    assert "other ids" in caplog.text

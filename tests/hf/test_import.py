@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import open_model
 from llmtrain.errors import UserError
+from llmtrain.hf.config import NEUTRAL
+from llmtrain.hf.families import STOCK
 from llmtrain.hf.reading import Weights
 from llmtrain.runtime.shards import Shard
 from llmtrain.tokenizer import train_tokenizer
@@ -88,6 +90,8 @@ def test_each_spelling_of_rope_and_each_missing_key_means_what_it_does_to_transf
         ("max_window_layers", {"model_type": "qwen3", "architectures": None, **MIXED}),
         ("num_experts_per_tok", {"model_type": "mixtral", "architectures": None, "num_experts_per_tok": 1}),
         ("hidden_size", {"hidden_size": None}),
+        ("num_hidden_layers.*up to", {"num_hidden_layers": 10**12}),
+        ("layer_types", {"layer_types": ["full_attention", "linear_attention"]}),
         ("vocab_size", {"vocab_size": "many"}),
         (f"has {TOKENS} tokens.* is 290", {"vocab_size": 290}),
         (r"gate_proj.weight has the shape \[40, 32\].*\[48, 32\]", {"intermediate_size": 48}),
@@ -110,6 +114,8 @@ def test_what_is_not_supported_or_does_not_agree_is_refused_by_name(folder, name
         ("model.safetensors", slice(-9), "cut short"),
         ("config.json", slice(-9), "config.json as JSON"),
         ("config.json", b"[]", "JSON object"),
+        pytest.param("config.json", b'{"a":' * 99_999 + b"0" + b"}" * 99_999, "config.json is nested", id="deep"),
+        ("generation_config.json", b'{"a":' * 300 + b"0" + b"}" * 300, "generation_config.json is nested"),
         ("config.json", None, "not a model"),
         ("tokenizer.json", None, "no tokenizer.json"),
         ("tokenizer.json", slice(-9), "not a tokenizer"),
@@ -151,6 +157,49 @@ def test_a_tied_matrix_may_be_stored_under_either_name_beside_old_rotary_tables(
     model = load(folder)
     assert model.head is None
     assert model.embedding[:TOKENS].equal(embedding)
+
+
+def test_keys_that_cannot_change_the_outputs_are_accepted(folder):
+    idle = {"finetuning_task": "mine", "task_specific_params": {"a": 1}, "temperature": 0.6, "notes": ["by Ada"]}
+    idle |= {"architectures": ["LLaMAForCausalLM"], "auto_map": {"AutoTokenizer": ["a.B", None]}, "hidden_act": "swish"}
+    idle |= {"sliding_window": 64, "layer_types": ["full_attention"] * 2, "router_jitter_noise": 0.1}
+    edit(folder / "config.json", **idle, rope_parameters={"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4})
+    assert_same_logits(folder)
+
+
+@pytest.mark.parametrize("family", STOCK, ids=lambda family: family.model_type)
+def test_every_key_that_a_stock_class_declares_is_read_refused_or_known_to_be_idle(family):
+    """A new one in `transformers` must be looked at, since unknown keys are ignored."""
+    declared = transformers.AutoConfig.for_model(family.model_type).to_dict().keys()
+    general = transformers.PreTrainedConfig().to_dict().keys()
+    read = {"vocab_size", "max_position_embeddings", "rope_parameters", "layer_types", *family.keys, *family.defaults}
+    idle = {"initializer_range", "use_cache", "pretraining_tp", "classifier_pooling", "intermediate_size"}
+    idle |= {"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}  # Only in its own training loss.
+    unknown = declared - general - read - idle - NEUTRAL.keys() - family.neutral.keys()
+    assert not {key for key in unknown if not key.endswith("_token_id")}
+
+
+def test_a_tied_matrix_that_differs_in_its_last_value_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("llmtrain.hf.reading.VALUES_AT_ONCE", 1000)
+    tensors = tensors_in(folder)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1, -1] += 1
+    save_file(tensors, folder / "model.safetensors")
+    edit(folder / "config.json", tie_word_embeddings=True)
+    with pytest.raises(UserError, match="Set it to false"):
+        open_model(folder)
+    edit(folder / "config.json", tie_word_embeddings=False)
+    assert_same_logits(folder)
+
+
+def test_an_index_may_name_neither_another_folder_nor_two_values_of_a_tensor(folder):
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    save_file({"model.norm.weight": torch.zeros(32)}, folder / "b.safetensors")
+    for second, message in (("b.safetensors", "hold different model.norm.weight"), ("../b.safetensors", "outside")):
+        places = {"lm_head.weight": "a.safetensors", "model.norm.weight": second}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        with pytest.raises(UserError, match=message):
+            open_model(folder)
 
 
 def test_a_shard_gets_its_part_and_no_more_is_read(original, monkeypatch):

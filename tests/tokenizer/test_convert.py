@@ -1,8 +1,11 @@
 import random
 
 import pytest
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from llmtrain.tokenizer import SentencePieceTokenizer, train_tokenizer
+from llmtrain.tokenizer.compare import compare, vocabulary_texts
 from llmtrain.tokenizer.convert import from_sentencepiece
 from tests.tokenizer.test_load import stock_sentencepiece
 from tests.tokenizer.texts import AWKWARD, scenes
@@ -28,6 +31,7 @@ def texts():
         *scenes(2)[0].split("\n\n"),
         "",
         *("".join(rng.choices(words, k=rng.randint(2, 30))) for _ in range(300)),
+        *("".join(rng.choices(["a", " ", "\u2581", "<0x41>", "</s>", "<sep>"], k=4)) for _ in range(200)),
     ]
 
 
@@ -44,3 +48,33 @@ def test_the_ids_are_sentencepieces(kind):
         assert converted.encode(text).ids == ids.tolist(), text
         if kind in ("ours", "llama's"):
             assert converted.decode(ids.tolist()) == text
+
+
+def extended(*pieces, score=0.0):
+    """As a language is usually added to a model: every new piece has one score."""
+    proto = ModelProto.FromString(stock_sentencepiece(model_type="bpe", **LOSSLESS))
+    for piece in pieces:
+        proto.pieces.add(piece=piece, score=score)
+    return proto.SerializeToString()
+
+
+ORDERABLE = ("大", "学", "生", "活", "生活", "学生", "大学", "大学生")
+CIRCULAR = ("上", "海", "海上", "上海")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "score", "alphabet"),
+    [(ORDERABLE, 0, "大学生活"), (["\u2581" * n for n in (2, 4, 8, 5, 3, 6, 7)], -1e9, ["a", *" " * 9])],
+)
+def test_tied_scores_merge_leftmost_as_in_sentencepiece(pieces, score, alphabet):
+    model, rng = extended(*pieces, score=score), random.Random(0)
+    stock, converted = sentencepiece.SentencePieceProcessor(model_proto=model), from_sentencepiece(model)
+    for text in ("".join(rng.choices(alphabet, k=rng.randint(2, 40))) for _ in range(500)):
+        assert converted.encode(text).ids == stock.encode(text), text
+    ours = SentencePieceTokenizer(model)
+    assert not compare(ours, converted, vocabulary_texts(ours))
+
+
+def test_ties_that_no_order_can_express_are_found_from_the_vocabulary_alone():
+    ours = SentencePieceTokenizer(extended(*CIRCULAR))
+    assert compare(ours, from_sentencepiece(extended(*CIRCULAR)), vocabulary_texts(ours))

@@ -1,5 +1,6 @@
 import io
 import json
+import random
 
 import numpy as np
 import pytest
@@ -30,6 +31,15 @@ def stock_sentencepiece(**options):
         sentence_iterator=lines, model_writer=model, minloglevel=2, **{"vocab_size": 400} | options
     )
     return model.getvalue()
+
+
+def encode_whole(tokenizer, text):
+    """By the library alone."""
+    if "tokenizer.model" in tokenizer.files:
+        return np.array(
+            sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"]).encode(text)
+        )
+    return np.array(tokenizer.definition().encode(text, add_special_tokens=False).ids)
 
 
 def test_a_tokenizer_json_neither_cuts_nor_pads_and_typed_special_tokens_stay_text(tmp_path):
@@ -100,18 +110,43 @@ def test_a_hub_name():
 @pytest.mark.parametrize("kind", ["trained", "bpe", "unigram", "json"])
 def test_a_long_text_in_parts_is_encoded_as_the_whole_is(tmp_path, kind):
     if kind == "json":
-        tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["</s>"]))
+        tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["[stop]"], eos_token="[stop]"))
     elif kind == "trained":
         tokenizer = train_tokenizer(scenes(), 600)
     else:
         tokenizer = SentencePieceTokenizer(stock_sentencepiece(model_type=kind))
-    text = "".join(scenes(30)) + "漢字、かな。\n" * 9000 + " " * 70_000 + "".join(AWKWARD) * 300
+    text = "".join(scenes(30)) + "漢字、かな。\n" * 9000 + " " * 70_000 + "".join(AWKWARD[:7]) * 300
     parts = split_for_encoding(text, tokenizer)
     assert len(parts) > len("".join(scenes(30))) // PART_CHARACTERS
-    in_parts, whole = np.concatenate(tokenizer.encode(parts)), tokenizer.encode([text])[0]
+    in_parts, whole = np.concatenate(tokenizer.encode(parts)), encode_whole(tokenizer, text)
     if kind == "unigram":  # Its float32 score blurs over a long text, so parts settle near ties better than the whole.
         score = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"]).get_score
         assert tokenizer.decode(in_parts) == tokenizer.decode(whole)
         assert sum(score(in_parts.tolist())) >= sum(score(whole.tolist()))
     else:
         assert np.array_equal(in_parts, whole)
+
+
+@pytest.mark.parametrize("kind", ["dummy prefix", "json"])
+def test_a_text_with_no_spaces_is_encoded_in_bounded_parts_as_the_whole_is(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("llmtrain.tokenizer.long_text.LONGEST_WHOLE", 2 * PART_CHARACTERS)
+    if kind == "json":
+        tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["</s>"]))
+    else:
+        tokenizer = SentencePieceTokenizer(stock_sentencepiece(model_type="bpe"))
+    lengths, encode = [], tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts))
+    for text in ("".join(random.Random(0).choices("athe", k=110_000)), "t" + "l" * 110_000, "the" * 37_000):
+        short, long = tokenizer.encode(["the", text])
+        assert np.array_equal(short, encode_whole(tokenizer, "the"))
+        assert np.array_equal(long, encode_whole(tokenizer, text))
+    assert max(lengths) < 1.1 * PART_CHARACTERS
+
+
+@pytest.mark.parametrize("depth", [40, 200_000])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "added_tokens.json"])
+def test_a_deeply_nested_file_is_refused_by_name(tmp_path, name, depth):
+    write_json_tokenizer(tmp_path, ["</s>"])
+    (tmp_path / name).write_text('{"model": ' + "[" * depth + "]" * depth + "}")
+    with pytest.raises(UserError, match=f"{name} is (nested more than 32|not a tokenizer)"):
+        load_tokenizer(tmp_path)

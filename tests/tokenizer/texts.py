@@ -13,6 +13,8 @@ AWKWARD = [
     "nul \0 and escape \x1b",
     "typed </s> <s> <unk> <0x41> <|endoftext|>",
     "\n",
+    "\u2581a spark\u2581line \u2581\u2581\u2582 \ufdd0\u2581<0xE2>",
+    "<0x41>",
 ]
 
 

@@ -1,0 +1,64 @@
+"""The JSON files that come with a tokenizer or a model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llmtrain.errors import UserError
+from llmtrain.tokenizer.interface import CONFIG_FILE
+
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+BY_ID = "added_tokens_decoder"  # The key of the added tokens in tokenizer_config.json.
+TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+MAX_FILE_BYTES = 256 << 20
+MAX_DEPTH = 32
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    advice = "Fix it, or copy it again."
+    too_deep = UserError(f"{path.name} is nested more than {MAX_DEPTH} levels deep. {advice}")
+    try:
+        if not path.exists():
+            return {}
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path.name} is over {MAX_FILE_BYTES >> 20} MiB. {advice}")
+        content = json.loads(path.read_bytes())
+    except RecursionError:
+        raise too_deep from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path.name} as JSON ({error}). {advice}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path.name} does not hold a JSON object. {advice}")
+    level: list[Any] = [content]
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return content
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, with the tokens of an older added_tokens.json listed as they are today."""
+    config = read_json(folder / CONFIG_FILE)
+    if not config.get(BY_ID) and (added := read_json(folder / ADDED_TOKENS)):
+        special = special_token_names(read_json(folder / SPECIAL_TOKENS) | config)
+        config[BY_ID] = {str(index): {"content": name, "special": name in special} for name, index in added.items()}
+    return config
+
+
+def name_of(token: Any) -> str | None:
+    """A config gives a token as a string, or as an object with its options."""
+    name = token.get("content") if isinstance(token, dict) else token
+    return name if isinstance(name, str) and name else None
+
+
+def special_token_names(config: dict[str, Any]) -> list[str]:
+    """In the order in which `transformers` adds those that the vocabulary lacks."""
+    roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    tokens = [config.get(key) for key in (*roles, *(key for key in config if key.endswith("_token")))]
+    for given in map(config.get, TOKEN_LISTS):
+        tokens += given.values() if isinstance(given, dict) else given if isinstance(given, list) else []
+    return list(dict.fromkeys(filter(None, map(name_of, tokens))))
