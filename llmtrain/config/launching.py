@@ -19,12 +19,20 @@ EARLY_MINUTES = 1  # Slurm may send a warning this much before it is due.
 class JobConfig:
     """Limits on one start of a run."""
 
-    minutes: float | None = setting(None, OPERATIONAL, "A time budget: save and stop after this long.", gt=0)
+    minutes: float | None = setting(None, OPERATIONAL, "A time budget: save and stop after this long.", gt=0, le=1e9)
     timeout_s: float = setting(
-        300.0, OPERATIONAL, "End the job if a rank is silent for this long, or a step is this much overdue.", ge=3
+        300.0,
+        OPERATIONAL,
+        "End the job if a rank is silent for this long, or a step is this much overdue.",
+        ge=3,
+        le=1e9,
     )
     slow_timeout_s: float = setting(
-        7200.0, OPERATIONAL, "The time for set-up, the first step, an evaluation, a save or a wait for data.", ge=3
+        7200.0,
+        OPERATIONAL,
+        "The time for set-up, the first step, an evaluation, a save or a wait for data.",
+        ge=3,
+        le=1e9,
     )
 
 
@@ -32,8 +40,8 @@ class JobConfig:
 class SlurmConfig:
     """What `llmtrain submit` asks for."""
 
-    nodes: int = setting(1, OPERATIONAL, "How many nodes.", ge=1)
-    gpus_per_node: int = setting(1, OPERATIONAL, "One rank a GPU. With 0, one CPU rank a node.", ge=0)
+    nodes: int = setting(1, OPERATIONAL, "How many nodes.", ge=1, le=10**6)
+    gpus_per_node: int = setting(1, OPERATIONAL, "One rank a GPU. With 0, one CPU rank a node.", ge=0, le=1024)
     cpus_per_node: int | None = setting(
         None, OPERATIONAL, "Unset: 8 a GPU for a job of one node and up to 4 GPUs, and otherwise whole nodes.", ge=1
     )

@@ -1,7 +1,9 @@
 """`KEY=VALUE` arguments: Hydra's grammar, except that a path needs no quoting."""
 
+import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import accumulate, islice
 from typing import Any
 
 import yaml
@@ -9,8 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from llmtrain.config.validate import SETTINGS, alternatives
+from llmtrain.config.data import SourceConfig
+from llmtrain.config.own_file import check_yaml_size
+from llmtrain.config.validate import MAX_DEPTH, SETTINGS, alternatives
 from llmtrain.errors import UserError
+
+MAX_SWEEP = 10_000
+SOURCE_SETTINGS = {declared.name: declared for declared in fields(SourceConfig)}
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Assignment:
 
 def parse_override(argument: str, multirun: bool) -> Assignment:
     key, equals, text = argument.partition("=")
+    if key.count(".") + max(accumulate((sign in "[{(") - (sign in "]})") for sign in text), default=0) > MAX_DEPTH:
+        raise UserError(f"{key[:60]}: is nested more than {MAX_DEPTH} deep. No setting is.")
     if key.startswith("~"):
         return Assignment(key[1:], [None])
     if not equals:
@@ -32,7 +41,12 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
     parsed = _parse(text)
     if text.startswith("{") and (mapping := _mapping(text, parsed)) is not None:
         return Assignment(key, [mapping])
-    if parsed is None or (_takes_text(key) and text != "null" and not text.startswith(("'", '"'))):
+    types = _types_of(key)
+    if list[str] in types and text.startswith("[") and text.endswith("]") and not os.path.lexists(text):
+        # Hydra's grammar would refuse a URL or an accent, and turn the name 007 into a number.
+        if parsed is None or not (parsed.is_sweep_override() or "'" in text or '"' in text):
+            return Assignment(key, [[item.strip() for item in text[1:-1].split(",") if item.strip()]])
+    elif parsed is None or (str in types and text != "null" and not text.startswith(("'", '"'))):
         return Assignment(key, list(text.split(",")) if multirun else [text])
     if not parsed.is_sweep_override():
         return Assignment(key, [parsed.value()])
@@ -40,15 +54,18 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
         ways = f"For a sweep, add --multirun; for a list, write [{text}]; for a large number, write 2e9."
         raise UserError(f"{key}: {text} is several values. {ways}")
     try:
-        return Assignment(key, [getattr(value, "text", value) for value in parsed.sweep_iterator()])
+        values = [getattr(value, "text", value) for value in islice(parsed.sweep_iterator(), MAX_SWEEP + 1)]
     except HydraException:
         raise UserError(f"{key}: cannot sweep over {text}. List the values, or use range().") from None
+    if len(values) > MAX_SWEEP:
+        raise UserError(f"{key}: {text} is more than {MAX_SWEEP:,} values. Sweep over fewer.")
+    return Assignment(key, values)
 
 
 def _parse(text: str) -> Override | None:
     try:
         return OverridesParser.create().parse_overrides([f"key={text}"])[0]
-    except HydraException:
+    except (HydraException, ValueError):  # Python refuses a number of thousands of digits.
         return None
 
 
@@ -56,10 +73,13 @@ def _mapping(text: str, parsed: Override | None) -> Any:
     if parsed is not None and not parsed.is_sweep_override():
         return parsed.value()
     # YAML's flow style looks the same, and allows the accents and signs that Hydra's grammar refuses.
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, ValueError):
+        check_yaml_size(text)
         return yaml.safe_load(text)
     return None
 
 
-def _takes_text(key: str) -> bool:
-    return key.endswith(".path") or (key in SETTINGS and str in alternatives(SETTINGS[key].type))
+def _types_of(key: str) -> tuple[Any, ...]:
+    of_source = key.startswith(("data.train.", "data.val.")) and key.count(".") > 2
+    declared = SOURCE_SETTINGS.get(key.rpartition(".")[2]) if of_source else SETTINGS.get(key)
+    return alternatives(declared.type) if declared else ()

@@ -9,9 +9,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmtrain.config.schema import LENGTH_KEYS
+from llmtrain.config.validate import MAX_DEPTH
 from llmtrain.errors import UserError
 
 GROUPS = ("model", "optim", "experiment")
+MAX_VALUES = 200_000
+MAX_BYTES = 16 << 20
 
 
 @dataclass
@@ -49,10 +52,38 @@ def read_own_file(path: Path, included_by: tuple[Path, ...] = ()) -> OwnFile:
     return own
 
 
+def check_yaml_size(text: str) -> None:
+    """Raise a ValueError before loading would exhaust the stack, or aliases would expand to billions of values."""
+    count = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # The values and the depth that each stands for.
+    opened: list[tuple[str | None, int]] = []  # Each open list or mapping: its anchor, and the count before it.
+    deepest = [0]  # Within each of them.
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            deepest.append(len(opened))
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), depth = opened.pop(), deepest.pop()
+            anchors[anchor], deepest[-1] = (count - before, depth - len(opened)), max(deepest[-1], depth)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _ in opened):
+                raise ValueError(f"*{event.anchor} contains itself")
+            values, depth = anchors.get(event.anchor, (1, 0))
+            count, deepest[-1] = count + values, max(deepest[-1], len(opened) + depth)
+        else:
+            count += 1
+        if deepest[-1] > MAX_DEPTH or count > MAX_VALUES:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or has more than {MAX_VALUES:,} values")
+
+
 def _load(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path}: is over {MAX_BYTES >> 20} MiB, too large for settings. Give data as data.train.")
+        check_yaml_size(path.read_text(encoding="utf-8"))
         tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, UnicodeDecodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path}: cannot be read as YAML in UTF-8: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected a mapping of settings, such as `train: {{steps: 100}}`.")
@@ -60,6 +91,8 @@ def _load(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: Hydra's own settings are not available. For the output folder, set run.dir.")
     nested: dict[str, Any] = {}
     for key, value in cast(dict[Any, Any], tree).items():
+        if str(key).count(".") > MAX_DEPTH:
+            raise UserError(f"{path}: the key {str(key)[:60]}... is nested more than {MAX_DEPTH} deep. No setting is.")
         for name in reversed(str(key).split(".")):  # `data.train: x`, as the reference spells it.
             value = {name: value}
         nested = _merged(nested, value)

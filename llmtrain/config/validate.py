@@ -11,12 +11,17 @@ import msgspec
 
 from llmtrain.config.fields import walk
 from llmtrain.config.schema import Config
+from llmtrain.config.secrets import scrub
 from llmtrain.errors import UserError, suggest
 
 SETTINGS = {key: declared for key, declared, _ in walk(Config())}
 BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+# Where a setting declares no upper bound: what fits in an int64, and leaves room to compute in fp32.
+LARGEST = {int: 10**18, float: 1e30}
+UNBOUNDED = ("run.seed",)  # It is only ever hashed.
+MAX_DEPTH = 20  # Of lists and mappings in one another.
 HABITS = {  # Keys that other trainers have.
-    "batch_size": " Did you mean train.batch_tokens (a step) or train.micro_batch_size (a pass)?",
+    "batch_size": " Did you mean train.batch_tokens (tokens per step) or train.micro_batch_size (sequences)?",
     "cp": " Did you mean parallel.context?",
     "dp": " Did you mean parallel.replicate? The remaining ranks shard.",
     "tp": " Did you mean parallel.tensor?",
@@ -73,7 +78,7 @@ def _section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
     """Build one dataclass. A bad value is left at its default, so that the checks after it can still run."""
     if not isinstance(tree, dict | None):
         example = prefix + fields(schema)[0].name
-        problems.append(f"{prefix[:-1]}: is a group of settings, such as {example}, so it cannot be {tree!r}.")
+        problems.append(f"{prefix[:-1]}: is a group of settings, such as {example}, so it cannot be {_brief(tree)}.")
         tree = None
     declared = {field.name: field for field in fields(schema)}
     values = {}
@@ -100,27 +105,57 @@ def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> A
     options = alternatives(declared.type)
     named_sections = [get_args(option)[1] for option in options if get_origin(option) is dict]
     if named_sections and isinstance(value, dict):
-        entries = {str(name): {"path": entry} if isinstance(entry, str) else entry for name, entry in value.items()}
+        entries = {
+            str(name): {"path": entry} if isinstance(entry, str | list) else entry for name, entry in value.items()
+        }
         return {name: _section(named_sections[0], entry, f"{key}.{name}.", problems) for name, entry in entries.items()}
     if key == "slurm.time" and type(value) is int and value >= 60:
         raise UserError(f"YAML reads a time with colons as a number, here {value}. Put it in quotes, as in '12:00:00'.")
     if str in options and type(value) is int:
         value = str(value)
+    if list[str] in options and (isinstance(value, list) or (str not in options and isinstance(value, str))):
+        value = [str(item) if type(item) is int else item for item in _items(value)]
+    if int in options and isinstance(value, float) and value.is_integer():
+        value = int(value)
     if isinstance(value, bool) and "yes" in words_of(declared.type):  # YAML reads a bare yes or no as a boolean.
         value = "yes" if value else "no"
     try:
         value = msgspec.convert(value, declared.type, strict=False)
     except msgspec.ValidationError:
         words = words_of(declared.type)
-        raise UserError(f"expected {describe(declared.type)}, not {value!r}.{suggest(str(value), words)}") from None
+        hint = suggest(str(value), words)
+        raise UserError(f"expected {describe(declared.type)}, not {_brief(value)}.{hint}") from None
+    for item in _items(value):
+        _check(item, declared.metadata["bounds"], key)
+    return value
+
+
+def _check(value: Any, bounds: dict[str, float], key: str) -> None:
     if value == "":
         raise UserError("is empty. Give a value, or leave the key out.")
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"must be a finite number, not {value}.")
-    for relation, bound in declared.metadata["bounds"].items():
+    if isinstance(value, str) and "\0" in value:
+        raise UserError("holds a NUL character. Remove it.")
+    if type(value) in LARGEST and key not in UNBOUNDED:
+        bounds = {"le": LARGEST[type(value)]} | bounds if "lt" not in bounds else bounds
+    for relation, bound in bounds.items():
         if value is not None and not getattr(operator, relation)(value, bound):
-            raise UserError(f"must be {BOUNDS[relation]} {bound}, not {value}.")
-    return value
+            raise UserError(f"must be {BOUNDS[relation]} {_number(bound)}, not {_number(value)}.")
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _number(value: float) -> str:
+    return f"{value:.6g}" if 1e9 <= abs(value) < 1e308 and float(f"{value:.6g}") == float(value) else _brief(value)
+
+
+def _brief(value: Any) -> str:
+    """Scrubbed before it is cut, since half of a URL could not be told from other text."""
+    text = scrub(repr(value))
+    return text if len(text) <= 100 else f"{text[:100]}..."
 
 
 def _leaves(key: str, value: Any) -> list[str]:

@@ -9,15 +9,17 @@ from llmtrain.config.fields import OPERATIONAL, setting
 @dataclass(frozen=True)
 class EvalConfig:
     every: int | None = setting(
-        None, OPERATIONAL, "Evaluate every so many steps. Unset: up to 10 times, for at most 2% of the time.", ge=1
+        None, OPERATIONAL, "Evaluate every N steps. Unset: up to 10 times, for at most 2% of the time.", ge=1
     )
-    tokens: int = setting(2**21, OPERATIONAL, "The most validation tokens to use from each source.", ge=1)
-    sample_tokens: int = setting(128, OPERATIONAL, "The length of the sample printed at the end. 0 for none.", ge=0)
+    tokens: int = setting(2**21, OPERATIONAL, "The most validation tokens to use from each source.", ge=1, le=10**15)
+    sample_tokens: int = setting(
+        128, OPERATIONAL, "The length of the sample printed at the end. 0 for none.", ge=0, le=10**6
+    )
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    every: int = setting(10, OPERATIONAL, "Log every so many steps.", ge=1)
+    every: int = setting(10, OPERATIONAL, "Log every N steps.", ge=1)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class ProfileConfig:
     steps: int | list[int] | None = setting(
         None, OPERATIONAL, "Profile this step, or these: `20` or `[20,500]`. The files go in the run's `profile/`."
     )
-    all_ranks: bool = setting(False, OPERATIONAL, "Profile every rank, and not only the first.")
+    all_ranks: bool = setting(False, OPERATIONAL, "Profile every rank, and not only rank 0.")
 
     @property
     def chosen(self) -> list[int]:

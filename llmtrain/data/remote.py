@@ -140,7 +140,7 @@ def _may_pass(error: BaseException) -> bool:
     cause = _cause(error)
     if status := _status(cause):
         return status >= 500 or status in (408, 429)
-    final = UserError | FileNotFoundError | PermissionError | ValueError
+    final = UserError | FileNotFoundError | PermissionError | NotADirectoryError | FileExistsError | ValueError
     return isinstance(cause, Exception) and not isinstance(cause, final)
 
 

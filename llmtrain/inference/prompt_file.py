@@ -9,11 +9,12 @@ from llmtrain.errors import UserError
 
 ACCEPTED = 'Give one prompt a line, or a .jsonl file of {"prompt": "...", "max_tokens": 50}.'
 NOT_FOR_ONE_PROMPT = ("temperature", "top_k", "top_p", "seed", "max_new_tokens", "stop")
+MAX_CHARACTERS = 250_000_000
 
 
 class Request(msgspec.Struct):
     prompt: str
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None = None
 
 
 def read_prompts(path: Path) -> dict[str, Request]:
@@ -22,13 +23,16 @@ def read_prompts(path: Path) -> dict[str, Request]:
     if suffix in (".csv", ".tsv"):
         raise UserError(f"--prompts: {path} is a table. {ACCEPTED}")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise UserError(f"--prompts: cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise UserError(f"--prompts: {path} is not UTF-8 text. Save it as UTF-8.")
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"--prompts: {path} has more than {MAX_CHARACTERS:,} characters. Split it.")
 
     lines = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if suffix not in (".json", ".jsonl", ".ndjson"):
@@ -48,6 +52,8 @@ def _decoded(where: str, text: str) -> Any:
         return msgspec.json.decode(text)
     except msgspec.DecodeError as error:
         raise UserError(f"--prompts: {where}: {error}. {ACCEPTED}") from None
+    except RecursionError:
+        raise UserError(f"--prompts: {where}: is nested too deeply. {ACCEPTED}") from None
 
 
 def _request(where: str, item: Any) -> Request:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -97,7 +97,7 @@ def _handled_by(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def show_log() -> Iterator[None]:
-    """Show everything from the first rank, and warnings from the others."""
+    """Show everything from rank 0, and warnings from the others."""
     log.setLevel(logging.DEBUG)
     handler = ConsoleHandler(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     with _handled_by(handler):
@@ -105,10 +105,11 @@ def show_log() -> Iterator[None]:
 
 
 @contextmanager
-def keep_log(path: Path) -> Iterator[None]:
+def keep_log(path: Path, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
     log.setLevel(logging.DEBUG)
     handler = LastingFileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(ScrubbingFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.addFilter(lambda _: may_write())
     with _handled_by(handler):
         try:
             yield
