@@ -74,7 +74,8 @@ class Cache:
             make_folder(self.folder)
             fits = self._reserve(len(stored))
             if fits:
-                write_atomically(self.folder / f"{key}.entry", stored, durable=False)
+                # Private, since tokens decode to the corpus's text.
+                write_atomically(self.folder / f"{key}.entry", stored, durable=False, private=True)
             self.working = fits
         except OSError as error:
             self._warn(error.strerror or str(error))

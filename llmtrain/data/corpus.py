@@ -1,50 +1,67 @@
-"""A run's sources, as listed at its first start and kept in its folder."""
+"""A run's sources, as listed at its first start, amended since, and kept in its folder."""
 
 import json
-import logging
+import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from llmtrain.config.changes import FileChange
 from llmtrain.config.data import DataConfig, SourceConfig
 from llmtrain.config.secrets import has_secrets
+from llmtrain.data.amend import amend, offering_skips
 from llmtrain.data.cache import Cache, cache_root
-from llmtrain.data.discovery import DEFAULT_SPLITS, discover, source_configs, source_key
+from llmtrain.data.checksums import CHECKSUMS_FILE
+from llmtrain.data.discovery import discover, list_sources, source_configs, source_key
 from llmtrain.data.downloads import Downloads
+from llmtrain.data.failures import forget_failures
 from llmtrain.data.files import to_saved
-from llmtrain.data.holdout import (
-    HeldOut,
-    choose_held_out,
-    load_held_out,
-    save_held_out,
-)
+from llmtrain.data.holdout import HeldOut, choose_held_out, load_held_out, refresh_held_out, save_held_out
 from llmtrain.data.listing import LISTING_FILE
-from llmtrain.data.resume import check_settings, find_again
-from llmtrain.data.source import Source, blaming
+from llmtrain.data.resume import Found, check_settings, find_again
+from llmtrain.data.source import Amendment, Source, blaming
 from llmtrain.data.stored import read_stored
 from llmtrain.errors import UserError
 from llmtrain.runtime.files import write_atomically
 
-log = logging.getLogger(__name__)
-
-LISTING_FORMAT = 1
+LISTING_FORMAT = 2
 COUNTS_FILE = "data-tokens.json"
+ROLES = ("train", "val")
 
 
 @dataclass(frozen=True)
 class Corpus:
     train: dict[str, Source]
     val: dict[str, Source]
-    held_out: dict[str, HeldOut]  # By training source. Empty ones if there is a `data.val`.
+    held_out: dict[str, HeldOut]  # By training source, emptied ones too. Empty ones if there is a `data.val`.
     text_bytes: int  # An estimate.
     cache: Cache
     amendments: tuple[FileChange, ...] = ()  # Every change to the set of files since the first start, in order.
+    emptied: tuple[Source, ...] = ()  # Amendments left no text in them, so they are in neither `train` nor `val`.
+
+    @staticmethod
+    def of(
+        sources: list[Source], held_out: dict[str, HeldOut], text_bytes: int, cache: Cache, changes: list[FileChange]
+    ) -> "Corpus":
+        train, val = (by_name([each for each in sources if not each.is_emptied], role) for role in ROLES)
+        emptied = tuple(source for source in sources if source.is_emptied)
+        return Corpus(train, val, held_out, text_bytes, cache, tuple(changes), emptied)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.train.values(), *self.val.values(), *self.emptied]
 
     @property
     def shares(self) -> dict[str, float]:
         total = sum(source.config.weight for source in self.train.values())
         return {name: source.config.weight / total for name, source in self.train.items()}
+
+
+def by_name(sources: list[Source], role: str) -> dict[str, Source]:
+    return {source.name: source for source in sources if source.role == role}
 
 
 def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
@@ -54,63 +71,120 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
     return corpus
 
 
+def validation_corpus(data: DataConfig, folder: Path) -> Corpus:
+    """Only `data.val`, with no run."""
+    sources, changes = amend([Found(source) for source in list_sources(data, "val", folder).values()], data)
+    return Corpus.of(sources, {}, 0, Cache(data, folder), changes)
+
+
 def keep_corpus(corpus: Corpus, folder: Path, *, anew: bool) -> None:
-    """Write the listing. For a corpus that is new to the folder, also what it holds out."""
+    """Write the listing and what is held out. `anew` deletes what the folder knew of another corpus."""
     if anew:
-        (folder / COUNTS_FILE).unlink(missing_ok=True)
-        save_held_out(corpus.held_out, folder)
-    listing: dict[str, Any] = {"format": LISTING_FORMAT, "text_bytes": corpus.text_bytes}
-    for role, sources in (("train", corpus.train), ("val", corpus.val)):
-        listing[role] = {
-            name: {"settings": asdict(source.config), "files": to_saved(source.files)}
-            for name, source in sources.items()
-        }
+        for name in (COUNTS_FILE, CHECKSUMS_FILE):
+            (folder / name).unlink(missing_ok=True)
+        forget_failures(folder)
+    save_held_out(corpus.held_out, folder)
+    listing = {"format": LISTING_FORMAT, "text_bytes": corpus.text_bytes, "amendments": corpus.amendments}
+    for role in ROLES:
+        listing[role] = {name: _to_saved(source) for name, source in by_name(corpus.sources, role).items()}
+    content = json.dumps(listing, default=msgspec.to_builtins).encode()
+    with suppress(OSError):
+        if (folder / LISTING_FILE).read_bytes() == content:
+            return
     # The other ranks need the URLs as they are, credentials included.
-    private = any(has_secrets(source.config.path) for source in (*corpus.train.values(), *corpus.val.values()))
-    write_atomically(folder / LISTING_FILE, json.dumps(listing).encode(), private=private)
+    write_atomically(folder / LISTING_FILE, content, private=any(map(_has_secrets, corpus.sources)))
 
 
 def load_corpus(data: DataConfig, folder: Path) -> Corpus:
     """What `pin_corpus` last kept in this folder."""
-    listing = read_stored(folder / LISTING_FILE)
-    if listing["format"] > LISTING_FORMAT:
-        raise UserError(f"{folder / LISTING_FILE} was written by a newer llmtrain. Upgrade to use this run.")
+    listing = _migrated(read_stored(folder / LISTING_FILE), folder)
     downloads = Downloads(cache_root(data, folder))
+    sources = [
+        Source(
+            name,
+            source_key(role, name),
+            SourceConfig(**kept["settings"]),
+            downloads.attached(kept["files"]),
+            data.skip_bad_rows,
+            tuple(Amendment(action, slot, *downloads.attached([old])) for action, slot, old in kept["amendments"]),
+            kept["start_folder"],
+        )
+        for role in ROLES
+        for name, kept in listing[role].items()
+    ]
+    held_out = load_held_out(folder, by_name(sources, "train"))
+    changes = msgspec.convert(listing["amendments"], list[FileChange])
+    return Corpus.of(offering_skips(sources, data), held_out, listing["text_bytes"], Cache(data, folder), changes)
 
-    def sources(role: str) -> dict[str, Source]:
-        return {
-            name: Source(
-                name,
-                source_key(role, name),
-                SourceConfig(**kept["settings"]),
-                downloads.attached(kept["files"]),
-                data.skip_bad_rows,
-            )
-            for name, kept in listing[role].items()
-        }
 
-    train = sources("train")
-    return Corpus(train, sources("val"), load_held_out(folder, train), listing["text_bytes"], Cache(data, folder))
+def as_listed_now(source: Source) -> Found:
+    return Found(replace(source, start_folder=str(Path.cwd())))
+
+
+def with_listing_times(sources: list[Source]) -> list[Source]:
+    """Nothing shows an edit of a remote file that has no ETag, so each start checks the cache against its text."""
+    now = time.time_ns()
+
+    def timed(source: Source) -> Source:
+        files = [
+            file if file.stamp or file.wholly_sampled else msgspec.structs.replace(file, ctime=now)
+            for file in source.files
+        ]
+        return replace(source, files=files)
+
+    return [timed(source) if source.files and source.files[0].remote else source for source in sources]
 
 
 def _listed(data: DataConfig, folder: Path) -> Corpus:
     train, val = discover(data, folder)
-    held_out, text_bytes = choose_held_out(train, val)
-    return Corpus(train, val, held_out, text_bytes, Cache(data, folder))
+    sources, changes = amend([as_listed_now(source) for source in (*train.values(), *val.values())], data)
+    corpus = Corpus.of(with_listing_times(sources), {}, 0, Cache(data, folder), changes)
+    held_out, text_bytes = choose_held_out(corpus.train, corpus.val)
+    nothing = {name: HeldOut() for name in train}
+    return replace(corpus, held_out=nothing | held_out, text_bytes=text_bytes)
 
 
 def _found_again(data: DataConfig, folder: Path) -> Corpus:
-    kept = load_corpus(data, folder)
-    downloads = Downloads(cache_root(data, folder))
-    roles = {"train": kept.train, "val": kept.val}
-    if problems := [each for role in roles for each in check_settings(role, roles[role], source_configs(data, role))]:
+    kept, downloads = load_corpus(data, folder), Downloads(cache_root(data, folder))
+    configs = {role: source_configs(data, role) for role in ROLES}
+    if problems := [
+        each for role in ROLES for each in check_settings(role, by_name(kept.sources, role), configs[role])
+    ]:
         raise UserError(
             "\n".join([*problems, "Restore these settings to resume, or set another run.dir to start anew."])
         )
-    known = {file.location for source in kept.val.values() for file in source.files}
-    found: dict[str, dict[str, Source]] = {"train": {}, "val": {}}
-    for role in roles:
-        for name, config in source_configs(data, role).items():
-            with blaming(source_key(role, name)):
-                found[role][name] = find_again(roles[role][name], config, DEFAULT_SPLITS[role], downloads, known)
-    return replace(kept, train=found["train"], val=found["val"])
+    found = []
+    for source in kept.sources:
+        with blaming(source.key):
+            found.append(find_again(source, configs[source.role][source.name], downloads, folder))
+    sources, changes = amend(found, data)
+    held_out = refresh_held_out(kept.held_out, by_name(sources, "train"))
+    return Corpus.of(with_listing_times(sources), held_out, kept.text_bytes, kept.cache, [*kept.amendments, *changes])
+
+
+def _to_saved(source: Source) -> dict[str, Any]:
+    return {
+        "settings": asdict(source.config),
+        "start_folder": source.start_folder,
+        "files": to_saved(source.files),
+        "amendments": [(action, slot, *to_saved([old])) for action, slot, old in source.amendments],
+    }
+
+
+def _has_secrets(source: Source) -> bool:
+    locations = (file.location for file in (*source.files, *(each.old for each in source.amendments)))
+    return any(map(has_secrets, (*source.config.paths, *locations)))
+
+
+def _migrated(listing: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if listing["format"] > LISTING_FORMAT:
+        raise UserError(f"{folder / LISTING_FILE} was written by a newer llmtrain. Upgrade to use this run.")
+    if listing["format"] == 1:
+        listing["amendments"] = []
+        for kept in (each for role in ROLES for each in listing[role].values()):
+            name, location, *_ = kept["files"][0]
+            # A file's name is relative to a folder that ends with the first parts of the source's path.
+            root, given = Path(location.removesuffix(name)).parts, Path(kept["settings"]["path"]).parts
+            shared = max(count for count in range(len(given) + 1) if root[len(root) - count :] == given[:count])
+            kept |= {"amendments": [], "start_folder": str(Path(*root[: len(root) - shared]))}
+    return listing

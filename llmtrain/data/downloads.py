@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.config.secrets import has_secrets, without_secrets
+from llmtrain.config.secrets import has_secrets, url_identity
 from llmtrain.data.cache import key_of
 from llmtrain.data.files import DataFile, to_saved
 from llmtrain.runtime.files import write_atomically
@@ -24,7 +24,7 @@ class Downloads:
         if not file.remote:
             return file
         # A Hub file that a new commit left alone is still the same file.
-        address = re.sub(r"@[0-9a-f]{40}/", "/", without_secrets(file.location))
+        address = re.sub(r"@[0-9a-f]{40}/", "/", url_identity(file.location))
         copy = str(self.folder / key_of(address, file.size, file.stamp))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
@@ -53,5 +53,7 @@ class Downloads:
             return None
 
     def _listing(self, source: SourceConfig) -> Path:
-        key = key_of(without_secrets(source.path), source.config, source.split, source.revision, source.format)
+        patterns = [source.include, source.exclude] if source.include or source.exclude else []
+        addresses = map(url_identity, source.paths)
+        key = key_of(*addresses, source.config, source.split, source.revision, source.format, *patterns)
         return self.folder / f"{key}.json"

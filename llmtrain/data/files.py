@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +24,10 @@ USUAL_COMPRESSION = 3
 REQUEST_BYTES = 1 << 20
 
 
+class FileAccessError(UserError):
+    """A file is gone, closed to this user, or no longer the one that was listed. Its content is not at fault."""
+
+
 class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Saved listings hold the fields in this order. A Struct, because a corpus can have a million files."""
 
@@ -37,7 +42,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     copy: str = ""  # Where a remote file is, if it has been downloaded. Not saved: it follows from the cache's place.
     format: Format | None = None  # Where the extension does not say, such as "code" for a repository's package.json.
     dtype: str = ""  # Of a token file's ids, where another file gives it.
-    ctime: int = 0  # Of a local file. Unlike the mtime, no tool can set it back after an edit.
+    ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, when it was listed.
 
     def __str__(self) -> str:
         shown = remote.shown(self.location)
@@ -54,8 +59,12 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         return copy is not None
 
     @property
+    def parts(self) -> tuple["DataFile", ...]:
+        return (self, self.index) if self.index else (self,)
+
+    @property
     def wholly_sampled(self) -> bool:
-        return self.size <= 3 * self.sample_bytes
+        return self.size <= 3 * self.sample_bytes and (not self.index or self.index.wholly_sampled)
 
     @property
     def compression(self) -> str | None:
@@ -74,7 +83,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
                 yield stored
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             if isinstance(error, OSError) and error.errno:
-                raise UserError(f"cannot read {self}: {error.strerror}. Restore it and run again.") from error
+                raise FileAccessError(f"cannot read {self}: {error.strerror}. Restore it.") from error
             raise UserError(f"{self} is cut short or damaged ({error}). Fetch it again.") from error
 
     @contextmanager
@@ -90,7 +99,11 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     def take_sample(self, sample_bytes: int) -> str:
         with self.open_stored(request_bytes=1) as stored:
-            return self._sample_of(stored, sample_bytes)
+            return self._hash_sample(stored, sample_bytes)
+
+    def sample_of(self, sample_bytes: int) -> str:
+        """Taken only if the listed one is of another size."""
+        return self.sample if self.sample_bytes == sample_bytes else self.take_sample(sample_bytes)
 
     def download(self) -> Path:
         copy = Path(self.copy)
@@ -100,10 +113,11 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
                 if not remote.download(self.location, self.size, self.stamp, copy):
                     raise self._changed()
             except OSError as error:
-                raise UserError(f"cannot download {self} to {copy.parent}: {error}. Set data.cache_dir.") from error
+                message = f"cannot download {self} to {copy.parent}: {error}. Set data.cache_dir."
+                raise FileAccessError(message) from error
         return copy
 
-    def _sample_of(self, stored: IO[bytes], sample_bytes: int) -> str:
+    def _hash_sample(self, stored: IO[bytes], sample_bytes: int) -> str:
         digest = xxhash.xxh3_64()
         if self.size <= 3 * sample_bytes:
             digest.update(content := stored.read(self.size))
@@ -128,15 +142,16 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         with suppress(OSError):
             if self.copy and (path := Path(self.copy)).stat().st_size == self.size:
                 with path.open("rb") as copy:
-                    intact = not self.sample or self._sample_of(copy, self.sample_bytes) == self.sample
+                    intact = not self.sample or self._hash_sample(copy, self.sample_bytes) == self.sample
                 return path.open("rb") if intact else None
         return None
 
     def _require_unchanged(self) -> None:
         if not self.remote:
-            now = os.stat(self.location)  # noqa: PTH116
-            # Each node's own copy of a corpus has its own mtime.
-            changed = now.st_size != self.size or (str(now.st_mtime_ns) != self.stamp and self._sample_differs())
+            now = local_file(self.name, self.location)
+            # Each node's own copy of a corpus has its own times.
+            touched = (now.stamp, now.ctime) != (self.stamp, self.ctime)
+            changed = now.size != self.size or (touched and _differs_at(self, now.ctime))
         elif self.downloaded:
             changed = False
         else:
@@ -148,8 +163,16 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     def _sample_differs(self) -> bool:
         return bool(self.sample) and self.take_sample(self.sample_bytes) != self.sample
 
-    def _changed(self) -> UserError:
-        return UserError(f"{self} has changed since the run listed it. Restore it, or start a new run.")
+    def _changed(self) -> FileAccessError:
+        return FileAccessError(
+            f"{self} has changed since the run listed it. Restore it, or run again to see how to accept the change."
+        )
+
+
+@lru_cache(maxsize=1024)
+def _differs_at(file: DataFile, ctime: int) -> bool:
+    """Once for each ctime, since a large file is opened for each of its segments."""
+    return file._sample_differs()
 
 
 def local_file(name: str, location: str) -> DataFile:

@@ -1,23 +1,29 @@
-"""Get pieces: from the cache, from another rank by way of the cache, or by tokenising them here."""
+"""Get pieces: from the cache, from another rank by way of the cache, or by tokenising them here.
+
+The cache keeps a piece under the hash of its text, and that hash under the chunk's address and the file's times. So a
+file that was touched in any way is read again, but only the text that changed is tokenised again.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 import msgspec
+import xxhash
 
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import url_identity
 from llmtrain.data.cache import Cache, key_of
-from llmtrain.data.documents import ForeignIdError
+from llmtrain.data.documents import ForeignIdError, encode
+from llmtrain.data.failures import BadFileError
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats import chunks
+from llmtrain.data.formats.chunks import BadRow, Chunk
 from llmtrain.data.order import Order, Place
 from llmtrain.data.pieces import PIECE_FORMAT, Piece, start_piece
 from llmtrain.data.reading import ChunkReader, StoppedError
 from llmtrain.data.source import Address, Source, blaming
-from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
 
 CHUNKS_AHEAD = 2  # So that the tokenising threads have work while one piece is written and the next chunk is read.
@@ -47,23 +53,28 @@ class Loader:
         self._whole: dict[Address, Piece] = {}  # A source that one load covers may repeat very often.
         self._piece_s = 1.0  # How long a piece takes to build; a guess until this rank has built one.
 
-    def load(self, order: Order, place: Place, count: int) -> tuple[list[Piece], Place]:
+    def load(self, order: Order, place: Place, count: int) -> tuple[dict[Address, Piece], Place]:
         """The next `count` pieces, and the place after them."""
         with blaming(self.source.key):
             plan, after = order.plan(place, count)
+        pieces, after = self.load_planned(plan, after)
+        if place == Place() and order.finished(after):
+            self._whole = pieces
+        return pieces, after
+
+    def load_planned(self, plan: list[Address], after: Place) -> tuple[dict[Address, Piece], Place]:
+        with blaming(self.source.key):
             found = self._gather({address: self._key(address) for address in plan})
         after = after.without(address for address, piece in found.items() if piece.last)
         self._reader.close(but=after.open)
-        if place == Place() and order.finished(after):
-            self._whole = found
-        return [found[address] for address in plan], after
+        return {address: found[address] for address in plan}, after
 
     def epoch(self, count: int) -> Iterator[Piece]:
         """Every piece once, loaded `count` at a time."""
         order, place = Order(self.source, "epoch"), Place()
         while not order.finished(place):
             pieces, place = self.load(order, place, count)
-            yield from pieces
+            yield from pieces.values()
 
     def close(self) -> None:
         self._reader.close()
@@ -101,21 +112,28 @@ class Loader:
     ) -> dict[Address, Piece]:
         shop = self._workshop
         built: dict[Address, Piece] = {}
-        started: list[tuple[Address, Callable[[], Piece]]] = []
+        started: list[tuple[Address, str | None, Callable[[], Piece]]] = []
         began = time.monotonic()
 
         def finish_one() -> None:
-            address, finish = started.pop(0)
+            address, text_key, finish = started.pop(0)
             try:
                 built[address] = finish()
             except ForeignIdError as error:
-                raise UserError(f"{self.source.units[address.unit][0]}: {error}") from error
-            if key := keys[address]:
-                shop.cache.put(key, msgspec.msgpack.encode(built[address]))
+                raise self._blame(address, error) from error
+            if text_key:
+                shop.cache.put(text_key, msgspec.msgpack.encode(built[address]))
 
         for address in addresses:
-            chunk = self._reader.read(address, wanted)
-            started.append((address, start_piece(chunk, self.source, shop.tokenizer, shop.threads)))
+            chunk, text_key = self._reader.read(address, wanted), None
+            if (key := keys[address]) and shop.cache.limit:
+                chunk = replace(chunk, records=list(chunk.records))
+                text_key = self._text_key(chunk)
+                shop.cache.put(key, text_key.encode())
+                if piece := self._piece(text_key):
+                    built[address] = piece
+                    continue
+            started.append((address, text_key, start_piece(chunk, self.source, shop.tokenizer, shop.threads)))
             if len(started) > CHUNKS_AHEAD:
                 finish_one()
         while started:
@@ -124,10 +142,31 @@ class Loader:
             self._piece_s = (time.monotonic() - began) / len(built)
         return built
 
+    def _blame(self, address: Address, error: ForeignIdError) -> BadFileError:
+        """A bundle's files are encoded together, so look for the one with the foreign id."""
+        source, tokenizer = self.source, self._workshop.tokenizer
+
+        def is_guilty(file: DataFile) -> bool:
+            try:
+                for chunk in source.read_file(file):
+                    encode([each for each in source.usable(chunk).documents if not isinstance(each, str)], tokenizer)
+            except ForeignIdError:
+                return True
+            return False
+
+        *others, last = source.units[address.unit]
+        file = next(filter(is_guilty, others), last)
+        return source.bad_file(file, f"{file}: {error}")
+
     def _cached(self, key: str | None) -> Piece | None:
         if self._workshop.stop.is_set():
             raise StoppedError
-        if key is None or (content := self._workshop.cache.get(key)) is None:
+        if key is None or (text_key := self._workshop.cache.get(key)) is None:
+            return None
+        return self._piece(str(text_key, "ascii"))
+
+    def _piece(self, text_key: str) -> Piece | None:
+        if (content := self._workshop.cache.get(text_key)) is None:
             return None
         piece = msgspec.msgpack.decode(content, type=Piece)
         # Built again, the piece names its bad row.
@@ -135,14 +174,19 @@ class Loader:
 
     def _key(self, address: Address) -> str | None:
         """None where reading the file is as quick as reading the cache."""
-        files = self.source.units[address.unit]
-        if self.source.holds_tokens(files[0]) and not files[0].remote:
+        files, bundled = self.source.units[address.unit], self.source.is_bundle(address.unit)
+        if not files or (self.source.holds_tokens(files[0]) and not files[0].remote):
             return None
-        return key_of(self._settings, [_identity(file) for file in files], address.segment, address.chunk)
+        return key_of(self._settings, [_identity(file) for file in files], bundled, address.segment, address.chunk)
+
+    def _text_key(self, chunk: Chunk) -> str:
+        records = [False if isinstance(record, BadRow) else record for record in chunk.records]
+        encoded = msgspec.msgpack.encode(records, enc_hook=lambda ids: (ids.dtype.str, ids.tobytes()))
+        return key_of(self._settings, xxhash.xxh3_128_hexdigest(encoded), replace(chunk, records=()))
 
 
 def _identity(file: DataFile) -> tuple[object, ...]:
     # A remote file's sample is small or missing, so its address counts too.
-    address = without_secrets(file.location) if file.remote else ""
+    address = url_identity(file.location) if file.remote else ""
     index = file.index and _identity(file.index)
     return file.name, file.size, file.stamp, file.ctime, file.sample, address, file.format, file.dtype, index

@@ -25,6 +25,9 @@ class Place:
     group: int = 0
     started: int = 0  # Segments of that group.
     open: tuple[Address, ...] = ()  # The next chunk of each segment that is started and not known to be finished.
+    # How many segments each unit in progress had when its group began, if not 1: an amendment can change the number.
+    # None in a position of format 1.
+    counts: tuple[tuple[int, int], ...] | None = ()
 
     def without(self, last_chunks: Iterable[Address]) -> "Place":
         """Only reading a compressed file tells where it ends, so a plan is corrected afterwards."""
@@ -36,7 +39,7 @@ class Order:
     def __init__(self, source: Source, *seed: object) -> None:
         self._source, self._seed = source, seed
         self._units: list[int] = seeded(*seed).permutation(len(source.units)).tolist()
-        self._group: tuple[int, list[Address]] = (-1, [])
+        self._shuffled: tuple[int, list[int], list[Address]] = (-1, [], [])  # The last group, with its counts.
 
     def finished(self, place: Place) -> bool:
         return not place.open and place.group * GROUP_UNITS >= len(self._units)
@@ -44,11 +47,15 @@ class Order:
     def plan(self, place: Place, count: int) -> tuple[list[Address], Place]:
         """Up to `count` next chunks, some of which may lie past their segment's end, and the place after them."""
         group, started = place.group, place.started
+        saved = dict(place.counts or ())
+        counts = {unit: saved.get(unit, 1) for unit in self.units_in_progress(place)}
         lanes, planned = deque(place.open), list[Address]()
         likely_finished: list[Address] = []
         while len(planned) < count:
             while len(lanes) < LANES and group * GROUP_UNITS < len(self._units):
-                segments = self._segments_of(group)
+                if not started:
+                    counts |= self.count_segments(self.units_of(group))
+                segments = self.shuffled(group, counts)
                 if not self._has_room(segments[started], [*lanes, *likely_finished]):
                     break
                 lanes.append(segments[started])
@@ -56,32 +63,49 @@ class Order:
             if not lanes:
                 break
             planned.append(address := lanes.popleft())
-            following = address.shifted(1)
-            if following.chunk == self._source.segments(address.unit)[address.segment]:
+            following, likely = address.shifted(1), self._source.segments(address.unit)
+            if address.segment >= len(likely) or following.chunk == likely[address.segment]:
                 likely_finished.append(following)
             else:
                 lanes.append(following)
-        return planned, Place(group, started, (*lanes, *likely_finished))
+            if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(likely):
+                # The file has grown since its group began, so its new segments follow its last.
+                lanes.append(Address(address.unit, address.segment + 1, 0))
+        return planned, self.with_counts(Place(group, started, (*lanes, *likely_finished)), counts)
+
+    def units_of(self, group: int) -> list[int]:
+        return self._units[group * GROUP_UNITS : (group + 1) * GROUP_UNITS]
+
+    def units_in_progress(self, place: Place) -> list[int]:
+        return sorted({address.unit for address in place.open}.union(self.units_of(place.group) * bool(place.started)))
+
+    def with_counts(self, place: Place, counts: dict[int, int]) -> Place:
+        units = self.units_in_progress(place)
+        return replace(place, counts=tuple((unit, counts[unit]) for unit in units if counts[unit] != 1))
+
+    def count_segments(self, units: list[int]) -> dict[int, int]:
+        if self._source.files[0].remote:
+            in_parallel(self._source.segments, units)  # Each is a round trip, and the source remembers them.
+        return {unit: len(self._source.segments(unit)) for unit in units}
+
+    def shuffled(self, group: int, counts: dict[int, int]) -> list[Address]:
+        """A group's segments, in an order that spreads each file evenly through the group."""
+        units = self.units_of(group)
+        sizes = [counts[unit] for unit in units]
+        if self._shuffled[:2] != (group, sizes):
+            random = seeded(*self._seed, group)
+            timed = []
+            for unit, count in zip(units, sizes, strict=True):
+                times = (random.permutation(count) + random.random_sample(count)) / count
+                timed += [(time, Address(unit, segment, 0)) for segment, time in enumerate(times.tolist())]
+            self._shuffled = (group, sizes, [address for _, address in sorted(timed)])
+        return self._shuffled[2]
 
     def _has_room(self, new: Address, started: list[Address]) -> bool:
         held, wanted = sum(map(self._window, started)), self._window(new)
         return not held or not wanted or held + wanted <= DECODER_BYTES
 
     def _window(self, address: Address) -> int:
-        files = self._source.units[address.unit]
-        return files[0].window if len(files) == 1 else 0  # Small files are read to their end at once.
-
-    def _segments_of(self, group: int) -> list[Address]:
-        """Shuffled so that each file is spread evenly through its group."""
-        if self._group[0] != group:
-            units = self._units[group * GROUP_UNITS : (group + 1) * GROUP_UNITS]
-            if self._source.files[0].remote:
-                in_parallel(self._source.segments, units)  # Each is a round trip, and the source remembers them.
-            random = seeded(*self._seed, group)
-            timed = []
-            for unit in units:
-                count = len(self._source.segments(unit))
-                times = (random.permutation(count) + random.random_sample(count)) / count
-                timed += [(time, Address(unit, segment, 0)) for segment, time in enumerate(times.tolist())]
-            self._group = (group, [address for _, address in sorted(timed)])
-        return self._group[1]
+        if self._source.is_bundle(address.unit):  # Small files are read to their end at once.
+            return 0
+        return sum(file.window for file in self._source.units[address.unit])

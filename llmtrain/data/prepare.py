@@ -21,7 +21,7 @@ from llmtrain.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 4
-PIECES_A_RANK = 16
+PIECES_PER_RANK = 16
 MAX_PIECES = 256
 
 
@@ -42,7 +42,7 @@ def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, 
     """Copy the remote files, and return their size. The first rank ends by fetching whatever is still missing."""
     downloads, total = Downloads(cache_root(data, folder)), 0
     for source in (*corpus.train.values(), *corpus.val.values()):
-        files = [each for file in source.files for each in (file, file.index) if each and each.remote]
+        files = [each for file in source.files for each in file.parts if each.remote]
         if not files:
             continue
         size = sum(file.size for file in files)
@@ -68,7 +68,7 @@ def fill_cache(
             bar = bars.add_task(f"Tokenising {name}", total=source.stored_bytes)
             totals[name] = Totals()
             with closing(Loader(source, workshop)) as loader:
-                for piece in loader.epoch(min(PIECES_A_RANK * ranks, MAX_PIECES)):
+                for piece in loader.epoch(min(PIECES_PER_RANK * ranks, MAX_PIECES)):
                     every = piece.documents(tokenizer)
                     kept = piece.documents(tokenizer, corpus.held_out[name]).at_least(source.config.min_tokens)
                     totals[name] += Totals(

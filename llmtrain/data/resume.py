@@ -1,25 +1,52 @@
-"""A resume needs the run's files, but not at the same path."""
+"""Find a run's files again, perhaps at another path, and tell which of them have changed."""
 
-import glob
 import logging
-from dataclasses import replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from msgspec import structs
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.fields import FIXED, walk
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import redacted, url_identity
 from llmtrain.data import remote
+from llmtrain.data.checksums import checksum, load_checksums
+from llmtrain.data.decoders import with_windows
+from llmtrain.data.discovery import DEFAULT_SPLITS
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.failures import has_failed
+from llmtrain.data.files import DataFile, FileAccessError
+from llmtrain.data.formats import format_of
 from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled, some
 from llmtrain.data.source import Source
-from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
+
+MAGIC_BYTES = 2  # Enough to know the start of a gzip, zstd, xz or bzip2 stream.
+
+# A file is "rewritten" if only its times show it: it has no checksum, and its size and sampled bytes are the same.
+Finding = Literal["repaired", "changed", "rewritten", "missing", "unreadable"]
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Source  # Its unchanged files are where they are now. The others are as they were listed.
+    changes: dict[int, tuple[Finding, DataFile | None]] = field(default_factory=dict)  # By slot, with the new version.
+    added: list[DataFile] = field(default_factory=list)
+    unsure: list[str] = field(default_factory=list)  # Taken for copies, without a comparison of all their bytes.
+
+    def report(self, validation: set[str]) -> None:
+        """`validation` has the locations of files that were left out on purpose."""
+        key = self.source.key
+        if self.unsure:
+            log.warning(
+                f"{key}: {some(self.unsure)} may have changed, since only sizes and sampled bytes could be compared. "
+                "After a copy or a move of a large corpus, that is expected."
+            )
+        if added := [file.name for file in self.added if file.location not in validation]:
+            log.warning(f"{key}: ignoring {some(added)}, which the run did not begin with.")
 
 
 def check_settings(role: str, kept: dict[str, Source], given: dict[str, SourceConfig]) -> list[str]:
@@ -34,76 +61,126 @@ def check_settings(role: str, kept: dict[str, Source], given: dict[str, SourceCo
     ]
 
 
-def find_again(kept: Source, config: SourceConfig, split: str, downloads: Downloads, known: set[str]) -> Source:
-    """The kept source, with its files where they are now. `known` are files that were left out on purpose."""
-    pinned = config.path == kept.config.path and remote.is_pinned(kept.files[0].location)
-    files = kept.files if pinned else _files_now(kept, _from_any_folder(kept, config), split, downloads, known)
-    if config.weight != kept.config.weight:
-        log.info(f"{kept.key}: the weight changes from {kept.config.weight:g} to {config.weight:g}.")
-    return replace(kept, config=config, files=files)
+def find_again(kept: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> Found:
+    """Compare a source of the run in `run_folder` with the files that `config` leads to."""
+    same_path, here = config.path == kept.config.path, str(Path.cwd())
+    kept = replace(kept, config=config)
+    if not kept.stored_bytes or (same_path and remote.is_pinned(kept.files[0].location)):
+        return Found(kept)
+    if not same_path or kept.files[0].remote or config.path == DEMO:
+        return _compare(kept if same_path else replace(kept, start_folder=here), config, downloads, run_folder)
+    # A relative path may start here, or where it did before. It is no Hub name.
+    from_here, as_before = _within(here, config), _within(kept.start_folder, config)
+    if from_here == as_before:
+        return _compare(kept, as_before, downloads, run_folder)
+    found = _compare(replace(kept, start_folder=here), from_here, downloads, run_folder)
+    return min(found, _compare(kept, as_before, downloads, run_folder), key=_problems) if _problems(found) else found
 
 
-def _from_any_folder(kept: Source, config: SourceConfig) -> SourceConfig:
-    """A relative path that leads nowhere from here is taken from where the run was started. It is no Hub name."""
-    if config.path != kept.config.path or kept.files[0].remote or config.path == DEMO or remote.is_url(config.path):
-        return config
-    path, first = Path(config.path).expanduser(), Path(kept.files[0].location)
-    plain = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-    bases = [Path.cwd(), *(base for base in first.parents if plain.parts and str(first).startswith(str(base / plain)))]
-
-    def leads_somewhere(base: Path) -> bool:
-        named = (base / path).exists() or (base / f"{path}.idx").exists()
-        return named or any(glob.iglob(str(path), root_dir=base, recursive=True))  # noqa: PTH207
-
-    return replace(config, path=str(next(filter(leads_somewhere, bases), bases[0]) / path))
+def _within(folder: str, config: SourceConfig) -> SourceConfig:
+    paths = [str(folder / Path(path.removeprefix("file://")).expanduser()) for path in config.paths]
+    return replace(config, path=paths[0] if isinstance(config.path, str) else paths)
 
 
-def _files_now(kept: Source, config: SourceConfig, split: str, downloads: Downloads, known: set[str]) -> list[DataFile]:
-    listed = list_files(config, split, downloads).files
+def _problems(found: Found) -> int:
+    """A missing file counts double, so that the folder that still has the files wins."""
+    return sum(1 + (new is None) for finding, new in found.changes.values() if finding != "repaired")
+
+
+def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> Found:
+    listed = list_files(config, DEFAULT_SPLITS[kept.role], downloads, kept.files).files
     now = {file.name: file for file in listed}
-    if len(listed) == len(kept.files) == 1 and extensions_of(listed[0].name) == extensions_of(kept.files[0].name):
+    if len(listed) == len(kept.slots) == 1 and extensions_of(listed[0].name) == extensions_of(kept.files[0].name):
         now = {kept.files[0].name: listed[0]}  # A lone file may be renamed.
-    found = {file.name: _recognised(file, now[file.name]) for file in kept.files if file.name in now}
-    missing = [file.name for file in kept.files if file.name not in found]
-    changed = [name for name, file in found.items() if file is None]
-    if missing or changed:
-        lists = [f"{what}: {some(names, 10)}" for what, names in (("changed", changed), ("missing", missing)) if names]
-        raise UserError(
-            f"these files are not as they were when the run began ({'; '.join(lists)}). "
-            "Restore them to resume, or set another run.dir to start anew."
-        )
-    if unsure := [file.name for file in kept.files if _only_partly_compared(file, now[file.name])]:
-        log.warning(
-            f"{kept.key}: {some(unsure)} may have changed since the run began: the modification time or ETag is new, "
-            "and only the size and any sampled bytes were compared. After a copy or a move, that is expected."
-        )
-    if added := [name for name, file in now.items() if name not in found and file.location not in known]:
-        log.warning(f"{kept.key}: ignoring {some(added)}, added since the run began.")
-    return [file for file in found.values() if file]
+    checksums = load_checksums(run_folder)
+    # A copy, a `touch` or a `chmod` of a corpus gives all of its files new times, and an edit only some.
+    is_copy = not any(_is_untouched(file, now[file.name]) for file in kept.files if file.name in now)
+    files, found = [], Found(kept)
+    for slot, old in enumerate(kept.slots):
+        if old is None:
+            continue
+        files.append(old)
+        if old.size == 0:  # It gives no text, whatever becomes of it.
+            if old.name in now and now[old.name].size == 0:
+                del now[old.name]
+        elif (new := now.pop(old.name, None)) is None or (old.index and not new.index):
+            found.changes[slot] = "missing", None
+        elif _is_untouched(old, new) and (new.remote or new.ctime == old.ctime):
+            files[-1] = _relocated(old, new)
+        else:
+            version = kept.version(slot)
+            try:
+                same = _has_same_content(old, new, checksums.get(version))
+                if same or (same is None and (is_copy or _is_untouched(old, new) or not _same_address(old, new))):
+                    files[-1] = _relocated(old, new)
+                    found.unsure.extend([old.name] * (not same and not _is_untouched(old, new)))
+                elif new.size and (has_failed(version, run_folder) or _completes(old, new, kept)):
+                    found.changes[slot] = "repaired", _described(new, old)
+                else:
+                    found.changes[slot] = "rewritten" if same is None else "changed", _described(new, old)
+            except FileAccessError:
+                found.changes[slot] = "unreadable", None
+    dropped = {each.old.name for each in kept.amendments if each.action == "skipped"}
+    added = [file for name, file in now.items() if name not in dropped]
+    return replace(found, source=replace(kept, files=files), added=added)
 
 
-def _recognised(kept: DataFile, now: DataFile) -> DataFile | None:
-    """`kept` in the place of `now`, if that has the same content."""
-    index = _recognised(kept.index, now.index) if kept.index and now.index else None
-    if now.size != kept.size or (index is None and (kept.index or now.index)):
-        return None
-    found = structs.replace(kept, name=now.name, location=now.location, stamp=now.stamp, copy=now.copy, index=index)
-    if now.stamp and without_secrets(now.location) == without_secrets(kept.location):
-        if now.stamp == kept.stamp:
-            return found
-        if now.remote and not kept.wholly_sampled:  # Unlike an mtime, an ETag changes with the content.
-            return None
-    if kept.sample:
-        sample = now.sample if now.sample_bytes == kept.sample_bytes else now.take_sample(kept.sample_bytes)
-        if sample != kept.sample:
-            return None
-        # A remote file's sample is checked at each opening, so it keeps a small one.
-        return structs.replace(found, sample=now.sample, sample_bytes=now.sample_bytes) if now.remote else found
-    # One of many remote files, known by its size alone. The cache knows a local file by its sample.
-    return found if now.remote else sampled(found, MIN_SAMPLE_BYTES)
+def _same_address(old: DataFile, new: DataFile) -> bool:
+    """A listing that came back from the remote has hidden values."""
+    return url_identity(new.location) == url_identity(old.location) or redacted(new.location) == old.location
 
 
-def _only_partly_compared(kept: DataFile, now: DataFile) -> bool:
-    if kept.index and now.index and _only_partly_compared(kept.index, now.index):
+def _is_untouched(old: DataFile, new: DataFile) -> bool:
+    """Whether the times or the ETag are the same. A listing of format 1 has no ctime."""
+    if not new.stamp or (new.size, new.stamp) != (old.size, old.stamp):
+        return False
+    if old.index and not (new.index and _is_untouched(old.index, new.index)):
+        return False
+    return _same_address(old, new) if new.remote else old.ctime in (0, new.ctime)
+
+
+def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) -> bool | None:
+    """None if all that can be compared is the same, but that is not all of it."""
+    for before, now in zip(old.parts, new.parts, strict=False):
+        if now.size != before.size or (before.sample and now.sample_of(before.sample_bytes) != before.sample):
+            return False
+        has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_address(before, now)
+        if has_new_etag and not before.wholly_sampled:  # Unlike an mtime, an ETag changes with the content.
+            return False
+    if old.wholly_sampled:
         return True
-    return now.stamp != kept.stamp and not kept.wholly_sampled
+    return checksum(new) == known_checksum if known_checksum and not new.remote else None
+
+
+def _relocated(old: DataFile, new: DataFile) -> DataFile:
+    index = _relocated(old.index, new.index) if old.index and new.index else None
+    found = structs.replace(
+        old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
+    )
+    if new.remote:  # Its sample may be checked at each opening, so it keeps a small one.
+        return found if old.remote else structs.replace(found, sample=new.sample, sample_bytes=new.sample_bytes)
+    # One of many remote files was known by its size alone. A local file needs a sample.
+    return found if found.sample else sampled(found, MIN_SAMPLE_BYTES)
+
+
+def _described(new: DataFile, old: DataFile) -> DataFile:
+    """A new version, with all that a first listing would hold of it."""
+    if new.remote:
+        return structs.replace(new, window=old.window)
+    return with_windows([sampled(new, old.sample_bytes or MIN_SAMPLE_BYTES)])[0]
+
+
+def _completes(old: DataFile, new: DataFile, source: Source) -> bool:
+    """Whether `old` was `new`, cut short in a place that makes it unreadable. Appending to a file is no repair."""
+    if new.size <= old.size or not old.sample:
+        return False
+    if structs.replace(new, size=old.size).take_sample(old.sample_bytes) != old.sample:
+        return False
+    with new.open_stored(request_bytes=1) as stored:
+        magic = stored.read(MAGIC_BYTES)
+        stored.seek(old.size - 1)
+        before, after = stored.read(1), stored.read(MAGIC_BYTES)
+    if new.compression:
+        return after != magic
+    kind = format_of(new.name, source.options)
+    return kind in ("parquet", "arrow") or (kind == "json" and before not in b"\n}]")

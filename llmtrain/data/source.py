@@ -1,21 +1,29 @@
 """A source: its settings, its files, and the address of every chunk in them."""
 
+import json
 import math
 import re
-from collections.abc import Generator, Iterator
+import shlex
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.files import DataFile
+from llmtrain.data.cache import key_of
+from llmtrain.data.failures import BadFileError
+from llmtrain.data.files import DataFile, FileAccessError
 from llmtrain.data.formats import chunks, format_of, reader_for
 from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, Record
+from llmtrain.data.remote import RefusedError, UnreachableError
 from llmtrain.errors import UserError
 
 MIN_FILE_COST = 2048  # So that a unit has a bounded number of files to open.
 READER_SETTING = re.compile(rf"(?<= )data\.({'|'.join(option.name for option in fields(ReadOptions))})\b")
+
+FileAction = Literal["repaired", "edited", "removed", "skipped"]
 
 
 class Address(NamedTuple):
@@ -25,6 +33,16 @@ class Address(NamedTuple):
 
     def shifted(self, count: int) -> "Address":
         return self._replace(chunk=self.chunk + count)
+
+
+class Amendment(NamedTuple):
+    action: FileAction
+    slot: int  # The file's index in the source's first listing.
+    old: DataFile  # As it was before.
+
+    @property
+    def drops_file(self) -> bool:
+        return self.action in ("removed", "skipped")
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,8 @@ def blaming(key: str) -> Iterator[None]:
         # In a mixture, a change to `data.text_column` would break the other sources.
         owner = key if key.count(".") > 1 else "data"
         message = READER_SETTING.sub(lambda setting: f"{owner}.{setting[1]}", str(error))
-        raise type(error)(f"{key}: {message}") from error
+        error.args = (f"{key}: {message}",)
+        raise
 
 
 @dataclass(frozen=True)
@@ -53,9 +72,21 @@ class Source:
     name: str
     key: str  # Such as "data.train.web".
     config: SourceConfig  # With the settings of `data` filled in.
-    files: list[DataFile]
+    files: list[DataFile]  # Without those that were removed or skipped.
     skip_bad_rows: bool = False
+    amendments: tuple[Amendment, ...] = ()
+    start_folder: str = ""  # From which a relative path led to the files.
+    skip_files: tuple[str, ...] | None = None  # What `data.skip_files` has so far. None if no more can be skipped.
     _segments: dict[int, list[int]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @property
+    def label(self) -> str:
+        """Such as "train.web". `data.skip_files` puts it before a file's name, which two sources may share."""
+        return self.key.removeprefix("data.")
+
+    @property
+    def role(self) -> str:
+        return self.label.partition(".")[0]
 
     @cached_property
     def options(self) -> ReadOptions:
@@ -72,42 +103,137 @@ class Source:
     def stored_bytes(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def is_emptied(self) -> bool:
+        return bool(self.amendments) and not self.stored_bytes
+
     @cached_property
-    def units(self) -> list[list[DataFile]]:
-        """What is shuffled: a file, or small files that fill a chunk together."""
-        units: list[list[DataFile]] = []
-        bundle: list[DataFile] = []
+    def slots(self) -> list[DataFile | None]:
+        """For each file of the first listing, its current version. None if it was removed or skipped."""
+        dropped, files = {each.slot for each in self.amendments if each.drops_file}, iter(self.files)
+        return [None if slot in dropped else next(files) for slot in range(len(self.files) + len(dropped))]
+
+    @cached_property
+    def first_listing(self) -> list[DataFile]:
+        first = {each.slot: each.old for each in reversed(self.amendments)}
+        return [listed for slot, file in enumerate(self.slots) if (listed := first.get(slot, file))]
+
+    def amended(self, changes: Mapping[int, tuple[FileAction, DataFile | None]]) -> "Source":
+        """With these slots changed: each by an action, to a new version or to none."""
+        slots, amendments = list(self.slots), list(self.amendments)
+        for slot, (action, new) in sorted(changes.items()):
+            old, slots[slot] = slots[slot], new
+            assert old is not None
+            amendments.append(Amendment(action, slot, old))
+        return replace(self, files=[file for file in slots if file], amendments=tuple(amendments))
+
+    def version(self, slot: int) -> str:
+        """Names a file's content. It survives a move of the corpus, and changes with each amendment of the file."""
+        return key_of(self.key, slot, self.first_listing[slot].size, self._times_amended[slot])
+
+    @cached_property
+    def _times_amended(self) -> Counter[int]:
+        return Counter(each.slot for each in self.amendments)
+
+    @cached_property
+    def unit_slots(self) -> list[list[int]]:
+        """By the sizes of the first listing, so that no amendment changes what a saved position refers to."""
+        units: list[list[int]] = []
+        bundle: list[int] = []
         filled = 0
-        for file in self.files:
+        for slot, file in enumerate(self.first_listing):
             cost = max(file.likely_size, MIN_FILE_COST)
             if file.size == 0:
                 continue
             if cost > chunks.CHUNK_BYTES // 4 or self.holds_tokens(file):
-                units.append([file])
+                units.append([slot])
                 continue
             if not bundle or filled + cost > chunks.CHUNK_BYTES:
                 units.append(bundle := [])
                 filled = 0
-            bundle.append(file)
+            bundle.append(slot)
             filled += cost
         return units
+
+    @cached_property
+    def units(self) -> list[list[DataFile]]:
+        """What is shuffled: a file, or a bundle of small files that fill a chunk. Amendments can leave one empty."""
+        slots = self.slots
+        return [[file for slot in unit if (file := slots[slot]) and file.size] for unit in self.unit_slots]
+
+    def is_bundle(self, unit: int) -> bool:
+        return len(self.unit_slots[unit]) > 1
+
+    def amended_units(self, since: int) -> dict[int, list[Amendment]]:
+        """The amendments after the first `since`, by unit."""
+        found: dict[int, list[Amendment]] = {}
+        if later := self.amendments[since:]:
+            unit_of = {slot: unit for unit, slots in enumerate(self.unit_slots) for slot in slots}
+            for each in later:
+                if each.slot in unit_of:
+                    found.setdefault(unit_of[each.slot], []).append(each)
+        return found
 
     def holds_tokens(self, file: DataFile) -> bool:
         return format_of(file.name, self.options) == "tokens"
 
     def segments(self, unit: int) -> list[int]:
         """How many chunks each of a unit's segments is likely to have."""
+        if self.is_bundle(unit) or not self.units[unit]:
+            return [1]
         if unit not in self._segments:
-            file, *others = self.units[unit]
-            self._segments[unit] = [1] if others else reader_for(file, self.options).segments(file, self.options)
+            self._segments[unit] = self.file_segments(self.units[unit][0])
         return self._segments[unit]
 
     def read(self, unit: int, segment: int) -> Generator[Chunk, None, None]:
-        file, *others = self.units[unit]
-        if others:
+        if not self.units[unit] or segment >= len(self.segments(unit)):  # An amendment took it away.
+            yield Chunk((), 0, last=True)
+        elif self.is_bundle(unit):
             yield from self._read_bundle(self.units[unit])
         else:
-            yield from reader_for(file, self.options).read(file, self.options, segment)
+            yield from self.read_file(self.units[unit][0], segment)
+
+    def file_segments(self, file: DataFile) -> list[int]:
+        with self._reading(file):
+            return reader_for(file, self.options).segments(file, self.options)
+
+    def read_file(self, file: DataFile, segment: int | None = None) -> Generator[Chunk, None, None]:
+        """The chunks of one segment, or of all."""
+
+        def lazily(records: Iterable[Record]) -> Iterator[Record]:
+            with self._reading(file):
+                yield from records
+
+        for each in range(len(self.file_segments(file))) if segment is None else [segment]:
+            with self._reading(file):
+                for chunk in reader_for(file, self.options).read(file, self.options, each):
+                    is_lazy = isinstance(chunk.records, Iterator)
+                    yield replace(chunk, records=lazily(chunk.records)) if is_lazy else chunk
+
+    @contextmanager
+    def _reading(self, file: DataFile) -> Iterator[None]:
+        """Blame this file for any error, and say how to go on without it."""
+        try:
+            yield
+        except (UnreachableError, BadFileError):
+            raise
+        except (FileAccessError, RefusedError) as error:
+            error.args = (f"{error}{self._how_to_skip(file)}",)
+            raise
+        except UserError as error:
+            raise self.bad_file(file, str(error)) from error
+
+    def bad_file(self, file: DataFile, problem: str) -> BadFileError:
+        error = BadFileError(f"{problem} The same command works once the file is fixed.{self._how_to_skip(file)}")
+        error.name, error.version = file.name, self.version(self.slots.index(file))
+        return error
+
+    def _how_to_skip(self, file: DataFile) -> str:
+        if self.skip_files is None:
+            return ""
+        names = [*self.skip_files, f"{self.label}:{file.name}"]
+        value = json.dumps(names, ensure_ascii=False, separators=(",", ":")) if self.skip_files else names[0]
+        return f" To skip it, add {shlex.quote(f'data.skip_files={value}')}"
 
     def _read_bundle(self, files: list[DataFile]) -> Iterator[Chunk]:
         stored = 0.0
@@ -115,11 +241,9 @@ class Source:
         def records() -> Iterator[Record]:
             nonlocal stored
             for file in files:
-                reader = reader_for(file, self.options)
-                for segment in range(len(reader.segments(file, self.options))):
-                    for chunk in reader.read(file, self.options, segment):
-                        stored += chunk.stored_bytes
-                        yield from chunk.records
+                for chunk in self.read_file(file):
+                    stored += chunk.stored_bytes
+                    yield from chunk.records
 
         # Cut only if the files turn out much larger than they looked.
         return chunks.cut(records(), lambda: stored, math.ceil(1.5 * chunks.CHUNK_BYTES))
@@ -130,7 +254,8 @@ class Source:
         for record in chunk.records:
             if isinstance(record, BadRow):
                 if not self.skip_bad_rows:
-                    raise UserError(f"{record}, or set data.skip_bad_rows=true to leave such rows out.")
+                    problem = f"{record}, or set data.skip_bad_rows=true to leave such rows out."
+                    raise self.bad_file(record.file, problem)
                 bad.append(record)
             elif record is None or len(record) == 0:
                 empty += 1

@@ -80,7 +80,7 @@ def test_a_stale_entry_is_never_used(tmp_path):
 def test_a_damaged_entry_is_rebuilt(tmp_path):
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl", TEXTS))
     load_epoch(run)
-    first, second, *_ = (tmp_path / "token-cache").rglob("*.entry")
+    *_, first, second = sorted((tmp_path / "token-cache").rglob("*.entry"), key=lambda path: path.stat().st_size)
     first.write_bytes(second.read_bytes())
     assert 0 < load_epoch(run) < 4096
     assert load_epoch(run) == 0

@@ -8,7 +8,6 @@ import pytest
 import zstandard
 
 from llmtrain.config.data import DataConfig, SourceConfig
-from llmtrain.data import listing
 from llmtrain.data.discovery import list_sources
 from llmtrain.data.order import Order, Place
 from llmtrain.errors import UserError
@@ -134,7 +133,7 @@ def test_a_resume_refuses_other_settings_by_key(tmp_path, corpus, change, messag
 
 def test_a_listing_from_a_newer_version_is_refused(tmp_path, corpus):
     Run(tmp_path / "run", corpus)
-    (tmp_path / "run/data-listing.json").write_text('{"format": 2}')
+    (tmp_path / "run/data-listing.json").write_text('{"format": 3}')
     with pytest.raises(UserError, match="newer llmtrain"):
         Run(tmp_path / "run", corpus, resuming=True)
 
@@ -143,19 +142,6 @@ def test_other_sources_are_named_in_words(tmp_path, corpus):
     Run(tmp_path / "run", {name: SourceConfig(str(corpus)) for name in ("web", "code")})
     with pytest.raises(UserError, match="the run's sources are 'web' and 'code', not 'train'"):
         Run(tmp_path / "run", corpus, resuming=True)
-
-
-def test_a_resume_warns_of_a_rewritten_file_that_is_only_partly_sampled(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(listing, "SAMPLED_BYTES", 1)
-    large = write(tmp_path / "corpus/large.jsonl", [f"row {number:04}" for number in range(3000)])
-    small = write(tmp_path / "corpus/small.jsonl", ["a"])
-    Run(tmp_path / "run", tmp_path / "corpus")
-    os.utime(small, (1, 1))
-    Run(tmp_path / "run", tmp_path / "corpus", resuming=True)
-    assert "may have changed" not in caplog.text
-    large.write_bytes(large.read_bytes().replace(b"row 0700", b"ROW 0700"))
-    Run(tmp_path / "run", tmp_path / "corpus", resuming=True)
-    assert "data.train: large.jsonl may have changed" in caplog.text
 
 
 def test_only_real_readmes_and_dataset_states_are_left(tmp_path):

@@ -145,7 +145,7 @@ def test_a_format_1_position_gives_the_same_rows_in_every_version(tmp_path, val)
     }
     assert xxhash.xxh3_64_hexdigest(json.dumps(run.rows(1000, position=position)).encode()) == "be6474fd9a063c02"
     with pytest.raises(UserError, match="newer llmtrain"):
-        run.stream(position | {"format": 2})
+        run.stream(position | {"format": 3})
 
 
 def test_the_work_of_a_resume_does_not_grow_with_the_step(tmp_path, val):
@@ -200,11 +200,9 @@ def test_weights_hold_in_tokens_over_any_stretch_and_each_source_repeats_on_its_
     assert progress["data/b/epochs"] == pytest.approx(240 * 32 / (60 * 701), rel=0.1)
 
 
-def test_weights_can_change_on_a_resume(tmp_path, val, caplog):
+def test_weights_can_change_on_a_resume(tmp_path, val):
     _, position = take_on_ranks(Run(tmp_path / "run", letters(tmp_path, a=1, b=9, c=1), val=val), 1, [110], None)
-    with caplog.at_level("INFO"):
-        run = Run(tmp_path / "run", letters(tmp_path, a=1, b=1, c=0), val=val, resuming=True)
-    assert "data.train.b: the weight changes from 9 to 1" in caplog.text
+    run = Run(tmp_path / "run", letters(tmp_path, a=1, b=1, c=0), val=val, resuming=True)
     with run.stream(position) as stream:
         assert drawn(stream, 20) == {"a": 10, "b": 10}  # With no rush to make up for the past.
         assert stream.progress()["data/b/tokens"] == 100 * 32
