@@ -5,7 +5,7 @@ from typing import Literal
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
 
-Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "tokens"]
+Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "code", "tokens"]
 TextSplit = Literal["file", "line", "paragraph"]
 TokenDtype = Literal["uint16", "uint32"]
 Quoted = Literal["auto", "yes", "no"]
@@ -54,13 +54,15 @@ class DataConfig:
     include: list[str] | None = setting(None, FIXED, "Read only the files that match these .gitignore-style patterns.")
     exclude: list[str] | None = setting(None, FIXED, "Skip the files that match these .gitignore-style patterns.")
     skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
-    skip_files: list[str] | None = setting(None, OPERATIONAL, "Leave these files out for the rest of the run.")
+    skip_files: str | list[str] | None = setting(
+        None, OPERATIONAL, "Leave these files out for the rest of the run. An error prints the value to give."
+    )
     accept_changes: str | None = setting(
         None, OPERATIONAL, "Resume although files were edited or removed. The refusal prints the value to give."
     )
-    seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2)
+    seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2, le=2**24)
     cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept: by default, beside the run.")
-    cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold. 0 turns it off.", ge=0)
+    cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold. 0 turns it off.", ge=0, le=1e9)
 
     def problems(self) -> list[str]:
         """What is wrong with these settings taken together."""

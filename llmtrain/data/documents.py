@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llmtrain.data.boundaries import with_end_tokens_only, without_outer_markers
 from llmtrain.data.formats.chunks import Document, size_of
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer
@@ -38,8 +39,8 @@ class Documents:
         return self.shortened(np.where(self.lengths >= length, self.lengths, 0))
 
     def divided(self, tokenizer: Tokenizer) -> "Documents":
-        """With a document ending at each end or start token too."""
-        marks = np.flatnonzero((self.tokens == tokenizer.eos_id) | (self.tokens == tokenizer.bos_id))
+        """With a document ending at each end token too."""
+        marks = np.flatnonzero(self.tokens == tokenizer.eos_id)
         ends = np.union1d(np.cumsum(self.lengths), marks + 1)
         return Documents(self.tokens, np.diff(ends, prepend=0).astype(np.int32))
 
@@ -51,8 +52,13 @@ def tokenising_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="tokenise")
 
 
-def start_encoding(documents: list[Document], tokenizer: Tokenizer, threads: Executor) -> Callable[[], Documents]:
-    """Return a function that waits for the result. A text gets an end token; ids stay as they are."""
+def start_encoding(
+    documents: list[Document], tokenizer: Tokenizer, threads: Executor, *, undivided: bool = False
+) -> Callable[[], Documents]:
+    """Return a function that waits for the result, which has a length for each document: 0 for ids with no text.
+
+    Each document ends with one end token. `undivided` ids are not whole documents, so they get none of their own.
+    """
     parts: list[Document] = []
     first_parts = []
     for document in documents:
@@ -67,14 +73,20 @@ def start_encoding(documents: list[Document], tokenizer: Tokenizer, threads: Exe
         encoded = joined([batch.result() for batch in batches])
         lengths = np.add.reduceat(encoded.lengths, np.array(first_parts, np.int64), dtype=np.int32)
         texts = np.array([isinstance(document, str) for document in documents], bool)
-        return Documents(np.insert(encoded.tokens, np.cumsum(lengths)[texts], tokenizer.eos_id), lengths + texts)
+        tokens, ended = encoded.tokens, texts
+        if undivided and not texts.all():
+            tokens, lengths = with_end_tokens_only(tokens, lengths, tokenizer)
+        elif not texts.all():
+            tokens, lengths = without_outer_markers(tokens, lengths, ~texts, tokenizer)
+            ended = texts | (lengths > 0)
+        return Documents(np.insert(tokens, np.cumsum(lengths)[ended], tokenizer.eos_id), lengths + ended)
 
     return finish
 
 
-def encode(documents: list[Document], tokenizer: Tokenizer) -> Documents:
+def encode(documents: list[Document], tokenizer: Tokenizer, *, undivided: bool = False) -> Documents:
     with tokenising_threads() as threads:
-        return start_encoding(documents, tokenizer, threads)()
+        return start_encoding(documents, tokenizer, threads, undivided=undivided)()
 
 
 def batched(documents: list[Document], batch_size: int) -> Iterator[list[Document]]:

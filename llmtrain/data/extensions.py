@@ -17,8 +17,9 @@ EXTENSIONS: dict[Format, tuple[str, ...]] = {
     "csv": ("csv",),
     "tsv": ("tsv",),
     "text": ("txt", "text", "md", "markdown", "rst"),
-    "tokens": ("bin", "npy"),
+    "tokens": ("bin", "npy", "ds"),
 }
+MARKUP = {"md", "markdown", "rst"}
 FORMATS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
 
 

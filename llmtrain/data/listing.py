@@ -1,12 +1,12 @@
-"""Find a source's files, and tell data from whatever else lies beside it."""
+"""Find the files that a source's paths lead to."""
 
 import glob
 import logging
 import os
 import re
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -18,8 +18,10 @@ from llmtrain.data import hub, remote
 from llmtrain.data.cache import TAG_FILE
 from llmtrain.data.decoders import with_windows
 from llmtrain.data.downloads import Downloads
-from llmtrain.data.extensions import EXTENSIONS, FORMATS, extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.extensions import FORMATS, extensions_of
+from llmtrain.data.files import DataFile, local_file
+from llmtrain.data.selection import Selection, as_kept, is_missing, needed_beside, select
+from llmtrain.data.selection import some as some
 from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,46 +29,105 @@ log = logging.getLogger(__name__)
 DEMO = "demo:shakespeare"
 LISTING_FILE = "data-listing.json"
 MARKS_OF_OUTPUT = {LISTING_FILE, TAG_FILE}
-NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|~\$)"
-    r"|(^|/)readme([_-][a-z]{2}([_-][a-z]{2,4})?)?(\.[^/]*)?$"  # With its translations, such as README_zh-CN.md.
-    r"|(^|/)((licen[cs]e|copying|notice)(\.md|\.txt|\.rst)?|dataset_(infos?|dict)\.json)$",
-    re.IGNORECASE,
-)
-ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar|tar\.(gz|zst|xz|bz2))$", re.IGNORECASE)
 SAMPLED_BYTES = 16 << 20  # Three times this is hashed in a source, however many files it has.
 MIN_SAMPLE_BYTES = 4096
 MAX_SAMPLED_URLS = 256
 LISTING_ATTEMPTS = 4  # Fewer than in mid-run: at the start, a mistyped host is likelier than an outage.
 
 
-@dataclass(frozen=True)
-class Listing:
-    files: list[DataFile]
-    left: list[str]
+class NoMatchError(UserError):
+    """A path leads to nothing."""
 
 
 def list_files(
     source: SourceConfig, default_split: str, downloads: Downloads, kept: list[DataFile] | None = None
-) -> Listing:
-    """The source's files in order of name. Local files are not sampled yet."""
+) -> Selection:
+    """The source's files in order of name. Local files are not sampled yet.
+
+    `kept` are a run's files. Those that still exist are listed whatever would be chosen today, and nothing is refused.
+    """
     split = source.split or default_split
-    if not (remote.is_url(source.path) and not source.path.startswith("file://")) and not hub.dataset_name(source.path):
-        return _select(*_local(source, split), source)
+    remotes = [path for path in source.paths if _is_remote(path)]
+    if (
+        len(source.paths) > 1
+        and remotes
+        and not all(path in remotes and not hub.dataset_name(path) for path in source.paths)
+    ):
+        raise UserError(
+            f"a list holds local paths or URLs, not both, and no Hub dataset. If {remote.shown(remotes[0])} is no "
+            "mistyped path, make it a source of its own, as in '{a: {path: ...}, b: {path: ...}}'."
+        )
+    if not remotes:
+        return _listed(source, split, kept, attempts=0)
     downloaded = downloads.kept_listing(source)
     try:
-        listing = _select(*_remote(source, split, 1 if downloaded else LISTING_ATTEMPTS), source)
+        listing = _listed(source, split, kept, 1 if downloaded else LISTING_ATTEMPTS)
     except remote.UnreachableError:
         if not downloaded:
             raise
-        log.warning(f"Cannot reach {remote.shown(source.path)}: using the files that were downloaded.")
-        return Listing(downloaded, [])
+        log.warning(f"Cannot reach {remote.shown(remotes[0])}: using the files that were downloaded.")
+        return Selection(downloaded)
     files = [downloads.attach(file) for file in listing.files]
-    if len(files) <= MAX_SAMPLED_URLS and not files[0].location.startswith(hub.PREFIX):
+    if len(files) <= MAX_SAMPLED_URLS and not hub.dataset_name(remotes[0]) and not remotes[0].startswith(hub.PREFIX):
         files = remote.in_parallel(lambda file: _sampled_url(file, downloads), files)
     elif any(file.size < 0 for file in files):
         files = remote.in_parallel(lambda file: _sampled_url(file, downloads) if file.size < 0 else file, files)
-    return Listing(files, listing.left)
+    return Selection(files, listing.skipped, listing.other_splits)
+
+
+def _is_remote(path: str) -> bool:
+    return (remote.is_url(path) and not path.startswith("file://")) or bool(hub.dataset_name(path))
+
+
+def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attempts: int) -> Selection:
+    files, skipped, other_splits = dict[str, DataFile](), set[str](), set[str]()
+    kept_by_name = {file.name: file for file in kept or ()}
+    for path, prefix in zip(source.paths, _prefixes(source.paths), strict=True):
+        try:
+            found, named = _remote(path, source, split, attempts) if _is_remote(path) else _local(path, source, split)
+        except UserError as error:
+            if kept is None or not (isinstance(error, NoMatchError) or _is_not_found(error)):
+                raise
+            continue
+        chosen = select(found, source, split, named=named)
+        if chosen.problem and kept is None:
+            raise UserError(f"{remote.shown(path)}: {chosen.problem}")
+        present = {file.name: file for file in found if not is_missing(file)}
+        again = [as_kept(old, name, present) for name in present if (old := kept_by_name.get(prefix + name))]
+        for file in (*(() if chosen.problem else chosen.files), *again):
+            files[prefix + file.name] = replace(file, name=prefix + file.name) if prefix else file
+        skipped.update(prefix + name for name in chosen.skipped)
+        other_splits.update(prefix + name for name in chosen.other_splits)
+    return Selection(
+        [files[name] for name in sorted(files)], sorted(skipped - files.keys()), sorted(other_splits - files.keys())
+    )
+
+
+def _is_not_found(error: UserError) -> bool:
+    """fsspec raises FileNotFoundError for any refusal by a web server, with the reply as its cause."""
+    cause = error.__cause__
+    return isinstance(cause, FileNotFoundError) and getattr(cause.__cause__, "status", 404) == 404
+
+
+def _prefixes(paths: list[str]) -> list[str]:
+    """What tells apart the files of a list's paths: each path's folder, from where the folders differ."""
+    if len(paths) == 1:
+        return [""]
+    folders = [_folder_of(path).strip("/").split("/") for path in paths]
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
+    return ["".join(f"{part}/" for part in folder[shared:]) for folder in folders]
+
+
+def _folder_of(path: str) -> str:
+    """The folder that the names of the path's files start from."""
+    if not _is_remote(path):
+        local = Path(os.path.normpath(_local_path(path)))
+        return str(next(each for each in (local, *local.parents) if each.is_dir()))
+    address = remote.shown(path).partition("://")[2]
+    literal = re.split(r"[*]" if remote.is_web(path) else r"[*?\[]", address)[0]
+    # In a store, a prefix needs no final slash. Without asking, only an extension tells a file from a prefix.
+    is_prefix = literal == address and not remote.is_web(path) and not any(extensions_of(address.rpartition("/")[2]))
+    return address if is_prefix else unquote(literal.rpartition("/")[0])
 
 
 def with_samples(files: list[DataFile]) -> list[DataFile]:
@@ -91,10 +152,14 @@ def _sampled_url(file: DataFile, downloads: Downloads) -> DataFile:
     return replace(sampled(downloads.fetch(file), MIN_SAMPLE_BYTES), index=index)
 
 
-def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
-    """The files that the path leads to, and whether they were asked for by name."""
+def _local_path(given: str) -> Path:
     demo = Path(__file__).parents[1] / "demo" / "shakespeare.jsonl.xz"
-    path = demo if source.path == DEMO else Path(source.path.removeprefix("file://")).expanduser().absolute()
+    return demo if given == DEMO else Path(given.removeprefix("file://")).expanduser().absolute()
+
+
+def _local(given: str, source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
+    """The files that the path leads to, and whether they were asked for by name."""
+    path = _local_path(given)
     try:
         if path.is_dir():
             if hub.is_saved_dataset(path):
@@ -107,7 +172,7 @@ def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
         elif (prefix := str(path).removesuffix(".idx")) and Path(f"{prefix}.idx").is_file():
             named, matches, root = True, [f"{prefix}.bin"], path.parent  # Megatron names a dataset by its prefix.
         elif path.exists():
-            raise UserError(f"{source.path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+            raise UserError(f"{given} is a pipe or a device, which cannot be read twice. Save it to a file.")
         else:
             # What exists is taken literally, so a folder's name may hold [ or *.
             root = next(parent for parent in path.parents if parent.is_dir())
@@ -117,11 +182,11 @@ def _local(source: SourceConfig, split: str) -> tuple[list[DataFile], bool]:
             real = cache(os.path.realpath)
             named, matches = False, list({(real(each.parent), each.name): str(each) for each in paths}.values())
         if not matches:
-            several = " Several sources are written '{a: {path: ...}, b: {path: ...}}'." * ("," in source.path)
-            raise UserError(f"nothing matches {source.path} (looked in {root}). Check the path.{several}")
+            several = " Several paths are written '[a,b]'." * ("," in given)
+            raise NoMatchError(f"nothing matches {given} (looked in {root}). Check the path.{several}")
         seen: set[str] = set()
         locations = {file for match in matches for file in (_walk(match, seen) if Path(match).is_dir() else [match])}
-        locations |= {index for file in locations if (index := _index_of(file)) and Path(index).exists()}
+        locations |= {index for file in locations if (index := needed_beside(file)) and Path(index).exists()}
         return _described(locations, root), named
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}.") from error
@@ -138,20 +203,25 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
         for entry in entries:
             if entry.is_dir() and not entry.name.startswith("."):
                 yield from _walk(entry.path, seen)
-            elif entry.is_file() or (entry.is_symlink() and not entry.is_dir() and not NOT_DATA.search(entry.name)):
+            elif entry.is_file() or (entry.is_symlink() and not Path(entry.path).exists()):
                 yield entry.path
 
 
-def _described(locations: Iterator[str] | list[str] | set[str], root: Path) -> list[DataFile]:
+def _described(locations: Iterable[str], root: Path) -> list[DataFile]:
     prefix = str(root).rstrip("/") + "/"
-    statuses = ((location, os.stat(location)) for location in locations)  # noqa: PTH116
-    return [DataFile(at.removeprefix(prefix), at, status.st_size, str(status.st_mtime_ns)) for at, status in statuses]
+    return [_file_or_broken_link(location.removeprefix(prefix), location) for location in locations]
 
 
-def _remote(source: SourceConfig, split: str, attempts: int) -> tuple[list[DataFile], bool]:
-    if name := hub.dataset_name(source.path):
+def _file_or_broken_link(name: str, location: str) -> DataFile:
+    try:
+        return local_file(name, location)
+    except FileNotFoundError:
+        return DataFile(name, location, 0, stamp="")  # An error only if it could be data: see `is_missing`.
+
+
+def _remote(url: str, source: SourceConfig, split: str, attempts: int) -> tuple[list[DataFile], bool]:
+    if name := hub.dataset_name(url):
         return hub.hub_files(name, source, split, attempts), True
-    url = source.path
     store = remote.filesystem(url)
     store.invalidate_cache()
     web = remote.is_web(url)
@@ -172,80 +242,22 @@ def _remote(source: SourceConfig, split: str, attempts: int) -> tuple[list[DataF
         like_data = source.format or extensions_of(files[0].name)[0] in FORMATS
         if details.get("mimetype") == "text/html" and (details["url"].endswith("/") or not like_data):
             raise UserError(f"{remote.shown(url)} is a web page. To read the files it links to, end the URL with /.")
-        if (index := _index_of(url)) and remote.retried(index, lambda: store.exists(index), attempts):
+        if (index := needed_beside(url)) and remote.retried(index, lambda: store.exists(index), attempts):
             files.append(describe(index, parent))
         return files, True
     pattern = url if literal != url else url.rstrip("/") + "/**"
     root = url if literal == url else literal.rsplit("/", 1)[0]
     if web:
         remote.retried(url, lambda: store.info(root.rstrip("/") + "/"), attempts)  # A glob hides an outage.
-    patterns = [pattern, *filter(None, [_index_of(pattern)])]
+    patterns = [pattern, *filter(None, [needed_beside(pattern)])]
     found: dict[str, Any] = {}
     for each in patterns:
         found |= remote.retried(url, lambda each=each: store.glob(each, detail=True), attempts)  # type: ignore[misc]
     if not found:
-        raise UserError(f"nothing matches {remote.shown(url)}. Check the address and your credentials.")
+        raise NoMatchError(f"nothing matches {remote.shown(url)}. Check the address and your credentials.")
     return [
         # A web folder's page gives neither sizes nor versions.
         describe(path, root) if web else describe(store.unstrip_protocol(path), root, details)
         for path, details in found.items()
         if details["type"] == "file" and not (web and "?" in path)
     ], False
-
-
-def _index_of(location: str) -> str | None:
-    return (
-        location[:-3] + {".bin": "idx", ".BIN": "IDX"}[location[-4:]] if location.endswith((".bin", ".BIN")) else None
-    )
-
-
-def _select(candidates: list[DataFile], named: bool, source: SourceConfig) -> Listing:
-    by_name = {file.name: file for file in candidates}
-    indexes = {index for name in by_name if (index := _index_of(name)) in by_name}
-    files, left = [], []
-    for name in sorted(by_name.keys() - indexes):
-        known = (source.format and not ARCHIVE.search(name)) or extensions_of(name)[0] in FORMATS
-        if known and (named or not (NOT_DATA.search(name) or _is_dataset_state(name, by_name))):
-            index = _index_of(name)
-            files.append(replace(by_name[name], index=by_name.get(index)) if index else by_name[name])
-        else:
-            left.append(name)
-    if not files:
-        if archives := [name for name in left if ARCHIVE.search(name)]:
-            raise UserError(f"{archives[0]} is an archive. Unpack it, and give the folder.")
-        endings = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
-        seen = f" It has only {some(left)}." if left else ""
-        raise UserError(
-            f"{remote.shown(source.path)} has no data file.{seen} Data files end in {endings}, perhaps compressed; "
-            "for other names set data.format, such as data.format=text."
-        )
-    _warn_of_doubles(files, source)
-    return Listing(files, left)
-
-
-def _is_dataset_state(name: str, names: Container[str]) -> bool:
-    """Whether it is the state.json that `save_to_disk` writes."""
-    return f"/{name}".endswith("/state.json") and name.removesuffix("state.json") + "dataset_info.json" in names
-
-
-def _warn_of_doubles(files: list[DataFile], source: SourceConfig) -> None:
-    """A folder often holds a file beside what it was made from."""
-    names = [file.name for file in files]
-    taken = set(names)
-    pairs = [(plain, name) for name in names if (plain := name.rpartition(".")[0]) in taken and extensions_of(name)[1]]
-    if not source.format:
-        tokens = {name for name in names if FORMATS[extensions_of(name)[0]] == "tokens"}
-        by_folder = {name.rpartition("/")[0]: name for name in reversed(names) if name in tokens}
-        pairs += [
-            (name, other) for name in names if name not in tokens and (other := by_folder.get(name.rpartition("/")[0]))
-        ]
-    if pairs:
-        log.warning(
-            f"{remote.shown(source.path)} has {some([f'{one} beside {other}' for one, other in pairs])}. "
-            "All are read, so if they hold the same text, narrow the path with a pattern."
-        )
-
-
-def some(names: list[str], count: int = 3) -> str:
-    more = f" and {len(names) - count:,} more" if len(names) > count else ""
-    return ", ".join(names[:count]) + more

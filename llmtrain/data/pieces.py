@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 import msgspec
 import numpy as np
 
+from llmtrain.data.boundaries import is_packed, with_file_edges
 from llmtrain.data.documents import Documents, start_encoding
 from llmtrain.data.formats.chunks import Chunk
 from llmtrain.data.holdout import HeldOut
@@ -13,7 +14,7 @@ from llmtrain.data.sample import hash_of
 from llmtrain.data.source import Source
 from llmtrain.tokenizer import Tokenizer
 
-PIECE_FORMAT = 1  # Part of every cache key: raise it when the same file would give other tokens.
+PIECE_FORMAT = 2  # Part of every cache key: raise it when the same file would give other tokens.
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -32,25 +33,30 @@ class Piece(msgspec.Struct, frozen=True):
 
     def documents(self, tokenizer: Tokenizer, held_out: HeldOut | None = None) -> Documents:
         documents = Documents(np.frombuffer(self.tokens, self.dtype), np.frombuffer(self.lengths, "<i4"))
-        if held_out and held_out.documents:
+        if held_out:
             documents = documents.shortened(held_out.kept_lengths(documents.lengths, np.frombuffer(self.hashes, "<u8")))
-        return documents.divided(tokenizer) if self.undivided else documents
+        if self.undivided and len(documents.tokens):  # Packed sequences are joined again, since documents span them.
+            return Documents(documents.tokens, documents.lengths.sum(keepdims=True)).divided(tokenizer)
+        return documents
 
 
 def start_piece(chunk: Chunk, source: Source, tokenizer: Tokenizer, threads: Executor) -> Callable[[], Piece]:
     """Start tokenising, and return a function that waits for the piece: meanwhile the next chunk can be read."""
     usable = source.usable(chunk)
     documents = usable.documents
-    encoding = start_encoding(documents, tokenizer, threads)
+    undivided = chunk.undivided or is_packed(documents, tokenizer)
+    edged = [each if isinstance(each, str) else with_file_edges(each, chunk, tokenizer) for each in documents]
+    encoding = start_encoding(edged, tokenizer, threads, undivided=undivided)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
 
     def finish() -> Piece:
         hashes = np.array([hash_of(document) for document in documents], "<u8")
         text_bytes = sum(len(document.encode()) for document in documents if isinstance(document, str))
         encoded = encoding()
+        kept = encoded.lengths > 0
         return Piece(
-            encoded.tokens.astype(dtype).data, dtype, encoded.lengths.astype("<i4").data, hashes.data, text_bytes,
-            chunk.stored_bytes, usable.empty_rows, len(usable.bad_rows), chunk.last, chunk.undivided,
+            encoded.tokens.astype(dtype).data, dtype, encoded.lengths[kept].astype("<i4").data, hashes[kept].data,
+            text_bytes, chunk.stored_bytes, usable.empty_rows, len(usable.bad_rows), chunk.last, undivided,
         )  # fmt: skip
 
     return finish

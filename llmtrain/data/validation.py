@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.config.data import DataConfig
+from llmtrain.data.boundaries import is_packed
 from llmtrain.data.cache import Cache, key_of
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import Documents, batched, encode
@@ -44,8 +45,10 @@ def validation_sets(
             chosen = _with_text(corpus.held_out[name], source)
             documents = chosen.documents
         min_tokens = source.config.min_tokens if corpus.val else 0
+        chosen = replace(chosen, undivided=chosen.undivided or is_packed(documents, tokenizer))
         with blaming(source.key):
-            encoded = (each for each in _encoded(documents, tokenizer, cache) if len(each[1]) >= min_tokens)
+            encoded = _encoded(documents, tokenizer, cache, chosen.undivided)
+            encoded = (each for each in encoded if len(each[1]) >= min_tokens)
             sets[name] = _packed(encoded, chosen, tokenizer, data.seq_len, max_tokens)
     return sets
 
@@ -61,13 +64,15 @@ def _with_text(held: HeldOut, source: Source) -> HeldOut:
         ) from error
 
 
-def _encoded(documents: list[Document], tokenizer: Tokenizer, cache: Cache) -> Iterator[tuple[Document, Tokens]]:
+def _encoded(
+    documents: list[Document], tokenizer: Tokenizer, cache: Cache, undivided: bool
+) -> Iterator[tuple[Document, Tokens]]:
     """A batch at a time, since few may be needed, and through the cache, since every start needs them."""
     identity = fingerprint(tokenizer)
     for batch in batched(documents, chunks.CHUNK_BYTES // 2):
-        key = key_of("validation", PIECE_FORMAT, identity, [hash_of(document) for document in batch])
+        key = key_of("validation", PIECE_FORMAT, identity, undivided, [hash_of(document) for document in batch])
         if (stored := cache.get(key)) is None:
-            encoded = encode(batch, tokenizer)
+            encoded = encode(batch, tokenizer, undivided=undivided)
             stored = np.concatenate([encoded.lengths, encoded.tokens]).astype("<i4").data
             cache.put(key, bytes(stored))
         lengths, tokens = np.split(np.frombuffer(stored, "<i4"), [len(batch)])

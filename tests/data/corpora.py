@@ -118,17 +118,26 @@ def write_megatron(prefix, sequences_by_document, dtype="<u2"):
 
 def read(path, **settings):
     """Every document that the path leads to, sorted."""
-    data = DataConfig(train=path if isinstance(path, dict) else str(path), **settings)
+    data = DataConfig(train=path if isinstance(path, dict | list) else str(path), **settings)
     (source,) = list_sources(data, "train", Path("no such run")).values()
     found = [document for chunk, _ in every_chunk(source) for document in source.usable(chunk).documents]
     return sorted(document if isinstance(document, str) else document.tolist() for document in found)
+
+
+def listed(path, role="train", **settings):
+    """The names of the files that are chosen."""
+    data = DataConfig(**{role: path if isinstance(path, dict | list) else str(path)}, **settings)
+    (source,) = list_sources(data, role, Path("no such run")).values()
+    return [file.name for file in source.files]
 
 
 class Run:
     def __init__(self, folder, train, *, resuming=False, tokenizer=None, seq_len=32, **settings):
         self.folder, self.tokenizer = folder, tokenizer or ByteTokenizer()
         settings = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        self.data = DataConfig(train=train if isinstance(train, dict) else str(train), seq_len=seq_len, **settings)
+        self.data = DataConfig(
+            train=train if isinstance(train, dict | list) else str(train), seq_len=seq_len, **settings
+        )
         folder.mkdir(parents=True, exist_ok=True)
         self.corpus = pin_corpus(self.data, folder, resuming=resuming)
 

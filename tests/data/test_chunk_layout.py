@@ -112,7 +112,7 @@ def test_files_of_up_to_512_kib_are_bundled_in_name_order(tmp_path):
     sizes |= {"f.txt": MIB // 2, "g.txt": MIB // 2, "h.txt": 1, "i.txt.gz": MIB // 6, "j.txt.gz": MIB // 6 + 1}
     for name, size in sizes.items():
         (tmp_path / name).write_bytes(b"x" * size)
-    assert ["".join(file.name[0] for file in unit) for unit in source_of(tmp_path).units] == [
+    assert ["".join(file.name[0] for file in unit) for unit in source_of(tmp_path, include=["*.*"]).units] == [
         "aefg",
         "b",
         "c",

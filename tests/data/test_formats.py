@@ -1,4 +1,5 @@
 import codecs
+import csv
 import gzip
 import io
 import json
@@ -162,7 +163,7 @@ def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_pa
         ("a.json", b'[\n{"text": "a"},\n{"text": oops}\n]', "a.json, line 3: not valid JSON"),
         ("a.json", b'[\n{"text": "a"},\n', "a.json, line 3: not valid JSON"),
         ("a.json", b'[["id", "a text"]]', "a.json, line 1: expected one array of rows"),
-        ("a.parquet", b"not parquet", "a.parquet is not a whole parquet file"),
+        ("a.parquet", b"not parquet", "a.parquet is not a complete parquet file"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "a.parquet is a Git LFS pointer"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "a.txt is a Git LFS pointer"),
     ],
@@ -277,7 +278,7 @@ def test_a_missing_parquet_column_lists_the_columns(tmp_path):
 def test_a_cut_archive_is_an_error_that_names_it(tmp_path, name):
     path = write(tmp_path / f"cut.{name}", TEXTS)
     path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(UserError, match=f"cut.{name} is (cut short|not a whole)"):
+    with pytest.raises(UserError, match=f"cut.{name} is (cut short|not a complete)"):
         read(path, skip_bad_rows=True)
 
 
@@ -295,6 +296,133 @@ def test_huge_documents_do_not_make_huge_windows(tmp_path, val, name):
     run = Run(tmp_path / "run", write(tmp_path / name, texts), val=val)
     run.rows(1)
     assert run.tokenizer.characters < 3 * len(texts[0])  # Two windows, of 4 and 8 chunks.
+
+
+def table_file(path, **columns):
+    """The same columns in whichever format the extension names."""
+    table = pa.table(columns)
+    if path.suffix == ".parquet":
+        pq.write_table(table, path)
+    elif path.suffix == ".arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+    elif path.suffix == ".csv":
+        with path.open("w") as file:
+            csv.writer(file).writerows([table.column_names, *(row.values() for row in table.to_pylist())])
+    else:
+        rows = table.to_pylist()
+        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.arrow"])
+def test_every_format_finds_its_column_by_one_rule(tmp_path, name):
+    path = tmp_path / name
+    assert read(table_file(path, id=[1], TEXT=["a"])) == ["a"]
+    assert read(table_file(path, **{" Body ": ["a"]}), text_column="body") == ["a"]
+    assert read(table_file(path, Text=["a"], text=["b"], input_ids=[[1]])) == ["b"]
+    with pytest.raises(UserError, match=r"could be 'Text' or 'TEXT'. Set data.text_column"):
+        read(table_file(path, Text=["a"], TEXT=["b"]))
+    assert read(path, text_column="TEXT") == ["b"]
+    assert read(table_file(path, input_ids=[[1, 2, 0], [3]], attention_mask=[[1, 1, 0], [1]])) == [[1, 2], [3]]
+    with pytest.raises(UserError, match="no column 'body'"):
+        read(path, text_column="body")
+    with pytest.raises(UserError, match=r"(row 1|line \d): 2 token ids with an attention mask of 1"):
+        read(table_file(path, input_ids=[[1, 2]], attention_mask=[[1]]))
+    for ids in ([1, None], [1.5], [[1]]):
+        with pytest.raises(UserError, match="token id"):
+            read(table_file(path, input_ids=[ids]))
+
+
+@pytest.mark.parametrize("title", ["Reviews 2026\n", "Reviews,\nExported today,\n,\n", "\nReviews\n\n"])
+def test_a_title_above_the_header_is_skipped(tmp_path, title):
+    assert read(write(tmp_path / "a.csv", f"{title}id,text\n1,a\n".encode())) == ["a"]
+    with pytest.raises(UserError, match=f"line {title.count(chr(10)) + 2}: 3 fields"):
+        read(write(tmp_path / "a.csv", f"{title}id,text\n1,a,b\n".encode()))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"Text,\nid,text\n1,a\n", "line 1 and line 2 could each be the header"),
+        (b"Text\n\nid;text\n1;a\n", "line 1 and line 3 could each be the header"),
+        (b"text,text\na,b\n", "2 columns are named 'text'"),
+        (b"id,body\n1,text\n2,b\n", "no column 'text'"),
+        (b"7,A private sentence from the corpus\n", r"\(the columns: 7, 1 not shown\).*add a header"),
+    ],
+)
+def test_a_header_in_doubt_is_named(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / "a.csv", content))
+
+
+def test_rows_that_mention_the_column_are_not_taken_for_a_header(tmp_path):
+    content = b'text\n"id,text"\n"a table:\nid, text, more\n| id | text |"\n'
+    assert read(write(tmp_path / "a.csv", content)) == ["a table:\nid, text, more\n| id | text |", "id,text"]
+
+
+def test_a_flipped_bit_fails_a_parquet_page_checksum(tmp_path):
+    path = tmp_path / "a.parquet"
+    settings = {"use_dictionary": False, "compression": "none", "write_statistics": False}
+    pq.write_table(pa.table({"text": ["the king"]}), path, write_page_checksum=True, **settings)
+    assert read(path) == ["the king"]
+    path.write_bytes(path.read_bytes().replace(b"king", b"jing"))
+    with pytest.raises(UserError, match=r"a.parquet is .*damaged.*checksum"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "end"),
+    [
+        ("a.csv.zst", b"text\na\n", b"\n", b"b\n"),
+        ("a.csv", b"id,text\n1,a\n", b",\r\n", b"2,b\n"),
+        ("a.json.zst", b'["a",', b" ", b'"b"]'),
+        ("a.jsonl.gz", b'"a"', b"\n", b'"b"'),
+        ("a.txt.gz", b"a\n", b" \n", b"b"),
+    ],
+)
+def test_endless_blank_space_is_refused(tmp_path, monkeypatch, name, start, filler, end):
+    monkeypatch.setattr(chunks, "MAX_DOCUMENT_BYTES", 50_000)
+    assert read(write(tmp_path / name, start + filler * 15_000 + end), text_split="line") == ["a", "b"]
+    with pytest.raises(UserError, match=f"{name}, byte .* of blank space"):
+        read(write(tmp_path / name, start + filler * 300_000 + end), text_split="line")
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_deep_nesting_is_refused(tmp_path, name):
+    row = b'{"text": "a", "m": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+    with pytest.raises(UserError, match=r"line 1: not valid JSON \(nested too deeply\)"):
+        read(write(tmp_path / name, b"[" + row + b"]" if name == "a.json" else row))
+
+
+STORIES = [f"  Story {n}.\n\n" + "\n".join(LINES[n : n + n % 23 + 1]) + "." for n in range(200)]
+
+
+@pytest.mark.parametrize("count", [2, 200])
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+@pytest.mark.parametrize(
+    "layout",
+    ["{}\n<|endoftext|>\n", "<|endoftext|>\n{}\n\n", "{}<|endoftext|>", "<|startoftext|>{} <|endoftext|>\n"],
+)
+def test_separators_end_the_documents_of_a_text_file(tmp_path, layout, name, count):
+    content = "".join(map(layout.format, STORIES[:count])).encode()
+    assert read(write(tmp_path / name, content)) == sorted(STORIES[:count])
+    path = write(tmp_path / name, as_windows_saves(content))
+    assert read(path) == sorted(STORIES[:count])
+    paragraphs = [paragraph for story in STORIES[:count] for paragraph in story.split("\n\n")]
+    assert read(path, text_split="paragraph") == sorted(paragraphs)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", 'GPT-2 puts <|endoftext|> between texts: "<|endoftext|>"\n</s>\n'),
+        ("a.md", "    print(end)  # <|endoftext|>\n"),
+        ("a.py", 'END = """\n<|endoftext|>\n"""\n'),
+    ],
+)
+def test_a_separator_that_is_only_mentioned_stays_text(tmp_path, name, text):
+    assert read(write(tmp_path / name, text.encode())) == [text]
 
 
 def npy(array):

@@ -1,6 +1,5 @@
 import lzma
 import os
-import re
 import resource
 import shutil
 
@@ -29,18 +28,11 @@ def test_what_is_not_data_is_left_and_named(tmp_path, caplog):
     (tmp_path / "sub/loop").symlink_to(tmp_path)
     with caplog.at_level("INFO"):
         assert read(tmp_path) == ["a.txt", "sub/b.md"]
-    assert "took 2 text files" in caplog.text
-    assert "left ._a.txt, LICENSE.txt, README.md and 2 more" in caplog.text
+    assert "using 2 text files" in caplog.text
+    assert "skipped ._a.txt, LICENSE.txt, README.md and 2 more" in caplog.text
     assert read(tmp_path / "README.md") == ["README.md"]
     assert read(tmp_path / "**/*.txt") == ["a.txt"]
     assert read(tmp_path / "*.py", format="text") == ["make.py"]
-
-
-def test_a_test_split_among_the_training_files_is_warned_of(tmp_path, caplog):
-    for name in ("train-0.jsonl", "test-0.jsonl", "contest.jsonl"):
-        write(tmp_path / "corpus" / name, documents(5))
-    Run(tmp_path / "run", tmp_path / "corpus")
-    assert "data.train includes test-0.jsonl. If" in caplog.text
 
 
 def test_a_name_that_is_not_utf8(tmp_path):
@@ -150,21 +142,6 @@ def test_only_real_readmes_and_dataset_states_are_left(tmp_path):
     for name in ["saved/state.json", "saved/dataset_info.json", "usa/state.json"]:
         write(tmp_path / name, [name])
     assert read(tmp_path) == ["readme_stories.txt", "usa/state.json"]
-
-
-@pytest.mark.parametrize(
-    ("names", "pairs"),
-    [
-        (["a.jsonl", "a.jsonl.gz", "b.jsonl.gz"], ["a.jsonl beside a.jsonl.gz"]),
-        (["input.txt", "train.bin"], ["input.txt beside train.bin"]),
-        (["text/a.txt", "tokens/a.bin"], []),
-    ],
-)
-def test_the_same_text_in_two_forms_is_warned_of(tmp_path, caplog, names, pairs):
-    for name in names:
-        write(tmp_path / name, b"{}")
-    list_sources(DataConfig(train=str(tmp_path)), "train", tmp_path / "run")
-    assert re.findall(r"has (.* beside .*)\. All are read", caplog.text) == pairs
 
 
 @pytest.mark.parametrize(("name", "settings"), [("a.zip", {}), ("a.tar.gz", {}), ("a.tar.gz", {"format": "text"})])

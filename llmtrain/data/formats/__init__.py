@@ -17,6 +17,7 @@ READERS: dict[Format, str] = {
     "csv": "delimited",
     "tsv": "delimited",
     "text": "text",
+    "code": "text",
     "tokens": "tokens",
 }
 
@@ -33,7 +34,11 @@ def format_of(name: str, options: ReadOptions) -> Format | None:
     return options.format or FORMATS.get(extensions_of(name)[0])
 
 
+def format_for(file: DataFile, options: ReadOptions) -> Format | None:
+    return file.format or format_of(file.name, options)
+
+
 def reader_for(file: DataFile, options: ReadOptions) -> Reader:
-    kind = format_of(file.name, options)
+    kind = format_for(file, options)
     assert kind is not None
     return cast(Reader, import_module(f"{__name__}.{READERS[kind]}"))

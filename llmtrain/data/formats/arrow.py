@@ -14,7 +14,6 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    column = options.text_column
     stored_so_far = 0.0
 
     with file.open() as (content, stored), columns.explained(file, "Arrow"):
@@ -26,14 +25,14 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(content, options=settings)
-        columns.require_text(file, reader.schema, column)
+        names = columns.chosen(file, reader.schema, options.text_column)
 
         def records() -> Iterator[Record]:
             nonlocal stored_so_far
             rows = 0
             for batch in batches:
                 row_bytes = (stored.tell() - stored_so_far) / max(1, batch.num_rows)
-                for record in columns.texts(file, [batch], column, rows):
+                for record in columns.records(file, batch, names, rows):
                     stored_so_far += row_bytes
                     yield record
                 rows += batch.num_rows

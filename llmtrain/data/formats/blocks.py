@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import IO
 
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import chunks
+from llmtrain.data.formats import blank, chunks
 
 # Past these offsets, counting lines would hold up an error for too long.
 MAX_COUNTED_BYTES = 8 << 30
 MAX_COUNTED_REMOTE_BYTES = 64 << 20
 
-# Whether a block may end after this line, given how many bytes it has run over.
-MayEnd = Callable[[bytes, int], bool]
+# Given a line and the bytes that a block has run over: how much of the line ends the block, or 0 to read on.
+EndWithin = Callable[[bytes, int], int]
 
 
 @dataclass(frozen=True)
@@ -39,42 +39,53 @@ def segments(file: DataFile) -> list[int]:
     return [likely_chunks(file)] if file.compression else [1] * likely_chunks(file)
 
 
-def read(file: DataFile, segment: int, may_end: MayEnd | None = None) -> Iterator[Block]:
-    with file.open() as (content, stored):
+def read(file: DataFile, segment: int, end_within: EndWithin | None = None) -> Iterator[Block]:
+    return _in_order(file, end_within) if file.compression else _range(file, segment, end_within)
+
+
+def _range(file: DataFile, segment: int, end_within: EndWithin | None) -> Iterator[Block]:
+    with file.open() as (content, _):
 
         def boundary(offset: int) -> int:
             if offset == 0 or offset >= file.size:
                 return min(offset, file.size)
             content.seek(offset - 1)
-            return offset - 1 + len(_finish(file, content, may_end))
+            return offset - 1 + len(_finish(file, content, end_within)[0])
 
-        if not file.compression:
-            start, end = (boundary(index * chunks.CHUNK_BYTES) for index in (segment, segment + 1))
-            content.seek(start)
-            yield Block(file, start, _without_mark(content.read(end - start), start), end - start, last=True)
-            return
-        end, last = 0, False
+        start, end = (boundary(index * chunks.CHUNK_BYTES) for index in (segment, segment + 1))
+        content.seek(start)
+        yield Block(file, start, _without_mark(content.read(end - start), start), end - start, last=True)
+
+
+def _in_order(file: DataFile, end_within: EndWithin | None) -> Iterator[Block]:
+    with blank.opened(file) as (content, stored):
+        end, last, carried = 0, False, b""
         while not last:
-            start, stored_start = content.tell(), stored.tell()
+            start, stored_start, block = content.tell() - len(carried), stored.tell(), b""
             # Blocks end where they would in the plain file, so that both give the same documents.
             end += chunks.CHUNK_BYTES
-            block = content.read(end - 1 - start) + _finish(file, content, may_end) if start < end else b""
-            last = not content.peek(1)  # type: ignore[attr-defined]
+            if content.tell() < end:
+                block = carried + content.read(end - 1 - content.tell())
+                ending, carried = _finish(file, content, end_within)
+                block += ending
+            if last := not content.peek(1):
+                block += carried
             yield Block(file, start, _without_mark(block, start), stored.tell() - stored_start, last)
 
 
-def _finish(file: DataFile, content: IO[bytes], may_end: MayEnd | None) -> bytes:
-    """Read to the end of this line, and on to one that a block may end with."""
-    start = content.tell()
+def _finish(file: DataFile, content: IO[bytes], end_within: EndWithin | None) -> tuple[bytes, bytes]:
+    """Read to the end of this line, and on to where a block may end. Also return the rest of that last line."""
+    start, rest = content.tell(), b""
     read = bytearray(content.readline(chunks.MAX_DOCUMENT_BYTES + 1))
-    while may_end and len(read) <= chunks.MAX_DOCUMENT_BYTES:
+    while end_within and len(read) <= chunks.MAX_DOCUMENT_BYTES:
         line = content.readline(chunks.MAX_DOCUMENT_BYTES + 1)
         read += line
-        if not line or may_end(line, len(read)):
+        if not line or (kept := end_within(line, len(read))):
+            rest = line and line[kept:]
             break
     if len(read) > chunks.MAX_DOCUMENT_BYTES:
         raise chunks.too_large(file, _place(file, start, 0))
-    return bytes(read)
+    return bytes(read[: len(read) - len(rest)]), rest
 
 
 def _without_mark(block: bytes, offset: int) -> bytes:

@@ -32,7 +32,7 @@ class BadRow:
     file: DataFile
     place: Callable[[], str]  # Finding a line's number can be slow, and skipped rows do not need one.
     problem: str
-    fix: str = "Mend it"
+    fix: str = "Fix it"
 
     def __str__(self) -> str:
         return f"{self.file}, {self.place()}: {self.problem}. {self.fix}"
@@ -46,7 +46,9 @@ class Chunk:
     records: Iterable[Record]  # Lazy where possible: a rank passes over the chunks that other ranks tokenise.
     stored_bytes: float  # How much of the file it stands for.
     last: bool  # Of its segment.
-    undivided: bool = False  # One run of tokens, in which only end tokens tell where documents end.
+    undivided: bool = False  # A stretch of a token file, in which only start and end tokens separate the documents.
+    starts_file: bool = False  # Set only for undivided tokens.
+    first_id_of_file: int | None = None  # Set only for the undivided tokens that end a file.
 
 
 def size_of(record: Record) -> int:
@@ -74,12 +76,6 @@ def cut(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_byt
 def too_large(file: DataFile, place: str, fix: str = "Split it into smaller documents.") -> UserError:
     limit = f"{MAX_DOCUMENT_BYTES >> 20} MiB"
     return UserError(f"{file}, {place}: a document or a line is over the limit of {limit}. {fix}")
-
-
-def no_column(column: str, columns: Iterable[str]) -> tuple[str, str]:
-    """The problem and its fix."""
-    names = ", ".join(name[:40] for name in list(columns)[:30]) or "none"
-    return f"there is no column '{column}' (the columns: {names})", "Set data.text_column to the one with the text"
 
 
 def not_utf8(file: DataFile, place: Callable[[], str]) -> BadRow:

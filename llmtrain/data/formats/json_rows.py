@@ -4,14 +4,16 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from typing import IO, Any
 
 import msgspec
 
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import blocks, chunks
+from llmtrain.data.formats import blank, blocks, chunks, ids
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
+from llmtrain.data.formats.column_names import MASK_COLUMN, ColumnError, find_column, may_hold_ids
 from llmtrain.errors import UserError
 
 BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
@@ -24,7 +26,7 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
     if segment == 0 and _spans_lines(file):
-        with file.open() as (content, stored):
+        with blank.opened(file) as (content, stored):
             yield from chunks.cut(_values(file, content, options.text_column), stored.tell, chunks.CHUNK_BYTES)
     else:
         for block in blocks.read(file, segment):
@@ -45,15 +47,18 @@ def _decoder(column: str) -> Callable[[bytes], Any]:
 def _lines(block: blocks.Block, column: str) -> Iterator[Record]:
     decode = _decoder(column)
     for number, line in enumerate(block.content.split(b"\n")):
+        if not line or line.isspace():
+            continue
         try:
             yield decode(line).text
         except (ValueError, RecursionError):
-            if line.strip():
-                yield _unusual_line(block.file, partial(block.place, number), line, column)
+            yield _unusual_line(block.file, partial(block.place, number), line, column)
 
 
 def _unusual_line(file: DataFile, place: Callable[[], str], line: bytes, column: str) -> Record:
-    """The standard library is slower, but it accepts the NaN that it writes, and explains the rest."""
+    with suppress(ValueError, RecursionError):
+        return _text_of(file, place, msgspec.json.decode(line), column)
+    # The standard library is slower, but it accepts the NaN that it writes, and explains the rest.
     try:
         return _text_of(file, place, json.loads(line.decode("utf-8-sig")), column)
     except UnicodeDecodeError:
@@ -69,16 +74,20 @@ def _reason(error: ValueError | RecursionError) -> str:
 
 
 def _text_of(file: DataFile, place: Callable[[], str], row: Any, column: str) -> Record:
-    if isinstance(row, dict) and column not in row:
-        problem, fix = chunks.no_column(column, row)
-        if isinstance(row.get("data"), list):
-            fix += f"; if 'data' holds the rows, write {AS_RECORDS}"
-        return BadRow(file, place, problem, fix)
-    text = row[column] if isinstance(row, dict) else row
+    text = row
+    if isinstance(row, dict):
+        try:
+            column = column if column in row else find_column(column, tuple(row))
+        except ColumnError as error:
+            nested = f"; if 'data' holds the rows, write {AS_RECORDS}" * isinstance(row.get("data"), list)
+            return BadRow(file, place, error.problem, error.fix + nested)
+        text = row[column]
+        if isinstance(text, list) and may_hold_ids(column):
+            return ids.from_json(file, place, text, row.get(MASK_COLUMN))
     if text is None or text != text:  # pandas writes a missing text as NaN.
         return None
     if not isinstance(text, str):
-        fix = f"Write {AS_RECORDS}" if isinstance(text, dict) else "Mend it"
+        fix = f"Write {AS_RECORDS}" if isinstance(text, dict) else "Fix it"
         return BadRow(file, place, f"'{column}' should be text, not {type(text).__name__}", fix)
     try:
         text.encode()
@@ -102,7 +111,8 @@ def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]
                 row, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
                 pending = text[at:]
-                if len(pending) <= chunks.MAX_DOCUMENT_BYTES and (more := reader.read(max(1 << 16, len(pending)))):
+                may_be_cut = isinstance(error, ValueError) and len(pending) <= chunks.MAX_DOCUMENT_BYTES
+                if may_be_cut and (more := reader.read(max(1 << 16, len(pending)))):
                     text, at = pending + more, 0
                     continue
                 if not pending and brackets != "[":
@@ -111,7 +121,7 @@ def _values(file: DataFile, content: IO[bytes], column: str) -> Iterator[Record]
                 if len(pending) > chunks.MAX_DOCUMENT_BYTES and reason.startswith("Unterminated string"):
                     raise chunks.too_large(file, f"line {line}") from error
                 line += text.count("\n", at, failed_at)
-                raise UserError(f"{file}, line {line}: not valid JSON ({reason}). Mend it.") from error
+                raise UserError(f"{file}, line {line}: not valid JSON ({reason}). Fix it.") from error
             yield _text_of(file, partial("line {}".format, line), row, column)
             at, line = end, line + text.count("\n", at, end)
     finally:

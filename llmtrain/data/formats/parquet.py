@@ -1,7 +1,7 @@
-"""Parquet: a segment is a few small row groups or one large one, and only the text column is read."""
+"""Parquet: a segment is a few small row groups or one large one, and only the documents' column is read."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -22,37 +22,43 @@ class _Segment:
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
-    _, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
+    _, _, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
     return [max(1, math.ceil(segment.text_bytes / chunks.CHUNK_BYTES)) for segment in found]
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    column = options.text_column
-    metadata, found = _footer(file, column, chunks.CHUNK_BYTES)
+    metadata, names, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
     wanted = found[segment]
     rows_read = 0
 
-    def counted(records: Iterator[Record]) -> Iterator[Record]:
+    def counted(batches: Iterable[Any]) -> Iterator[Record]:
         nonlocal rows_read
-        for record in records:
-            rows_read += 1
-            yield record
+        for batch in batches:
+            for record in columns.records(file, batch, names, wanted.first_row + rows_read):
+                rows_read += 1
+                yield record
 
     with file.open() as (content, _), columns.explained(file, "parquet"):
         # A row group can be gigabytes, so it is streamed. pyarrow's own threads can hang the interpreter's exit.
-        reader = pq.ParquetFile(content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
-        batches = reader.iter_batches(columns.ROWS_AT_ONCE, wanted.row_groups, [column], use_threads=False)
-        records = counted(columns.texts(file, batches if wanted.rows else (), column, wanted.first_row))
+        reader = pq.ParquetFile(
+            content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        batches = reader.iter_batches(columns.ROWS_AT_ONCE, wanted.row_groups, names, use_threads=False)
+        records = counted(batches if wanted.rows else ())
         yield from chunks.cut(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
 
 
 @lru_cache(maxsize=32)
-def _footer(file: DataFile, column: str, segment_bytes: int) -> tuple[Any, list[_Segment]]:
+def _footer(file: DataFile, wanted: str, segment_bytes: int) -> tuple[Any, list[str], list[_Segment]]:
     with file.open() as (content, _), columns.explained(file, "parquet"):
         reader = pq.ParquetFile(content)
         metadata = reader.metadata
-        columns.require_text(file, reader.schema_arrow, column)
-    leaf = [metadata.schema.column(index).path for index in range(metadata.num_columns)].index(column)
+        names = columns.chosen(file, reader.schema_arrow, wanted)
+    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+    # The values of a list are one level down, as in input_ids.list.element.
+    leaf = paths.index(
+        names[0] if names[0] in paths else next(path for path in paths if path.startswith(f"{names[0]}."))
+    )
     found = [_Segment(0, [])]
     for index in range(metadata.num_row_groups):
         group, segment = metadata.row_group(index), found[-1]
@@ -62,4 +68,4 @@ def _footer(file: DataFile, column: str, segment_bytes: int) -> tuple[Any, list[
         segment.row_groups.append(index)
         segment.rows += group.num_rows
         segment.text_bytes += size
-    return metadata, found
+    return metadata, names, found

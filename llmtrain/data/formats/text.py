@@ -1,19 +1,26 @@
-"""Text and Markdown: a document is a file, a line or a paragraph."""
+"""Text, Markdown and source code: a document is a file, a line, a paragraph, or what lies between separators."""
 
+import codecs
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 from llmtrain.config.data import TextSplit
+from llmtrain.data.extensions import MARKUP, extensions_of
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import blocks, chunks
+from llmtrain.data.formats import blocks, chunks, format_for
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record, not_utf8
 from llmtrain.errors import UserError
 
 LINE = rb"[^\S\n]*+\S.*"  # That is not blank.
 PATTERNS = {"line": re.compile(rb"(?m)^" + LINE), "paragraph": re.compile(rb"(?m)^%b(?:\n%b)*+" % (LINE, LINE))}
+SEPARATOR = re.compile(rb"<\|(?:endoftext|end_of_text|startoftext|begin_of_text)\|>")
+REST_OF_LINE = re.compile(rb"[ \t\r]*(\n|\Z)")
+QUOTES = {b'""', b"''", b"``", b"()", b"[]"}
+
+Span = tuple[int, int]
 
 
 def whole_bytes() -> int:
@@ -26,13 +33,63 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    may_end: dict[TextSplit, blocks.MayEnd | None] = {
-        "file": lambda line, overrun: _is_cut(line) or overrun > 2 * chunks.CHUNK_BYTES,
-        "line": None,
-        "paragraph": lambda line, _: not line.strip(),
-    }
-    for block in blocks.read(file, segment, may_end[options.text_split]):
-        yield Chunk(_records(block, options.text_split), block.stored_bytes, block.last)
+    split, code = options.text_split, format_for(file, options) == "code"
+
+    def end_within(line: bytes, overrun: int) -> int:
+        too_far = overrun > 2 * chunks.CHUNK_BYTES
+        if not code and _has_separators(file, whole_bytes()):
+            return next((end for _, end in _separators(line, _is_markup(file))), len(line) * too_far)
+        return len(line) * (_is_cut(line) or too_far if split == "file" else not line.strip())
+
+    for block in blocks.read(file, segment, None if split == "line" else end_within):
+        yield Chunk(_records(block, split, code), block.stored_bytes, block.last)
+
+
+def separated(text: str) -> list[str]:
+    """The documents that the separators in a text file's content divide it into."""
+    content = text.encode()
+    return [content[start:end].decode() for start, end in _between_separators(content, markup=False)]
+
+
+def _is_markup(file: DataFile) -> bool:
+    return extensions_of(file.name)[0] in MARKUP
+
+
+def _separators(content: bytes, markup: bool) -> Iterator[Span]:
+    """A separator in quotes or amid words is only being mentioned. In Markdown, one needs a line of its own."""
+    for match in SEPARATOR.finditer(content):
+        start, end = match.span()
+        before, ends_line = content[max(0, start - 1) : start], REST_OF_LINE.match(content, end)
+        if markup:
+            mentioned = before not in b"\n" or not ends_line
+        else:
+            mentioned = before + content[end : end + 1] in QUOTES or (before == b" " and not ends_line)
+        if not mentioned:
+            yield start, end
+
+
+@lru_cache(maxsize=256)
+def _has_separators(file: DataFile, within: int) -> bool:
+    """If so, a large file is cut only at its separators."""
+    with file.open() as (content, _):
+        return any(_separators(content.read(within), _is_markup(file)))
+
+
+def _between_separators(content: bytes, markup: bool) -> list[Span]:
+    separators = list(_separators(content, markup))
+    starts, ends = [0, *(end for _, end in separators)], [*(start for start, _ in separators), len(content)]
+    spans = list(zip(starts, ends, strict=True))
+    return _trimmed(content, spans) if separators else spans
+
+
+def _trimmed(content: bytes, spans: list[Span]) -> list[Span]:
+    """Without the line ends that set the separators apart. A first line keeps its indentation."""
+    trimmed = []
+    for start, end in spans:
+        if text := content[start:end].rstrip():
+            blank = len(text) - len(text.lstrip())
+            trimmed.append((start + text.rfind(b"\n", 0, blank) + 1, start + len(text)))
+    return trimmed
 
 
 def _is_cut(line: bytes) -> bool:
@@ -41,18 +98,21 @@ def _is_cut(line: bytes) -> bool:
     return zlib.crc32(line) % (chunks.CHUNK_BYTES // 8) < len(line)
 
 
-def _records(block: blocks.Block, split: TextSplit) -> Iterator[Record]:
+def _records(block: blocks.Block, split: TextSplit, code: bool) -> Iterator[Record]:
     content = block.content.replace(b"\r\n", b"\n")
 
     def place(offset: int) -> str:
         return block.place(content.count(b"\n", 0, offset))
 
+    if code and not is_text(content):  # Its start looked like text when it was listed. It counts as an empty row.
+        yield None
+        return
     if (nul := content.find(b"\0")) >= 0:
         raise UserError(
             f"{block.file}, {place(nul)}: a NUL byte, so this is likely UTF-16 or an archive, not UTF-8 text. "
             "Save it as UTF-8, unpack it, or remove the byte."
         )
-    for start, end in _spans(block, content, split):
+    for start, end in _spans(block, content, split, code):
         try:
             yield content[start:end].decode()
         except UnicodeDecodeError:
@@ -72,16 +132,39 @@ def _line_by_line(file: DataFile, document: bytes, offset: int, place: Callable[
         yield "\n".join(kept)
 
 
-def _spans(block: blocks.Block, content: bytes, split: TextSplit) -> Iterator[tuple[int, int]]:
+def is_text(content: bytes, *, complete: bool = True) -> bool:
+    """Whether it is UTF-8 with no NUL byte. Unless it is `complete`, it may end within a character."""
+    try:
+        codecs.utf_8_decode(content, "strict", complete)
+    except UnicodeDecodeError:
+        return False
+    return b"\0" not in content
+
+
+def _spans(block: blocks.Block, content: bytes, split: TextSplit, code: bool) -> Iterator[Span]:
+    whole = [(0, len(content))]
+    spans = whole if code else _between_separators(content, _is_markup(block.file))
+    large = block.offset or not block.last or len(content) > whole_bytes()
     if split != "file":
-        yield from (match.span() for match in PATTERNS[split].finditer(content))
-        return
-    start = end = 0
-    if block.offset or not block.last or len(content) > whole_bytes():
-        for line in io.BytesIO(content):
-            end += len(line)
-            if _is_cut(line):
-                yield start, end
-                start = end
-    if start < len(content):
-        yield start, len(content)
+        for start, end in spans:
+            yield from (
+                (start + each.start(), start + each.end()) for each in PATTERNS[split].finditer(content[start:end])
+            )
+    elif not large:
+        yield from spans if content else ()
+    elif not code and _has_separators(block.file, whole_bytes()):
+        yield from _trimmed(content, spans)
+    else:
+        for span in spans:
+            yield from _cut_by_content(content, *span)
+
+
+def _cut_by_content(content: bytes, start: int, stop: int) -> Iterator[Span]:
+    end = start
+    for line in io.BytesIO(content[start:stop]):
+        end += len(line)
+        if _is_cut(line):
+            yield start, end
+            start = end
+    if start < stop:
+        yield start, stop

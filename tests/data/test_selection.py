@@ -1,0 +1,207 @@
+"""Which of a folder's files are trained on."""
+
+import random
+import re
+import shlex
+import shutil
+
+import pytest
+
+from llmtrain.config.compose import compose
+from llmtrain.config.data import DataConfig, SourceConfig
+from llmtrain.data.downloads import Downloads
+from llmtrain.data.files import local_file
+from llmtrain.data.listing import list_files
+from llmtrain.errors import UserError
+from tests.data.corpora import Run, documents, listed, read, write
+
+NOISE = random.Random(0).randbytes(200_000)
+CODE = {
+    **{f"src/module_{n}.py": f"def f():\n    return {n}\n" * 40 for n in range(12)},
+    "tests/test_module.py": "assert f()\n",
+    "train.py": "train()\n",
+    "test/app.js": "run();\n",
+    "tests/fixture.csv": "a,b\n1,2\n",
+    "package.json": '{\n  "name": "app"\n}\n',
+    "Makefile": "all:\n\tmake\n",
+    "README.md": "# App\n",
+    "src/kept.log": "asked for by the nearer .gitignore\n",
+}
+NOT_CODE = {
+    ".git/objects/pack": NOISE,
+    ".env": b"TOKEN=1",
+    ".gitignore": b"/build/\n*.log\n",
+    "src/.gitignore": b"!kept.log\n",
+    "build/out.js": b"built();",
+    "run.log": b"log",
+    "deploy.pem": b"secret",
+    "LICENSE": b"terms",
+    "package-lock.json": b"{}",
+    "node_modules/lib/index.js": b"lib();" * 9000,
+    "env/pyvenv.cfg": b"home = /usr",
+    "env/bin/activate.sh": b"export A=1",
+    "logo.png": NOISE[:40_000],
+    "tool": b"\x7fELF\0",
+    "src/latin1.py": b"# caf\xe9\n",
+}
+
+
+def fill(folder, contents):
+    for name, content in contents.items():
+        write(folder / name, content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def following_the_advice(path, **settings):
+    """For each override that the refusal prints, the files that it leads to."""
+    with pytest.raises(UserError) as refusal:
+        listed(path, **settings)
+    overrides = re.findall(r"data\.(?:include|exclude)='[^']*'", str(refusal.value))
+    configs = [compose(f"data.train={path}", *shlex.split(each)).data for each in overrides]
+    return [listed(path, include=each.include, exclude=each.exclude) for each in configs]
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = fill(tmp_path / "app", CODE | NOT_CODE)
+    (folder / "broken.py").symlink_to("gone.py")
+    return folder
+
+
+def test_a_repository_gives_its_text_files_as_they_are(repository):
+    assert listed(repository) == sorted(CODE)
+    assert read(repository) == sorted(CODE.values())
+
+
+def test_a_source_file_that_turns_out_not_to_be_text_does_not_stop_the_run(repository):
+    fill(repository, {"late.py": b"x = 1\n" * 2000 + b"# caf\xe9\n", "later.py": b"x = 1\n" * 2000 + b"\0"})
+    assert read(repository) == sorted(CODE.values())
+
+
+def test_a_code_tree_resumes_from_a_copy(repository, tmp_path):
+    rows = Run(tmp_path / "run", repository).rows(20)
+    assert Run(tmp_path / "run", shutil.move(repository, tmp_path / "moved"), resuming=True).rows(20) == rows
+
+
+def test_patterns_narrow_a_folder(repository):
+    assert listed(repository, include=["*.js", "Makefile"]) == ["Makefile", "test/app.js"]
+    assert listed(repository, include=["tests/"], format="code") == ["tests/fixture.csv", "tests/test_module.py"]
+    assert listed(repository, include=["*.py"], exclude=["./src", "tests/"]) == ["train.py"]
+    assert read(repository / "train.py", include=["*.js"]) == [CODE["train.py"]]
+    with pytest.raises(UserError, match="leave none of its files"):
+        listed(repository, include=["*.rs"])
+
+
+@pytest.mark.parametrize("scripts", [["clean.py"], ["clean.py", "get.sh", "requirements.txt", "pyproject.toml"]])
+def test_scripts_beside_a_dataset_are_not_trained_on(tmp_path, scripts):
+    fill(tmp_path, {"a.jsonl": documents(200), "metadata.json": "{}"} | dict.fromkeys(scripts, "import os\n" * 100))
+    assert listed(tmp_path) == ["a.jsonl"]
+    assert listed(tmp_path, include=["*.jsonl", "*.py"]) == ["a.jsonl", "clean.py"]
+    assert read(tmp_path, include=["*.jsonl", "*.py"]) == sorted([*documents(200), "import os\n" * 100])
+
+
+def test_a_script_beside_files_that_cannot_be_read_is_not_the_corpus(tmp_path):
+    with pytest.raises(UserError, match="no data file"):
+        listed(fill(tmp_path, {"a.tfrecord": NOISE, "get.sh": "wget\n"}))
+
+
+@pytest.mark.parametrize("name", ["b.pdf", "b c.warc.gz", "shard", "sub/b.zip"])
+def test_skipping_most_of_a_folder_needs_a_decision(tmp_path, name):
+    fill(tmp_path, {"a.txt": "text", name: NOISE})
+    assert following_the_advice(tmp_path) == [["a.txt"]]
+
+
+def test_large_data_in_a_repository_needs_a_decision(repository):
+    write(repository / "data/corpus.jsonl", documents(2000))
+    assert following_the_advice(repository) == [sorted(CODE)]
+
+
+def test_in_a_mixture_the_advice_names_the_source(tmp_path):
+    fill(tmp_path, {"a.txt": "text", "b.pdf": NOISE, "c.doc": NOISE})
+    with pytest.raises(UserError, match=re.escape("data.train.web.exclude='[*.doc,*.pdf]'")):
+        listed({"web": SourceConfig(str(tmp_path), exclude=["*.doc"])})
+
+
+def test_text_beside_the_tokens_made_from_it_needs_a_decision(tmp_path):
+    fill(tmp_path, {"input.txt": "text " * 9000, "train.bin": NOISE, "val.bin": NOISE, "prepare.py": "import os"})
+    assert following_the_advice(tmp_path) == [["train.bin"], ["input.txt"]]
+    assert listed(tmp_path, include=["*.bin", "*.txt"]) == ["input.txt", "train.bin"]
+
+
+def test_a_compressed_copy_is_read_once(tmp_path):
+    fill(tmp_path, {"a.jsonl": ["a"], "a.jsonl.gz": ["a"], "b.jsonl": ["b"], "b.jsonl.gz": ["c"]})
+    assert read(tmp_path) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("training", "others"),
+    [
+        ("train-0.jsonl contest.jsonl", "test-0.jsonl validation.jsonl dev.csv"),
+        ("data/train-00000-of-00002.parquet", "data/test-00000-of-00001.parquet"),
+        ("train/a.txt train/test_1.txt", "test/a.txt val/a.txt"),
+        ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"),
+        ("StoriesV2-train.txt the-turing-test.txt", "StoriesV2-valid.txt"),
+        ("web_train_000001.bin", "web_val_000000.bin"),
+        ("corpus.jsonl dev.jsonl test-driven.jsonl", "corpus_val.jsonl TestSet.jsonl"),
+        ("books.txt the-turing-test.txt", "test.txt"),
+        ("training.md testing.md validation.md dev/a.md", ""),
+        ("test-0.jsonl test-1.jsonl", ""),
+        ("train/a.py train/b.py train/test/c.py", "test/a.py valid/a.py"),
+    ],
+)
+def test_other_splits_are_left_out(tmp_path, training, others):
+    fill(tmp_path, dict.fromkeys(f"{training} {others}".split(), "ab"))
+    assert listed(tmp_path) == sorted(training.split())
+
+
+def test_one_folder_serves_as_training_and_validation_data(tmp_path):
+    folder = fill(tmp_path / "data", {f"{name}.jsonl": [name] for name in ("train", "valid", "test")})
+    corpus = Run(tmp_path / "run", folder, val=folder).corpus
+    assert [file.name for file in (*corpus.train["train"].files, *corpus.val["val"].files)] == [
+        "train.jsonl",
+        "valid.jsonl",
+    ]
+    assert read([str(folder), str(folder / "test.jsonl")]) == ["test", "train"]
+
+
+def test_a_list_of_paths_is_one_source_that_survives_a_move(tmp_path):
+    contents = {f"{name}/a.jsonl": documents(30, seed) for seed, name in enumerate(["en/web", "de/web", "books"])}
+    fill(tmp_path / "old", contents)
+
+    def paths(root):
+        return [str(tmp_path / root / each) for each in ("en/web", "de/web/*.jsonl", "books/a.jsonl", "en/web/a.jsonl")]
+
+    assert listed(paths("old")) == sorted(contents)
+    rows = Run(tmp_path / "run", paths("old")).rows(50)
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    assert Run(tmp_path / "run", paths("new"), resuming=True).rows(50) == rows
+    with pytest.raises(UserError, match=r"nothing matches .*old/en/web"):
+        listed(paths("old"))
+    with pytest.raises(UserError, match="local paths or URLs, not both"):
+        listed([*paths("new"), "s3://bucket/a.jsonl"])
+
+
+def test_a_list_of_urls(server, tmp_path):
+    fill(server.folder, {"en/a.jsonl": ["a"], "de/a.jsonl": ["b"]})
+    urls = [f"{server.url}/en/a.jsonl?signature=secret", f"{server.url}/de/"]
+    assert listed(urls, cache_dir=str(tmp_path)) == ["de/a.jsonl", "en/a.jsonl"]
+
+
+def test_a_run_keeps_files_that_would_not_be_chosen_today(repository, tmp_path):
+    names = ["node_modules/lib/index.js", "package.json", "tests/fixture.csv"]
+    kept = [local_file(name, str(repository / name)) for name in names]
+    write(repository / "b.pdf", NOISE)
+    files = list_files(SourceConfig(str(repository)), "train", Downloads(tmp_path), kept).files
+    assert set(kept) <= set(files)
+
+
+@pytest.mark.parametrize("path", ["gone", "gone/*.jsonl", "empty", "{url}/gone.jsonl"])
+def test_a_resume_is_left_to_report_missing_files(server, tmp_path, path):
+    kept = [local_file("a.jsonl", str(write(tmp_path / "a.jsonl", ["a"])))]
+    (tmp_path / "empty").mkdir()
+    source = SourceConfig(path.format(url=server.url) if "{" in path else str(tmp_path / path))
+    assert list_files(source, "train", Downloads(tmp_path), kept).files == []
+
+
+def test_an_empty_list_is_refused():
+    assert "data.train is empty" in DataConfig(train=[]).problems()[0]
