@@ -73,4 +73,6 @@ def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Toke
             f"{source.key}: no sampled document has min_tokens={source.config.min_tokens}, so reading may be slow."
         )
         return source.config.min_tokens
+    if held_out.all_tails:  # Most of them are outside the sample.
+        return round(sampled * sample.scale - sum(map(len, held_out.documents)))
     return round(sampled * (sample.scale - 1) + tokens(held_out.removed_from(sample.documents)))

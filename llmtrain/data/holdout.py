@@ -18,11 +18,12 @@ from numpy.typing import NDArray
 from llmtrain.config.describe import counted
 from llmtrain.data.cache import key_of
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats.chunks import Document
-from llmtrain.data.holdout_choice import CHARACTERS_PER_TOKEN, choose
+from llmtrain.data.formats import chunks
+from llmtrain.data.formats.chunks import Document, size_of
+from llmtrain.data.holdout_choice import CHARACTERS_PER_TOKEN, MAX_CHUNKS, choose
 from llmtrain.data.locate import files_by_name, locate
 from llmtrain.data.reading import Location
-from llmtrain.data.sample import hash_of, hashes_of, report_file_order, scan, usual_scan
+from llmtrain.data.sample import TAIL_SHARE, Tail, hash_of, hashes_of, report_file_order, scan, usual_scan
 from llmtrain.data.source import Source, blaming
 from llmtrain.data.stored import read_stored
 from llmtrain.errors import UserError
@@ -44,6 +45,7 @@ class HeldOut:
     text: dict[int, Document] = field(default_factory=dict)  # By hash, as far as it is at hand.
     versions: dict[str, str] = field(default_factory=dict)  # Of the files, when the documents were last seen in them.
     tail_share: float = 1.0  # Of the first hash's document, only this much is held out: its end.
+    all_tails: bool = False  # So it is of every document, and `text` has only their ends.
     undivided: bool = False
     old_sample: bool = False  # The run began with 0.3.1 or earlier, and keeps that way of sampling.
     others: tuple["HeldOut", ...] = ()  # Those of the other sources, whose text may be in this one too.
@@ -60,7 +62,7 @@ class HeldOut:
         """How many of each document's tokens come before what this source holds out."""
         kept = np.where(np.isin(hashes, self.hashes), 0, lengths)
         if self.tail_share < 1:
-            cut = hashes == self.hashes[0]
+            cut = np.isin(hashes, self.hashes) if self.all_tails else hashes == self.hashes[0]
             kept[cut] = np.maximum(1, lengths[cut] - np.ceil(lengths[cut] * self.tail_share))
         return kept
 
@@ -130,7 +132,10 @@ def found_again(held: HeldOut, source: Source) -> HeldOut:
         )
     locations = held.locations | {hash_: location for hash_, (location, _) in found.items()}
     locations = {hash_: location for hash_, location in locations.items() if hash_ not in gone}
-    text = held.text | {hash_: document for hash_, (_, document) in found.items()}
+    text = held.text | {
+        hash_: _end_of(document, len(document), held.tail_share) if held.all_tails else document
+        for hash_, (_, document) in found.items()
+    }
     text = {hash_: text[hash_] for hash_ in locations}
     return replace(held, locations=locations, text=text, versions=_versions(source, locations))
 
@@ -140,14 +145,14 @@ def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
     for name, held in held_out.items():
         shape = {"tail_share": held.tail_share, "undivided": held.undivided}
         records[name] = shape | {
+            "all_tails": held.all_tails,
             "old_sample": held.old_sample,
             "hashes": held.hashes.tolist(),
             "locations": list(held.locations.items()),
             "versions": held.versions,
         }
-        texts[name] = {
-            "documents": [each if isinstance(each, str) else each.tolist() for each in held.documents]
-        } | shape
+        documents = [each if isinstance(each, str) else each.tolist() for each in held.documents]
+        texts[name] = {"documents": documents} | shape | ({"ends_of": list(held.text)} if held.all_tails else {})
     write_atomically(folder / LOCATIONS_FILE, json.dumps(records).encode())
     write_atomically(folder / HELD_OUT_FILE, json.dumps(texts).encode(), private=True)
 
@@ -155,19 +160,24 @@ def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
 def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
     """It never reads the corpus, so text may be missing: after a restore, or in another user's run."""
     if not (folder / LOCATIONS_FILE).exists():
-        texts = read_stored(folder / HELD_OUT_FILE)
-        return across_sources({name: _migrated(texts[name]) for name in train})
-    records, text = read_stored(folder / LOCATIONS_FILE), {}
+        stored = read_stored(folder / HELD_OUT_FILE)
+        return across_sources({name: _migrated(stored[name]) for name in train})
+    records, texts = read_stored(folder / LOCATIONS_FILE), {}
     with suppress(UserError):
-        stored = read_stored(folder / HELD_OUT_FILE).values()
-        text = {hash_of(document): document for each in stored for document in _documents(each)}
-    return across_sources({name: _loaded(records[name], text) for name in train})
+        stored = read_stored(folder / HELD_OUT_FILE)
+        texts = {name: _text_by_hash(each) for name, each in stored.items()}
+    return across_sources({name: _loaded(records[name], texts.get(name, {})) for name in train})
 
 
 def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
     scans = {name: usual_scan(source) for name, source in train.items()}
-    choices = choose(scans, {name: source.config.min_tokens for name, source in train.items()})
-    held_out = {}
+    held_out = {
+        name: _tails_of(train[name], scanned.tails)
+        for name, scanned in scans.items()
+        if 1 < len(scanned.tails) == len(scanned.seen_hashes)
+    }
+    scans = {name: scanned for name, scanned in scans.items() if name not in held_out}
+    choices = choose(scans, {name: train[name].config.min_tokens for name in scans}) if scans else {}
     for name, scanned in scans.items():
         indices, tail_share = choices[name]
         hashes = scanned.hashes[indices]
@@ -175,8 +185,23 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
         locations: dict[int, Location | None] = {hash_: scanned.locations[at] for hash_, at in chosen.items()}
         text = {hash_: scanned.sample.documents[at] for hash_, at in chosen.items()}
         versions = _versions(train[name], locations)
-        held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, scanned.sample.undivided)
+        held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, undivided=scanned.sample.undivided)
     return held_out
+
+
+def _tails_of(source: Source, tails: list[Tail]) -> HeldOut:
+    """The end of every scanned chunk of token files, so that validation covers them all."""
+    kept_bytes = sum(size_of(tail.tokens) for tail in tails)
+    share = TAIL_SHARE * min(1.0, MAX_CHUNKS * chunks.CHUNK_BYTES / kept_bytes)
+    locations: dict[int, Location | None] = {tail.hash: tail.location for tail in tails}
+    text = {tail.hash: _end_of(tail.tokens, tail.length, share) for tail in tails}
+    hashes = np.array(list(text), np.uint64)
+    return HeldOut(hashes, locations, text, _versions(source, locations), share, all_tails=True, undivided=True)
+
+
+def _end_of(tokens: Document, length: int, share: float) -> Document:
+    """A little less than training leaves out, which it counts after start and end tokens are added or dropped."""
+    return np.array(tokens[-max(1, int(0.9 * share * length)) :])
 
 
 def _version(file: DataFile) -> str:
@@ -188,8 +213,9 @@ def _versions(source: Source, locations: dict[int, Location | None]) -> dict[str
     return {name: _version(file) for name, file in files_by_name(source, names).items()}
 
 
-def _documents(saved: dict[str, Any]) -> list[Document]:
-    return [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+def _text_by_hash(saved: dict[str, Any]) -> dict[int, Document]:
+    documents = [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+    return dict(zip(saved.get("ends_of") or map(hash_of, documents), documents, strict=True))
 
 
 def _loaded(record: dict[str, Any], text: dict[int, Document]) -> HeldOut:
@@ -200,6 +226,7 @@ def _loaded(record: dict[str, Any], text: dict[int, Document]) -> HeldOut:
         {hash_: text[hash_] for hash_ in locations if hash_ in text},
         record["versions"],
         record["tail_share"],
+        record["all_tails"],
         record["undivided"],
         record["old_sample"],
     )
@@ -207,6 +234,8 @@ def _loaded(record: dict[str, Any], text: dict[int, Document]) -> HeldOut:
 
 def _migrated(saved: dict[str, Any]) -> HeldOut:
     """Up to 0.3.1, a run kept only the text."""
-    text = {hash_of(document): document for document in _documents(saved)}
+    text = _text_by_hash(saved)
     hashes = np.array(list(text), np.uint64)
-    return HeldOut(hashes, dict.fromkeys(text), text, {}, saved["tail_share"], saved["undivided"], old_sample=True)
+    return HeldOut(
+        hashes, dict.fromkeys(text), text, {}, saved["tail_share"], undivided=saved["undivided"], old_sample=True
+    )

@@ -33,6 +33,7 @@ READ_CHUNKS = 128  # The scan's budget, in chunks of plain local text. Other rea
 SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
 USUAL_SLOWDOWN = 2  # Of any other compression.
 REMOTE_SLOWDOWN = 4
+TAIL_SHARE = 0.04  # How much of each chunk of a token file the scan keeps, from its end.
 ROW_COST = 256  # As much as this many bytes.
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Any run of its multiples, modulo 1, is evenly spread.
 
@@ -45,6 +46,15 @@ class Sample:
     undivided: bool
 
 
+class Tail(NamedTuple):
+    """The end of a chunk that is one run of tokens. Such chunks are so large that a sample holds only a few."""
+
+    hash: int
+    location: Location
+    length: int  # Of the chunk.
+    tokens: Document
+
+
 @dataclass(frozen=True)
 class Scan:
     sample: Sample
@@ -52,6 +62,7 @@ class Scan:
     locations: list[Location]
     seen_hashes: NDArray[np.uint64]  # Of every scanned document, copies included.
     seen_sizes: NDArray[np.int64]
+    tails: list[Tail]  # By rising hash.
     complete: bool  # It read all of the source.
     archives: dict[str, bool]  # Large files that can only be read in order, and whether the scan reached each end.
     archived_share: float  # Theirs, of the bytes of the scanned files.
@@ -149,16 +160,20 @@ class _Reservoir:
     size: int
     kept: list[_Kept] = field(default_factory=list)
     seen: list[tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=list)
+    tails: list[Tail] = field(default_factory=list)
     _limit: float = 1.0
     _added: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def add(self, location: Location, documents: list[Document]) -> None:
+    def add(self, location: Location, documents: list[Document], undivided: bool) -> None:
         hashes, sizes = hashes_of(documents), np.fromiter(map(size_of, documents), np.int64, len(documents))
         start = xxhash.xxh3_64_intdigest(ascii(tuple(location)).encode()) / 2**64
         new = _Kept(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
             self.seen.append((hashes, sizes))
+            if undivided and len(documents) == 1:
+                end = np.array(documents[0][-math.ceil(TAIL_SHARE * len(documents[0])) :])  # A view would hold it all.
+                self.tails.append(Tail(int(hashes[0]), location, len(documents[0]), end))
             self.kept.append(new.up_to(self._limit))
             self._added += int(self.kept[-1].sizes.sum())
             if self._added > self.size:
@@ -254,7 +269,9 @@ class _Scanner:
                 for index, chunk in enumerate(found):
                     usable = self._source.usable(chunk)
                     if usable.documents:
-                        self._reservoir.add(Location(probe.file.name, segment, index), usable.documents)
+                        self._reservoir.add(
+                            Location(probe.file.name, segment, index), usable.documents, chunk.undivided
+                        )
                     size = max(sum(map(size_of, usable.documents)), chunk.stored_bytes)
                     rows = len(usable.documents) + usable.empty_rows + len(usable.bad_rows)
                     cost = self._cost(probe.file, size if chunk.last else max(size, chunks.CHUNK_BYTES), rows)
@@ -291,4 +308,5 @@ class _Scanner:
         archives = {name: name not in unfinished for name in long if len(self._segments_of[name]) == 1}
         share = sum(files[name] for name in archives) / sum(files.values())
         located = [locations[index] for index in order.tolist()]
-        return Scan(sample, hashes[order], located, seen_hashes, seen_sizes, complete, archives, share)
+        tails = sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location))
+        return Scan(sample, hashes[order], located, seen_hashes, seen_sizes, tails, complete, archives, share)

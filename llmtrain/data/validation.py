@@ -23,6 +23,7 @@ from llmtrain.data.sample import hash_of, scan
 from llmtrain.data.source import Source, blaming
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
+from llmtrain.tokenizer.round_trip import spelled_share
 
 MAX_BYTES_PER_TOKEN = 8
 READ_CHUNKS = 64  # Of a large `data.val`. Every rank reads them at every start.
@@ -49,7 +50,10 @@ def validation_sets(
         with blaming(source.key):
             encoded = _encoded(documents, tokenizer, cache, chosen.undivided)
             encoded = (each for each in encoded if len(each[1]) >= min_tokens)
-            sets[name] = _packed(encoded, chosen, tokenizer, data.seq_len, max_tokens)
+            packed = _packed(encoded, chosen, tokenizer, data.seq_len, max_tokens)
+        # Text that the tokenizer loses is not predicted, so it must not lower the bits per byte.
+        text_bytes = round(packed.text_bytes * spelled_share(tokenizer, documents, source.key))
+        sets[name] = replace(packed, text_bytes=text_bytes)
     return sets
 
 

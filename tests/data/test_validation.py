@@ -153,3 +153,15 @@ def test_sources_that_share_text_each_lose_at_most_their_share(tmp_path, seed):
     run = Run(tmp_path / "run", mixture)
     assert all(0 < share_lost(run, name, part) <= 0.055 for name, part in parts.items())  # A tail is rounded up.
     assert all(each.rows for each in run.validation().values())
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_every_token_file_is_in_the_validation_set_and_none_of_that_is_trained_on(tmp_path):
+    ids = np.arange(300, 20_300, dtype="<u2")
+    for file, part in enumerate(np.split(ids, 20)):
+        write(tmp_path / f"corpus/{file}.bin", part.tobytes())
+    run = Run(tmp_path / "run", tmp_path / "corpus", tokenizer=ByteTokenizer(30_000))
+    held, trained = set(flat(run.validation()["train"])) - {EOS}, set(run.tokens(45_000)) - {EOS}
+    assert {(token - 300) // 1000 for token in held} == set(range(20))
+    assert not held & trained and len(trained) >= 0.95 * len(ids)
+    assert run.counts()["train"] == pytest.approx(len(trained), rel=0.01)
