@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from llmtrain.config.data import DataConfig
+from llmtrain.data.boundaries import is_packed
 from llmtrain.data.corpus import COUNTS_FILE, Corpus
 from llmtrain.data.documents import encode, tokenising_threads
 from llmtrain.data.formats.chunks import Document
@@ -63,8 +64,15 @@ def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Toke
     probe = leading([text[:longest] for text in texts], PROBE_CHARACTERS)
     rate = (len(encode(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
 
+    # Start and end tokens are dropped from, or added to, documents that are ids already.
+    ids = leading([document for document in sample.documents if not isinstance(document, str)], PROBE_CHARACTERS)
+    undivided = sample.undivided or is_packed(ids, tokenizer)
+    id_rate = len(encode(ids, tokenizer, undivided=undivided).tokens) / sum(map(len, ids)) if ids else 1.0
+
     def tokens(documents: list[Document]) -> float:
-        lengths = np.array([len(each) * rate + 1 if isinstance(each, str) else len(each) for each in documents])
+        lengths = np.array(
+            [len(each) * rate + 1 if isinstance(each, str) else len(each) * id_rate for each in documents]
+        )
         return float(lengths[lengths >= source.config.min_tokens].sum())
 
     sampled = tokens(sample.documents)
@@ -74,5 +82,5 @@ def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Toke
         )
         return source.config.min_tokens
     if held_out.all_tails:  # Most of them are outside the sample.
-        return round(sampled * sample.scale - sum(map(len, held_out.documents)))
+        return round(sampled * sample.scale - id_rate * sum(map(len, held_out.documents)))
     return round(sampled * (sample.scale - 1) + tokens(held_out.removed_from(sample.documents)))

@@ -6,6 +6,8 @@ locations are in another, from which the text can be read again out of the corpu
 
 import json
 import logging
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -17,9 +19,9 @@ from numpy.typing import NDArray
 
 from llmtrain.config.describe import counted
 from llmtrain.data.cache import key_of
-from llmtrain.data.files import DataFile
-from llmtrain.data.formats import chunks
+from llmtrain.data.formats import chunks, format_of
 from llmtrain.data.formats.chunks import Document, size_of
+from llmtrain.data.formats.text import separated
 from llmtrain.data.holdout_choice import CHARACTERS_PER_TOKEN, MAX_CHUNKS, choose
 from llmtrain.data.locate import files_by_name, locate
 from llmtrain.data.reading import Location
@@ -108,8 +110,7 @@ def refresh_held_out(held_out: dict[str, HeldOut], train: dict[str, Source]) -> 
 
 def found_again(held: HeldOut, source: Source) -> HeldOut:
     """It reads only the files that changed, or whose documents' text is missing. The hashes stay as they are."""
-    files = files_by_name(source, held.versions)
-    same = {name for name, version in held.versions.items() if name in files and _version(files[name]) == version}
+    same = {name for name, _ in held.versions.items() & _versions(source, held.versions).items()}
     doubtful = {
         hash_: location
         for hash_, location in held.locations.items()
@@ -118,12 +119,10 @@ def found_again(held: HeldOut, source: Source) -> HeldOut:
     if not doubtful:
         return held
     with blaming(source.key):
-        found = locate(source, doubtful, files)
+        found = locate(source, doubtful, files_by_name(source, held.versions))
     # With no location, only a change of files says that a document has gone.
     gone = {
-        hash_
-        for hash_ in doubtful.keys() - found
-        if doubtful[hash_] or getattr(source, "amendments", None) or hash_ not in held.text
+        hash_ for hash_ in doubtful.keys() - found if doubtful[hash_] or source.amendments or hash_ not in held.text
     }
     if gone:
         log.warning(
@@ -137,7 +136,7 @@ def found_again(held: HeldOut, source: Source) -> HeldOut:
         for hash_, (_, document) in found.items()
     }
     text = {hash_: text[hash_] for hash_ in locations}
-    return replace(held, locations=locations, text=text, versions=_versions(source, locations))
+    return replace(held, locations=locations, text=text, versions=_versions(source, _files_of(locations)))
 
 
 def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
@@ -161,7 +160,7 @@ def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
     """It never reads the corpus, so text may be missing: after a restore, or in another user's run."""
     if not (folder / LOCATIONS_FILE).exists():
         stored = read_stored(folder / HELD_OUT_FILE)
-        return across_sources({name: _migrated(stored[name]) for name in train})
+        return across_sources({name: _migrated(stored[name], source) for name, source in train.items()})
     records, texts = read_stored(folder / LOCATIONS_FILE), {}
     with suppress(UserError):
         stored = read_stored(folder / HELD_OUT_FILE)
@@ -184,7 +183,7 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
         chosen = dict(zip(hashes.tolist(), indices, strict=True))
         locations: dict[int, Location | None] = {hash_: scanned.locations[at] for hash_, at in chosen.items()}
         text = {hash_: scanned.sample.documents[at] for hash_, at in chosen.items()}
-        versions = _versions(train[name], locations)
+        versions = _versions(train[name], _files_of(locations))
         held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, undivided=scanned.sample.undivided)
     return held_out
 
@@ -196,7 +195,9 @@ def _tails_of(source: Source, tails: list[Tail]) -> HeldOut:
     locations: dict[int, Location | None] = {tail.hash: tail.location for tail in tails}
     text = {tail.hash: _end_of(tail.tokens, tail.length, share) for tail in tails}
     hashes = np.array(list(text), np.uint64)
-    return HeldOut(hashes, locations, text, _versions(source, locations), share, all_tails=True, undivided=True)
+    return HeldOut(
+        hashes, locations, text, _versions(source, _files_of(locations)), share, all_tails=True, undivided=True
+    )
 
 
 def _end_of(tokens: Document, length: int, share: float) -> Document:
@@ -204,13 +205,14 @@ def _end_of(tokens: Document, length: int, share: float) -> Document:
     return np.array(tokens[-max(1, int(0.9 * share * length)) :])
 
 
-def _version(file: DataFile) -> str:
-    return key_of(file.size, file.stamp, file.sample, file.ctime)
+def _versions(source: Source, names: Collection[str]) -> dict[str, str]:
+    amended = Counter(each.old.name for each in source.amendments)
+    files = files_by_name(source, names)
+    return {name: key_of(file.size, file.stamp, file.sample, amended[file.name]) for name, file in files.items()}
 
 
-def _versions(source: Source, locations: dict[int, Location | None]) -> dict[str, str]:
-    names = {location.file for location in locations.values() if location}
-    return {name: _version(file) for name, file in files_by_name(source, names).items()}
+def _files_of(locations: dict[int, Location | None]) -> set[str]:
+    return {location.file for location in locations.values() if location}
 
 
 def _text_by_hash(saved: dict[str, Any]) -> dict[int, Document]:
@@ -232,10 +234,25 @@ def _loaded(record: dict[str, Any], text: dict[int, Document]) -> HeldOut:
     )
 
 
-def _migrated(saved: dict[str, Any]) -> HeldOut:
+def _migrated(saved: dict[str, Any], source: Source) -> HeldOut:
     """Up to 0.3.1, a run kept only the text."""
-    text = _text_by_hash(saved)
-    hashes = np.array(list(text), np.uint64)
+    text, tail_share = _text_by_hash(saved), saved["tail_share"]
+    hashes = list(text)
+    if source.options.text_split == "file" and any(format_of(f.name, source.options) == "text" for f in source.files):
+        documents, tail_share = _separated(list(text.values()), tail_share)
+        text = {hash_of(document): document for document in documents}
+        hashes = list(dict.fromkeys([*text, *hashes[saved["tail_share"] < 1 :]]))
+    located: dict[int, Location | None] = dict.fromkeys(text)
     return HeldOut(
-        hashes, dict.fromkeys(text), text, {}, saved["tail_share"], undivided=saved["undivided"], old_sample=True
+        np.array(hashes, np.uint64), located, text, {}, tail_share, undivided=saved["undivided"], old_sample=True
     )
+
+
+def _separated(documents: list[Document], tail_share: float) -> tuple[list[Document], float]:
+    """0.3.1 did not divide a text file at `<|endoftext|>`, so one of its documents can be several now."""
+    parts = [list[Document](separated(each)) if isinstance(each, str) else [each] for each in documents]
+    if tail_share < 1 and len(parts[0]) > 1:
+        room = tail_share * len(documents[0])
+        count = int(np.searchsorted(np.cumsum([len(part) for part in reversed(parts[0])]), room))
+        parts[0], tail_share = parts[0][-max(1, count) :], 1.0 if count else min(1.0, room / len(parts[0][-1]))
+    return [part for each in parts for part in each], tail_share

@@ -8,10 +8,9 @@ from itertools import islice
 import numpy as np
 
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import reader_for
 from llmtrain.data.formats.chunks import Chunk, Document
 from llmtrain.data.old_sample import old_sample_chunks
-from llmtrain.data.reading import Location, read_segment
+from llmtrain.data.reading import Location
 from llmtrain.data.remote import in_parallel
 from llmtrain.data.sample import hash_of
 from llmtrain.data.source import Source
@@ -30,6 +29,8 @@ def files_by_name(source: Source, names: Collection[str]) -> dict[str, DataFile]
 
 def locate(source: Source, wanted: dict[int, Location | None], files: dict[str, DataFile]) -> Found:
     """Those of the documents that are still in their files. One with no location was held out by 0.3.1."""
+    if not source.stored_bytes:
+        return {}
     by_file: dict[DataFile, dict[int, Location]] = defaultdict(dict)
     for hash_, location in wanted.items():
         if location and (file := files.get(location.file)):
@@ -61,10 +62,10 @@ def _around(source: Source, file: DataFile, locations: set[Location]) -> Iterato
     """The chunks at these locations, and then the file's others, nearest first."""
 
     def read(segment: int, count: int | None = None) -> Iterator[tuple[Location, Chunk]]:
-        with closing(read_segment(source, file, segment)) as chunks:
+        with closing(source.read_file(file, segment)) as chunks:
             yield from ((Location(file.name, segment, at), chunk) for at, chunk in enumerate(islice(chunks, count)))
 
-    segments = np.arange(len(reader_for(file, source.options).segments(file, source.options)))
+    segments = np.arange(len(source.file_segments(file)))
     last_chunks = {location.segment: location.chunk for location in sorted(locations)}
     distances = np.full(len(segments), np.inf)
     for segment, last in last_chunks.items():

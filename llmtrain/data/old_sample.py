@@ -6,9 +6,9 @@ from itertools import islice
 
 import numpy as np
 
-from llmtrain.data.formats import chunks, reader_for
+from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Chunk, Document, size_of
-from llmtrain.data.reading import Location, addressed_chunks, read_segment
+from llmtrain.data.reading import Location, addressed_chunks
 from llmtrain.data.sample import SAMPLE_CHUNKS, Sample, hashes_of
 from llmtrain.data.source import Source, blaming
 
@@ -33,13 +33,13 @@ def draw_old_sample(source: Source, size: int = 0) -> Sample:
 
 
 def old_sample_chunks(source: Source) -> Iterator[tuple[Location, Chunk]]:
-    """Every chunk that such a sample can have come from, first things first."""
+    """Every chunk that such a sample can have come from, in the order that it was drawn."""
     for address, chunk, _ in islice(addressed_chunks(source), MAX_EXTRA_CHUNKS + SAMPLE_CHUNKS):
         files = source.units[address.unit]
-        if len(files) == 1:
+        if files and not source.is_bundle(address.unit):
             yield Location(files[0].name, address.segment, address.chunk), chunk
         elif address.chunk == 0:  # Small files are read together, and their chunk does not say which gave what.
             for file in files:
-                for segment in range(len(reader_for(file, source.options).segments(file, source.options))):
-                    with closing(read_segment(source, file, segment)) as own:
+                for segment in range(len(source.file_segments(file))):
+                    with closing(source.read_file(file, segment)) as own:
                         yield from ((Location(file.name, segment, index), each) for index, each in enumerate(own))

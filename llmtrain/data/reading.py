@@ -6,8 +6,6 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from llmtrain.data.files import DataFile
-from llmtrain.data.formats import reader_for
 from llmtrain.data.formats.chunks import Chunk
 from llmtrain.data.order import Order, Place
 from llmtrain.data.source import Address, Source
@@ -65,10 +63,6 @@ def _allow_more_open_files() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):  # macOS refuses its own unlimited hard limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def read_segment(source: Source, file: DataFile, segment: int) -> Generator[Chunk, None, None]:
-    yield from reader_for(file, source.options).read(file, source.options, segment)
 
 
 def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:

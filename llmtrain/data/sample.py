@@ -18,10 +18,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from llmtrain.data.files import DataFile
-from llmtrain.data.formats import chunks, reader_for
+from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Document, size_of
 from llmtrain.data.order import DECODER_BYTES, LANES
-from llmtrain.data.reading import Location, read_segment
+from llmtrain.data.reading import Location
 from llmtrain.data.remote import PARALLEL_REQUESTS, in_parallel
 from llmtrain.data.source import Source, blaming
 from llmtrain.errors import UserError
@@ -253,9 +253,9 @@ class _Scanner:
 
     def _segments(self, probe: _Probe) -> tuple[list[int], float]:
         """The probe's segments, and its allowance. A file with fewer segments than probes gives each of them more."""
-        file, options = probe.file, self._source.options
+        file = probe.file
         if file.name not in self._segments_of:
-            self._segments_of[file.name] = reader_for(file, options).segments(file, options)
+            self._segments_of[file.name] = self._source.file_segments(file)
         count = len(self._segments_of[file.name])
         start, end = (-(-part * count // probe.parts) for part in (probe.part, probe.part + 1))
         middle = (start + end) // 2
@@ -265,7 +265,7 @@ class _Scanner:
         segments, allowance = self._segments(probe)
         read = _Read()
         for segment in segments:
-            with closing(read_segment(self._source, probe.file, segment)) as found:
+            with closing(self._source.read_file(probe.file, segment)) as found:
                 for index, chunk in enumerate(found):
                     usable = self._source.usable(chunk)
                     if usable.documents:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.config.data import DataConfig
+from llmtrain.data import failures
 from llmtrain.data.boundaries import is_packed
 from llmtrain.data.cache import Cache, key_of
 from llmtrain.data.corpus import Corpus
@@ -40,7 +41,8 @@ def validation_sets(
     for name, source in (corpus.val or corpus.train).items():
         if corpus.val:
             size = MAX_BYTES_PER_TOKEN * max_tokens
-            sample = draw_old_sample(source, size) if old_sample else scan(source, size, READ_CHUNKS).sample
+            with failures.recorded(folder):
+                sample = draw_old_sample(source, size) if old_sample else scan(source, size, READ_CHUNKS).sample
             documents, chosen = sample.documents, HeldOut(undivided=sample.undivided)
         else:
             chosen = _with_text(corpus.held_out[name], source)

@@ -11,9 +11,8 @@ from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.config.validate import checked
 from llmtrain.config.watching import EvalConfig
-from llmtrain.data import Corpus, ValidationSet, load_corpus, validation_sets
-from llmtrain.data.cache import Cache
-from llmtrain.data.discovery import list_sources
+from llmtrain.data import ValidationSet, load_corpus, validation_sets
+from llmtrain.data.corpus import validation_corpus
 from llmtrain.data.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.parallel.mesh import make_mesh
@@ -27,7 +26,7 @@ from llmtrain.training.evaluate import Score, score
 
 log = logging.getLogger(__name__)
 
-TOKENS_A_PASS = 4096
+MICRO_BATCH_TOKENS = 4096
 
 
 def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
@@ -37,7 +36,7 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     layout_of(config.parallel, world.size, config.model)  # It says what is wrong, before any text is read.
     sets = world.on_first(lambda: _validation(stored, config))
 
-    size = config.train.micro_batch_size or max(1, TOKENS_A_PASS // config.data.seq_len)
+    size = config.train.micro_batch_size or max(1, MICRO_BATCH_TOKENS // config.data.seq_len)
     dtype = world.on_first(lambda: compute_dtype(config.train.precision, world.device))
     attention = choose_attention(config.model, dtype, world)
     choices = Choices("", attention, "none", size, dtype, compile=False, passes=1, cuda_graphs=False)
@@ -62,7 +61,7 @@ def _validation(stored: StoredModel, config: Config) -> dict[str, ValidationSet]
     with TemporaryDirectory() as scratch:
         folder = Path(scratch) / "run"  # The cache lies beside it, unless data.cache_dir names one.
         if data.val:
-            corpus = Corpus({}, list_sources(data, "val", folder), {}, 0, Cache(data, folder))
+            corpus = validation_corpus(data, folder)
         elif stored.state and (run / LISTING_FILE).exists():
             corpus = load_corpus(data, run)
         else:

@@ -101,3 +101,16 @@ def test_an_old_run_gains_locations_and_a_private_file(run):
     old.unlink()
     held = refreshed(run)
     assert (held.documents, held.tail_share, held.old_sample) == (documents, 0.5, True)
+
+
+def test_an_old_run_never_trains_on_what_it_held_out_of_a_file_with_separators(tmp_path):
+    texts = texts_of(0, 6)
+    content = "\n<|endoftext|>\n".join(texts)
+    run = Run(tmp_path / "run", write(tmp_path / "a.txt", content.encode()))
+    (run.folder / LOCATIONS_FILE).unlink()
+    old = {"documents": [content], "tail_share": 0.4, "undivided": False}
+    (run.folder / HELD_OUT_FILE).write_text(json.dumps({"train": old}))
+    resumed = Run(run.folder, tmp_path / "a.txt", resuming=True)
+    held = resumed.corpus.held_out["train"]
+    assert [text.strip() for text in held.documents] == texts[4:] and all(held.locations.values())
+    assert "0004" not in resumed.tokenizer.decode(resumed.tokens(3000))

@@ -6,6 +6,7 @@ import pytest
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import sample
 from llmtrain.data.sample import draw_sample, hash_of
+from llmtrain.data.source import Source
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, tokens_of, write
 
 
@@ -104,8 +105,8 @@ def test_the_sample_covers_many_files_and_reads_a_bounded_part(tmp_path, monkeyp
             tmp_path / f"corpus/{file:04}.jsonl",
             [f"topic{file * topics // count} {file:04} {n:0170}" for n in range(10)],
         )
-    read, read_segment = [], sample.read_segment
-    monkeypatch.setattr(sample, "read_segment", lambda *where: read.append(where) or read_segment(*where))
+    read, read_file = [], Source.read_file
+    monkeypatch.setattr(Source, "read_file", lambda *where: read.append(where) or read_file(*where))
     mixture = {"on": SourceConfig(str(val)), "off": SourceConfig(str(tmp_path / "corpus"), weight=0)}
     run = Run(tmp_path / "run", mixture)
     assert len(set(map(topic_of, draw_sample(run.corpus.train["off"]).documents))) == topics
