@@ -59,7 +59,7 @@ def tokenizer_files(tokenizer: Tokenizer, described: Described) -> dict[str, Any
         for token in definition["added_tokens"]
     }
 
-    pad_id = parsed.token_to_id(config["pad_token"]) if config["pad_token"] else tokenizer.eos_id
+    pad_id = parsed.token_to_id(config["pad_token"])
     generation: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "pad_token_id": pad_id}
     for key, value in inherited.generation_config.items() if inherited else ():
         if key not in generation or (type(value) is int and 0 <= value < tokenizer.vocab_size):
@@ -115,7 +115,7 @@ def _passed_on(config: dict[str, Any], parsed: tokenizers.Tokenizer) -> dict[str
             kept[key] = {role: name for role, token in value.items() if (name := known(token))}
         elif key.endswith("_token") and name_of(value):
             kept |= {key: name} if (name := known(value)) else {}
-        elif key not in (*DROPPED, *TOKEN_LISTS):
+        elif key not in (*DROPPED, *TOKEN_LISTS, "pad_token"):  # A null one would rule out batches.
             kept[key] = value
     return kept | ({"additional_special_tokens": list(dict.fromkeys(listed))} if listed else {})
 

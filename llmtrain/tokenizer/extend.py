@@ -16,7 +16,8 @@ def extend_sentencepiece(
     plain: SentencePieceTokenizer, config: dict[str, Any], rows: int | None = None
 ) -> SentencePieceTokenizer | JsonTokenizer:
     """Special tokens become control pieces. Ordinary ones need `tokenizers`, which alone has their options."""
-    proto, size = read_proto(plain.files[MODEL_FILE]), plain.vocab_size
+    proto = read_proto(plain.files[MODEL_FILE])
+    size = len(proto.pieces)
     kinds, listed = proto.SentencePiece, added_tokens(config, plain.token_to_id, size, rows)
     special = {*special_token_names(config), *(token.content for token in listed if token.special)}
     # sentencepiece would find these in a text.

@@ -69,9 +69,14 @@ class JsonTokenizer:
     def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
         """The tokenizer as it was given is faster, so it encodes every text that has none of its notation."""
         encoded, (special_ids, notation) = _ids(self.as_given, texts), self._notation
-        for index, text in enumerate(texts):
-            if special_ids.take(encoded[index], mode="clip").any() or any(each in text for each in notation):
-                (encoded[index],) = _ids(self._literal, [text])
+
+        def is_misread(text: str, ids: NDArray[np.int32]) -> bool:
+            return any(each in text for each in notation) or bool(special_ids.take(ids, mode="clip").any())
+
+        if texts and is_misread("".join(texts), np.concatenate(encoded)):
+            for index, text in enumerate(texts):
+                if is_misread(text, encoded[index]):
+                    (encoded[index],) = _ids(self._literal, [text])
         return encoded
 
     @cached_property

@@ -66,7 +66,7 @@ def _from_hub(name: str) -> Path:
     found = {}
     for file in (CONFIG_FILE, ADDED_TOKENS, SPECIAL_TOKENS, JSON_FILE, MODEL_FILE):
         try:
-            if JSON_FILE not in found:
+            if JSON_FILE not in found and (file != SPECIAL_TOKENS or ADDED_TOKENS in found):
                 found[file] = Path(hf_hub_download(name, file))
         except EntryNotFoundError as error:
             failure = error

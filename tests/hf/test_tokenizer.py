@@ -135,6 +135,9 @@ def test_ids_that_the_model_has_no_row_for_are_left_out_or_refused(tmp_path):
     assert (len(auto), auto.pad_token_id) == (TOKENS, 1)
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").pad_token_id == 1
 
+    edit(folder / "tokenizer_config.json", pad_token=None)
+    assert exported(folder, tmp_path / "unpadded").pad_token_id == 1
+
     start = {"type": "RobertaProcessing", "cls": ["<A>", 9999], "sep": ["<Z>", 1]}
     edit(folder / "tokenizer.json", post_processor=start | {"trim_offsets": False, "add_prefix_space": False})
     with pytest.raises(UserError, match="starts each text with the id 9999"):

@@ -48,6 +48,7 @@ def test_the_ids_are_sentencepieces(kind):
         assert converted.encode(text).ids == ids.tolist(), text
         if kind in ("ours", "llama's"):
             assert converted.decode(ids.tolist()) == text
+    assert not compare(original, converted, vocabulary_texts(original))
 
 
 def extended(*pieces, score=0.0):
@@ -75,6 +76,14 @@ def test_tied_scores_merge_leftmost_as_in_sentencepiece(pieces, score, alphabet)
     assert not compare(ours, converted, vocabulary_texts(ours))
 
 
-def test_ties_that_no_order_can_express_are_found_from_the_vocabulary_alone():
-    ours = SentencePieceTokenizer(extended(*CIRCULAR))
-    assert compare(ours, from_sentencepiece(extended(*CIRCULAR)), vocabulary_texts(ours))
+def test_what_no_tokenizer_json_can_express_is_found_from_the_vocabulary_alone():
+    for model in (extended(*CIRCULAR), stock_sentencepiece(treat_whitespace_as_suffix=True)):
+        ours = SentencePieceTokenizer(model)
+        assert compare(ours, from_sentencepiece(model), vocabulary_texts(ours))
+
+
+def test_a_tie_between_two_unigram_splits_is_no_mismatch():
+    ours = SentencePieceTokenizer(model := stock_sentencepiece())
+    converted, runs = from_sentencepiece(model), [f"{'the ' * before}{'l' * 3}" for before in range(60)]
+    assert [each.ids for each in converted.encode_batch(runs)] != [ids.tolist() for ids in ours.encode(runs)]
+    assert not compare(ours, converted, runs)
