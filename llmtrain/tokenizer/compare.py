@@ -11,7 +11,7 @@ import tokenizers
 
 from llmtrain.tokenizer.convert import merges_by_score, read_proto
 from llmtrain.tokenizer.interface import MODEL_FILE, SPACE, Tokenizer
-from llmtrain.tokenizer.literal import keeps_space_mark
+from llmtrain.tokenizer.literal import keeps_space_mark, try_encode
 
 FIXED_TEXTS = (
     "The quick brown fox, in 2024.",
@@ -46,9 +46,10 @@ def compare(tokenizer: Tokenizer, exported: tokenizers.Tokenizer, texts: list[st
     if differing:
         pattern = re.compile("|".join(map(re.escape, differing)))
         texts = [pattern.sub(" ", text) for text in texts]
-    theirs = (encoding.ids for encoding in exported.encode_batch_fast(texts, add_special_tokens=False))
-    ours = (ids.tolist() for ids in tokenizer.encode(texts))
-    pairs = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    # A tokenizer.json with no `<unk>` can encode some texts neither in training nor in the export.
+    theirs = {index: ids for index, text in enumerate(texts) if (ids := try_encode(exported, text)) is not None}
+    ours = (ids.tolist() for ids in tokenizer.encode([texts[index] for index in theirs]))
+    pairs = [pair for pair in zip(ours, theirs.values(), strict=True) if pair[0] != pair[1]]
     if pairs and MODEL_FILE in tokenizer.files and isinstance(exported.model, tokenizers.models.Unigram):
         scores = [piece.score for piece in read_proto(tokenizer.files[MODEL_FILE]).pieces]
         pairs = [pair for pair in pairs if not _is_tie(tokenizer, scores, *pair)]

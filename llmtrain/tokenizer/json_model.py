@@ -15,7 +15,7 @@ from llmtrain.tokenizer.added_tokens import AddedToken, add_to_definition, added
 from llmtrain.tokenizer.config_files import name_of
 from llmtrain.tokenizer.inherited import INHERITED, read_inherited
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, NONCHARACTERS, SPACE
-from llmtrain.tokenizer.literal import with_literal_text
+from llmtrain.tokenizer.literal import try_encode, with_literal_text
 from llmtrain.tokenizer.long_text import encode_bounded
 
 # For a file that comes without its tokenizer_config.json.
@@ -84,9 +84,9 @@ class JsonTokenizer:
         """A mask of the ids that no text should get, and the strings that may be misread as other ids."""
         special = {index: each for index, each in self.as_given.get_added_tokens_decoder().items() if each.special}
         strings = [SPACE, "<0x"]
-        with suppress(UserError):  # The id of `<unk>` is right for an unknown character.
-            for index in special.keys() & _ids(self.as_given, NONCHARACTERS[:1])[0].tolist():
-                strings.append(special.pop(index).content)
+        # The id of `<unk>` is right for an unknown character.
+        for index in special.keys() & (try_encode(self.as_given, NONCHARACTERS[0]) or []):
+            strings.append(special.pop(index).content)
         mask = np.zeros(max(special, default=0) + 2, bool)
         mask[list(special)] = True
         return mask, strings

@@ -39,8 +39,16 @@ def with_literal_text(parsed: tokenizers.Tokenizer, symbols: Collection[str] = (
     return parsed
 
 
+def try_encode(parsed: tokenizers.Tokenizer, text: str) -> list[int] | None:
+    """None for a text with an unknown character, if the tokenizer has no `<unk>`."""
+    try:
+        return list(parsed.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    except Exception:  # `tokenizers` raises plain Exception.
+        return None
+
+
 def keeps_space_mark(parsed: tokenizers.Tokenizer) -> bool:
-    text: str = parsed.decode(parsed.encode(PROBE, add_special_tokens=False).ids)
+    text: str = parsed.decode(try_encode(parsed, PROBE) or [])
     return text.strip() == PROBE
 
 
@@ -67,8 +75,8 @@ def append_pre_tokenizer(parsed: tokenizers.Tokenizer, step: Any) -> None:
 
 
 def _is_found(parsed: tokenizers.Tokenizer, name: str) -> bool:
-    encodings = parsed.encode_batch_fast([name, f"{name} {name}"], add_special_tokens=False)
-    return len(name) > 1 and any(parsed.token_to_id(name) in encoding.ids for encoding in encodings)
+    encoded = (try_encode(parsed, text) or [] for text in (name, f"{name} {name}"))
+    return len(name) > 1 and any(parsed.token_to_id(name) in ids for ids in encoded)
 
 
 def _escaping_space_mark(

@@ -115,8 +115,10 @@ def test_a_resume_knows_the_tokenizer_by_content(tmp_path, run):
     for path in (moved, first):
         assert fingerprint(pin(run, resuming=True, path=str(path), vocab_size=400)) == expected
     for path in (other, write(first, other.read_bytes())):
-        with pytest.raises(UserError, match="not the tokenizer that this run began with"):
+        with pytest.raises(UserError, match="not the tokenizer that this run began with") as refusal:
             pin(run, resuming=True, path=str(path))
+    (advised,) = re.findall("Set tokenizer.path=(.*) to resume", str(refusal.value))
+    assert fingerprint(pin(run, resuming=True, path=advised)) == expected
 
 
 def test_token_files_need_their_tokenizer(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 
@@ -142,6 +143,12 @@ def test_ids_that_the_model_has_no_row_for_are_left_out_or_refused(tmp_path):
     edit(folder / "tokenizer.json", post_processor=start | {"trim_offsets": False, "add_prefix_space": False})
     with pytest.raises(UserError, match="starts each text with the id 9999"):
         open_model(folder)
+
+
+def test_a_closed_alphabet_with_no_unknown_token_exports(folder, tmp_path):
+    genes = tokenizers.Tokenizer(tokenizers.models.Unigram([("<Z>", 0.0), *((base, -1.0) for base in "acgt")], None))
+    genes.save(str(folder / "tokenizer.json"))
+    assert ids_of(exported(folder, tmp_path / "out"), ["tac<Z>"]) == [[4, 1, 2, 0]]
 
 
 def test_the_config_is_spelled_as_transformers_4_needs_it(folder, tmp_path):

@@ -77,7 +77,9 @@ def test_a_model_with_no_start_token_starts_from_the_end_token():
 
 def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no end token.*eos_token"):
-        load_tokenizer(write_json_tokenizer(tmp_path, []))
+        load_tokenizer(write_json_tokenizer(tmp_path, ["[stop]"]))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "[stop]"}')
+    assert load_tokenizer(tmp_path).eos_id == 0
 
 
 @pytest.mark.parametrize(
