@@ -8,7 +8,7 @@ from llmtrain.config.data import SourceConfig
 from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data import pin_tokenizer
 from llmtrain.errors import UserError
-from llmtrain.tokenizer import fingerprint, load_tokenizer
+from llmtrain.tokenizer import SentencePieceTokenizer, fingerprint, load_tokenizer
 from tests.data.corpora import Run, write
 from tests.tokenizer.test_convert import CIRCULAR, LOSSLESS, extended
 from tests.tokenizer.test_load import stock_sentencepiece, write_json_tokenizer
@@ -71,6 +71,19 @@ def test_a_lossy_tokenizer_is_refused_with_its_loss_until_the_printed_key_accept
     accepted = pin(run, path=path, **{key: True})
     assert f"loses {lost:.1%}" in caplog.text
     assert fingerprint(pin(run, path=path, resuming=True)) == fingerprint(accepted)
+
+
+def test_bits_per_byte_counts_only_the_bytes_that_a_lossy_tokenizer_keeps(tmp_path, caplog):
+    path, counted = write(tmp_path / "a.jsonl", ["my жираф is so"] * 20), {}
+    for fallback in (True, False):
+        tokenizer = SentencePieceTokenizer(stock_sentencepiece(**LOSSLESS | {"byte_fallback": fallback}))
+        (held,) = (
+            Run(tmp_path / "run", write(tmp_path / "b.jsonl", scenes(2)), val=path, tokenizer=tokenizer)
+            .validation()
+            .values()
+        )
+        counted[fallback] = held.text_bytes, "Bits per byte counts only" in caplog.text
+    assert counted == {True: (20 * 19, False), False: (20 * len("my  is so"), True)}
 
 
 def test_a_dummy_prefix_or_a_rare_unknown_character_is_no_reason_to_refuse(tmp_path, caplog):
