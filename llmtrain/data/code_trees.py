@@ -12,24 +12,38 @@ from llmtrain.data.files import DataFile
 from llmtrain.data.formats import text
 
 FEW_SCRIPTS = 5
+DATA_PER_SOURCE_BYTE = 4  # Documents and fixtures may outweigh a repository's code by about this much.
 MAX_FIXTURE_BYTES = 64 << 10  # Larger JSON, CSV, XML and the like are data, which would swamp the code.
 SNIFFED_BYTES = 8 << 10
 DATA = (Kind.ROWS, Kind.TOKENS, Kind.PROSE)
 
 
 def is_code_tree(kinds: dict[DataFile, Kind]) -> bool:
-    counts, sizes = Counter(kinds.values()), Counter[Kind]()
+    counts = Counter(kinds.values())
     if not counts[Kind.SOURCE]:
         return False
-    for file, kind in kinds.items():
-        sizes[kind] += file.size
+    sizes = _sizes(kinds)
     data_files, data_bytes = sum(counts[kind] for kind in DATA), sum(sizes[kind] for kind in DATA)
-    substantial = 4 * sizes[Kind.SOURCE] > data_bytes
+    substantial = DATA_PER_SOURCE_BYTE * sizes[Kind.SOURCE] > data_bytes
     if counts[Kind.SOURCE] > FEW_SCRIPTS:
         return substantial or counts[Kind.SOURCE] > data_files
     if substantial and any(base_name(file.name) in MANIFESTS for file in kinds):
         return True
     return counts[Kind.SOURCE] > data_files and sizes[Kind.SOURCE] > data_bytes + sizes[Kind.OTHER]
+
+
+def swamping_kinds(kinds: dict[DataFile, Kind]) -> set[Kind]:
+    """Where fixtures or documents far outweigh the code, they are likelier a dataset than a part of it."""
+    sizes = _sizes(kinds)
+    limits = {Kind.ROWS: sizes[Kind.SOURCE], Kind.PROSE: DATA_PER_SOURCE_BYTE * sizes[Kind.SOURCE]}
+    return {kind for kind, limit in limits.items() if sizes[kind] > limit}
+
+
+def _sizes(kinds: dict[DataFile, Kind]) -> Counter[Kind]:
+    sizes = Counter[Kind]()
+    for file, kind in kinds.items():
+        sizes[kind] += file.size
+    return sizes
 
 
 def is_code(file: DataFile, kind: Kind) -> bool:

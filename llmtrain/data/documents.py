@@ -105,15 +105,16 @@ def joined(parts: list[Documents]) -> Documents:
 
 def _encode(batch: list[Document], tokenizer: Tokenizer) -> Documents:
     texts = iter(tokenizer.encode([part for part in batch if isinstance(part, str)]))
-    ids = [next(texts) if isinstance(part, str) else _checked(part, tokenizer) for part in batch]
+    ids = [next(texts) if isinstance(part, str) else part for part in batch]
+    if pretokenised := [part for part in batch if not isinstance(part, str)]:
+        _require_known(np.concatenate(pretokenised), tokenizer)
     return Documents(np.concatenate(ids, dtype=np.int32, casting="unsafe"), np.array(list(map(len, ids)), np.int32))
 
 
-def _checked(ids: NDArray[Any], tokenizer: Tokenizer) -> NDArray[Any]:
-    for extreme in (int(ids.max()), int(ids.min())):
+def _require_known(ids: NDArray[Any], tokenizer: Tokenizer) -> None:
+    for extreme in (int(ids.max(initial=0)), int(ids.min(initial=0))):
         if not 0 <= extreme < tokenizer.vocab_size:
             raise ForeignIdError(
                 f"found the token id {extreme}, and the tokenizer has {tokenizer.vocab_size} tokens. "
                 "Set tokenizer.path to the one that made the token files."
             )
-    return ids

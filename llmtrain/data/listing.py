@@ -20,8 +20,9 @@ from llmtrain.data.decoders import with_windows
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import FORMATS, extensions_of
 from llmtrain.data.files import DataFile, local_file
-from llmtrain.data.selection import Selection, as_kept, is_missing, needed_beside, select
+from llmtrain.data.selection import Selection, is_missing, select
 from llmtrain.data.selection import some as some
+from llmtrain.data.side_files import as_kept, needed_beside
 from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def _is_remote(path: str) -> bool:
 
 
 def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attempts: int) -> Selection:
-    files, skipped, other_splits = dict[str, DataFile](), set[str](), set[str]()
+    files, skipped, other_splits = dict[str, DataFile](), list[str](), list[str]()
     kept_by_name = {file.name: file for file in kept or ()}
     for path, prefix in zip(source.paths, _prefixes(source.paths), strict=True):
         try:
@@ -96,11 +97,10 @@ def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attem
         again = [as_kept(old, name, present) for name in present if (old := kept_by_name.get(prefix + name))]
         for file in (*(() if chosen.problem else chosen.files), *again):
             files[prefix + file.name] = replace(file, name=prefix + file.name) if prefix else file
-        skipped.update(prefix + name for name in chosen.skipped)
-        other_splits.update(prefix + name for name in chosen.other_splits)
-    return Selection(
-        [files[name] for name in sorted(files)], sorted(skipped - files.keys()), sorted(other_splits - files.keys())
-    )
+        skipped += [prefix + name for name in chosen.skipped]
+        other_splits += [prefix + name for name in chosen.other_splits]
+    skipped, other_splits = ([name for name in names if name not in files] for names in (skipped, other_splits))
+    return Selection([files[name] for name in sorted(files)], skipped, other_splits)
 
 
 def _is_not_found(error: UserError) -> bool:

@@ -346,6 +346,7 @@ def test_a_title_above_the_header_is_skipped(tmp_path, title):
     [
         (b"Text,\nid,text\n1,a\n", "line 1 and line 2 could each be the header"),
         (b"Text\n\nid;text\n1;a\n", "line 1 and line 3 could each be the header"),
+        ("id,text\n1,a\n".encode("utf-16-le"), "line 1: not UTF-8"),
         (b"text,text\na,b\n", "2 columns are named 'text'"),
         (b"id,body\n1,text\n2,b\n", "no column 'text'"),
         (b"7,A private sentence from the corpus\n", r"\(the columns: 7, 1 not shown\).*add a header"),

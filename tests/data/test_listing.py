@@ -29,7 +29,7 @@ def test_what_is_not_data_is_left_and_named(tmp_path, caplog):
     with caplog.at_level("INFO"):
         assert read(tmp_path) == ["a.txt", "sub/b.md"]
     assert "using 2 text files" in caplog.text
-    assert "skipped ._a.txt, LICENSE.txt, README.md and 2 more" in caplog.text
+    assert "skipped sub/readme.txt, README.md, make.py and 2 more" in caplog.text
     assert read(tmp_path / "README.md") == ["README.md"]
     assert read(tmp_path / "**/*.txt") == ["a.txt"]
     assert read(tmp_path / "*.py", format="text") == ["make.py"]

@@ -112,8 +112,16 @@ def test_skipping_most_of_a_folder_needs_a_decision(tmp_path, name):
 
 
 def test_large_data_in_a_repository_needs_a_decision(repository):
-    write(repository / "data/corpus.jsonl", documents(2000))
-    assert following_the_advice(repository) == [sorted(CODE)]
+    write(repository / "data/corpus.csv", documents(2000))
+    assert following_the_advice(repository) == [sorted(CODE), ["data/corpus.csv", "tests/fixture.csv"]]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_small_dataset_with_many_scripts_needs_a_decision(tmp_path, name):
+    scripts = [f"step{n}.py" for n in range(8)]
+    fill(tmp_path, {name: '{"text": "a"}\n' * 3000} | dict.fromkeys(scripts, "import os\n" * 50))
+    assert following_the_advice(tmp_path) == [scripts, [name]]
+    assert listed(tmp_path, format="code") == [name, *scripts]
 
 
 def test_in_a_mixture_the_advice_names_the_source(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from llmtrain.data.boundaries import with_file_edges
+from llmtrain.data.files import local_file
 from llmtrain.data.formats import chunks
 from llmtrain.errors import UserError
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, listed, read, write, write_megatron
@@ -132,6 +135,13 @@ def test_packed_sequences_are_joined_and_divided_at_their_markers(tmp_path, val,
     found = trained_on(tmp_path / "data", val)
     # litdata's two files part in the middle of one document.
     assert sum(document not in found for document in EXPECTED) <= (writer is write_litdata)
+
+
+def test_a_run_of_0_3_1_keeps_its_tokens_where_the_end_token_is_a_prefix(tmp_path, val):
+    write_flat(tmp_path / "data", [[EOS, 1, 2], [EOS, 3]])
+    source = Run(tmp_path / "run", tmp_path / "data", val=val).corpus.train["train"]
+    (chunk,) = replace(source, files=[local_file("a.bin", source.files[0].location)]).read(0, 0)
+    assert with_file_edges(*chunk.records, chunk, ByteTokenizer()).tolist() == [EOS, 1, 2, EOS, 3]
 
 
 def test_padding_and_empty_documents_are_dropped(tmp_path, val):

@@ -155,7 +155,7 @@ def _find_header(file: DataFile, lines: Iterator[str], options: ReadOptions) -> 
         return None, lines
     header = _as_header(file, first_number, first, options)
     named = bool(matching(options.text_column, header.names))
-    if not named and not _is_utf8(first):
+    if not named and ("\0" in first or not _is_utf8(first)):
         raise UserError(f"{chunks.not_utf8(file, partial('line {}'.format, first_number))}.")
     if not header.names[0] or (named and _filled(header.names) > 1):
         return header, lines

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -52,8 +52,11 @@ def _undivided(file: DataFile, content: IO[bytes], options: ReadOptions, segment
     first = ids.array(content, layout.dtype, layout.offset, min(1, layout.count))
     start, end = ids.share(layout.count, segment, parts)
     tokens = ids.array(content, layout.dtype, layout.offset + start * layout.dtype.itemsize, end - start)
+    chunk = Chunk([tokens], file.size / parts, last=True, undivided=True)
+    if not file.format:  # Listed by 0.3.1. One token a file is not worth changing that run's batches for.
+        return chunk
     first_id = first.item() if segment == parts - 1 and layout.count else None
-    return Chunk([tokens], file.size / parts, True, undivided=True, starts_file=start == 0, first_id_of_file=first_id)
+    return replace(chunk, starts_file=start == 0, first_id_of_file=first_id)
 
 
 def _layout(file: DataFile, content: IO[bytes], options: ReadOptions) -> _Layout:
