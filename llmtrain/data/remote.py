@@ -96,10 +96,11 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None)
     except Exception as error:  # Each store's client has errors of its own.
         cause = _cause(error)
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
+        # The cause is left out: it may quote a URL with a space in a secret, whose end no pattern can find.
         reason = scrub(reason.replace(url, shown(url)))
         if _may_pass(error):
-            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from error
-        raise RefusedError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from error
+            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from None
+        raise RefusedError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from None
 
 
 def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

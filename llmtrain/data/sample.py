@@ -128,6 +128,11 @@ def leading(documents: list[Document], size: float) -> list[Document]:
     return taken
 
 
+def _uniform(*labels: object) -> float:
+    """A number in [0, 1) that depends only on the labels."""
+    return (xxhash.xxh3_64_intdigest(ascii(labels).encode()) >> 11) / 2**53
+
+
 class _Probe(NamedTuple):
     """One of the equal parts of a file, and how much of the budget it may spend."""
 
@@ -167,7 +172,7 @@ class _Reservoir:
 
     def add(self, location: Location, documents: list[Document], undivided: bool) -> None:
         hashes, sizes = hashes_of(documents), np.fromiter(map(size_of, documents), np.int64, len(documents))
-        start = xxhash.xxh3_64_intdigest(ascii(tuple(location)).encode()) / 2**64
+        start = _uniform(*location)
         new = _Kept(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
             self.seen.append((hashes, sizes))
@@ -258,8 +263,8 @@ class _Scanner:
             self._segments_of[file.name] = self._source.file_segments(file)
         count = len(self._segments_of[file.name])
         start, end = (-(-part * count // probe.parts) for part in (probe.part, probe.part + 1))
-        middle = (start + end) // 2
-        return [*range(middle, end), *range(start, middle)], probe.allowance * max(1.0, probe.parts / max(1, count))
+        first = start + int(_uniform(file.name, probe.part) * (end - start))  # Every file may be sorted alike.
+        return [*range(first, end), *range(start, first)], probe.allowance * max(1.0, probe.parts / max(1, count))
 
     def _read(self, probe: _Probe) -> _Read:
         segments, allowance = self._segments(probe)

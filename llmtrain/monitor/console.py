@@ -36,12 +36,18 @@ class LastingConsole(Console):
 console = LastingConsole(stderr=True, soft_wrap=True)  # Standard output is kept for results.
 
 SECONDS_BETWEEN_LINES = 5
+SECONDS_PER_YEAR = 365 * 86400
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
     """Text that a terminal will show, not obey."""
     return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def duration(seconds: float) -> str:
+    years = seconds / SECONDS_PER_YEAR  # A timedelta cannot hold that of a run with no real end.
+    return f"{years:,.0f} years" if years > 2 else str(timedelta(seconds=round(seconds)))
 
 
 class ScrubbedStream:
@@ -155,5 +161,5 @@ class Progress:
         began, first_step = self.first = self.first or (time.monotonic(), step)
         if first_step < step < self.steps:
             seconds = (time.monotonic() - began) / (step - first_step) * (self.steps - step)
-            parts.append(f"{timedelta(seconds=round(seconds))} left")
+            parts.append(f"{duration(seconds)} left")
         return "  ".join(parts)

@@ -19,6 +19,7 @@ from llmtrain.data.discovery import list_sources
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.prepare import download
 from llmtrain.errors import UserError
+from llmtrain.monitor.console import keep_log
 from tests.data.conftest import Handler
 from tests.data.corpora import EOS, Run, documents, plain, read, serialised, write, write_megatron
 
@@ -269,3 +270,18 @@ def test_an_index_page_asks_for_a_slash(server, settings):
     write(server.folder / "set/a.jsonl", TEXTS)
     with pytest.raises(UserError, match=r"set is a web page.*end the URL with /"):
         read(f"{server.url}/set", **settings)
+
+
+@pytest.mark.parametrize("status", [403, 503])
+def test_a_refused_url_leaves_no_secret_in_the_error_or_the_log(tmp_path, server, status):
+    server.fault = lambda: status
+    url = server.url.replace("://", "://me:my SECRET@") + '/a.jsonl?jwt=a "SECRET&sig=SECRET'
+    with pytest.raises(UserError, match=f"HTTP {status}") as refusal, keep_log(tmp_path / "train.log"):
+        Run(tmp_path / "run", url)
+    assert "SECRET" not in str(refusal.value) + (tmp_path / "train.log").read_text()
+
+
+def test_a_download_is_private(tmp_path, server):
+    write(server.folder / "a.jsonl", ["text"])
+    assert remote.download(f"{server.url}/a.jsonl", -1, "", tmp_path / "copy")
+    assert (tmp_path / "copy").stat().st_mode & 0o077 == 0

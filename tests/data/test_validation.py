@@ -166,3 +166,11 @@ def test_every_token_file_is_in_the_validation_set_and_none_of_that_is_trained_o
     assert {(token - 300) // 1000 for token in held} == set(range(20))
     assert not held & trained and len(trained) >= 0.95 * len(ids)
     assert run.counts()["train"] == pytest.approx(len(trained), rel=0.01)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_the_sample_covers_the_length_of_files_that_are_sorted_alike(tmp_path):
+    for file in range(200):
+        write(tmp_path / f"corpus/{file}.jsonl", [f"topic{n // 20} {file} {n:0170}" for n in range(80)])
+    run = Run(tmp_path / "run", tmp_path / "corpus")
+    assert len(set(map(topic_of, draw_sample(run.corpus.train["train"]).documents))) == 4
