@@ -115,6 +115,12 @@ def events(folder):
     return [json.loads(line) for line in (Path(folder) / "events.jsonl").read_text().splitlines()]
 
 
+def files_in(folder):
+    """Every file's content, apart from the leases and the text log, which a refused start may write too."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.parent.name != "leases")
+    return {path: path.read_bytes() for path in files if path.name not in ("lease", "train.log")}
+
+
 def saved_tensors(folder):
     path = RunFolder(Path(folder)).checkpoints()[-1]
     manifest = read_manifest(path)

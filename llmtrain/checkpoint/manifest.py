@@ -50,16 +50,24 @@ def checksum(path: Path) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_atomically(folder / NAME, encode_manifest(manifest))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)
-    envelope = _Envelope(FORMAT, _seal(FORMAT, body), msgspec.Raw(body))
-    write_atomically(folder / NAME, msgspec.json.encode(envelope))
+    return msgspec.json.encode(_Envelope(FORMAT, _seal(FORMAT, body), msgspec.Raw(body)))
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        envelope = msgspec.json.decode((folder / NAME).read_bytes(), type=_Envelope)
+        return decode_manifest((folder / NAME).read_bytes(), folder)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
+
+
+def decode_manifest(content: bytes, folder: Path | str) -> Manifest:
+    try:
+        envelope = msgspec.json.decode(content, type=_Envelope)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Damaged(f"{NAME} is not valid JSON") from None
     if envelope.checksum != _seal(envelope.format, bytes(envelope.manifest)):

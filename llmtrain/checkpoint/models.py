@@ -1,6 +1,5 @@
 """Open any MODEL: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.manifest import NAME, read_manifest
 from llmtrain.checkpoint.restore import damage, restore
 from llmtrain.config.inherit import model_config
@@ -27,8 +27,6 @@ from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer, load_tokenizer
 from llmtrain.tokenizer.load import could_be_on_the_hub
-
-log = logging.getLogger(__name__)
 
 ALONE = World(torch.device("cpu"))
 ACCEPTED = "Give a run folder, a checkpoint, a Hugging Face folder or a Hub name."
@@ -55,10 +53,9 @@ class StoredModel:
 
 
 def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
-    """On all ranks together. A checkpoint is verified first; a run gives its newest whole one. Nothing is changed."""
+    """On all ranks together. A checkpoint is verified first; a run gives its newest good one. Nothing is changed."""
     path = Path(name).expanduser()
-    if checkpoints := world.on_first(lambda: _checkpoints(path)):
-        checkpoint = _newest_whole(checkpoints, world)
+    if checkpoint := _checkpoint(path, world):
         return world.together(lambda: _from_checkpoint(checkpoint))
     try:
         folder = path if world.on_first(lambda: _is_local(str(name))) else _from_hub(str(name), world)
@@ -67,26 +64,23 @@ def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
         raise UserError(f"{name}: {error}") from None
 
 
-def _checkpoints(path: Path) -> list[Path]:
-    if (path / CONFIG).exists() and not RunFolder(path).identity_file.exists():
-        return []
-    if (path / NAME).exists() or (path.is_dir() and CHECKPOINT_NAME.fullmatch(path.name)):
-        return [path]
+def _checkpoint(path: Path, world: World) -> Path | None:
+    """The one that `path` names, if it names a checkpoint or a run."""
     run = RunFolder(path.parent if path.name == "checkpoints" else path)
-    if run.identity_file.exists() and not run.checkpoints():
+    if world.on_first(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
+        return None
+    if world.on_first(lambda: (path / NAME).exists() or (path.is_dir() and bool(CHECKPOINT_NAME.match(path.name)))):
+        damaged = {path: found} if (found := damage(path, world)) else {}
+        checkpoint = None if damaged else path
+    else:
+        manager = CheckpointManager(run, world)
+        checkpoint, damaged = manager.newest(), manager.damaged
+    if damaged and not checkpoint:
+        path, found = next(iter(damaged.items()))
+        raise UserError(f"{path} is damaged: {found}. Use another checkpoint, or restore this one from a copy.")
+    if not checkpoint and world.on_first(run.identity_file.exists):
         raise UserError(f"{path}: this run has no checkpoint yet.")
-    return run.checkpoints()
-
-
-def _newest_whole(checkpoints: list[Path], world: World) -> Path:
-    *older, newest = checkpoints
-    if not (found := damage(newest, world)):
-        return newest
-    if not older:
-        raise UserError(f"{newest} is damaged: {found}. Use another checkpoint, or restore this one from a copy.")
-    if world.is_first:
-        log.warning("%s is damaged: %s. Taking the one before it.", newest, found)
-    return _newest_whole(older, world)
+    return checkpoint
 
 
 def check_parts(path: Path, saved: dict[str, Parts], model: Transformer) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from safetensors import safe_open
 
 from llmtrain.checkpoint.manifest import Box, Damaged, Manifest, checksum, read_manifest
-from llmtrain.checkpoint.retry import patiently
 from llmtrain.errors import UserError
+from llmtrain.runtime.retry import patiently
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 
@@ -33,13 +33,13 @@ def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
         except OSError as error:
             if error.errno == errno.EIO:
                 return "the disk cannot read it"
-            raise _unreadable(path, error) from None  # The bytes may be fine.
+            raise unreadable(path, error) from None  # The bytes may be fine.
         return None
 
     return world.complaint(world.together(check_my_share))
 
 
-def _unreadable(path: Path, error: OSError) -> UserError:
+def unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error}. Try again once it can be read.")
 
 
@@ -48,7 +48,7 @@ def restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
     try:
         return patiently(partial(_restore, path, tensors))
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
 def _restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:

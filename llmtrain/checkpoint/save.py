@@ -15,8 +15,9 @@ import xxhash
 from torch import Tensor
 
 from llmtrain.checkpoint.manifest import Box, Layout, Manifest, write_manifest
-from llmtrain.checkpoint.retry import patiently
+from llmtrain.checkpoint.names import damaged_name
 from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.files import sync, write_atomically
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
@@ -48,17 +49,17 @@ class Snapshot:
     def is_finite(self) -> bool:
         return not self.world.any(not all(np.isfinite(chunk).all() for chunk in _chunks(self.copies)))
 
-    def save(self, path: Path, files: Mapping[str, bytes], state: dict[str, Any]) -> None:
-        """Each rank writes one file into a hidden folder. Once all are on disk, the first adds the rest and renames."""
-        world = self.world
+    def save(self, run: RunFolder, step: int, files: Mapping[str, bytes], state: dict[str, Any]) -> None:
+        """Each rank writes one file into a hidden folder. Once all are on disk, rank 0 adds the rest and renames."""
+        world, path = self.world, run.checkpoint(step)
 
         def writing(action: Callable[[], T]) -> T:
             try:
-                return patiently(action)
+                return run.write(action) if world.is_first else run.retry(action)
             except OSError as error:
                 raise UserError(
                     f"Cannot save to {path.parent}: {error.strerror or error}. Earlier checkpoints are intact, "
-                    "and once that is mended the same command goes on."
+                    "and once that is fixed the same command resumes."
                 ) from None
 
         def write() -> dict[str, str]:
@@ -73,10 +74,15 @@ class Snapshot:
                 checksums[name] = xxhash.xxh3_128_hexdigest(content)
             write_manifest(partial, Manifest(checksums, self.layouts, self.index, state))
 
+        def publish() -> None:
+            if path.exists():  # A checkpoint that was damaged or half copied, and has been trained again.
+                path.rename(path.with_name(damaged_name(step)))
+            partial.rename(path)
+
         partial = world.on_first(lambda: writing(lambda: new_partial(path.parent)))
         try:
             written = _to_first(world.together(lambda: writing(write)), world)
-            world.on_first(lambda: [writing(complete), writing(lambda: partial.rename(path))])
+            world.on_first(lambda: [writing(complete), writing(publish)])
             world.on_first(lambda: writing(lambda: sync(path.parent)))
         except UserError:
             if world.is_first:  # On a full disk, this makes room to say so.
@@ -87,7 +93,8 @@ class Snapshot:
 def new_partial(parent: Path) -> Path:
     """A hidden folder, in place of any that a kill left."""
     clear_leftovers(parent)
-    (folder := _unused_name(parent)).mkdir(parents=True)
+    parent.mkdir(exist_ok=True)
+    (folder := _unused_name(parent)).mkdir()
     return folder
 
 

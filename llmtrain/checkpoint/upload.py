@@ -1,14 +1,20 @@
-"""Keep the remote up to date, on a thread of the first rank. Training never waits for it."""
+"""Keep the remote up to date, on a thread of rank 0. Training never waits for it."""
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from pathlib import Path
 
-from llmtrain.checkpoint.remote import Remote
+from llmtrain.checkpoint.connect import Connection
+from llmtrain.checkpoint.manifest import NAME as MANIFEST
+from llmtrain.checkpoint.names import CheckpointId, renames
+from llmtrain.checkpoint.remote import HAS_SAVED, PENDING_CONFIG, SUPERSEDED, small_files, without_credentials
+from llmtrain.checkpoint.remote_lease import RemoteConflict
 from llmtrain.checkpoint.retention import Retention
+from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.folder import SET_ASIDE_NAME, checkpoint_name, steps_among
+from llmtrain.runs.lineage import Lineage, Progress
 
 log = logging.getLogger(__name__)
 
@@ -16,32 +22,30 @@ SECONDS_BETWEEN_TRIES = 60.0
 
 
 class Uploader:
-    """Each round sends the newest checkpoint and the spared ones, so a slow link passes over those between."""
+    """Each round sends the newest checkpoint and the spared ones, so a slow link skips those in between."""
 
-    def __init__(self, remote: Remote, run: RunFolder, saves: int | None) -> None:
-        """`saves` is the folder's count of them, if the remote could not be compared with it at the start."""
-        self.remote, self.run, self._saves = remote, run, saves
-        self._lock, self._wake = threading.Lock(), threading.Event()
+    def __init__(self, connection: Connection, lock: threading.Lock) -> None:
+        """Whoever deletes or renames the folder's checkpoints, or changes its lineage, holds `lock`."""
+        self.connection, self.remote, self.run, self._lock = connection, connection.remote, connection.run, lock
+        self.sending: list[int] = []  # Steps that must not be pruned.
+        self._conflict: RemoteConflict | None = None
         self._retention: Retention | None = None
-        self._given_up_after: list[int] = []  # Steps that the run went back to, and the remote has yet to.
-        self._sending: list[int] = []
-        self._sent: set[int] = set()
-        self._ending = False
+        self._sent_files: dict[Path, tuple[int, int, int]] = {}  # Each one's inode, size and time.
+        self._sent: set[CheckpointId] = set()
+        self._mirrored: Lineage | None = None  # What the names of the remote's checkpoints follow.
+        self._wake, self._ending = threading.Event(), False
         # A daemon, so that a server that does not answer cannot hold up a crash.
         self._thread = threading.Thread(target=self._work, name="upload", daemon=True)
         self._thread.start()
 
-    def follow(self, retention: Retention, *, went_back: bool = False) -> None:
-        with self._lock:
-            self._retention = retention
-            self._given_up_after += [retention.newest] * went_back
-        self._wake.set()
+    @property
+    def conflict(self) -> RemoteConflict | None:
+        return self._conflict or self.connection.lease.lost
 
-    @contextmanager
-    def in_use(self) -> Iterator[list[int]]:
-        """The steps that must not be pruned. No other joins them inside the block."""
-        with self._lock:
-            yield self._sending
+    def follow(self, retention: Retention | None) -> None:
+        """With the lock held. Without a retention, nothing is pruned."""
+        self._retention = retention
+        self._wake.set()
 
     def stop(self) -> None:
         self._ending = True
@@ -51,8 +55,13 @@ class Uploader:
         """Wait until the remote has everything."""
         self.stop()
         self._thread.join()
+        self._wake.clear()
+        if self.conflict:
+            raise self.conflict
         try:
             self._round()
+        except RemoteConflict:
+            raise
         except (UserError, OSError) as error:
             raise UserError(f"{error} The run is saved in {self.run.path}, but not in its remote.") from None
 
@@ -63,48 +72,95 @@ class Uploader:
             self._wake.clear()
             if self._ending:
                 return
+            switches = self._switches()
             try:
                 self._round()
                 failed = False
+            except RemoteConflict as conflict:
+                self._conflict = conflict
+                return
             except (UserError, OSError) as error:
-                if not failed and not self._given_up_after:  # A rollback deletes what is being sent.
+                if not failed and switches == self._switches():  # A rollback renames what is being sent.
                     reason = str(error).removesuffix(" Run again when it is back.")
-                    log.warning("%s Training goes on, and the upload is tried again.", reason)
+                    log.warning("%s Training continues, and the upload will be retried.", reason)
                 failed = True
 
-    def _round(self) -> None:
-        remote, run = self.remote, self.run
-        with self._lock:
-            if (retention := self._retention) is None:
-                return
-            given_up = list(self._given_up_after)
-            self._sending = sorted({retention.newest, *retention.spared} & set(run.saved_steps()), reverse=True)
-        try:
-            if self._saves is not None and remote.saves() > self._saves:
-                raise UserError(
-                    f"checkpoint.remote: {remote.shown} was further along than {run.path} when this job began, so it "
-                    "is left alone. To go on from there, move this folder away; to keep both, give another place."
-                )
-            self._saves = None
-            remote.claim(run)
-            remote.send_small_files(run)  # First, so that they are never behind a checkpoint.
-            if given_up:
-                self._forget_after(min(given_up))
-                del self._given_up_after[: len(given_up)]
-            for step in self._sending:
-                if step not in self._sent and remote.send(run.checkpoint(step), step):
-                    run.record("upload", step=step)
-                self._sent.add(step)
-        finally:
-            self._sending = []
-        for step in retention.surplus(remote.steps()):
-            remote.delete(step)
-        remote.delete_unfinished(before=retention.newest)
+    def _switches(self) -> int:
+        with suppress(OSError):
+            return len(lineage.switches) if (lineage := self.run.lineage()) else 0
+        return 0
 
-    def _forget_after(self, step: int) -> None:
-        self._sent = {sent for sent in self._sent if sent <= step}
-        if step == 0:
-            self.remote.start_again()
-        for later in reversed(self.remote.steps()):
-            if later > step:
-                self.remote.delete(later)
+    def _round(self) -> None:
+        run, connection = self.run, self.connection
+        run.write(lambda: None)  # It waits for a folder that has vanished, which would look empty.
+        with self._lock:
+            retention, lineage, steps = self._retention, run.lineage(), run.saved_steps()
+            wanted = {retention.newest, *retention.spared} if retention else steps[-1:]
+            self.sending = sorted(set(steps).intersection(wanted), reverse=True)
+            changed = self._changed_files()
+        assert lineage
+        try:
+            if not connection.is_open:
+                connection.open(Progress(lineage, max(steps, default=0)), may_restore=False)
+                self._wake.set()  # For the logs that it has merged.
+            self._send_files(changed, lineage)  # First, so that they are never behind a checkpoint.
+            self._rename(lineage)
+            for step in self.sending:
+                if self._send(checkpoint_name(step), CheckpointId(step, lineage.owner(step).id), lineage):
+                    run.record("upload", step=step)
+        finally:
+            self.sending = []
+        if retention:
+            self._prune(retention)
+        for match in filter(None, map(SET_ASIDE_NAME.fullmatch, reversed(run.checkpoint_names()))):
+            is_new = match[2] in lineage.histories and match[0] not in connection.checkpoints
+            if is_new and not self._wake.is_set():  # A newer checkpoint goes first.
+                self._send(match[0], CheckpointId(int(match[1]), match[2]), lineage)
+
+    def _changed_files(self) -> dict[Path, tuple[tuple[int, int, int], bytes]]:
+        versions = {path: path.stat() for path in small_files(self.run)}
+        return {
+            path: (version, path.read_bytes())
+            for path, status in versions.items()
+            if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._sent_files.get(path)
+        }
+
+    def _send_files(self, changed: dict[Path, tuple[tuple[int, int, int], bytes]], lineage: Lineage) -> None:
+        run, store = self.run, self.remote.store
+        for path, (version, content) in changed.items():
+            store.write(path.relative_to(run.path).as_posix(), without_credentials(path.name, content))
+            self._sent_files[path] = version
+        names = store.names()
+        if LOCATIONS_FILE in names and HELD_OUT_FILE in names:  # Format 1 uploaded the text.
+            store.remove(HELD_OUT_FILE)
+        if PENDING_CONFIG in names and not run.pending_config_file.exists():
+            store.remove(PENDING_CONFIG)
+        if lineage != self._mirrored:
+            store.remove_folder(f"{SUPERSEDED}/{lineage.current.id}")
+
+    def _rename(self, lineage: Lineage) -> None:
+        if lineage != self._mirrored:
+            for name, target in renames(self.remote.checkpoints(lineage), lineage):
+                self.remote.rename(name, target)
+            self.connection.checkpoints, self._mirrored = self.remote.checkpoints(lineage), lineage
+
+    def _send(self, name: str, checkpoint: CheckpointId, lineage: Lineage) -> bool:
+        path = self.run.checkpoints_folder / name
+        with self._lock:
+            if checkpoint in self._sent or self.run.lineage() != lineage or not (path / MANIFEST).exists():
+                return False
+        if (sent := self.remote.upload(path)) and name == checkpoint_name(checkpoint.step):
+            self.remote.store.write(HAS_SAVED, checkpoint.history.encode())
+        self._sent.add(checkpoint)
+        self.connection.checkpoints = self.connection.checkpoints | {name: checkpoint}
+        return sent
+
+    def _prune(self, retention: Retention) -> None:
+        there = self.connection.checkpoints
+        if checkpoint_name(retention.newest) not in there:
+            return
+        surplus = set(map(checkpoint_name, retention.surplus(steps_among(there))))
+        self.connection.checkpoints = {name: each for name, each in there.items() if name not in surplus}
+        for step in steps_among(self.remote.folders()):  # With those whose upload was cut short.
+            if step < retention.newest and checkpoint_name(step) not in self.connection.checkpoints:
+                self.remote.delete(checkpoint_name(step))

@@ -1,10 +1,15 @@
 """The arguments of every command that takes settings."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+
+# A run's own settings file has these too, but they come only from the command.
+OF_ONE_START = ("job.minutes=null", "train.stop_at=null", "data.accept_changes=null")
+LAYOUT = ("parallel.replicate=1", "parallel.tensor=1", "parallel.context=1")
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +22,16 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_config(args: argparse.Namespace) -> Config:
-    return read_configs(args, multirun=False)[""]
+def read_config(args: argparse.Namespace, *, keep_layout: bool = False) -> Config:
+    return read_configs(args, multirun=False, keep_layout=keep_layout)[""]
 
 
-def read_configs(args: argparse.Namespace, *, multirun: bool) -> dict[str, Config]:
+def read_configs(args: argparse.Namespace, *, multirun: bool, keep_layout: bool = False) -> dict[str, Config]:
+    """`keep_layout` is for a command that also takes its number of ranks from the run's own settings."""
+    from llmtrain.cli.real_urls import with_real_urls
     from llmtrain.config.compose import compose_jobs
     from llmtrain.config.own_file import find_yaml
+    from llmtrain.runs.folder import RunFolder
     from llmtrain.runs.naming import kept_apart
 
     folder = Path(args.config_dir).expanduser() if args.config_dir else None
@@ -32,18 +40,25 @@ def read_configs(args: argparse.Namespace, *, multirun: bool) -> dict[str, Confi
     settings = args.settings
     if not args.config:
         file, settings = _implied_file(settings)
+        if file:
+            settings = [*OF_ONE_START, *(() if keep_layout else LAYOUT), *settings]
     elif len(args.config) > 1:
         raise UserError("--config: give one file. Its `defaults` list can name others.")
     else:
         named = (folder or Path()) / Path(args.config[0]).expanduser()
         if (file := find_yaml(named)) is None:
             raise UserError(f"--config: there is no file {named}.")
-    return kept_apart(compose_jobs(settings, file, folder, multirun=multirun))
+    jobs = compose_jobs(settings, file, folder, multirun=multirun)
+    if file:
+        run = RunFolder.around(file).path
+        jobs = {swept: replace(with_real_urls(job, run), given=job.given_keys()) for swept, job in jobs.items()}
+    return kept_apart(jobs)
 
 
 def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
     """With no word of what to train on, a named run means that run as it was, and a branch its parent: not the demo."""
     from llmtrain.runs.folder import RunFolder
+    from llmtrain.runs.superseded import files_of, logs_of
     from llmtrain.slurm.queue import Submission
 
     given = {key.lstrip("+"): value for key, _, value in (setting.partition("=") for setting in settings)}
@@ -51,7 +66,9 @@ def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
         return None, settings
     if "run.dir" in given:
         run = RunFolder(Path(given["run.dir"]).expanduser())
-        started, submitted = run.config_file, Submission(run.path).config_file
+        if (history := given.get("checkpoint.history")) and (file := files_of(run, history).config_file).exists():
+            return file, settings
+        started, submitted = run.latest_config_file(), Submission(run.path).config_file
         for file in (started, submitted) if run.has_begun() else (submitted, started):
             if file.exists() and (run.identity_file.exists() or run.has_begun()):
                 return file, settings
@@ -60,6 +77,6 @@ def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
 
             if copy := config_of(remote, run.path):
                 return copy, settings
-    if (parent := given.get("train.branch_from")) and (file := RunFolder.around(Path(parent)).config_file).exists():
+    if (parent := given.get("train.branch_from")) and (file := logs_of(Path(parent)).config_file).exists():
         return file, ["train.init_from=null", *settings]
     return None, settings

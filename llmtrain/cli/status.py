@@ -1,12 +1,17 @@
-"""Say where a run stands: its state, step, loss, speed, time left and last checkpoint."""
+"""Say where a run stands: its state, step, loss, speed, time left, last checkpoint and what is set aside."""
 
 import argparse
 import json
+import shlex
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 
+from rich.filesize import decimal
+
+from llmtrain.config.describe import counted
 from llmtrain.runs.status import Status, open_run, read_status
+from llmtrain.runs.superseded import Superseded
 from llmtrain.slurm.queue import QueuedJob, Submission
 
 BY_SLURM_STATE = {"PENDING": "queued", "CONFIGURING": "starting", "RUNNING": "starting"}
@@ -31,6 +36,20 @@ def run(args: argparse.Namespace) -> None:
     for label, line in _lines(status, job).items():
         if line:
             print(f"{label:<11} {printable(line)}")
+    for each in status.set_aside:
+        print(f"{'set aside':<11} {printable(_describe(each))}")
+    if any(each.reason for each in status.set_aside):
+        print(f"\nTo return to one: llmtrain train {shlex.quote(f'run.dir={run.path}')} checkpoint.history=ID")
+
+
+def _describe(history: Superseded) -> str:
+    names = [Path(path).name for path in history.checkpoints]
+    parts = [
+        f"a run of {counted(history.steps, 'step')}" if history.steps else None,
+        f"{counted(len(names), 'checkpoint')} up to {names[-1]}" if names else "no checkpoint of its own",
+        decimal(history.bytes),
+    ]
+    return history.id + (f" ({history.reason})" if history.reason else "") + ": " + ", ".join(filter(None, parts))
 
 
 def _lines(status: Status, job: QueuedJob | None) -> dict[str, str | None]:
@@ -43,4 +62,5 @@ def _lines(status: Status, job: QueuedJob | None) -> dict[str, str | None]:
         "speed": f"{status.tokens_per_s:,.0f} tokens/s" if status.tokens_per_s else None,
         "time left": str(timedelta(seconds=round(status.seconds_left))) if status.seconds_left else None,
         "checkpoint": status.last_checkpoint or "none yet",
+        "history": status.history if status.set_aside else None,
     }

@@ -3,13 +3,15 @@
 import argparse
 import logging
 import shlex
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.config.derive import derive_shape
 from llmtrain.config.parallel import layout_of
+from llmtrain.config.resume import with_kept
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
@@ -18,7 +20,7 @@ from llmtrain.runs.naming import run_path
 from llmtrain.slurm.queue import Submission, check
 
 if TYPE_CHECKING:
-    from llmtrain.training.inputs import Plan
+    from llmtrain.training.resume import StartPlan
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from llmtrain.checkpoint.remote import locate
     from llmtrain.slurm.script import write_script
 
-    config = read_config(args)
+    config = read_config(args, keep_layout=True)
     layout_of(config.parallel, config.slurm.ranks, (derive_shape(config, 0) if config.model.dim else config).model)
-    # By name from here on, or code that is edited while the job waits would begin another run.
-    run = RunFolder(run_path(config).absolute())
+    run = RunFolder((run_path(config) if args.dry_run else locate(config)).absolute())
     config = replace(config, run=replace(config.run, dir=str(run.path)))
     script = write_script(config, run.path)
     _describe(config, run)
@@ -47,17 +49,15 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"run.dir: job {job.id} of this run is {job.state.lower()}. To end it: llmtrain stop {folder}")
     check(script)
 
-    with run.claim():
-        flags.unpin()
-        plan = _rehearse_set_up(config, run)
-        if plan.state.step >= plan.steps and config.checkpoint.from_step is None:
+    with _rehearsed(config, run) as plan:
+        if plan.is_finished and not plan.leaving and plan.history and not plan.history.set_aside:
             print(f"The run in {folder} has finished already, at step {plan.state.step}.")
             return
         flags.clear()
         flags.pin(config)
-        job_id = submission.submit(script, config)
+        job_id = submission.submit(script, with_kept(config, asdict(plan.inputs.config), given=()))
     print(
-        f"Submitted job {job_id}, for a run of {plan.steps:,} steps.\n"
+        f"Submitted job {job_id}, for a run of {plan.inputs.steps:,} steps.\n"
         f"  llmtrain status {folder}\n"
         f"  tail -F {shlex.quote(str(submission.folder / f'{job_id}.log'))}\n"
         f"  llmtrain stop {folder}"
@@ -74,16 +74,17 @@ def _describe(config: Config, run: RunFolder) -> None:
         log.warning("The job trains on the demo's text. For your own, set data.train.")
 
 
-def _rehearse_set_up(config: Config, run: RunFolder) -> "Plan":
+@contextmanager
+def _rehearsed(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
     """All of a start that can be refused without its nodes: the remote, the corpus, the tokenizer and the disk."""
     from llmtrain.checkpoint.models import ALONE
-    from llmtrain.checkpoint.shelf import Shelf
-    from llmtrain.training.calendar import Calendar
-    from llmtrain.training.inputs import differences
+    from llmtrain.training.claim import claimed
+    from llmtrain.training.resume import plan_start
+    from llmtrain.training.save_schedule import SaveSchedule
     from llmtrain.training.saver import check_space
-    from llmtrain.training.timeline import settle_alone
 
-    Shelf(run, config.checkpoint.remote, ALONE, partial(differences, config))
-    plan = settle_alone(config, run, config.slurm.ranks)
-    check_space(plan.config, Calendar(plan.config, plan.steps), plan.state, run)
-    return plan
+    with claimed(config, run, ALONE, verify_tensors=False) as (manager, _claim):
+        Flags(run.path).unpin()
+        plan, _ = plan_start(config, manager, config.slurm.ranks)
+        check_space(plan.inputs.config, SaveSchedule(plan.inputs.config, plan.inputs.steps), plan.state, run)
+        yield plan

@@ -1,4 +1,4 @@
-"""Train a model, or go on with the run that these settings name. With no settings, run the demo."""
+"""Train a model, or resume the run that these settings name. With no settings, run the demo."""
 
 import argparse
 import shlex
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_configs
 from llmtrain.config.schema import Config
+from llmtrain.config.secrets import scrub
+from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
-from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.naming import run_path
 from llmtrain.runtime.imports import large_imports
 from llmtrain.training.stopping import listening
 
@@ -58,7 +58,7 @@ def _train_each(configs: dict[str, Config]) -> None:
             world = stack.enter_context(join_world(timedelta(seconds=timeout + 60)))
         for swept, config in configs.items():
             if swept and world.is_first:
-                print(f"\n=== {swept}", flush=True)
+                print(f"\n=== {scrub(swept)}", flush=True)
             outcome = _train(config, world)
             if world.is_first:
                 print(_summary(outcome), flush=True)
@@ -72,22 +72,24 @@ def _train(config: Config, world: "World") -> "Outcome":
     with large_imports():
         from llmtrain.monitor.recorder import Diverged
         from llmtrain.runtime.watchdog import watched
-        from llmtrain.training.loop import train
+        from llmtrain.training.loop import folder_for, train
 
-    folder = world.on_first(lambda: run_path(config))
+    folder = folder_for(config, world)
+    flags = Flags(folder.path)
 
     def record(cause: str) -> None:
-        with suppress(OSError):
-            RunFolder(folder).record("failure", reason=cause)
+        with suppress(OSError, UserError):
+            folder.record("failure", reason=cause)
 
     with watched(config.job, world, record):
         try:
-            outcome = train(config, world)
+            outcome = train(config, world, folder)
         except Diverged:
-            Flags(folder).diverged.touch()
+            if world.is_first:
+                folder.write(flags.diverged.touch)
             raise
         if world.is_first and outcome.step >= min(outcome.steps, config.train.stop_at or outcome.steps):
-            Flags(folder).done.touch()
+            folder.write(flags.done.touch)
     return outcome
 
 
@@ -97,8 +99,13 @@ def _summary(outcome: "Outcome") -> str:
     folder, metrics = shlex.quote(str(outcome.folder)), outcome.metrics
     if outcome.step >= outcome.steps:
         lines = [f"Finished at step {outcome.step}. The run is in {folder}"]
+        lines += [] if outcome.trained else ["It had finished already. To train again, give a new run.dir."]
     else:
-        how = "The same command goes on." if outcome.interrupted else "Without train.stop_at, the same command goes on."
+        how = (
+            "The same command resumes it."
+            if outcome.interrupted
+            else "Without train.stop_at, the same command resumes it."
+        )
         lines = [f"Stopped after step {outcome.step} of {outcome.steps}, and saved in {folder}", how]
     if (loss := metrics.get("val/loss")) is not None:
         bits = metrics.get("val/bits_per_byte")

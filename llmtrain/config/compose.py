@@ -1,7 +1,8 @@
 """Defaults, presets, the user's file and the command line, composed by Hydra in that order."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
 from llmtrain.config.fields import FIXED
-from llmtrain.config.overrides import parse_override
+from llmtrain.config.overrides import MAX_SWEEP, parse_override
 from llmtrain.config.own_file import GROUPS, OwnFile, read_own_file
 from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.config.validate import SETTINGS, to_config
@@ -44,6 +45,8 @@ def compose_jobs(
             problems.append(str(error))
     own = read_own_file(file) if file else OwnFile()
     folder = (folder or (file.parent if file else PRESETS)).resolve()
+    if (count := math.prod(map(len, assignments.values()))) > MAX_SWEEP:
+        raise UserError(f"This sweep has {count:,} runs, and the most is {MAX_SWEEP:,}. Sweep over fewer values.")
     jobs = [dict(zip(assignments, values, strict=True)) for values in itertools.product(*assignments.values())]
     swept = [key for key, values in assignments.items() if len(values) > 1]
     return {",".join(f"{key}={job[key]}" for key in swept): _compose(job, own, folder, list(problems)) for job in jobs}
@@ -79,8 +82,13 @@ def _compose(overrides: dict[str, Any], own: OwnFile, folder: Path, problems: li
             problems.append("data.train: is not set. Name the text to train on.")
         else:
             tree = _merge(choices | {"experiment": "demo"}, own, overrides, folder)
-    config = to_config(tree, problems)
+    config = replace(to_config(tree, problems), given=frozenset([*_keys(own.settings), *_keys(overrides)]))
     return _noting_typed(config, overrides) if config.train.init_from or config.train.branch_from else config
+
+
+def _keys(tree: dict[str, Any]) -> Iterator[str]:
+    for name, value in tree.items():
+        yield from (f"{name}.{key}" for key in _keys(value)) if isinstance(value, dict) else [name]
 
 
 def _noting_typed(config: Config, overrides: dict[str, Any]) -> Config:
@@ -115,7 +123,7 @@ def _merge(choices: dict[str, Any], own: OwnFile, overrides: dict[str, Any], fol
         for key, value in overrides.items():
             OmegaConf.update(merged, key, value, merge=key.count(".") == 0)
         return cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).partition("\n\n")[0].replace("llmtrain_job", "defaults")
         if isinstance(error, InterpolationKeyError):
             reason += "\nFor a shell variable, write $NAME or \\${NAME}."

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from llmtrain.config.fields import OPERATIONAL, setting
+from llmtrain.config.fields import CHANGEABLE, OPERATIONAL, setting
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
 
@@ -22,9 +22,9 @@ class ParallelConfig:
         "auto", OPERATIONAL, "What backward recomputes: `selective` the feed-forward layers, `full` whole blocks."
     )
     offload: bool = setting(False, OPERATIONAL, "Keep weights, gradients and optimizer state in the host's memory.")
-    fp8: bool = setting(False, OPERATIONAL, "Train the blocks' matrix products in FP8. A CPU emulates it.")
+    fp8: bool = setting(False, CHANGEABLE, "Train the blocks' matrix products in FP8. A CPU emulates it.")
     fp8_scaling: Literal["rowwise", "tensorwise"] = setting(
-        "rowwise", OPERATIONAL, "One FP8 scale for each row, or one for each matrix, which is faster and coarser."
+        "rowwise", CHANGEABLE, "One FP8 scale for each row, or one for each matrix, which is faster and coarser."
     )
 
 

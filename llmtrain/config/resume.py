@@ -1,5 +1,6 @@
 """What a resumed run does with settings that differ from the ones it was saved with."""
 
+from collections.abc import Container, Mapping
 from dataclasses import asdict, replace
 from functools import reduce
 from operator import getitem
@@ -7,48 +8,95 @@ from typing import Any, cast
 
 import msgspec
 
+from llmtrain.config.changes import SettingChange, as_json
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
 from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.config.secrets import redacted
-from llmtrain.config.validate import to_config
+from llmtrain.config.validate import SETTINGS, to_config
 
+Settings = dict[str, Any]  # By dotted key.
+
+LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
 # Files may move, so the data path compares these by content.
 CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
 FREE_IN_A_BRANCH = ("data.", "model.rope.", "model.window", "model.full_every", "model.max_context")
+# A run keeps these until a command gives new ones.
+KEPT = (
+    *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep", "checkpoint.milestone_every", "data.skip_bad_rows"),
+    *(key for key in SETTINGS if key.startswith(("eval.", "log.", "wandb."))),
+)
 
 
-def to_saved(config: Config) -> dict[str, Any]:
-    """What a checkpoint keeps, by dotted key. Operational settings are left out, so they stay free to be renamed."""
+def to_saved(config: Config) -> Settings:
+    """What a checkpoint keeps. Operational settings are left out, so they stay free to be renamed."""
     kept = {key: value for key, declared, value in walk(config) if declared.metadata["kind"] is not OPERATIONAL}
-    return cast(dict[str, Any], redacted(msgspec.to_builtins(kept)))
+    return cast(Settings, redacted(msgspec.to_builtins(kept)))
 
 
-def reconcile(asked: Config, saved: dict[str, Any], *, branching: bool = False) -> tuple[Config, list[str]]:
-    """Return the settings to go on with, and the changes to report. What was left open keeps its saved value."""
+def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Config:
+    """The settings to resume with. What was left open keeps its saved value, and a fixed setting cannot change."""
     if branching:
         saved = saved | {"train.init_from": None, "train.branch_from": asked.train.branch_from}
     if all(getattr(asked.train, key) is None for key in LENGTH_KEYS):
         asked = replace(asked, train=replace(asked.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS}))
-    tree, changes, problems = asdict(asked), [], []
+    restored, problems = {}, []
     typed = {f"model.{key}" for key in asked.model.not_inherited or ()}  # Even if as their defaults.
     for key, declared, new in walk(asked):
         old = saved.get(key, declared.default)  # So a new setting's default must be what runs did without it.
-        if new == old or key in CHECKED_BY_CONTENT or redacted(new) == old:
+        if key in CHECKED_BY_CONTENT or _same(old, new):
             continue
-        kind = declared.metadata["kind"]
+        fixed = declared.metadata["kind"] is FIXED
         # A branch's command need not spell out its parent's model, at its first start or at a later one.
-        inherited = asked.train.branch_from and kind is FIXED and not key.startswith("data.") and key not in typed
+        inherited = asked.train.branch_from and fixed and not key.startswith("data.") and key not in typed
         if new == declared.default and (declared.metadata["derived"] or inherited):
-            *sections, name = key.split(".")
-            reduce(getitem, sections, tree)[name] = old
-        elif kind is CHANGEABLE or (kind is FIXED and branching and key.startswith(FREE_IN_A_BRANCH)):
-            changes.append(f"{key}: {_shown(old)} -> {_shown(new)}")
-        elif kind is FIXED and branching:
-            problems.append(f"{key}: a branch keeps its parent's {_shown(old)}. Leave the key out.")
-        elif kind is FIXED:
-            problems.append(f"{key}: this run began with {_shown(old)}. For {_shown(new)}, use another run.dir.")
-    return to_config(tree, problems), changes
+            restored[key] = old
+        elif fixed and not branching:
+            problems.append(f"{key}: this run began with {as_json(old)}. For {as_json(new)}, use another run.dir.")
+        elif fixed and not key.startswith(FREE_IN_A_BRANCH):
+            problems.append(f"{key}: a branch keeps its parent's {as_json(old)}. Leave the key out.")
+    return to_config(_tree_with(asked, restored), problems)
 
 
-def _shown(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
+def changes_between(old: Settings, new: Settings, *, branching: bool = False) -> list[SettingChange]:
+    """Of the settings that a resume, or else a branch, may change. One that `old` does not record has not changed."""
+
+    def may_change(key: str) -> bool:
+        free = branching and key.startswith(FREE_IN_A_BRANCH) and key not in CHECKED_BY_CONTENT
+        return free or (key in SETTINGS and SETTINGS[key].metadata["kind"] is CHANGEABLE)
+
+    before, after = ({key: each[key] for key in filter(may_change, each)} | _weights(each) for each in (old, new))
+    differing = (key for key in after if key in before and not _same(before[key], after[key]))
+    return [SettingChange(key, before[key], after[key]) for key in differing]
+
+
+def as_trained(config: Config, saved: Settings) -> Config:
+    """`config` with the changeable settings of a checkpoint."""
+    changes = changes_between(saved, to_saved(config))
+    return to_config(_tree_with(config, {change.key: change.old for change in changes})) if changes else config
+
+
+def with_kept(asked: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
+    """`asked` with the run's own settings for saving, evaluation and logging, apart from the `given` keys."""
+    keys = (key.partition(".") for key in KEPT if key not in given)
+    kept = {f"{section}.{name}": stored[section][name] for section, _, name in keys if name in stored.get(section, {})}
+    return to_config(_tree_with(asked, kept))
+
+
+def _same(old: Any, new: Any) -> bool:
+    return bool(new == old or redacted(new) == redacted(old))
+
+
+def _weights(settings: Settings) -> Settings:
+    sources = settings.get("data.train")
+    named = sources if isinstance(sources, dict) else {}
+    return {f"data.train.{name}.weight": source["weight"] for name, source in named.items()}
+
+
+def _tree_with(config: Config, values: Settings) -> dict[str, Any]:
+    tree = asdict(config)
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        if key not in SETTINGS:  # A source's weight. Its name may have dots.
+            sections = [*sections[:2], ".".join(sections[2:])]
+        reduce(getitem, sections, tree)[name] = value
+    return tree

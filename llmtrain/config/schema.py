@@ -1,10 +1,10 @@
 """The whole config, and the settings of the run itself. `docs/config.md` is generated from these declarations."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Literal
 
 from llmtrain.config.data import DataConfig
-from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
+from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting, walk
 from llmtrain.config.guard import GuardConfig
 from llmtrain.config.launching import JobConfig, SlurmConfig
 from llmtrain.config.model import ModelConfig
@@ -24,11 +24,11 @@ class TrainConfig:
     tokens: int | None = setting(
         None, CHANGEABLE, "The length in tokens. With no length: 20 a parameter, but at most 4 epochs.", ge=1
     )
-    epochs: float | None = setting(None, CHANGEABLE, "The length in passes over the corpus.", gt=0)
-    batch_tokens: int = derived(CHANGEABLE, "Tokens a step over all ranks. About `4 sqrt(tokens)`.", ge=1)
+    epochs: float | None = setting(None, CHANGEABLE, "The length in passes over the corpus.", gt=0, le=1e9)
+    batch_tokens: int = derived(CHANGEABLE, "Tokens a step over all ranks. About `4 sqrt(tokens)`.", ge=1, le=2**32)
     micro_batch_size: int | None = setting(None, OPERATIONAL, "Sequences a pass on one rank. Unset: what fits.", ge=1)
     precision: Literal["auto", "bf16", "fp32"] = setting(
-        "auto", OPERATIONAL, "The compute type. `auto`: bf16 where the hardware is fast at it."
+        "auto", CHANGEABLE, "The compute type. `auto`: bf16 where the hardware is fast at it."
     )
     compile: Literal["auto"] | bool = setting(
         "auto", OPERATIONAL, "`auto`: compile if there is a compiler and the run is long enough to repay it."
@@ -47,11 +47,11 @@ class TrainConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     name: Literal["muon", "adamw"] = setting("muon", FIXED, "What updates the blocks' matrices. AdamW does the rest.")
-    lr: float = derived(CHANGEABLE, "The peak rate of the blocks' matrices. The other rates follow it.", ge=0)
-    embedding_lr_scale: float = derived(CHANGEABLE, "The embedding's rate, as a multiple of `lr`.", ge=0)
-    head_lr_scale: float = derived(CHANGEABLE, "The output layer's rate, as a multiple of `lr`.", ge=0)
-    gain_lr_scale: float = derived(CHANGEABLE, "The norms' rate, as a multiple of `lr`.", ge=0)
-    weight_decay: float = derived(CHANGEABLE, "Decoupled decay of the blocks' matrices.", ge=0)
+    lr: float = derived(CHANGEABLE, "The peak rate of the blocks' matrices. The other rates follow it.", ge=0, le=1e6)
+    embedding_lr_scale: float = derived(CHANGEABLE, "The embedding's rate, as a multiple of `lr`.", ge=0, le=1e9)
+    head_lr_scale: float = derived(CHANGEABLE, "The output layer's rate, as a multiple of `lr`.", ge=0, le=1e9)
+    gain_lr_scale: float = derived(CHANGEABLE, "The norms' rate, as a multiple of `lr`.", ge=0, le=1e9)
+    weight_decay: float = derived(CHANGEABLE, "Decoupled decay of the blocks' matrices.", ge=0, le=1e6)
     momentum: float = setting(0.95, CHANGEABLE, "Muon's Nesterov momentum, once warmed up.", ge=0, lt=1)
     beta1: float = derived(CHANGEABLE, "AdamW's first beta. 0.8, or less beside Muon with a small batch.", ge=0, lt=1)
     beta2: float = derived(CHANGEABLE, "AdamW's second beta. 0.95, or more beside Muon with a small batch.", ge=0, lt=1)
@@ -87,6 +87,15 @@ class Config:
     job: JobConfig = field(default_factory=JobConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
+    given: InitVar[frozenset[str]] = frozenset()  # Not a setting: see `given_keys`.
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        vars(self)["given"] = given
+
+    def given_keys(self) -> frozenset[str]:
+        """The settings that differ from their defaults, or that the command or its file names anyway."""
+        changed = (key for key, declared, value in walk(self) if value != declared.default)
+        return frozenset(vars(self)["given"]).union(changed)
 
     def problems(self) -> list[str]:
         batch, context, found = self.train.batch_tokens, self.data.seq_len, []

@@ -15,11 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class Diverged(UserError):
-    """The run is beyond what the guard can mend, so starting it again unchanged is of no use."""
+    """The run is beyond what the guard can repair, so starting it again unchanged would not help."""
 
 
 class Recorder:
-    """Records nothing. Every rank but the first has one."""
+    """Records nothing. Every rank but rank 0 has one."""
 
     def log(self, metrics: dict[str, float]) -> None: ...
 
@@ -32,6 +32,11 @@ class Recorder:
     def shifted(self, step: int) -> None: ...
 
     def rolled_back(self, step: int, to: int, sound: int, reason: str) -> None: ...
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While `metrics.jsonl` is replaced."""
+        yield
 
 
 class FirstRankRecorder(Recorder):
@@ -59,16 +64,19 @@ class FirstRankRecorder(Recorder):
         self.event("skip", step=step, reason=reason, loss=loss, grad_norm=grad_norm)
 
     def shifted(self, step: int) -> None:
-        log.warning("By step %d the loss has risen, but earlier weights do no better. Training goes on.", step)
+        log.info("The loss rose at step %d. The data is probably harder, so there is no rollback.", step)
         self.event("shift", step=step)
 
     def rolled_back(self, step: int, to: int, sound: int, reason: str) -> None:
         log.warning(
-            "At step %d, %s. Going back to step %d, and passing over the batches of steps %d to %d.",
+            "At step %d, %s. Rolling back to step %d, and skipping the batches of steps %d to %d.",
             step, reason, to, sound + 1, step,
         )  # fmt: skip
-        self.wandb.close()  # It follows the file that is about to be replaced.
-        self.run.rewind_metrics(to)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.wandb.close()
+        yield
         self.wandb = WandbLink(self.config, self.run)
         self.progress.first = None
 
@@ -78,17 +86,15 @@ class FirstRankRecorder(Recorder):
 
 
 @contextmanager
-def recording(config: Config, run: RunFolder, step: int, steps: int, is_first: bool) -> Iterator[Recorder]:
+def recording(config: Config, run: RunFolder, steps: int, is_first: bool) -> Iterator[Recorder]:
     if not is_first:
         yield Recorder()
         return
-    run.write_config(config)
-    run.rewind_metrics(step or -1)  # A first start measures step 0 anew.
     with closing(FirstRankRecorder(config, run, steps)) as recorder:
         try:
             yield recorder
         except Exception as error:
             reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            with suppress(OSError):
+            with suppress(OSError, UserError):
                 run.record("failure", reason=reason, diverged=isinstance(error, Diverged))
             raise

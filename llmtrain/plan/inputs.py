@@ -8,11 +8,8 @@ from llmtrain.config.derive import BYTES_PER_TOKEN, derive_recipe, derive_shape,
 from llmtrain.config.schema import Config
 from llmtrain.data import pin_corpus
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import RunFolder
 from llmtrain.tokenizer import load_tokenizer
-from llmtrain.training.branching import branch_off
-from llmtrain.training.continuing import adopt
-from llmtrain.training.inputs import open_beginning
+from llmtrain.training.pretrained import adopt, branch_off, open_origin, open_parent
 from llmtrain.training.state import TrainState, read_saved
 
 ENDLESS = 10**18
@@ -34,12 +31,11 @@ def complete(asked: Config) -> tuple[Config, int, list[str]]:
 def _from_its_origin(asked: Config) -> tuple[Config, TrainState]:
     """A model to begin from need not exist yet, if the settings spell out its shape and its vocabulary."""
     spelled_out = asked.model.dim and asked.tokenizer.vocab_size and not asked.train.branch_from
-    if spelled_out or not (origin := open_beginning(asked, ALONE)):
+    if spelled_out or not (origin := open_parent(asked, ALONE) or open_origin(asked, ALONE)):
         return asked, TrainState()
     if asked.train.init_from:
         return adopt(origin, asked), TrainState()
-    with tempfile.TemporaryDirectory() as folder:
-        config, state, _ = branch_off(origin, read_saved(origin.path), asked, RunFolder(Path(folder)))
+    config, state, _ = branch_off(origin, read_saved(origin.path), asked)
     return config, state
 
 

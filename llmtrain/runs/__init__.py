@@ -1,1 +1,1 @@
-"""The run folder: its name, its files and its lease."""
+"""The run folder: its name, its files, its lease and its lineage."""

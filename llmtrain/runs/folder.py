@@ -1,172 +1,272 @@
 """The files of a run folder."""
 
-import logging
+import os
 import re
 import shutil
-import threading
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import structs
 
 from llmtrain.config.schema import Config
+from llmtrain.config.secrets import scrub
 from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
-from llmtrain.runs.lease import lease
-from llmtrain.runs.naming import source_digest
+from llmtrain.runs import format1, identity, lease
+from llmtrain.runs.identity import Identity
+from llmtrain.runs.jsonl import Row, append_row, read_rows
+from llmtrain.runs.lineage import Lineage
 from llmtrain.runtime.files import write_atomically
+from llmtrain.runtime.retry import patiently
 
-log = logging.getLogger(__name__)
-
-FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+SET_ASIDE_NAME = re.compile(r"step-(\d{8,})\.superseded-(\w+)")
 OVERWRITTEN = ("config.yaml", "metrics.jsonl", "tokenizer.model", "tokenizer.json", "checkpoints")
+ABSENCE_SECONDS = 60.0  # How long a job waits for its folder, as when a mount is gone for a moment.
 
-_appending = threading.Lock()  # Saves and uploads record their events from threads of their own.
-
-
-class Identity(msgspec.Struct):
-    """`run.json`, which marks a folder as a run's."""
-
-    format: int
-    id: str  # Also the wandb run's.
-    source: str  # A digest of the code that last ran here.
-    remote: str | None = None  # Where the run is copied to, without credentials.
-    name: str | None = None  # Of the folder, when it was last copied there.
+T = TypeVar("T")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.identity_file = path / "run.json"
+    def __init__(self, path: Path, job: str | None = None) -> None:
+        """With a `job`, every write first checks that this job still has the lease."""
+        self.path, self.job = path, job
+        self.identity_file = path / identity.NAME
+        self.lease_file = path / "lease"
+        self.lineage_file = path / "lineage.json"
+        self.has_saved_file = path / "has-saved"  # It names the history that saved last.
         self.config_file = path / "config.yaml"
+        self.pending_config_file = path / "config.pending.yaml"  # Changed settings that no checkpoint has yet.
         self.log_file = path / "train.log"
         self.metrics_file = path / "metrics.jsonl"
         self.events_file = path / "events.jsonl"
         self.samples_file = path / "samples.jsonl"
-        self.journal_file = path / "journal.json"
         self.checkpoints_folder = path / "checkpoints"
+        self.superseded_folder = path / "superseded"
+        self._is_gone = False
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder":
-        """The run that `path` names: by its folder, its folder of checkpoints, or one of them."""
-        path = path.expanduser().resolve()
-        return cls(next((each for each in (path, *path.parents[:2]) if cls(each).identity_file.exists()), path))
+        """The run that `path` names: by its folder, its folder of checkpoints, or one of them.
+
+        Links are followed last, since `checkpoints/` may be a link to another disk.
+        """
+        spellings = Path(os.path.abspath(path.expanduser())), path.expanduser().resolve()  # noqa: PTH100
+        nearby = (each for spelling in spellings for each in (spelling, *spelling.parents[:2]))
+        return cls(next((each for each in nearby if cls(each).identity_file.exists()), spellings[1]))
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder if it is new, and keep other jobs out of it. A run that never began leaves nothing."""
+        self.job = self.job or new_job_id()
         new = not self.path.exists()
-        if not self.identity_file.exists() and (theirs := [n for n in OVERWRITTEN if (self.path / n).exists()]):
-            raise UserError(f"run.dir: {self.path} is not a run folder, and a run would overwrite its {theirs[0]}.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "lease").touch()
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}. Choose another.") from None
-        with lease(self.path / "lease"):
-            self._sign()
+        self._check_can_be_used()
+        with lease.hold(self.lease_file, self.job):
+            if not self.identity_file.exists():
+                self.write_identity(Identity.new(self.path))
             try:
                 yield
             except UserError:
-                if new and not self.config_file.exists():
+                if new and not self.config_file.exists() and self.has_lease():
                     shutil.rmtree(self.path, ignore_errors=True)
                 raise
 
-    def identity(self) -> Identity:
+    def _check_can_be_used(self) -> None:
         try:
-            return msgspec.json.decode(self.identity_file.read_bytes(), type=Identity)
+            if self.identity_file.exists():
+                RunFolder(self.path).identity()
+            elif theirs := [name for name in OVERWRITTEN if (self.path / name).exists()]:
+                raise UserError(f"run.dir: {self.path} is not a run folder, and a run would overwrite its {theirs[0]}.")
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"run.dir: cannot use {self.path}: {error.strerror}. Choose another.") from None
+        if self.checkpoints_folder.is_symlink() and not self.checkpoints_folder.exists():
+            target = self.checkpoints_folder.readlink()
+            raise UserError(f"run.dir: {self.checkpoints_folder} is a link to {target}, which is missing. Mount it.")
+        logs = self.lease_file, self.log_file, self.events_file, self.metrics_file, self.samples_file
+        for path in (self.path, self.checkpoints_folder, self.superseded_folder, *logs):
+            if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+                raise UserError(
+                    f"run.dir: cannot write to {path}: Permission denied. Choose another run.dir; "
+                    f"to continue this run there, add train.branch_from={self.path}."
+                )
+
+    def has_lease(self) -> bool:
+        """False only once another job has taken over."""
+        try:
+            with suppress(OSError):
+                self._check_lease()
+        except lease.LeaseLost:
+            return False
+        return True
+
+    def _check_lease(self) -> None:
+        if self.job:
+            lease.check(self.lease_file, self.job)
+
+    def write(self, action: Callable[[], T]) -> T:
+        """Change the folder, unless another job has taken it over. On rank 0, whose view of the lease is current."""
+
+        def fenced() -> T:
+            self._check_lease()
+            return action()
+
+        return self.retry(fenced)
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Retry a passing error, and wait for a folder that has vanished."""
+
+        def once_present() -> T:
+            deadline = time.monotonic() + ABSENCE_SECONDS
+            while self.job and not os.path.exists(self.lease_file):  # noqa: PTH110  # It never raises.
+                self._is_gone |= time.monotonic() > deadline
+                if self._is_gone:
+                    raise UserError(
+                        f"run.dir: {self.path} has been gone for {ABSENCE_SECONDS:.0f} s. Mount it again, or give its "
+                        "new place as run.dir, and the run resumes from its newest checkpoint."
+                    )
+                time.sleep(0.1)
+            return action()
+
+        return patiently(once_present, final=(PermissionError,))
+
+    def replace_file(self, path: Path, content: bytes) -> None:
+        self.write(partial(write_atomically, path, content))
+
+    def identity(self) -> Identity:
+        content = self.retry(self.identity_file.read_bytes) if self.job else self.identity_file.read_bytes()
+        try:
+            known = msgspec.json.decode(
+                content,
+                type=Identity,
+            )
         except msgspec.DecodeError:
             raise UserError(f"run.dir: {self.identity_file} is not llmtrain's. Choose another folder.") from None
+        if known.format > identity.FORMAT:
+            raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to resume it.")
+        return format1.migrate_identity(known, self.path)
 
-    def _sign(self) -> None:
-        source = source_digest()
-        known = self.identity() if self.identity_file.exists() else Identity(FORMAT, uuid.uuid4().hex[:12], source)
-        if known.format > FORMAT:
-            raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to go on with it.")
-        if known.source != source:
-            log.info("llmtrain's source code has changed since this run last started.")
-        write_atomically(self.identity_file, msgspec.json.encode(structs.replace(known, format=FORMAT, source=source)))
+    def write_identity(self, known: Identity) -> None:
+        self.replace_file(self.identity_file, msgspec.json.encode(known))
 
-    def remember_remote(self, url: str | None) -> None:
-        known = self.identity()
-        if (now := structs.replace(known, remote=url, name=url and self.path.resolve().name)) != known:
-            write_atomically(self.identity_file, msgspec.json.encode(now))
+    def lineage(self) -> Lineage | None:
+        """None before the first start and in format 1. A damaged file is as good as none."""
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.json.decode(self.lineage_file.read_bytes(), type=Lineage)
+        return None
 
-    def write_config(self, config: Config) -> None:
-        """Without what belongs to one start or one run, so that `--config` can take the file for another run."""
-        config = replace(config, run=replace(config.run, dir=None), train=replace(config.train, stop_at=None))
-        config = replace(config, checkpoint=replace(config.checkpoint, from_step=None, remote=None))
-        write_atomically(self.config_file, to_yaml(config).encode())
+    def write_lineage(self, lineage: Lineage) -> None:
+        if lineage != self.lineage():
+            self.replace_file(self.lineage_file, msgspec.json.encode(lineage))
+
+    def latest_config_file(self) -> Path:
+        return self.pending_config_file if self.pending_config_file.exists() else self.config_file
+
+    def write_config(self, config: Config, trained_with: Config | None = None) -> None:
+        """`config.yaml` describes the newest checkpoint. If that was trained with other settings, these are pending."""
+        if trained_with and trained_with != config:
+            self.replace_file(self.pending_config_file, _config_text(config))
+            self.replace_file(self.config_file, _config_text(trained_with))
+        else:
+            self.replace_file(self.config_file, _config_text(config))
+            self.write(partial(self.pending_config_file.unlink, missing_ok=True))
+
+    def note_save(self, history: str) -> None:
+        """A checkpoint of this history has been published."""
+        if self.last_saved_history() != history:
+            self.replace_file(self.has_saved_file, history.encode())
+        self.write(lambda: self.latest_config_file().replace(self.config_file))
+
+    def last_saved_history(self) -> str | None:
+        return self.has_saved_file.read_text().strip() if self.has_saved_file.exists() else None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints_folder / checkpoint_name(step)
 
     def checkpoints(self) -> list[Path]:
-        """The published checkpoints, oldest first."""
+        """The current history's checkpoints, oldest first."""
         return [self.checkpoint(step) for step in self.saved_steps()]
 
     def saved_steps(self) -> list[int]:
-        return steps_among(path.name for path in self.checkpoints_folder.glob("step-*"))
+        return steps_among(self.checkpoint_names())
+
+    def checkpoint_names(self) -> list[str]:
+        """With those that are set aside or damaged."""
+        with suppress(FileNotFoundError, NotADirectoryError):  # Not `glob`, which takes a refusal for an empty folder.
+            return sorted(path.name for path in self.checkpoints_folder.iterdir() if CHECKPOINT_NAME.match(path.name))
+        return []
+
+    def free_bytes(self) -> int:
+        """On the disk that the checkpoints go to."""
+        return shutil.disk_usage(self.checkpoints_folder if self.checkpoints_folder.exists() else self.path).free
 
     def has_begun(self) -> bool:
-        """Whether a checkpoint was published, even one since damaged or taken away, and no rollback undid them all."""
-        moves = [event.get("to") for event in self.events() if event.get("event") in ("save", "rollback")]
-        return any(self.checkpoints_folder.glob("step-*")) or moves[-1:] not in ([], [0])
+        """Whether a checkpoint was ever published, even one that has since been damaged or deleted."""
+        if self.checkpoint_names() or self.has_saved_file.exists():
+            return True
+        return not self.lineage_file.exists() and format1.has_saved(self.events())
 
-    def events(self) -> list[dict[str, Any]]:
-        return list(_rows(self.events_file))
+    def events(self) -> list[Row]:
+        return [_scrubbed(event) for event in read_rows(self.events_file)]
 
     def record(self, event: str, **details: Any) -> None:
-        _append(self.events_file, {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details})
+        row = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **details}
+        self.write(partial(append_row, self.events_file, _scrubbed(row)))
 
     def append_metrics(self, metrics: dict[str, float]) -> None:
-        _append(self.metrics_file, metrics)
+        self.write(partial(append_row, self.metrics_file, metrics))
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Row]:
         return list(self.metric_rows())
 
-    def metric_rows(self, *, newest_first: bool = False) -> Iterator[dict[str, Any]]:
-        return _rows(self.metrics_file, newest_first)
+    def metric_rows(self, *, newest_first: bool = False) -> Iterator[Row]:
+        return read_rows(self.metrics_file, newest_first)
 
     def append_sample(self, step: int, text: str) -> None:
-        _append(self.samples_file, {"step": step, "text": text})
+        self.write(partial(append_row, self.samples_file, {"step": step, "text": text}))
 
-    def samples(self) -> list[dict[str, Any]]:
-        return list(_rows(self.samples_file))
+    def samples(self) -> list[Row]:
+        return list(read_rows(self.samples_file))
 
-    def rewind_metrics(self, step: int) -> None:
-        """Forget the steps after `step`, which are about to be taken again."""
-        kept = (row for row in self.metric_rows() if row["step"] <= step)
-        write_atomically(self.metrics_file, msgspec.json.Encoder().encode_lines(kept))
+    def rewind_logs(self, step: int) -> None:
+        """Drop the metrics and samples after `step`. Those steps are set aside, or about to be trained again."""
+
+        def rewind(path: Path) -> None:
+            kept = (row for row in read_rows(path) if row["step"] <= step)
+            write_atomically(path, msgspec.json.Encoder().encode_lines(kept))
+
+        self.write(partial(rewind, self.metrics_file))
+        if self.samples_file.exists():
+            self.write(partial(rewind, self.samples_file))
 
 
-def checkpoint_name(step: int) -> str:
-    return f"step-{step:08d}"
+def new_job_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def checkpoint_name(step: int, set_aside_from: str | None = None) -> str:
+    return f"step-{step:08d}" + (f".superseded-{set_aside_from}" if set_aside_from else "")
 
 
 def steps_among(names: Iterable[str]) -> list[int]:
-    """The steps of those that name a checkpoint, in order."""
+    """The steps of those that name a checkpoint of the current history, in order."""
     found = ((name, int(match[1])) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
     return sorted(step for name, step in found if name == checkpoint_name(step))
 
 
-def _append(path: Path, row: dict[str, Any]) -> None:
-    with _appending, path.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        after_a_cut_line = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * after_a_cut_line + msgspec.json.encode(row) + b"\n")
+def _scrubbed(event: Row) -> Row:
+    return msgspec.json.decode(scrub(msgspec.json.encode(event).decode()), type=Row)
 
 
-def _rows(path: Path, newest_first: bool = False) -> Iterator[dict[str, Any]]:
-    """These logs are not synced, so a crash can leave a line cut short or full of zeros. Such a line is passed over."""
-    with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in reversed(lines.readlines()) if newest_first else lines:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                yield msgspec.json.decode(line, type=dict[str, Any])
+def _config_text(config: Config) -> bytes:
+    """Without what belongs to one start or one run, so that `--config` can take the file for another run."""
+    config = replace(config, run=replace(config.run, dir=None), train=replace(config.train, stop_at=None))
+    config = replace(config, checkpoint=replace(config.checkpoint, from_step=None, history=None, remote=None))
+    return to_yaml(config).encode()

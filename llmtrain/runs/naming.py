@@ -1,19 +1,26 @@
 """The folder of a run with no `run.dir`: the same command finds it again, and any other gets its own."""
 
+import json
 import os
 import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import xxhash
+import yaml
 
+from llmtrain.config.data import paths_of
 from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import without_secrets
+from llmtrain.config.secrets import scrub, url_identity
+from llmtrain.runs.format1 import UNRECORDED_SETTINGS
+from llmtrain.runs.identity import NAME as IDENTITY
+from llmtrain.runs.identity import short_digest
 
 RUNS = Path("runs")
 PATHS = ("data.train", "data.val", "tokenizer.path", "path", "train.init_from", "train.branch_from")
@@ -21,10 +28,40 @@ AUTOMATIC_NAME = re.compile(r".+-[0-9a-f]{8}-[0-9a-f]{8}")
 
 
 def run_path(config: Config) -> Path:
-    """`runs/<data>-<fixed settings>-<changeable settings and source code>`, unless the user named one."""
+    """`runs/<data>-<fixed settings>-<changeable settings>`, unless the user named one."""
     if config.run.dir:
         return Path(config.run.dir).expanduser()
-    return RUNS / f"{_family(config)}-{_digest([_settings(config, CHANGEABLE), source_digest()])}"
+    path = RUNS / f"{_family(config)}-{command_digest(config)}"
+    if path.exists():
+        return path
+    names = (each.name for each in _newest_first(RUNS.glob(f"{_family(config, format1=True)}-*")))
+    return RUNS / (format1_name(config, names, lambda name: (RUNS / name).read_bytes()) or path.name)
+
+
+def command_digest(config: Config) -> str:
+    """Of the changeable settings as a command gives them, before any is derived."""
+    return short_digest(_settings(config, CHANGEABLE))
+
+
+def format1_name(config: Config, names: Iterable[str], read: Callable[[str], bytes]) -> str | None:
+    """The name that these settings got from a version up to 0.3.1, which also covered llmtrain's source code."""
+    family, settings = _family(config, format1=True), _settings(config, CHANGEABLE)
+    named = {key: value for key, value in settings.items() if not key.startswith(UNRECORDED_SETTINGS)}
+    others = {key: value for key, _, value in walk(config) if key.startswith(UNRECORDED_SETTINGS)}
+    for name in (name for name in names if name.startswith(family)):
+        with suppress(OSError, ValueError, KeyError, yaml.YAMLError):
+            known = json.loads(read(f"{name}/{IDENTITY}"))
+            if name == f"{family}-{short_digest([named, known.get('named_with') or known['source']])}":
+                stored = yaml.safe_load(read(f"{name}/config.yaml"))
+                if all(_stored(stored, key, value) == value for key, value in others.items()):
+                    return name
+    return None
+
+
+def _stored(tree: Any, key: str, default: Any) -> Any:
+    with suppress(KeyError):
+        return reduce(getitem, key.split("."), tree)
+    return default
 
 
 def remote_folder(remote: str, run: Path) -> str:
@@ -39,7 +76,9 @@ def kept_apart(jobs: dict[str, Config]) -> dict[str, Config]:
     remotes = {swept: remote_folder(url, folders[swept]) for swept, url in given.items() if url and url != NO_REMOTE}
 
     def apart(swept: str, config: Config) -> Config:
-        name = swept.replace("/", "_")
+        name = (swept if scrub(swept) == swept else f"{scrub(swept)}-{short_digest(url_identity(swept))}").replace(
+            "/", "_"
+        )
         if len(set(folders.values())) < len(folders):
             config = replace(config, run=replace(config.run, dir=str(folders[swept] / name)))
         if swept in remotes and len(set(remotes.values())) < len(remotes):
@@ -53,21 +92,21 @@ def siblings(config: Config) -> list[Path]:
     """Other automatically named runs that these settings could continue, newest first."""
     if config.run.dir:
         return []
-    others = [path for path in RUNS.glob(f"{_family(config)}-*") if path != run_path(config)]
-    return sorted(others, key=lambda path: path.stat().st_mtime, reverse=True)
+    own = run_path(config)
+    return _newest_first(path for path in RUNS.glob(f"{_family(config)}-*") if path != own)
 
 
-@cache
-def source_digest() -> str:
-    package = Path(__file__).resolve().parents[1]
-    return _digest([path.read_bytes() for path in sorted(package.rglob("*.py")) if path.parent.name != "configs"])
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True)
 
 
-def _family(config: Config) -> str:
+def _family(config: Config, *, format1: bool = False) -> str:
+    """Format 1 let a URL's query into the label."""
     sources = config.data.train or "run"
-    label = "-".join(sources) if isinstance(sources, dict) else Path(_one_spelling(sources)).name.partition(".")[0]
-    label = "-".join(re.findall(r"\w+", label))[:32] or "run"
-    return f"{label}-{_digest(_settings(config, FIXED))}"
+    path = _one_spelling(paths_of(sources)[0])
+    first = Path(path if format1 or "://" not in path else path.partition("?")[0]).name.partition(".")[0]
+    label = "-".join(re.findall(r"\w+", "-".join(sources) if isinstance(sources, dict) else first))[:32] or "run"
+    return f"{label}-{short_digest(_settings(config, FIXED))}"
 
 
 def _settings(section: Any, kind: Kind) -> dict[str, Any]:
@@ -76,14 +115,14 @@ def _settings(section: Any, kind: Kind) -> dict[str, Any]:
     for key, declared, value in walk(section):
         if isinstance(value, dict):
             found[key] = {name: _settings(source, kind) for name, source in value.items()}
-        elif declared.metadata["kind"] is kind and value != declared.default:
-            found[key] = _one_spelling(value) if key in PATHS else value
+        elif declared.metadata["kind"] is not kind or value == declared.default:
+            continue
+        elif key in PATHS:
+            found[key] = list(map(_one_spelling, value)) if isinstance(value, list) else _one_spelling(value)
+        else:
+            found[key] = value
     return found
 
 
 def _one_spelling(path: str) -> str:
-    return without_secrets(path) if "://" in path else os.path.relpath(Path(path).expanduser())
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(value, order="sorted"))[:8]
+    return url_identity(path) if "://" in path else os.path.relpath(Path(path).expanduser())

@@ -16,6 +16,7 @@ from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.lease import is_held
+from llmtrain.runs.superseded import Superseded, list_superseded
 
 RECENT_ROWS = 20
 # What the last of these events means, once no job is live.
@@ -34,6 +35,8 @@ class Status:
     tokens_per_s: float | None
     seconds_left: float | None  # Of training, without the time in a queue.
     last_checkpoint: str | None
+    history: str | None  # The id of the current one.
+    set_aside: list[Superseded]
 
 
 def open_run(path: Path) -> RunFolder:
@@ -46,7 +49,7 @@ def open_run(path: Path) -> RunFolder:
 
 
 def is_live(run: RunFolder) -> bool:
-    return is_held(run.path / "lease")
+    return is_held(run.lease_file)
 
 
 def read_status(run: RunFolder) -> Status:
@@ -76,6 +79,8 @@ def read_status(run: RunFolder) -> Status:
         tokens_per_s=speed,
         seconds_left=max(0, steps - step) * _batch(rows) / speed if steps and speed and state != "failed" else None,
         last_checkpoint=str(checkpoints[-1]) if checkpoints else None,
+        history=lineage.current.id if (lineage := run.lineage()) else None,
+        set_aside=list_superseded(run),
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jinja2
 
+from llmtrain.config.data import paths_of
 from llmtrain.config.launching import SlurmConfig
 from llmtrain.config.schema import Config
 from llmtrain.data.cache import cache_root
@@ -100,8 +101,7 @@ def _at_home(paths: str) -> str:
 
 def _local_paths(config: Config) -> list[str]:
     paths = [config.tokenizer.path, config.train.init_from, config.train.branch_from, config.checkpoint.remote]
-    for sources in (config.data.train, config.data.val):
-        paths += [source.path for source in sources.values()] if isinstance(sources, dict) else [sources]
+    paths += [*paths_of(config.data.train), *paths_of(config.data.val)]
     return [local for path in paths if path and "://" not in (local := path.removeprefix("file://"))]
 
 

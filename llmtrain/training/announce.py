@@ -2,12 +2,11 @@
 
 import logging
 import shlex
-import shutil
 from dataclasses import replace
 
 from rich.filesize import decimal
 
-from llmtrain.checkpoint.shelf import Shelf
+from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.describe import counted, describe_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
@@ -20,7 +19,7 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import siblings
 from llmtrain.runtime.device import device_name
 from llmtrain.training.choices import Choices
-from llmtrain.training.inputs import Plan
+from llmtrain.training.resume import StartPlan
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +27,19 @@ SCHEDULE_KEYS = ("lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_f
 CLIMB = 2  # A smaller rise of the rate is not worth a warning.
 
 
-def announce(plan: Plan, stream: Stream, choices: Choices, shelf: Shelf) -> None:
-    run, world = shelf.run, shelf.world
-    config, state, model = plan.config, plan.state, plan.config.model
+def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: CheckpointManager) -> None:
+    run, world = manager.run, manager.world
+    config, state, model = plan.inputs.config, plan.state, plan.inputs.config.model
     vocab_size, batch = config.tokenizer.vocab_size, config.train.batch_tokens
-    to_come = (plan.steps - state.step) * batch
+    to_come = (plan.inputs.steps - state.step) * batch
     tokens, given = state.tokens + to_come, stream.tokens_after(to_come)
     repeats = [
         f"{name}: {_count(size)} tokens, {given[name] / size:.3g} epochs"
         + (f", {given[name] / tokens:.0%} of the run" if len(given) > 1 else "")
-        for name, size in plan.epoch_tokens.items()
+        for name, size in plan.inputs.epoch_tokens.items()
     ]
     ranks = f"{world.size} ranks ({layout_of(config.parallel, world.size)}) on " if world.size > 1 else ""
-    own = plan.checkpoint and plan.checkpoint.parent == run.checkpoints_folder
-    begins = f", resuming after step {state.step}" if own else f", branching from {plan.checkpoint}"
+    begins = f", resuming after step {state.step}" if plan.history else f", branching from {plan.checkpoint}"
     speed = [
         str(choices.dtype).removeprefix("torch."),
         f"{choices.attention} attention",
@@ -55,37 +53,39 @@ def announce(plan: Plan, stream: Stream, choices: Choices, shelf: Shelf) -> None
         "run": f"{run.path}" + (begins if state.step else ""),
         "model": f"{_count(count_parameters(model, vocab_size))} parameters: {describe_shape(model)}, "
         f"vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
-        "length": f"{counted(plan.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
+        "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
         "recipe": f"{config.optim.name} at a rate of {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(repeats),
         "layout": f"{ranks}{device_name(world.device)}, {choices.passes} x {choices.micro_batch_size} sequences a step",
         "compute": ", ".join(speed),
         "export": exports_as(model),
-        "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(shutil.disk_usage(run.path).free)} free",
+        "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(run.free_bytes())} free",
     }
     if config.data.train == DEMO:
         lines["data"] += " of the demo's text. For your own, set data.train."
-    if shelf.remote:
-        lines["remote"] = shelf.remote.shown
+    if manager.remote:
+        lines["remote"] = manager.remote.shown
     if plan.changes:
-        lines["changed"] = "; ".join(plan.changes)
+        lines["changed"] = "; ".join(map(str, plan.changes))
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
     _warn_of_a_climbing_rate(plan)
-    if choices.compile and state.step < plan.steps:
+    if choices.compile and state.step < plan.inputs.steps:
         log.info("The first step compiles, which can take a minute.")
 
 
-def _warn_of_a_climbing_rate(plan: Plan) -> None:
+def _warn_of_a_climbing_rate(plan: StartPlan) -> None:
     """As in a branch from a checkpoint whose rate has decayed."""
-    saved, step, optim = plan.saved, plan.state.step, plan.config.optim
-    if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.steps):
+    saved, step, optim = plan.saved, plan.state.step, plan.inputs.config.optim
+    if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.inputs.steps):
         return
     earlier = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
     before = earlier.lr * rate_fraction(earlier, step, saved.steps)
-    if (after := optim.lr * rate_fraction(optim, step + 1, plan.steps)) > CLIMB * before:
+    if (after := optim.lr * rate_fraction(optim, step + 1, plan.inputs.steps)) > CLIMB * before:
         advice = "To avoid that, begin from a checkpoint before the decay, or lower optim.lr."
-        log.warning("The rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice)
+        log.warning(
+            "The learning rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice
+        )
 
 
 def mention_sibling(asked: Config) -> None:

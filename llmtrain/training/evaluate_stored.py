@@ -21,8 +21,8 @@ from llmtrain.runtime.device import compute_dtype
 from llmtrain.runtime.world import World
 from llmtrain.training.build import assemble, weights
 from llmtrain.training.choices import Choices, choose_attention
-from llmtrain.training.continuing import adopt
 from llmtrain.training.evaluate import Score, score
+from llmtrain.training.pretrained import adopt
 
 log = logging.getLogger(__name__)
 

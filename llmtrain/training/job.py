@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from llmtrain.config.schema import Config
 from llmtrain.data import Row, Stream, ValidationSet
 from llmtrain.errors import UserError
 from llmtrain.monitor.layers import layer_metrics
@@ -19,6 +18,7 @@ from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard_state import Position
+from llmtrain.training.inputs import Inputs
 from llmtrain.training.saver import Saver
 from llmtrain.training.spike_guard import Guard
 from llmtrain.training.state import TrainState
@@ -31,7 +31,7 @@ EVALUATION_SHARE = 0.02
 
 @dataclass
 class Job:
-    config: Config
+    inputs: Inputs
     world: World
     run: RunFolder
     tokenizer: Tokenizer
@@ -40,12 +40,12 @@ class Job:
     validation: dict[str, ValidationSet]
     stepper: Stepper
     state: TrainState
-    steps: int
     saver: Saver
     stop: Stop
     recorder: Recorder
 
     def __post_init__(self) -> None:
+        self.config, self.steps = self.inputs.config, self.inputs.steps
         self.guard = Guard(self.config.guard, self.state, self.world.device)
         self.stepper.judge = self.guard.judge
         self.meter = Meter(self.config, self.stepper.choices.dtype, self.state.tokens, self.world)
@@ -103,6 +103,7 @@ class Job:
 
     def save(self) -> None:
         self.read_skips()
+        self.state.position = self.stream.for_checkpoint(self.state.position)
         self.saver.save(self.state)
 
     def return_to(self, state: TrainState) -> None:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import torch
 
+from llmtrain.checkpoint.remote import locate
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder, new_job_id
 from llmtrain.runtime.world import World
 from llmtrain.training.divergence import rolled_back
 from llmtrain.training.job import Job
@@ -23,20 +25,26 @@ class Outcome:
     step: int
     steps: int
     interrupted: bool
+    trained: bool  # Whether this start took any step.
     metrics: dict[str, float]  # The last that were logged.
     sample: str  # Empty unless the run is finished.
 
 
-def train(config: Config, world: World) -> Outcome:
+def train(config: Config, world: World, run: RunFolder | None = None) -> Outcome:
     try:
-        with start(config, world) as job:
+        with start(config, run or folder_for(config, world), world) as job:
+            first_step = job.state.step
             with job.stop.stepping():
                 loop(job)
-            return _end(job)
+            return _end(job, trained=job.state.step > first_step)
     except (RuntimeError, MemoryError, OSError) as error:
         if shortage := _shortage(error):
             raise UserError(shortage) from None
         raise
+
+
+def folder_for(config: Config, world: World) -> RunFolder:
+    return world.on_first(lambda: RunFolder(locate(config), new_job_id()))
 
 
 def loop(job: Job) -> None:
@@ -64,7 +72,7 @@ def loop(job: Job) -> None:
 def _shortage(error: Exception) -> str | None:
     """What to do, if the error says that memory or the disk ran out."""
     if isinstance(error, OSError) and error.errno in FULL:
-        return f"run.dir: {error.strerror}. Make room, and the same command goes on."
+        return f"run.dir: {error.strerror}. Make room, and the same command resumes."
     on_a_gpu = isinstance(error, torch.OutOfMemoryError)
     if on_a_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return (
@@ -74,7 +82,7 @@ def _shortage(error: Exception) -> str | None:
     return None
 
 
-def _end(job: Job) -> Outcome:
+def _end(job: Job, *, trained: bool) -> Outcome:
     job.saver.wait()
     step, reason = job.state.step, job.stop.reason
     if finished := step >= job.steps:
@@ -82,7 +90,7 @@ def _end(job: Job) -> Outcome:
     else:
         job.recorder.event("stop", step=step, reason=reason or "train.stop_at")
     text = sample(job.stepper, job.tokenizer) if finished else ""
-    if text and job.world.is_first:
+    if text and trained and job.world.is_first:
         job.run.append_sample(step, text)
     metrics = job.world.on_first(lambda: next(job.run.metric_rows(newest_first=True), {}))
-    return Outcome(job.run.path, step, job.steps, reason is not None, metrics, text)
+    return Outcome(job.run.path, step, job.steps, reason is not None, trained, metrics, text)

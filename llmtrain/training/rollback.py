@@ -4,26 +4,28 @@ import logging
 from pathlib import Path
 
 from llmtrain.checkpoint.restore import restore
+from llmtrain.config.resume import as_trained, to_saved
 from llmtrain.monitor.recorder import Diverged
+from llmtrain.runs.lineage import Reason
 from llmtrain.runtime.shards import Shard
 from llmtrain.training.build import weights
-from llmtrain.training.continuing import open_origin
 from llmtrain.training.guard_state import Rollback
+from llmtrain.training.history import fork
 from llmtrain.training.initialise import initialise
 from llmtrain.training.job import Job
+from llmtrain.training.pretrained import open_origin
+from llmtrain.training.resume import catch_up
 from llmtrain.training.state import TrainState, read_saved
-from llmtrain.training.timeline import Journal, write_journal
 
 log = logging.getLogger(__name__)
 
 
 def last_good(job: Job) -> tuple[int | None, Path | None]:
     """Step 0 needs no checkpoint."""
-    saver = job.saver
-    for step in saver.calendar.anchors(job.state.history.sound, saver.shelf.steps()):
-        if step == 0:
-            return 0, None
-        if checkpoint := saver.shelf.whole(step):
+    manager = job.saver.manager
+    for step in job.saver.schedule.anchors(job.state.history.sound, manager.steps()):
+        if (checkpoint := manager.get(step) if step else None) or step == 0:
+            manager.set_aside_damaged()
             return step, checkpoint
     return None, None
 
@@ -42,18 +44,23 @@ def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -
 
 
 def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, giving_up: str | None) -> None:
-    """A run that gives up goes back too, so that no later start takes up its bad weights."""
-    bad, saver, sound = job.state, job.saver, job.state.history.sound
-    rollbacks = [*bad.history.rollbacks, Rollback(bad.step, step, sound, job.stream.position)]
-    job.recorder.event("rollback", step=bad.step, to=step, passed_over=[sound + 1, bad.step], reason=reason)
-    job.world.on_first(lambda: write_journal(job.run, Journal(rollbacks, job.config.checkpoint.from_step)))
+    """A run that gives up goes back too, so that no later start resumes from its damaged weights."""
+    bad, saver, run, sound = job.state, job.saver, job.run, job.state.history.sound
+    saved = job.world.on_first(lambda: read_saved(checkpoint) if checkpoint else None)
+    state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), to_saved(job.config))
+    state.history.include([*bad.history.rollbacks, Rollback(bad.step, step, sound, job.stream.position)])
+    catch_up(state, trained_with, job.inputs)
 
-    state = job.world.on_first(lambda: read_saved(checkpoint).train if checkpoint else TrainState())
-    state.history.include(rollbacks)
-    saver.shelf.go_back(saver.calendar.retention(state, saver.shelf.steps()))
+    skipped, left = [sound + 1, bad.step], saver.manager.started_lineage.current.id
+    job.recorder.event("rollback", step=bad.step, to=step, passed_over=skipped, reason=reason, set_aside=left)
+    with job.recorder.paused():
+        saver.manager.switch(fork(saver.manager, state, job.inputs), Reason.ROLLED_BACK)
+        job.world.on_first(lambda: run.rewind_logs(step))
+        job.world.on_first(lambda: run.write_config(job.config, as_trained(job.config, trained_with)))
     saver.saved_step = step
+    saver.follow(saved)
     if giving_up:
-        raise Diverged(f"{giving_up} With run.dir={job.run.path} the run goes on from step {step}.")
+        raise Diverged(f"{giving_up} With run.dir={run.path} the run resumes from step {step}.")
     job.recorder.rolled_back(bad.step, step, sound, reason)
     load_weights(job, checkpoint, job.stepper.tensors())
     job.return_to(state)

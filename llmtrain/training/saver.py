@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,57 +14,78 @@ import torch.distributed as dist
 from rich.filesize import decimal
 
 from llmtrain import __version__
+from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.checkpoint.names import CheckpointId
 from llmtrain.checkpoint.save import Snapshot, clear_leftovers
-from llmtrain.checkpoint.shelf import Shelf
 from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
 from llmtrain.config.size import state_bytes
 from llmtrain.errors import UserError
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.lineage import root_id
+from llmtrain.runs.superseded import list_superseded
 from llmtrain.runtime.pace import slowly
 from llmtrain.runtime.world import World
-from llmtrain.training.calendar import Calendar
+from llmtrain.training.save_schedule import SaveSchedule
 from llmtrain.training.state import Saved, TrainState
 from llmtrain.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
-LATE, FAILED = 1, 2
+LATE, REMOTE_LOST, FAILED = 1, 2, 3
 
 
 class Saver:
     """All ranks call each method together. `aside` is the same ranks, with a group that only the saves use."""
 
     def __init__(
-        self, stepper: Stepper, files: Mapping[str, bytes], shelf: Shelf, calendar: Calendar, aside: World
+        self,
+        stepper: Stepper,
+        files: Mapping[str, bytes],
+        manager: CheckpointManager,
+        schedule: SaveSchedule,
+        aside: World,
     ) -> None:
-        self.stepper, self.files, self.shelf, self.calendar, self.aside = stepper, files, shelf, calendar, aside
-        self.run_id = stepper.world.on_first(lambda: shelf.run.identity().id)
-        self.saved_step = max(shelf.steps(), default=0)
+        self.stepper, self.files, self.manager, self.schedule, self.aside = stepper, files, manager, schedule, aside
+        self.run_id = stepper.world.on_first(manager.run.identity).id
+        self.saved_step = max(manager.steps(), default=0)
         self.saved_at = time.monotonic()
+        self.parent: CheckpointId | None = None  # Of the next checkpoint.
         self.snapshot: Snapshot | None = None
         self.writing: Future[None] | None = None
 
-    def begin(self, state: TrainState) -> None:
+    def begin(self, state: TrainState, parent: Saved | None) -> None:
         """A branch saves what it began with. Any other start does the pruning and the upload that a kill cut short."""
-        if state.step < (self.calendar.decay_start or self.calendar.steps):  # Lengthened: it is at its peak again.
+        schedule = self.schedule
+        if state.step < (schedule.decay_start or schedule.steps):  # Lengthened: it is at its peak again.
             state.decay_start = None
-        if not self.calendar.anchors(state.history.sound, self.shelf.steps()):  # There is nothing earlier to trust.
+        elif state.decay_start is None and schedule.decay_start and state.step < schedule.steps:
+            state.decay_start = state.step  # Shortened: the learning rate leaves its peak here.
+            state.milestones += [state.step] * (state.step not in state.milestones)
+        if not schedule.anchors(state.history.sound, self.manager.steps()):  # There is nothing earlier to trust.
             state.history.sound = state.step
+        self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)
         elif state.step and self.aside.is_first:
-            self.tidy(state)
+            self.prune(state)
+
+    def follow(self, parent: Saved | None) -> None:
+        """Training continues from this checkpoint."""
+        self.parent = CheckpointId(parent.train.step, parent.history or root_id(parent.run_id)) if parent else None
 
     def is_due(self, step: int) -> bool:
         """It raises here if the save in the background has failed."""
-        minutes, writing = self.calendar.config.minutes, self.writing
+        minutes, writing = self.schedule.config.minutes, self.writing
         late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
         failed = writing is not None and writing.done() and writing.exception() is not None
-        if (agreed := self.stepper.world.max(FAILED if failed else LATE * late)) == FAILED:
+        agreed = self.stepper.world.max(max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), LATE * late))
+        if agreed == FAILED:
             self.wait()
-        return agreed == LATE or self.calendar.is_due(step)
+        if agreed == REMOTE_LOST:
+            raise self.stepper.world.on_first(lambda: self.manager.conflict) or AssertionError
+        return agreed == LATE or self.schedule.is_due(step)
 
     @slowly("saving")
     def save(self, state: TrainState) -> None:
@@ -74,9 +94,9 @@ class Saver:
             return
         began, stepper = time.monotonic(), self.stepper
         self.wait()
-        if self.calendar.is_milestone(state.step):
+        if self.schedule.is_milestone(state.step) and state.step not in state.milestones:
             state.milestones.append(state.step)
-        if state.step == self.calendar.decay_start:
+        if state.step == self.schedule.decay_start:
             state.decay_start = state.step
         tensors = stepper.tensors()
         self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.aside)
@@ -89,8 +109,11 @@ class Saver:
             fitted,
             self.run_id,
             __version__,
-            self.calendar.steps,
+            self.schedule.steps,
+            self.manager.started_lineage.current.id,
+            self.parent,
         )
+        self.follow(saved)
         self.saved_step, self.saved_at = state.step, time.monotonic()
         held_up = self.saved_at - began
         self.writing = writing = Future[None]()
@@ -105,7 +128,7 @@ class Saver:
         threading.Thread(target=work, name="save", daemon=True).start()
 
     def _write(self, snapshot: Snapshot, saved: Saved, held_up: float) -> None:
-        run, step = self.shelf.run, saved.train.step
+        run, step = self.manager.run, saved.train.step
         if not snapshot.is_finite():  # It must not push out the healthy ones.
             message = f"Step {step} was not saved: the weights or the optimizer's state are not finite."
             if step == saved.steps or not self.stepper.config.guard.enabled:
@@ -113,15 +136,17 @@ class Saver:
             if self.aside.is_first:
                 log.warning(message)
             return
-        snapshot.save(run.checkpoint(step), self.files, msgspec.to_builtins(saved))
+        snapshot.save(run, step, self.files, msgspec.to_builtins(saved))
         if self.aside.is_first:
-            run.record("save", step=step, held_up_s=round(held_up, 4))
-            self.tidy(saved.train)
+            run.note_save(saved.history)
+            run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))
+            self.prune(saved.train)
 
-    def tidy(self, state: TrainState) -> None:
-        """On the first rank only."""
-        steps = {*self.shelf.run.saved_steps(), *self.shelf.remote_steps.copy()}
-        self.shelf.tidy(self.calendar.retention(state, sorted(steps)))
+    def prune(self, state: TrainState) -> None:
+        """On rank 0 only."""
+        self.manager.prune(
+            self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.return_points())
+        )
 
     @slowly("saving")
     def wait(self) -> None:
@@ -131,11 +156,13 @@ class Saver:
 
 
 @contextmanager
-def saving(stepper: Stepper, files: Mapping[str, bytes], shelf: Shelf, calendar: Calendar) -> Iterator[Saver]:
+def saving(
+    stepper: Stepper, files: Mapping[str, bytes], manager: CheckpointManager, schedule: SaveSchedule
+) -> Iterator[Saver]:
     """The block ends only once the last save is on disk."""
     world = stepper.world
     aside = replace(world, control=dist.new_group(backend="gloo")) if world.control else world
-    saver = Saver(stepper, files, shelf, calendar, aside)
+    saver = Saver(stepper, files, manager, schedule, aside)
     try:
         yield saver
     except BaseException:
@@ -145,20 +172,21 @@ def saving(stepper: Stepper, files: Mapping[str, bytes], shelf: Shelf, calendar:
     saver.wait()
 
 
-def check_space(config: Config, calendar: Calendar, state: TrainState, run: RunFolder) -> None:
+def check_space(config: Config, schedule: SaveSchedule, state: TrainState, run: RunFolder) -> None:
     """Refuse a disk that cannot hold the most checkpoints that will be there at once."""
-    clear_leftovers(run.checkpoints_folder)
-    step, last = state.step, min(calendar.steps, config.train.stop_at or calendar.steps)
-    kept = config.checkpoint.keep + (calendar.anchor_every is not None and calendar.anchor_every < last)
+    run.write(lambda: clear_leftovers(run.checkpoints_folder))
+    step, last = state.step, min(schedule.steps, config.train.stop_at or schedule.steps)
+    kept = config.checkpoint.keep + (schedule.anchor_every is not None and schedule.anchor_every < last)
     rotating = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))  # One is written before one goes.
     if config.checkpoint.minutes is None:
-        periods = filter(None, (config.checkpoint.every, calendar.anchor_every))
+        periods = filter(None, (config.checkpoint.every, schedule.anchor_every))
         rotating = min(rotating, 1 + sum((last - 1) // every - step // every for every in periods))
-    count = min(last - step, rotating + calendar.milestones_after(step, last))
-    size, free = state_bytes(config), shutil.disk_usage(run.path).free
+    count = min(last - step, rotating + schedule.milestones_after(step, last))
+    size, free = state_bytes(config), run.free_bytes()
     if count * size > free:
+        set_aside = " `llmtrain status` lists set-aside checkpoints that you may no longer need."
         raise UserError(
             f"run.dir: checkpoints will need {decimal(count * size)} more ({count} of {decimal(size)}), and "
             f"{run.path} has {decimal(free)} free. Make room, choose another run.dir, lower checkpoint.keep, "
-            "or raise checkpoint.milestone_every."
+            "or raise checkpoint.milestone_every." + set_aside * bool(list_superseded(run))
         )

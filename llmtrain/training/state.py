@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from llmtrain.checkpoint.manifest import read_manifest
+from llmtrain.checkpoint.names import CheckpointId
 from llmtrain.model.linear import Parts
 from llmtrain.training.choices import Fitted
 from llmtrain.training.guard_state import History, Position
@@ -18,7 +19,8 @@ class TrainState(msgspec.Struct):
     skipped: list[int] = []  # Steps whose batch was read and whose update was left out.
     history: History = msgspec.field(default_factory=History)
     milestones: list[int] = []  # Steps whose checkpoints are never pruned.
-    decay_start: int | None = None  # The one of them after which the rate began to fall.
+    decay_start: int | None = None  # The one of them after which the learning rate began to fall.
+    amendments: int = 0  # How many changes to the data files the run has seen.
 
 
 class Saved(msgspec.Struct):
@@ -31,6 +33,8 @@ class Saved(msgspec.Struct):
     run_id: str
     version: str  # Of llmtrain.
     steps: int | None = None  # The length of the run.
+    history: str = ""  # The id of the one that trained this step. Empty in format 1.
+    parent: CheckpointId | None = None  # The checkpoint before this one: in a branch's first, its parent run's.
 
 
 def read_saved(checkpoint: Path) -> Saved:

@@ -8,7 +8,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from llmtrain.checkpoint import remote as store
-from llmtrain.checkpoint.shelf import Shelf
+from llmtrain.checkpoint.connect import Connection
 from llmtrain.config.compose import compose, compose_jobs
 from llmtrain.data import remote as network
 from llmtrain.errors import UserError
@@ -61,7 +61,8 @@ def test_an_unfinished_or_damaged_upload_gives_way_to_the_one_before(uploaded, r
 
 
 def test_ranks_share_the_download_and_a_longer_run_finds_its_decay_start_there(remote, same):
-    folder = on_ranks(2, run, *same, "train.steps=12", "checkpoint.keep=1").folder
+    history = f"checkpoint.history={remote.lineage().current.id}"
+    folder = on_ranks(2, run, *same, "train.steps=12", "checkpoint.keep=1", history).folder
     assert starts(folder)[-1] == 4 and remote.saved_steps() == [4, 12]
     assert len(list(remote.checkpoints_folder.glob("*.superseded-*/manifest.json"))) == 3
 
@@ -98,7 +99,7 @@ def test_training_outlasts_an_outage_and_the_next_start_catches_up(small_run, sa
 
 
 def test_a_slow_upload_holds_up_nothing_keeps_its_files_and_sends_the_manifest_last(same, tmp_path, monkeypatch):
-    put, tidy, sending, saved_the_last = LocalFileSystem.put_file, Saver.tidy, threading.Event(), threading.Event()
+    put, prune, sending, saved_the_last = LocalFileSystem.put_file, Saver.prune, threading.Event(), threading.Event()
     remote, manifests = RunFolder(tmp_path / "remote"), []
 
     def slow_put(self, source, target):
@@ -107,14 +108,14 @@ def test_a_slow_upload_holds_up_nothing_keeps_its_files_and_sends_the_manifest_l
         manifests.append(self.exists(f"{target.rpartition('/')[0]}/manifest.json"))
         put(self, source, target)
 
-    def noted_tidy(saver, state):
-        tidy(saver, state)
+    def noted_prune(saver, state):
+        prune(saver, state)
         assert sending.wait(100)
         if state.step == 10:
             saved_the_last.set()
 
     monkeypatch.setattr(LocalFileSystem, "put_file", slow_put)
-    monkeypatch.setattr(Saver, "tidy", noted_tidy)
+    monkeypatch.setattr(Saver, "prune", noted_prune)
     folder = run(CPU, *same, "checkpoint.every=1", "checkpoint.keep=1").folder
     assert [event["step"] for event in events(folder) if event["event"] == "upload"] == [1, 10, 4]
     assert remote.saved_steps() == [4, 10] and not any(manifests)
@@ -130,10 +131,10 @@ def test_another_runs_remote_and_a_users_files_are_left_alone(small_run, remote,
     assert remote.saved_steps() == [4, 6, 8, 10]
 
 
-@pytest.mark.parametrize("setting", ["optim.lr=0.001", "run.seed=1"])
+@pytest.mark.parametrize("setting", ["optim.lr=0.001", "run.seed=1", "data.train=other", "checkpoint.from_step=4"])
 def test_a_new_experiment_does_not_take_over_the_remote_of_the_command_it_was_copied_from(remote, same, setting):
     other = remote.path.with_name("other")
-    with pytest.raises(UserError, match="holds the run run, which is not this one"):
+    with pytest.raises(UserError, match=r"would change it|this run began with"):
         run(CPU, *same, f"run.dir={other}", setting)
     assert not other.exists()
     assert compose(file=store.config_of(str(remote.path), other)).model.dim == 32
@@ -144,14 +145,18 @@ def test_a_stale_disk_does_not_overwrite_a_remote_that_was_away_at_the_start(sam
     stale = shutil.copytree(run(CPU, *same, "train.stop_at=2").folder, tmp_path / "stale")
     run(CPU, *same)
 
-    def away(*_):
-        raise network.UnreachableError
+    reach = Connection.open
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="was further along"):
-        patch.setattr(Shelf, "_is_behind", away)
+    def away_at_first(connection, here, *, may_restore):
+        if may_restore:
+            raise network.UnreachableError
+        return reach(connection, here, may_restore=may_restore)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="is further along"):
+        patch.setattr(Connection, "open", away_at_first)
         run(CPU, *same, f"run.dir={stale}", "train.stop_at=3")
     assert column(tmp_path / "remote", "step") == list(range(1, 11))
-    assert starts(run(CPU, *same, f"run.dir={stale}").folder) == [0, 2, 10]
+    assert starts(run(CPU, *same, f"run.dir={stale}").folder) == [0, 2, 2, 10]
 
 
 def test_runs_named_automatically_or_swept_get_places_of_their_own(small_run, tmp_path, monkeypatch):
@@ -172,7 +177,6 @@ def test_no_credentials_and_no_local_flags_are_uploaded(uploaded, tmp_path):
     here.config_file.write_text("slurm: {setup: [export TOKEN=hunter2]}\nrun: {seed: 1}")
     for name in ("stop", "pinned", "lease", "private.jsonl", "data-mine.json", "tokenizer-notes.txt"):
         (here.path / name).write_text("hunter2")
-    store.Remote(str(tmp_path / "remote")).send_small_files(here)
-    sent = {path.name: path.read_bytes() for path in (tmp_path / "remote").iterdir()}
-    assert b"https://example.com/a.jsonl" in sent["data-listing.json"] and "data-held-out.json" in sent
+    sent = {path.name: store.without_credentials(path.name, path.read_bytes()) for path in store.small_files(here)}
+    assert b"https://example.com/a.jsonl" in sent["data-listing.json"] and "data-held-out.json" not in sent
     assert not any(b"hunter2" in content for content in sent.values())

@@ -4,13 +4,14 @@ import shutil
 
 import pytest
 
-from llmtrain.checkpoint import manifest, retry, save
+from llmtrain.checkpoint import manifest, save
 from llmtrain.checkpoint.restore import restore
 from llmtrain.config.compose import compose
 from llmtrain.errors import UserError
 from llmtrain.model import feed_forward
 from llmtrain.optim.schedule import rate_fraction
 from llmtrain.runs.folder import RunFolder
+from llmtrain.runtime import retry
 from llmtrain.training import choices
 from tests.helpers import (
     CPU,
@@ -95,7 +96,7 @@ def test_with_no_whole_checkpoint_the_run_stops_and_keeps_stopping(small_run, co
     for _ in range(2):
         with pytest.raises(UserError, match="every checkpoint"):
             run(CPU, *small_run, f"run.dir={copy.path}")
-    assert len(copy.metrics()) == 10
+    assert len(copy.metrics()) == 10 and copy.saved_steps() == [4, 6, 8, 10]
 
 
 def test_a_run_whose_checkpoints_were_taken_away_does_not_start_again(small_run, copy):
@@ -153,7 +154,7 @@ def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(smal
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    longer = (*small_run, f"run.dir={copy.path}", "train.steps=12", "checkpoint.from_step=10")
+    longer = (*small_run, f"run.dir={copy.path}", "train.steps=12", "checkpoint.from_step=10", "checkpoint.every=null")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
         patch.setattr(save, "_write_safetensors", full_disk)
         patch.setattr(retry, "ATTEMPTS", 1)
@@ -163,7 +164,9 @@ def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(smal
     assert run(CPU, *longer).step == 12
     names = sorted(path.name for path in copy.checkpoints_folder.iterdir())
     assert names == ["step-00000004", "step-00000008", "step-00000010", "step-00000012", "step-1-mine"]
-    assert events(copy.path)[-3]["changes"] == ["train.steps: 10 -> 12"]
+    assert [event for event in events(copy.path) if event["event"] == "start"][-1]["changes"] == [
+        {"type": "setting", "key": "train.steps", "old": 10, "new": 12}
+    ]
 
 
 def test_a_fixed_setting_is_refused_by_key_and_nothing_changes(small_run, copy):

@@ -5,18 +5,20 @@ from itertools import count
 
 import pytest
 
-from llmtrain.checkpoint import restore, retry, save
+from llmtrain.checkpoint import restore, save
+from llmtrain.cli.submit import _rehearsed
 from llmtrain.config.compose import compose
 from llmtrain.config.derive import derive_recipe, derive_shape
+from llmtrain.config.resume import to_saved
 from llmtrain.config.size import state_bytes
 from llmtrain.errors import UserError
 from llmtrain.optim.schedule import rate_fraction
 from llmtrain.runs.folder import RunFolder
-from llmtrain.training.calendar import Calendar, decay_start
+from llmtrain.runtime import retry
 from llmtrain.training.job import Job
+from llmtrain.training.save_schedule import SaveSchedule, decay_start
 from llmtrain.training.saver import check_space
 from llmtrain.training.state import TrainState
-from llmtrain.training.timeline import settle_alone
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors, settings
 
 
@@ -58,16 +60,17 @@ def test_a_slow_save_holds_its_own_step_and_nothing_is_pruned_before_it_is_whole
 def test_milestones_outlive_the_setting(small_run, tmp_path):
     settings = *small_run, f"run.dir={tmp_path}", "checkpoint.every=1", "checkpoint.keep=2"
     run(CPU, *settings, "checkpoint.milestone_every=3", "train.stop_at=7")
-    run(CPU, *settings)
+    run(CPU, *settings, "checkpoint.milestone_every=null")
     assert RunFolder(tmp_path).saved_steps() == [3, 4, 6, 9, 10]
 
 
 @pytest.mark.parametrize("fraction", [0.05, 0.1, 0.35, 0.7, 1.0])
 def test_the_decay_starts_after_the_last_step_at_the_peak(fraction):
-    optim = derive_recipe(derive_shape(compose(f"optim.decay_fraction={fraction}"), 0), 300, 10**6).optim
+    config = derive_recipe(derive_shape(compose(f"optim.decay_fraction={fraction}"), 0), 300, 10**6)
+    optim, saved = config.optim, to_saved(config)
     for steps in range(1, 200):
         last = max(step for step in range(1, steps + 1) if rate_fraction(optim, step, steps) > 1 - 1e-12)
-        assert decay_start(optim, steps) == (last if last < steps else None)
+        assert decay_start(saved, steps) == (last if last < steps else None)
 
 
 def test_a_lengthened_run_is_the_longer_run_and_keeps_the_shorter_ones_model(small_run, reference, copy, tmp_path):
@@ -85,8 +88,6 @@ def test_a_run_that_is_at_its_peak_again_is_lengthened_from_where_it_is(small_ru
     for steps, stop_at in (40, 7), (80, 8):
         run(CPU, *small_run, f"run.dir={copy.path}", f"train.steps={steps}", f"train.stop_at={stop_at}")
     assert [event["step"] for event in events(copy.path) if event["event"] == "start"] == [0, 4, 7]
-    with pytest.raises(UserError, match=r"train\.branch_from=.*00010\.superseded"):
-        run(CPU, *small_run, f"run.dir={copy.path}", "checkpoint.from_step=10")
     [shorter] = copy.checkpoints_folder.glob("*00010.superseded-*")
     assert run(CPU, *small_run, f"run.dir={copy.path}-b", f"train.branch_from={shorter}", "train.steps=11").step == 11
 
@@ -99,9 +100,9 @@ def test_a_disk_that_was_enough_at_the_start_is_enough_for_a_resume(tmp_path, mo
         room = usage._replace(free=(6 - len(saved)) * state_bytes(config))
         monkeypatch.setattr(shutil, "disk_usage", lambda _, room=room: room)
         state = TrainState(max(saved, default=0), milestones=saved[:1])
-        check_space(config, Calendar(config, 200), state, folder)
+        check_space(config, SaveSchedule(config, 200), state, folder)
         with pytest.raises(UserError, match="will need"):
-            check_space(settings("checkpoint.keep=4", "train.steps=200"), Calendar(config, 200), state, folder)
+            check_space(settings("checkpoint.keep=4", "train.steps=200"), SaveSchedule(config, 200), state, folder)
 
 
 def test_going_back_to_a_chosen_step_acts_once(small_run, reference, copy):
@@ -170,7 +171,8 @@ def test_one_ranks_failed_save_ends_all_with_its_cause(small_run, copy):
 
 def test_a_submission_settles_where_a_start_would(small_run, copy):
     def step(*settings):
-        return settle_alone(compose(*small_run, f"run.dir={copy.path}", *settings), copy, 1).state.step
+        with _rehearsed(compose(*small_run, *settings), RunFolder(copy.path)) as plan:
+            return plan.state.step
 
     (copy.checkpoint(10) / "tokenizer.model").write_bytes(b"")
     assert (step(), step("checkpoint.from_step=4", "train.steps=5")) == (8, 4)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from llmtrain.config.changes import SettingChange
 from llmtrain.config.compose import compose, presets
 from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
-from llmtrain.config.resume import reconcile, to_saved
+from llmtrain.config.resume import changes_between, reconcile, to_saved
 from llmtrain.config.size import count_parameters
 from llmtrain.errors import UserError
 from llmtrain.hf.config import family_of
@@ -56,10 +57,12 @@ def test_a_length_in_tokens_counts_what_was_done_at_another_batch():
 
 def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys():
     saved = settings()
-    assert reconcile(compose("data.train=none", *SMALL), to_saved(saved)) == (saved, [])
-    config, changes = reconcile(compose("data.train=moved", "optim.lr=0.01", "log.every=3"), to_saved(saved))
+    assert reconcile(compose("data.train=none", *SMALL), to_saved(saved)) == saved
+    config = reconcile(
+        compose("data.train=moved", "optim.lr=0.01", "log.every=3", "train.precision=fp32"), to_saved(saved)
+    )
     assert (config.model, config.train.steps, config.log.every) == (saved.model, 10, 3)
-    assert changes == [f"optim.lr: {saved.optim.lr} -> 0.01"]
+    assert changes_between(to_saved(saved), to_saved(config)) == [SettingChange("optim.lr", saved.optim.lr, 0.01)]
     with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
         reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), to_saved(saved))
 
@@ -82,5 +85,5 @@ def test_adamws_betas_follow_a_small_batch_beside_muon(overrides, betas):
 
 def test_a_run_keeps_the_betas_that_it_began_with():
     saved = to_saved(settings("optim.beta1=0.8", "optim.beta2=0.95"))
-    config, changes = reconcile(compose("data.train=none", *SMALL), saved)
-    assert (config.optim.beta1, config.optim.beta2, changes) == (0.8, 0.95, [])
+    config = reconcile(compose("data.train=none", *SMALL), saved)
+    assert (config.optim.beta1, config.optim.beta2, changes_between(saved, to_saved(config))) == (0.8, 0.95, [])

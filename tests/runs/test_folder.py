@@ -6,20 +6,21 @@ import pytest
 
 from llmtrain.config.compose import compose
 from llmtrain.errors import UserError
-from llmtrain.runs import lease, naming
+from llmtrain.runs import identity, lease, naming
 from llmtrain.runs.folder import RunFolder
 
 
-def test_the_name_follows_what_is_learned_and_the_code(monkeypatch):
+def test_the_name_follows_every_setting_that_changes_the_numbers_and_not_the_code(monkeypatch):
     def name(*overrides):
         return naming.run_path(compose("data.train={web: a, code: b}", *overrides))
 
     plain = name()
     assert name("log.every=1", "train.micro_batch_size=1", "parallel.replicate=2", "train.stop_at=3") == plain
     changeable = [name("optim.lr=1"), name("data.train.web={path: a, weight: 2}")]
-    monkeypatch.setattr(naming, "source_digest", lambda: "edited")
-    changeable.append(name())
-    assert len({plain, *changeable}) == 4
+    changeable += map(name, ["train.precision=fp32", "parallel.fp8=true", "guard.enabled=false", "guard.loss_rise=1"])
+    assert len({plain, *changeable}) == 7
+    monkeypatch.setattr(identity, "source_digest", lambda: "upgraded")
+    assert name() == plain
     assert {path.name.rpartition("-")[0] for path in changeable} == {plain.name.rpartition("-")[0]}
     assert name("run.seed=1").name.rpartition("-")[0] != plain.name.rpartition("-")[0]
 
@@ -30,10 +31,14 @@ def test_the_name_does_not_follow_a_paths_spelling():
 
 
 def test_a_second_job_is_refused_until_the_first_ends(tmp_path):
-    with RunFolder(tmp_path).claim(), pytest.raises(UserError, match="in use"), RunFolder(tmp_path).claim():
+    with (
+        RunFolder(tmp_path).claim(),
+        pytest.raises(UserError, match="in use"),
+        RunFolder(tmp_path).claim(),
+    ):
         pass
     with RunFolder(tmp_path).claim():
-        assert RunFolder(tmp_path).identity().format == 1
+        assert RunFolder(tmp_path).identity().format == 2
 
 
 def test_another_hosts_lease_holds_only_while_it_beats(tmp_path, monkeypatch):
@@ -48,11 +53,11 @@ def test_another_hosts_lease_holds_only_while_it_beats(tmp_path, monkeypatch):
     path.write_text("elsewhere process 1 0")
     holder = threading.Thread(target=other_host, daemon=True)
     holder.start()
-    with pytest.raises(UserError, match="elsewhere"), lease.lease(path):
+    with pytest.raises(UserError, match="elsewhere"), lease.hold(path, "mine"):
         pass
     dead.set()
     holder.join()
-    with lease.lease(path):
+    with lease.hold(path, "mine"):
         assert "elsewhere" not in path.read_text()
 
 
@@ -68,6 +73,6 @@ def test_what_a_crash_left_is_passed_over_and_rewinding_drops_later_steps(tmp_pa
     run.metrics_file.write_text('{"step": 1}\n\0\0\0\n{"step": 2}\n{"ste')
     run.append_metrics({"step": 3})
     assert run.metrics() == [{"step": 1}, {"step": 2}, {"step": 3}]
-    run.rewind_metrics(1)
+    run.rewind_logs(1)
     run.append_metrics({"step": 2, "train/loss": float("nan")})
     assert run.metrics() == [{"step": 1}, {"step": 2, "train/loss": None}]

@@ -44,7 +44,7 @@ def test_a_branch_adds_a_source_and_extends_the_context(small_run, parent, branc
         folder = run(CPU, *branch, f"data.train={sources}", *longer, f"train.stop_at={stop_at}").folder
     assert column(folder, "data/old/tokens") == [6 * 224 + 128, 6 * 224 + 256]
     assert column(folder, "data/new/tokens") == [128, 256]
-    assert "data.seq_len: 32 -> 64" in events(folder)[0]["changes"]
+    assert {"type": "setting", "key": "data.seq_len", "old": 32, "new": 64} in events(folder)[0]["changes"]
     model = compose(file=folder / "config.yaml").model
     assert (model.rope.original_context, model.window) == (32, None)
     held_out = load_corpus(data, folder).held_out["old"].documents
@@ -54,7 +54,7 @@ def test_a_branch_adds_a_source_and_extends_the_context(small_run, parent, branc
 @pytest.mark.parametrize(("step", "steps", "warned"), [(6, 10, False), (10, 100, True)])
 def test_a_rate_that_climbs_again_is_warned_of(parent, branch, caplog, step, steps, warned):
     run(CPU, *branch, f"train.branch_from={parent.checkpoint(step)}", f"train.steps={steps}", "train.stop_at=11")
-    assert ("The rate climbs" in caplog.text) == warned
+    assert ("learning rate climbs" in caplog.text) == warned
 
 
 def test_other_text_under_the_same_name_starts_at_its_beginning(small_run, branch):

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.divergence import gradient_times, poisoned, weights_plus
-from llmtrain.checkpoint.shelf import Shelf
+from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.guard import GuardConfig
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
@@ -124,7 +124,7 @@ def test_a_kill_inside_a_rollback_does_not_undo_it(small_run, recovered, tmp_pat
     with poisoned(DAMAGE):
         run(CPU, *settings, "train.stop_at=66")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Shelf, "go_back", lambda *_: 1 / 0)
+            patch.setattr(CheckpointManager, "_rename", lambda *_: 1 / 0)
             run(CPU, *settings)
         run(CPU, *settings)
     assert named(tmp_path / "run", "start", "step") == [(0,), (66,), (40,)]

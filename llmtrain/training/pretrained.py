@@ -1,4 +1,4 @@
-"""`train.init_from`: a new run that begins with another model's weights, shape and tokenizer."""
+"""The settings of a run that begins from a stored model: by `train.init_from`, or by `train.branch_from`."""
 
 import json
 import logging
@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.models import StoredModel, open_model, saved_model
+from llmtrain.config.changes import SettingChange
 from llmtrain.config.fields import walk
 from llmtrain.config.inherit import inherit
 from llmtrain.config.model import ModelConfig
-from llmtrain.config.resume import to_saved
+from llmtrain.config.resume import changes_between, reconcile, to_saved
 from llmtrain.config.schema import Config
+from llmtrain.data.listing import LISTING_FILE
+from llmtrain.data.remote import is_url
 from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import World
-from llmtrain.tokenizer import fingerprint, load_tokenizer, save_tokenizer
+from llmtrain.tokenizer import fingerprint, load_tokenizer
+from llmtrain.training.guard_state import History
+from llmtrain.training.state import Saved, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +36,44 @@ def open_origin(asked: Config, world: World) -> StoredModel | None:
         raise UserError(f"train.init_from: {error}") from None
 
 
-def begin_with(origin: StoredModel, asked: Config, folder: Path) -> Config:
-    """The settings of the first start. The run keeps the model's tokenizer, so that it never needs the model again."""
+def open_parent(asked: Config, world: World) -> StoredModel | None:
+    """The same, for a branch."""
+    if not (name := asked.train.branch_from):
+        return None
+    try:
+        world.on_first(lambda: _check_is_in_a_run(name))
+        return open_model(name, world)
+    except UserError as error:
+        raise UserError(f"train.branch_from: {error}") from None
+
+
+def _check_is_in_a_run(name: str) -> None:
+    if is_url(name):
+        raise UserError("it is a URL. Copy the run to a folder here, and give that.")
+    if not (path := Path(name).expanduser()).exists():
+        raise UserError(f"there is no {name}. Give a run folder, or one of its checkpoints.")
+    if not (RunFolder.around(path).path / LISTING_FILE).exists():
+        raise UserError(
+            f"{name} is not in a run folder, whose list of files its data position refers to. "
+            "To take only the weights, use train.init_from."
+        )
+
+
+def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config, TrainState, list[SettingChange]]:
+    """The settings and the state of the first start, and how the settings differ from the parent's."""
+    config = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved.settings["data.seq_len"]))
+    if asked.tokenizer.path == saved.settings["tokenizer.path"]:  # That file may be long gone.
+        config = replace(config, tokenizer=replace(config.tokenizer, path=None))
+    config, old = reconcile(adopt(parent, config), saved.settings, branching=True), saved.train
+    state = TrainState(old.step, old.tokens, old.position, history=History(sound=old.step))
+    idle = ("model.max_context", *["model.rope.original_context"] * (config.model.rope.factor == 1))  # Set by `adopt`.
+    changes = changes_between(saved.settings, to_saved(config), branching=True)
+    return config, state, [change for change in changes if change.key not in idle]
+
+
+def continue_from(origin: StoredModel, asked: Config) -> Config:
+    """The settings of the first start."""
     config = adopt(origin, asked)
-    save_tokenizer(origin.tokenizer, folder)
     taken = [
         f"model.{key}={json.dumps(value)}"
         for (key, declared, value), (*_, given) in zip(walk(config.model), walk(asked.model), strict=True)
@@ -44,7 +84,7 @@ def begin_with(origin: StoredModel, asked: Config, folder: Path) -> Config:
     if all(saved.get(key) == to_saved(config)[key] for key in ("data.train", "run.seed")):
         log.warning(
             "With the same data.train and run.seed, this run reads first what that model has just learned. "
-            "Set another run.seed, or go on from its place in the data with train.branch_from."
+            "Set another run.seed, or resume from its data position with train.branch_from."
         )
     return config
 

@@ -1,23 +1,24 @@
-"""The steps at which a run saves whatever the clock says, and the checkpoints that it keeps."""
+"""The steps at which a run saves besides its time-based saves, and the checkpoints that it keeps."""
 
 import math
 
 from llmtrain.checkpoint.retention import Retention
-from llmtrain.config.schema import Config, OptimConfig
+from llmtrain.config.resume import Settings, to_saved
+from llmtrain.config.schema import Config
 from llmtrain.training.spike_guard import REVIEW_EVERY
 from llmtrain.training.state import TrainState
 
-ANCHORS_A_RUN = 10
+ANCHORS_PER_RUN = 10
 ANCHOR_SPACING = (50, 1000)
 
 
-class Calendar:
+class SaveSchedule:
     """An anchor is a checkpoint that the guard may roll back to."""
 
     def __init__(self, config: Config, steps: int) -> None:
         self.config, self.steps = config.checkpoint, steps
-        self.remade = [] if config.train.branch_from else [0]  # What can be gone back to without a checkpoint.
-        self.decay_start = decay_start(config.optim, steps)
+        self.needs_no_checkpoint = [] if config.train.branch_from else [0]
+        self.decay_start = decay_start(to_saved(config), steps)
         self.anchor_every = _anchor_every(config.checkpoint.every, steps) if config.guard.enabled else None
 
     def is_due(self, step: int) -> bool:
@@ -33,13 +34,13 @@ class Calendar:
         return last // every - step // every + (step < decay <= last and decay % every != 0)
 
     def anchors(self, sound: int, saved: list[int]) -> list[int]:
-        """Where to go back to, best first. Only if the one on the calendar is gone can the clock have a say."""
+        """Where to go back to, best first. A time-based checkpoint is used only if the step-based one is missing."""
         planned = self._anchor_before(sound)
         others = sorted((step for step in saved if step <= sound and step != planned), reverse=True)
-        return [planned, *others] if planned in (*self.remade, *saved) else others
+        return [planned, *others] if planned in (*self.needs_no_checkpoint, *saved) else others
 
-    def retention(self, state: TrainState, saved: list[int]) -> Retention:
-        spared = set(state.milestones)
+    def retention(self, state: TrainState, saved: list[int], return_points: set[int]) -> Retention:
+        spared = {*state.milestones, *return_points}
         if self.anchor_every and state.step < self.steps:
             sound = state.history.sound
             # The guard vouches for a step two reviews later at most, so these two may yet be needed.
@@ -51,10 +52,11 @@ class Calendar:
         return step - step % (self.anchor_every or 1)
 
 
-def decay_start(optim: OptimConfig, steps: int) -> int | None:
-    """The last step at the peak rate. A cosine has none worth going back to."""
-    last = math.floor(steps + 1 - optim.decay_fraction * steps)
-    return last if optim.schedule == "wsd" and optim.final_lr_fraction < 1 and last < steps else None
+def decay_start(settings: Settings, steps: int) -> int | None:
+    """The last step at the peak learning rate. A cosine has none worth going back to."""
+    last = math.floor(steps + 1 - settings["optim.decay_fraction"] * steps)
+    decays = settings["optim.schedule"] == "wsd" and settings["optim.final_lr_fraction"] < 1
+    return last if decays and last < steps else None
 
 
 def _anchor_every(every: int | None, steps: int) -> int:
@@ -62,4 +64,4 @@ def _anchor_every(every: int | None, steps: int) -> int:
     least, most = ANCHOR_SPACING
     if every is not None and every <= most:
         return every * math.ceil(2 * REVIEW_EVERY / every)
-    return min(most, max(least, steps // ANCHORS_A_RUN // least * least))
+    return min(most, max(least, steps // ANCHORS_PER_RUN // least * least))

@@ -1,0 +1,143 @@
+"""Compare a run folder with its remote, take the remote's lease, and restore from it if it is ahead. On rank 0."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from llmtrain.checkpoint.names import CheckpointId, name_of
+from llmtrain.checkpoint.remote import HAS_SAVED, INPUT_FILES, LOGS, PENDING_CONFIG, SUPERSEDED, Remote
+from llmtrain.checkpoint.remote_lease import RemoteConflict, RemoteLease
+from llmtrain.config.saving import NO_REMOTE
+from llmtrain.data.holdout import HELD_OUT_FILE
+from llmtrain.errors import UserError
+from llmtrain.runs import format1, superseded
+from llmtrain.runs.folder import RunFolder, steps_among
+from llmtrain.runs.identity import Identity, Place
+from llmtrain.runs.jsonl import append_lines
+from llmtrain.runs.lineage import Lineage, Progress
+from llmtrain.runtime.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+# What the command would change in a run with this lineage, in words. The flag says that the folder has another name.
+Differences = Callable[[Lineage, bool], list[str]]
+
+
+class Connection:
+    """A stale disk, an empty one or a copied folder may only resume the remote's run as it is.
+
+    Otherwise any old or copied command could rewrite a run that lives on elsewhere.
+    """
+
+    def __init__(self, url: str, run: RunFolder, place: Place, differences: Differences) -> None:
+        if Path(url).resolve() == run.path.resolve():
+            raise UserError("checkpoint.remote is the run's own folder. Give a place on another disk, or a URL.")
+        assert run.job
+        self.run, self.differences = run, differences
+        self.lease = RemoteLease(url, run.job, place.id)
+        self.remote = Remote(url, self._fence)
+        self.is_guest = place != run.identity().place  # The folder is not the one that last trained this run.
+        self.is_open = False
+        self.checkpoints: dict[str, CheckpointId] = {}  # Those at the remote, by their names there.
+
+    def _fence(self) -> None:
+        self.run.write(lambda: None)
+        self.lease.check()
+
+    def open(self, here: Progress | None, *, may_restore: bool) -> Lineage | None:
+        """Return the remote's lineage if the folder was restored from it. `here` is None before a run has begun."""
+        remote, known = self.remote, self.remote.identity()
+        was_last = self.lease.wait_until_free()
+        there = self._progress(known, here) if known else None
+        behind = there is not None and self._is_behind(here, there)
+        if behind and not may_restore:
+            raise RemoteConflict(
+                f"checkpoint.remote: {remote.shown} is further along than {self.run.path}, so this job stops. "
+                "The same command resumes from the remote."
+            )
+        self.is_guest |= behind
+        if known and there and self.is_guest:
+            self._refuse_changes(there.lineage, known)
+        self.lease.acquire()
+        if there and not was_last:
+            self._merge_logs()
+        if known and there and behind:
+            self._restore(known, there.lineage)
+        self.is_open = True
+        return there.lineage if there and behind else None
+
+    def _progress(self, known: Identity, here: Progress | None) -> Progress | None:
+        """None if the remote has nothing to lose."""
+        lineage = self.remote.lineage(known)
+        self.checkpoints = self.remote.checkpoints(lineage)
+        if self.checkpoints:
+            steps = steps_among(name_of(each, lineage) for each in self.checkpoints.values())
+            return Progress(lineage, max(steps, default=0))
+        if here is None and self.remote.has_saved():
+            raise UserError(
+                f"checkpoint.remote: {self.remote.shown} has held checkpoints of a run, and they are gone. "
+                "Restore one, or give another place to start again."
+            )
+        return None
+
+    def _is_behind(self, here: Progress | None, there: Progress) -> bool:
+        run, shown = self.run, self.remote.shown
+        if here is None:
+            return True
+        if here.lineage.root.id != there.lineage.root.id:
+            raise RemoteConflict(f"checkpoint.remote: {shown} holds another run than {run.path}. Choose another.")
+        if here.descends_from(there):
+            return False
+        if there.descends_from(here):
+            return True
+        raise RemoteConflict(
+            f"checkpoint.remote: the run has forked. {run.path} is at step {here.step} of history "
+            f"{here.lineage.current.id}, {shown} is at step {there.step} of history {there.lineage.current.id}, and "
+            f"neither continues the other. To keep training this folder, give another checkpoint.remote, or "
+            f"{NO_REMOTE}. To resume the remote's run instead, rename this folder and run `llmtrain train "
+            f"{shlex.join([f'run.dir={run.path}', f'checkpoint.remote={shown}'])}`."
+        )
+
+    def _refuse_changes(self, lineage: Lineage, known: Identity) -> None:
+        renamed = known.name not in (None, self.run.path.resolve().name)
+        if found := self.differences(lineage, renamed):
+            raise RemoteConflict(
+                f"checkpoint.remote: {self.remote.shown} holds the run {known.name or known.id}, which was last "
+                f"trained in another folder, and this command would change it ({'; '.join(found)}). To resume it, give "
+                f"its own settings. For an experiment, give another checkpoint.remote, or {NO_REMOTE}. To change the "
+                f"run itself, add checkpoint.history={lineage.current.id}."
+            )
+
+    def _merge_logs(self) -> None:
+        """Add what other machines have logged."""
+        for name in LOGS:
+            path = self.run.path / name
+            own = set(path.read_bytes().splitlines()) if path.exists() else set()
+            if new := [line for line in self.remote.store.read(name).splitlines() if line not in own]:
+                self.run.write(partial(append_lines, path, b"".join(line + b"\n" for line in new)))
+
+    def _restore(self, known: Identity, lineage: Lineage) -> None:
+        """The current history's files arrive as if set aside, so the lineage makes them the run's in one step."""
+        run, store, current = self.run, self.remote.store, lineage.current.id
+        run.write_identity(replace(format1.migrate_identity(known, run.path), place=run.identity().place))
+        for name in filter(INPUT_FILES.fullmatch, store.names()):
+            run.replace_file(run.path / name, store.read(name))
+        if text := store.read(HELD_OUT_FILE):  # Only format 1 has it there.
+            run.write(partial(write_atomically, run.path / HELD_OUT_FILE, text, private=True))
+        for history in {current, *store.names(SUPERSEDED)} & lineage.histories.keys():
+            folder = run.superseded_folder / history
+            run.write(partial(folder.mkdir, parents=True, exist_ok=True))
+            for name in superseded.FILES:
+                # The remote may have been cut off while it was bringing this history back.
+                sources = [f"{SUPERSEDED}/{history}/{name}", *[name] * (history == current)]
+                run.replace_file(folder / name, next(filter(None, map(store.read, sources)), b""))
+        if pending := store.read(PENDING_CONFIG):
+            run.replace_file(run.pending_config_file, pending)
+        else:
+            run.write(partial(run.pending_config_file.unlink, missing_ok=True))
+        run.replace_file(run.has_saved_file, store.read(HAS_SAVED).strip() or lineage.root.id.encode())
+        run.write_lineage(lineage)

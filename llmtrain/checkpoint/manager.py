@@ -1,0 +1,257 @@
+"""Find, verify, set aside and prune a run's checkpoints, whether they are in its folder or only at its remote."""
+
+import errno
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llmtrain.checkpoint.connect import Connection, Differences
+from llmtrain.checkpoint.manifest import Damaged, read_manifest
+from llmtrain.checkpoint.names import CheckpointId, damaged_name, identify, name_of, renames
+from llmtrain.checkpoint.remote import Remote
+from llmtrain.checkpoint.remote_lease import RemoteConflict
+from llmtrain.checkpoint.restore import damage, unreadable
+from llmtrain.checkpoint.retention import Retention
+from llmtrain.checkpoint.save import delete, new_partial
+from llmtrain.checkpoint.upload import Uploader
+from llmtrain.data.remote import UnreachableError
+from llmtrain.errors import UserError
+from llmtrain.runs import format1, superseded
+from llmtrain.runs.folder import SET_ASIDE_NAME, RunFolder, checkpoint_name
+from llmtrain.runs.identity import Place
+from llmtrain.runs.lineage import History, Lineage, Progress, Reason, SetAside
+from llmtrain.runtime.files import sync
+from llmtrain.runtime.retry import patiently
+from llmtrain.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointManager:
+    """All ranks call each method together, unless it says otherwise. A `history` of None is the current one.
+
+    Until `recover` is called it only reads, so it can also open a run that is live or someone else's.
+    """
+
+    def __init__(self, run: RunFolder, world: World, *, verify_tensors: bool = True) -> None:
+        self.run, self.world, self.verify_tensors = run, world, verify_tensors
+        self.lineage: Lineage | None = None  # None for a run that has not begun, and for one that is only read.
+        self.remote: Remote | None = None
+        self.is_guest = False  # The run was last trained in another folder than this, and shares its remote.
+        self.damaged: dict[Path, str] = {}  # With what is wrong.
+        self._damaged_at_remote: list[str] = []
+        self._connection: Connection | None = None  # On rank 0, like the uploader.
+        self._uploader: Uploader | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def started_lineage(self) -> Lineage:
+        """For a run that has begun."""
+        assert self.lineage
+        return self.lineage
+
+    def recover(self) -> None:
+        """For the job that has the folder's lease: finish whatever a kill cut short."""
+        self.lineage = self.world.on_first(self._recover)
+
+    def _recover(self) -> Lineage | None:
+        run = self.run
+        if (lineage := run.lineage()) is None and run.has_begun():
+            states = filter(None, (self._state(checkpoint_name(step)) for step in reversed(run.saved_steps())))
+            journal = run.path / format1.JOURNAL
+            rollbacks = journal.read_bytes() if journal.exists() else b""
+            lineage = format1.lineage_from(run.identity().id, next(states, None), rollbacks)
+        if lineage is None or not (run.has_begun() or len(lineage.switches) > 1):
+            return None
+        superseded.bring_back_files(run, lineage.current.id)
+        found = identify(run.checkpoint_names(), lineage, self._state)
+        for name, target in renames(found, lineage):
+            self._rename(run.checkpoints_folder / name, target)
+        return lineage
+
+    def _state(self, name: str) -> dict[str, Any] | None:
+        path = self.run.checkpoints_folder / name
+        try:
+            return patiently(partial(read_manifest, path)).state
+        except Damaged:
+            return None
+        except OSError as error:
+            if error.errno == errno.EIO:
+                return None
+            raise unreadable(path, error) from None
+
+    @contextmanager
+    def connected(self, url: str, place: Place, differences: Differences) -> Iterator[None]:
+        """Hold the remote's lease. A folder that is behind the remote gets its small files."""
+
+        def connect() -> tuple[Lineage | None, bool]:
+            self._connection = connection = Connection(url, self.run, place, differences)
+            here = Progress(self.lineage, max(self.run.saved_steps(), default=0)) if self.lineage else None
+            try:
+                restored = connection.open(here, may_restore=True)
+            except UnreachableError as error:
+                if not self.run.checkpoint_names():  # It may hold a run that is far along.
+                    raise
+                log.warning("%s Meanwhile, the run resumes from %s.", error, self.run.path)
+                connection.checkpoints, restored = {}, None
+            return self._recover() if restored else self.lineage, connection.is_guest
+
+        try:
+            self.remote = self.world.together(partial(Remote, url))
+            self.lineage, self.is_guest = self.world.on_first(connect)
+            yield
+        finally:
+            if self._connection:
+                self._connection.lease.release()
+
+    def steps(self, history: History | None = None) -> list[int]:
+        """Of all its checkpoints, verified or not."""
+        return self.world.on_first(partial(self.known_steps, history))
+
+    def known_steps(self, history: History | None = None) -> list[int]:
+        """The same, on rank 0 only."""
+        run, lineage = self.run, self.lineage
+        run.retry(lambda: None)
+        if lineage is None:
+            return run.saved_steps()
+        found = [CheckpointId(step, lineage.owner(step).id) for step in run.saved_steps()]
+        matches = filter(None, map(SET_ASIDE_NAME.fullmatch, run.checkpoint_names()))
+        found += [CheckpointId(int(match[1]), match[2]) for match in matches]
+        found += self._connection.checkpoints.values() if self._connection else []
+        return sorted({step for step, owner in found if lineage.owner(step, history).id == owner})
+
+    def newest(self, history: History | None = None) -> Path | None:
+        """The newest checkpoint that is complete and undamaged."""
+        return next(filter(None, (self.get(step, history) for step in reversed(self.steps(history)))), None)
+
+    def get(self, step: int, history: History | None = None) -> Path | None:
+        """A step's checkpoint, verified, and downloaded if need be."""
+        world, lineage = self.world, self.lineage
+        wanted = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
+        path = self.run.checkpoints_folder / (name_of(wanted, lineage) if wanted and lineage else checkpoint_name(step))
+        if path not in self.damaged and world.on_first(path.exists):
+            if not (found := damage(path, world, tensors=self.verify_tensors)):
+                return path
+            self.damaged[path] = found
+            if world.is_first:
+                log.warning("%s is damaged: %s.", path, found)
+        name = world.on_first(lambda: self._name_at_remote(wanted))
+        return path if self.remote and name and self._download(self.remote, name, path) else None
+
+    def _name_at_remote(self, wanted: CheckpointId | None) -> str | None:
+        there = self._connection.checkpoints if self._connection else {}
+        return next((name for name in there if there[name] == wanted and name not in self._damaged_at_remote), None)
+
+    def _download(self, remote: Remote, name: str, path: Path) -> bool:
+        run, world = self.run, self.world
+        if not (files := world.on_first(lambda: remote.files(name))):
+            return False
+        log.info("Downloading %s from %s.", name, remote.shown)
+        partial_folder = world.on_first(lambda: run.write(lambda: new_partial(path.parent)))
+
+        def download_my_share() -> None:
+            for file in files[world.rank :: world.size]:
+                remote.download(name, file, partial_folder)
+                sync(partial_folder / file)
+
+        world.together(download_my_share)
+        if found := damage(partial_folder, world):
+            self._damaged_at_remote.append(name)
+            if world.is_first:
+                log.warning("%s at %s is damaged: %s.", name, remote.shown, found)
+            return False
+        world.on_first(partial(self._set_aside_damaged, path))
+        world.on_first(partial(self._rename, partial_folder, path.name))
+        self.damaged.pop(path, None)
+        return True
+
+    def set_aside_damaged(self) -> None:
+        """Only once another checkpoint has served: if none does, the run may be a copy that is still arriving."""
+
+        def set_aside() -> None:
+            for path in self.damaged:
+                self._set_aside_damaged(path)
+            for name in self._damaged_at_remote:
+                assert self._connection
+                there = dict(self._connection.checkpoints)
+                self._connection.remote.rename(name, damaged_name(there.pop(name).step))
+                self._connection.checkpoints = there
+
+        self.world.on_first(set_aside)
+        self.damaged, self._damaged_at_remote = {}, []
+
+    def _set_aside_damaged(self, path: Path) -> None:
+        if path in self.damaged:
+            self._rename(path, name := damaged_name(int(path.name.removeprefix("step-").partition(".")[0])))
+            self.run.record("damaged", checkpoint=name, reason=self.damaged[path])
+            log.info("The damaged %s is set aside as %s.", path.name, name)
+
+    def _rename(self, path: Path, name: str) -> None:
+        self.run.write(lambda: path.rename(path.with_name(name)))
+
+    def switch(self, to: History, reason: Reason) -> SetAside | None:
+        """Make `to` the current history. The one that was current is set aside, unless `to` simply continues it."""
+        old = self.started_lineage
+
+        def switch() -> tuple[Lineage | None, SetAside | None]:
+            run, newest = self.run, max(self.known_steps(), default=0)
+            logged = next(run.metric_rows(newest_first=True), {}).get("step", 0)
+            continues = reason is Reason.CHANGED and max(newest, logged) <= to.fork_step
+            set_aside = None if continues else SetAside(reason, newest)
+            with self._lock:
+                if set_aside:
+                    superseded.keep_files(run, old.current.id)
+                run.write_lineage(old.switched(to, newest, set_aside))
+                run.write(partial(run.pending_config_file.unlink, missing_ok=True))
+                if self._uploader:
+                    self._uploader.follow(None)
+                return self._recover(), set_aside
+
+        self.lineage, set_aside = self.world.on_first(switch)
+        return set_aside
+
+    def keep_lineage(self, lineage: Lineage) -> None:
+        """With the same current history."""
+        self.world.on_first(partial(self.run.write_lineage, lineage))
+        self.lineage = lineage
+
+    def prune(self, retention: Retention) -> None:
+        """And have the remote follow. On rank 0 only, once the newest checkpoint is complete."""
+        run, uploader = self.run, self._uploader
+        with self._lock:
+            for step in retention.surplus(run.saved_steps()):
+                if not (uploader and step in uploader.sending):
+                    run.write(partial(delete, run.checkpoint(step)))
+            if uploader:
+                uploader.follow(retention)
+
+    @property
+    def conflict(self) -> RemoteConflict | None:
+        """On rank 0, why this job may no longer write to its remote."""
+        return self._uploader.conflict if self._uploader else None
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """The block ends once the remote has everything, unless it ends in a crash."""
+        if self._connection is None:
+            yield
+            return
+        self._uploader = uploader = Uploader(self._connection, self._lock)
+        uploader.follow(None)
+        try:
+            yield
+        except UserError as cause:
+            try:
+                uploader.finish()
+            except UserError as error:
+                if str(error) != str(cause):
+                    log.warning("%s", error)
+            raise
+        else:
+            uploader.finish()
+        finally:
+            uploader.stop()

@@ -1,0 +1,264 @@
+"""Where a run starts: fresh, from a model (`train.init_from`), as a branch, or from one of its own checkpoints.
+
+`plan_start` decides, and may refuse. The run's history changes only in `history.commit`.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.checkpoint.models import StoredModel
+from llmtrain.config.changes import Change, SettingChange
+from llmtrain.config.resume import LENGTH, Settings, changes_between, reconcile, to_saved, with_kept
+from llmtrain.config.schema import Config
+from llmtrain.config.secrets import redacted
+from llmtrain.data import pin_corpus
+from llmtrain.data.branch import carried_over, pin_branch
+from llmtrain.data.vocabulary import check_tokenizer
+from llmtrain.errors import UserError
+from llmtrain.runs.flags import Flags
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request
+from llmtrain.runs.naming import command_digest
+from llmtrain.tokenizer import load_tokenizer, save_tokenizer
+from llmtrain.training.guard_state import Rollback
+from llmtrain.training.inputs import Inputs, complete_inputs
+from llmtrain.training.pretrained import as_it_began, branch_off, continue_from, open_origin, open_parent
+from llmtrain.training.save_schedule import decay_start
+from llmtrain.training.state import Saved, TrainState, read_saved
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StartPlan:
+    inputs: Inputs
+    state: TrainState
+    checkpoint: Path | None = None  # The run's own, or at a branch's first start its parent's.
+    saved: Saved | None = None  # What that checkpoint holds.
+    changes: tuple[Change, ...] = ()  # Since that checkpoint.
+    history: History | None = None  # The one that is resumed. None at the first start.
+    leaving: Reason | None = None  # Why it starts a new history from there, if it does.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state.step >= self.inputs.steps
+
+
+def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
+    """On all ranks. Also return the model whose weights the run begins with, if it has no checkpoint for that."""
+    run, world = manager.run, manager.world
+    if manager.lineage is None:
+        if asked.checkpoint.from_step or asked.checkpoint.history:
+            key = "from_step" if asked.checkpoint.from_step else "history"
+            raise UserError(f"checkpoint.{key}: {run.path} has no checkpoint. Set run.dir to the run that has it.")
+        origin = open_parent(asked, world) or open_origin(asked, world)
+        return world.on_first(partial(_first_start, asked, origin, run, ranks)), origin
+    plan = _resume(asked, manager, manager.lineage, ranks)
+    return plan, None if plan.checkpoint else open_origin(asked, world)
+
+
+def _first_start(asked: Config, origin: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:
+    submitted = Flags(run.path).is_pinned(asked)  # `llmtrain submit` has listed the data and made the tokenizer.
+    if origin:
+        save_tokenizer(origin.tokenizer, run.path)  # So that the run never needs that model again.
+    if origin and asked.train.branch_from:
+        return _branch(asked, origin, run, ranks, submitted)
+    config, state = continue_from(origin, asked) if origin else asked, TrainState()
+    corpus = pin_corpus(config.data, run.path, resuming=submitted)
+    if origin and not submitted:
+        check_tokenizer(config.tokenizer, origin.tokenizer, corpus)
+    has_tokenizer = submitted or origin is not None
+    return StartPlan(complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=has_tokenizer), state)
+
+
+def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, submitted: bool) -> StartPlan:
+    saved = read_saved(parent.path)
+    config, state, changes = branch_off(parent, saved, asked)
+    if submitted:
+        corpus = pin_corpus(config.data, run.path, resuming=True)
+    else:
+        corpus = pin_branch(config.data, run.path, RunFolder.around(parent.path).path)
+        if to_saved(config)["data.train"] != redacted(saved.settings["data.train"]):
+            check_tokenizer(config.tokenizer, parent.tokenizer, corpus)
+    state.position = state.position and carried_over(state.position, run.path)
+    state.amendments = len(corpus.amendments)
+    inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
+    if inputs.steps <= state.step:
+        raise UserError(
+            f"train.branch_from: {parent.path} is at step {state.step}, and a branch counts on from there. "
+            f"Give a length that ends later, such as train.steps={state.step + max(1, state.step // 5)}."
+        )
+    return StartPlan(inputs, state, parent.path, saved, (*changes, *corpus.amendments))
+
+
+def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: int) -> StartPlan:
+    run, world, request = manager.run, manager.world, _new_request(asked, lineage)
+    history = _choose_history(asked, request, manager, lineage)
+    kept = world.on_first(lambda: with_kept(asked, stored_settings(run), asked.given_keys()))
+
+    def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
+        return world.on_first(partial(_from_checkpoint, kept, checkpoint, history, going_back, run, ranks))
+
+    if (step := request.from_step) is not None:
+        if not (checkpoint := manager.get(step, history)):
+            others = ", ".join(str(other) for other in manager.steps(history) if other != step) or "none"
+            raise UserError(
+                f"checkpoint.from_step: {run.path} has no usable checkpoint of step {step}. It has {others}."
+            )
+        return resumed(checkpoint, Reason.WENT_BACK if step < manager.steps(history)[-1] else None)
+
+    plan = resumed(_newest(manager, lineage, history))
+    before_decay = plan.state.decay_start
+    if plan.leaving is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
+        if checkpoint := manager.get(before_decay, history):
+            return resumed(checkpoint, Reason.LENGTHENED)
+        log.warning("The checkpoint from before the decay is gone, so the learning rate follows the new length.")
+    return plan
+
+
+def _new_request(asked: Config, lineage: Lineage) -> Request:
+    """`checkpoint.from_step` and `checkpoint.history`, unless the start before has acted on them."""
+    given, last = asked.checkpoint, lineage.last_request
+    return Request(
+        None if given.from_step == last.from_step else given.from_step,
+        None if given.history == last.history else given.history,
+    )
+
+
+def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
+    """The current one, unless the command names one that is set aside, or is that history's own command."""
+    current, set_aside = lineage.current, lineage.set_aside()
+    if request.history:
+        choices = {each.id: each for each in (current, *set_aside)}
+        if request.history not in choices:
+            raise UserError(f"checkpoint.history: this run has no {request.history}. It has {', '.join(choices)}.")
+        return choices[request.history]
+    if request.from_step:
+        return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
+    for earlier in [] if manager.is_guest else set_aside:
+        if _is_command_of(earlier, asked, current) and not _has_caught_up(earlier, manager, lineage):
+            return earlier
+    return current
+
+
+def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
+    assert earlier.set_aside
+    if earlier.set_aside.reason not in LEFT_BY_COMMAND or not changes_between(earlier.settings, current.settings):
+        return False
+    if (digest := command_digest(asked)) in earlier.commands:  # Even if it leaves open what has changed since.
+        return digest not in current.commands
+    return not changes_between(earlier.settings, to_saved(_reconciled(asked, current.settings)))
+
+
+def _has_caught_up(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
+    """Whether there is nothing to return to: its checkpoint is gone, or the current history is no different yet."""
+    assert earlier.set_aside
+    last, current = earlier.set_aside.last_step, lineage.current
+    if last not in manager.steps(earlier):
+        return True
+    if any(change.key not in LENGTH for change in changes_between(earlier.settings, current.settings)):
+        return False
+    at_peak = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
+    return last in lineage.return_points() and manager.steps()[-1] <= at_peak
+
+
+def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> Path | None:
+    """None after a rollback to step 0. Any other run that has saved stops rather than start again."""
+    run = manager.run
+    if checkpoint := manager.newest(history):
+        return checkpoint
+    has_saved = manager.steps(history) or manager.world.on_first(run.last_saved_history) == history.id
+    if has_saved or history.parent or history.id == lineage.root.id:
+        raise UserError(
+            f"run.dir: this run has saved before, but every checkpoint in {run.checkpoints_folder} is damaged or gone. "
+            "If the run is still being copied, try again when that is done. Otherwise restore a checkpoint from a "
+            "copy, or use another run.dir to start again."
+        )
+    return None
+
+
+def _from_checkpoint(
+    asked: Config, checkpoint: Path | None, history: History, going_back: Reason | None, run: RunFolder, ranks: int
+) -> StartPlan:
+    """On rank 0 only."""
+    saved = read_saved(checkpoint) if checkpoint else None
+    state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
+    if asked.train.branch_from and not trained_with.get("train.branch_from"):
+        raise UserError(f"train.branch_from: {run.path} holds a run already. A branch needs a run.dir of its own.")
+    config = _reconciled(asked, trained_with if going_back else trained_with | history.settings)
+    if saved and not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config))):
+        _check_steps_remain(config, saved, saved.steps or state.step + 1, run)  # Before the data is touched.
+    if checkpoint:
+        save_tokenizer(load_tokenizer(checkpoint), run.path)  # The checkpoint's copy is the verified one.
+    corpus = pin_corpus(config.data, run.path, resuming=True)
+    inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
+    if saved:
+        _check_steps_remain(config, saved, inputs.steps, run)
+
+    news = changes_between(history.settings, to_saved(inputs.config))
+    leaving = going_back
+    if any(change.key in LENGTH for change in news) and inputs.steps > (history.steps or 0):
+        leaving = leaving or Reason.LENGTHENED
+    elif state.step < inputs.steps or news:
+        differs = news or state.step < history.fork_step or len(inputs.amendments) != history.amendments
+        leaving = leaving or (Reason.CHANGED if differs else None)
+    if not going_back:
+        state.history.include(msgspec.convert(history.rollbacks, list[Rollback]))
+    changes = catch_up(state, trained_with, inputs)
+    return StartPlan(inputs, state, checkpoint, saved, changes, history, leaving)
+
+
+def catch_up(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
+    """Tell a checkpoint's state what has changed since it was saved, and return those changes."""
+    settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
+    state.amendments = len(inputs.amendments)
+    other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
+    if other_data or any(not change.key.startswith((*LENGTH, "guard.")) for change in settings):
+        state.history.settings_changed(data=other_data)
+    return (*settings, *files)
+
+
+def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder) -> None:
+    step, earlier = saved.train.step, [each for each in run.saved_steps() if each < min(steps, saved.train.step)]
+    back = earlier[-1] if earlier else None
+    going_back = f" To train this run again from step {back}, add checkpoint.from_step={back}." if back else ""
+    if steps < step:
+        raise UserError(
+            f"train.steps: the run is already at step {step}. For {steps}, use another run.dir.{going_back}"
+        )
+    changes = [change for change in changes_between(saved.settings, to_saved(config)) if change.key not in LENGTH]
+    if steps == step and changes:
+        raise UserError(
+            f"run.dir: {run.path} has finished, so no step is left to train with other settings "
+            f"({'; '.join(map(str, changes))}). For a new run, use another run.dir.{going_back}"
+        )
+
+
+def _reconciled(asked: Config, saved: Settings) -> Config:
+    return reconcile(as_it_began(asked, saved), saved)
+
+
+def stored_settings(run: RunFolder) -> Settings:
+    file = run.latest_config_file()
+    try:
+        return dict(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UserError(f"{file} is not valid YAML. Delete it, and give the run's settings in the command.") from None
+
+
+def differences(asked: Config, lineage: Lineage, renamed: bool) -> list[str]:
+    """What this command would change in a run, for a folder that may only resume it."""
+    current, request = lineage.current, _new_request(asked, lineage)
+    if asked.checkpoint.history in lineage.histories and request.history:
+        return []
+    settings = to_saved(_reconciled(asked, current.settings)) if current.settings else {}
+    found = list(map(str, changes_between(current.settings, settings)))
+    if renamed and (data := redacted(current.settings.get("data.train"))) != settings.get("data.train") and not found:
+        found.append(str(SettingChange("data.train", data, settings.get("data.train"))))
+    return found + [f"checkpoint.from_step={request.from_step}"] * (request.from_step is not None)

@@ -1,0 +1,158 @@
+"""No command discards steps, metrics or checkpoints, or changes what a run says it was trained with."""
+
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchmarks.divergence import poisoned, weights_plus
+from llmtrain.checkpoint.manifest import read_manifest
+from llmtrain.cli import main
+from llmtrain.config.compose import compose
+from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.status import read_status
+from llmtrain.runs.superseded import logs_of
+from llmtrain.training.saver import Saver
+from tests.helpers import CPU, assert_same_bits, column, events, files_in, run, saved_tensors
+
+
+@pytest.fixture
+def same(small_run, copy):
+    """The command of a finished run, without its `checkpoint.every`."""
+    return *small_run, f"run.dir={copy.path}"
+
+
+def starts(folder):
+    return [event for event in events(folder) if event["event"] == "start"]
+
+
+def test_a_finished_run_refuses_other_settings_and_the_advice_works(same, copy):
+    before = files_in(copy.path)
+    with pytest.raises(UserError, match=r"has finished.*optim\.lr: 0\.035 -> 0\.001") as refusal:
+        run(CPU, *same, "optim.lr=0.001")
+    assert files_in(copy.path) == before
+    assert run(CPU, *same, "optim.lr=0.001", re.search(r"checkpoint\.from_step=\d+", str(refusal.value))[0]).trained
+
+
+def test_repeating_a_finished_command_on_another_layout_rewrites_nothing(same, copy):
+    before = copy.config_file.read_text(), copy.metrics(), copy.samples(), copy.checkpoint_names()
+    assert not run(CPU, *same, "train.micro_batch_size=1").trained
+    assert (copy.config_file.read_text(), copy.metrics(), copy.samples(), copy.checkpoint_names()) == before
+
+
+def test_saving_and_logging_are_kept_until_a_command_gives_new_ones(small_run, tmp_path):
+    command = *(each for each in small_run if each != "log.every=1"), f"run.dir={tmp_path}"
+    run(CPU, *command, "checkpoint.every=1", "checkpoint.keep=100", "log.every=2", "train.stop_at=5")
+    run(CPU, *command, "train.stop_at=8")
+    assert RunFolder(tmp_path).saved_steps() == list(range(1, 9)) and column(tmp_path, "step") == [1, 2, 4, 5, 6, 8]
+    run(CPU, *command, "checkpoint.keep=3")  # Its default.
+    assert RunFolder(tmp_path).saved_steps() == [4, 8, 9, 10]
+
+
+def test_the_time_budget_and_the_layout_come_only_from_the_command(copy, capsys):
+    text = copy.config_file.read_text().replace("minutes: null", "minutes: 1").replace("tensor: 1", "tensor: 2")
+    copy.config_file.write_text(text)
+    assert main(["train", f"run.dir={copy.path}", "--cfg", "job"]) == 0
+    assert "tensor: 2" in text and re.search(r"(?s)tensor: 1.*every: 2.*job:\n  minutes: null", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("schedule", ["wsd", "cosine"])
+def test_the_old_command_returns_to_a_run_that_was_lengthened_by_mistake(small_run, tmp_path, schedule, capsys):
+    command = *small_run, f"run.dir={tmp_path}", f"optim.schedule={schedule}", "checkpoint.every=2", "checkpoint.keep=1"
+    folder = RunFolder(run(CPU, *command).folder)
+    finished = folder.metrics(), folder.config_file.read_text(), saved_tensors(tmp_path)
+    run(CPU, *command, "train.steps=100", "train.stop_at=14")
+
+    [aside] = read_status(folder).set_aside
+    assert (aside.reason, aside.steps) == ("lengthened", 10) and len(aside.checkpoints) == (schedule == "wsd")
+    assert aside.bytes > sum(file.stat().st_size for path in aside.checkpoints for file in Path(path).iterdir())
+    assert all(logs_of(Path(path)).metrics() == finished[0] for path in aside.checkpoints)
+    assert main(["status", str(tmp_path)]) == 0
+    assert re.search(rf"set aside +{aside.id} \(lengthened\).*kB", capsys.readouterr().out)
+
+    assert not run(CPU, *command).trained
+    assert (folder.metrics(), folder.config_file.read_text()) == finished[:2]
+    assert_same_bits(saved_tensors(tmp_path), finished[2])
+    [longer] = read_status(folder).set_aside
+    assert main(["train", f"run.dir={tmp_path}", f"checkpoint.history={longer.id}", "train.stop_at=15"]) == 0
+    assert [(each["step"], each["steps"]) for each in starts(tmp_path)[-2:]] == [(10, 10), (14, 100)]
+    assert column(tmp_path, "step") == list(range(1, 16))
+
+
+def test_a_command_that_leaves_the_length_open_returns_too(small_run, tmp_path):
+    (text := tmp_path / "little.txt").write_text("To be, or not to be, that is the question.\n" * 20)
+    command = *small_run, f"data.train={text}", f"run.dir={tmp_path}/run", "train.steps=null"
+    steps = run(CPU, *command).steps
+    run(CPU, *command, "train.steps=100", f"train.stop_at={steps + 1}")
+    outcome = run(CPU, *command)
+    assert (outcome.steps, outcome.trained) == (steps, False)
+
+
+def test_a_length_that_made_no_difference_yet_is_simply_changed_back(small_run, tmp_path):
+    for steps, stop_at in (40, 2), (400, 5), (40, 6):
+        run(CPU, *small_run, f"run.dir={tmp_path}", f"train.steps={steps}", f"train.stop_at={stop_at}")
+    assert [each["step"] for each in starts(tmp_path)] == [0, 2, 5]
+
+
+def test_a_shortened_run_is_lengthened_from_where_it_left_its_peak(small_run, tmp_path):
+    for steps, stop_at in (40, 6), (10, 10), (30, 7):
+        command = f"run.dir={tmp_path}", f"train.steps={steps}", f"train.stop_at={stop_at}", "checkpoint.keep=1"
+        run(CPU, *small_run, *command)
+    assert [each["step"] for each in starts(tmp_path)] == [0, 6, 6]
+
+
+def test_a_step_that_only_a_set_aside_history_has_can_be_named(same, copy, reference):
+    run(CPU, *same, "checkpoint.from_step=4", "train.stop_at=5")
+    assert not run(CPU, *same, "checkpoint.from_step=10").trained
+    assert copy.metrics() == RunFolder(reference).metrics()
+
+
+def test_changed_settings_are_pending_until_a_checkpoint_has_them(small_run, tmp_path, monkeypatch):
+    folder = RunFolder(run(CPU, *small_run, f"run.dir={tmp_path}", "train.stop_at=2").folder)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Saver, "save", lambda *_: 1 / 0)
+        run(CPU, *small_run, f"run.dir={tmp_path}", "optim.lr=0.01")
+    assert compose(file=folder.config_file).optim.lr == 0.035
+    assert main(["train", f"run.dir={tmp_path}"]) == 0
+    assert compose(file=folder.config_file).optim.lr == 0.01 and not folder.pending_config_file.exists()
+    assert column(tmp_path, "train/lr")[2] == pytest.approx(0.01)
+
+
+def test_each_checkpoint_names_its_parent_and_each_start_its_changes(small_run, tmp_path):
+    data = compose(*small_run).data
+    for weight, stop_at in (1, 1), (3, 2):
+        sources = json.dumps({"a.b": {"path": data.train, "weight": weight}, "c": {"path": data.train}})
+        run(CPU, *small_run, f"run.dir={tmp_path}", f"data.train={sources}", f"train.stop_at={stop_at}")
+    assert starts(tmp_path)[1]["changes"] == [{"type": "setting", "key": "data.train.a.b.weight", "old": 1, "new": 3}]
+    first, second = (read_manifest(path).state for path in RunFolder(tmp_path).checkpoints())
+    assert first["parent"] is None and second["parent"] == [1, first["history"]] != [1, second["history"]]
+
+
+def test_a_rollback_sets_milestones_and_metrics_aside(small_run, tmp_path):
+    settings = "train.steps=40", "checkpoint.milestone_every=12", "model.layers=1", "eval.every=40"
+    with poisoned({25: weights_plus(math.nan)}):
+        folder = RunFolder(run(CPU, *small_run, f"run.dir={tmp_path}/run", *settings).folder)
+    [aside] = read_status(folder).set_aside
+    milestone = next(Path(path) for path in aside.checkpoints if "step-00000024" in path)
+    assert aside.reason == "rolled back" and len(logs_of(milestone).metrics()) > 24
+    assert run(CPU, *small_run, *settings, f"run.dir={tmp_path}/b", f"train.branch_from={milestone}").step == 40
+
+
+def test_a_copy_that_is_still_arriving_is_left_alone(same, copy, reference):
+    for file in copy.checkpoints_folder.glob("*/rank-*"):
+        file.unlink()
+    with pytest.raises(UserError, match="still being copied"):
+        run(CPU, *same)
+    shutil.copytree(RunFolder(reference).checkpoints_folder, copy.checkpoints_folder, dirs_exist_ok=True)
+    assert not run(CPU, *same).trained and copy.checkpoint_names() == RunFolder(reference).checkpoint_names()
+
+
+def test_a_lost_lineage_costs_no_step(same, copy):
+    run(CPU, *same, "train.steps=20", "train.stop_at=8")
+    copy.lineage_file.write_bytes(b"\0")
+    assert run(CPU, *same, "train.steps=20", "train.stop_at=9").step == 9 and starts(copy.path)[-1]["step"] == 8
+    assert len(list(copy.checkpoints_folder.glob("*.superseded-*"))) == 3
