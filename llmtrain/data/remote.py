@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from llmtrain.config.secrets import is_redacted, redacted, scrub
+from llmtrain.config.secrets import has_secrets, is_redacted, redacted, scrub
 from llmtrain.errors import UserError
 
 ATTEMPTS = 10  # About two minutes in all.
@@ -96,11 +96,14 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None)
     except Exception as error:  # Each store's client has errors of its own.
         cause = _cause(error)
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
-        # The cause is left out: it may quote a URL with a space in a secret, whose end no pattern can find.
+        # A traceback quotes the URL, and `scrub` takes a space or a quote in it for its end.
+        shown_cause = None if has_secrets(url) and re.search(r'[\s"]', url) else error
         reason = scrub(reason.replace(url, shown(url)))
         if _may_pass(error):
-            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from None
-        raise RefusedError(f"cannot read {shown(url)} ({reason}). Check the address and your credentials.") from None
+            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from shown_cause
+        raise RefusedError(
+            f"cannot read {shown(url)} ({reason}). Check the address and your credentials."
+        ) from shown_cause
 
 
 def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
