@@ -32,7 +32,7 @@ from llmtrain.data.formats.chunks import CHUNK_BYTES
 from llmtrain.data.order import Order, Place
 from llmtrain.data.position import POSITION_FORMAT, Cursor, Mark, Position
 from llmtrain.data.sample import draw_sample
-from llmtrain.data.windows import MAX_PIECES
+from llmtrain.data.shuffle_buffer import MAX_PIECES
 from llmtrain.tokenizer import load_tokenizer
 
 SEQ_LEN, BATCH_ROWS, RANKS = 256, 16, 2

@@ -1,7 +1,7 @@
 """From files to rows of tokens.
 
 A source's files are divided into segments, which can be read independently. A segment is read as chunks of about
-2 MiB of text; a tokenised chunk is a piece; pieces are shuffled together in windows; windows are cut into rows.
+2 MiB of text; a tokenised chunk is a piece; pieces fill a shuffle buffer, which is cut into rows.
 """
 
 from llmtrain.data.corpus import Corpus, load_corpus, pin_corpus

@@ -9,8 +9,9 @@ from llmtrain.config.data import DataConfig
 from llmtrain.data import remote
 from llmtrain.data.cache import key_of
 from llmtrain.data.files import DataFile
-from llmtrain.data.listing import some, with_samples
+from llmtrain.data.listing import with_samples
 from llmtrain.data.resume import Finding, Found
+from llmtrain.data.selection import some
 from llmtrain.data.source import FileAction, Source
 from llmtrain.errors import UserError
 
@@ -142,8 +143,13 @@ def _described(unasked: list[Found]) -> str:
 
 def _code(unasked: list[Found]) -> str:
     """Names these very changes, so that a value that stays in a script accepts no later ones."""
+
+    def content(file: DataFile) -> list[object]:
+        """Without local times, since each job may copy the corpus to its own disk."""
+        return [(part.size, part.sample, part.remote and part.stamp) for part in file.parts]
+
     changes = [
-        (each.source.version(slot), new and [(part.size, part.sample, part.stamp, part.ctime) for part in new.parts])
+        (each.source.version(slot), each.source.first_listing[slot].name, new and content(new))
         for each in unasked
         for slot, (_, new) in each.changes.items()
     ]

@@ -74,7 +74,7 @@ class Checksummer:
 def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:
     room, count = MAX_BYTES, 0
     for slot, file in enumerate(source.slots):
-        if file and file.size <= room and not file.wholly_sampled and not file.remote:
+        if file and file.size <= room and not file.fully_sampled and not file.remote:
             yield source.version(slot), file
             room, count = room - file.size, count + 1
             if count == MAX_FILES:

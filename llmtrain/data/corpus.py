@@ -127,7 +127,7 @@ def with_listing_times(sources: list[Source]) -> list[Source]:
 
     def timed(source: Source) -> Source:
         files = [
-            file if file.stamp or file.wholly_sampled else msgspec.structs.replace(file, ctime=now)
+            file if file.stamp or file.fully_sampled else msgspec.structs.replace(file, ctime=now)
             for file in source.files
         ]
         return replace(source, files=files)

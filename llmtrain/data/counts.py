@@ -16,8 +16,8 @@ from llmtrain.data.holdout import HeldOut
 from llmtrain.data.loader import Loader, Workshop
 from llmtrain.data.old_sample import draw_old_sample
 from llmtrain.data.sample import Sample, draw_sample, leading
+from llmtrain.data.shuffle_buffer import nothing_left
 from llmtrain.data.source import Source
-from llmtrain.data.windows import nothing_left
 from llmtrain.runtime.files import write_atomically
 from llmtrain.tokenizer import Tokenizer, fingerprint
 

@@ -63,8 +63,8 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         return (self, self.index) if self.index else (self,)
 
     @property
-    def wholly_sampled(self) -> bool:
-        return self.size <= 3 * self.sample_bytes and (not self.index or self.index.wholly_sampled)
+    def fully_sampled(self) -> bool:
+        return self.size <= 3 * self.sample_bytes and (not self.index or self.index.fully_sampled)
 
     @property
     def compression(self) -> str | None:

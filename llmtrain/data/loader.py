@@ -50,7 +50,7 @@ class Loader:
         self._settings = key_of(
             PIECE_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(workshop.tokenizer)
         )
-        self._whole: dict[Address, Piece] = {}  # A source that one load covers may repeat very often.
+        self._epoch: dict[Address, Piece] = {}  # A source that one load covers may repeat very often.
         self._piece_s = 1.0  # How long a piece takes to build; a guess until this rank has built one.
 
     def load(self, order: Order, place: Place, count: int) -> tuple[dict[Address, Piece], Place]:
@@ -59,7 +59,7 @@ class Loader:
             plan, after = order.plan(place, count)
         pieces, after = self.load_planned(plan, after)
         if place == Place() and order.finished(after):
-            self._whole = pieces
+            self._epoch = pieces
         return pieces, after
 
     def load_planned(self, plan: list[Address], after: Place) -> tuple[dict[Address, Piece], Place]:
@@ -81,7 +81,7 @@ class Loader:
 
     def _gather(self, keys: dict[Address, str | None]) -> dict[Address, Piece]:
         shop = self._workshop
-        found = {address: self._whole[address] for address in keys.keys() & self._whole.keys()}
+        found = {address: self._epoch[address] for address in keys.keys() & self._epoch.keys()}
 
         def missing(addresses: Iterable[Address]) -> Iterator[Address]:
             for address in addresses:

@@ -11,35 +11,35 @@ from llmtrain.data.source import Source
 from llmtrain.errors import UserError
 
 POSITION_FORMAT = 2
-FIRST_PIECES = 4  # So that training starts at once. Each window is twice the one before.
+FIRST_PIECES = 4  # So that training starts at once. Each shuffle buffer is twice the one before.
 MAX_GUESSED_SEGMENTS = 512
 
 
 @dataclass(frozen=True)
 class Mark:
-    """Where a window starts. With the seed, this is all it takes to build the window again."""
+    """Where a shuffle buffer starts. With the seed, this is all it takes to build the buffer again."""
 
     epoch: int = 0
     place: Place = Place()  # noqa: RUF009
     pieces: int = FIRST_PIECES
-    lead: int = 0  # Its first tokens complete the row that earlier windows left short.
-    # Before the window, for the log:
+    lead: int = 0  # Its first tokens complete the row that earlier buffers left short.
+    # Before the buffer, for the log:
     epoch_share: float = 0.0
     empty_rows: int = 0
     bad_rows: int = 0
 
     def share_at(self, end: "Mark", done: float) -> float:
-        """The share of the epoch that is read, once `done` of the window from here to `end` is."""
+        """The share of the epoch that is read, once `done` of the buffer from here to `end` is."""
         return self.epoch_share + done * (end.epoch_share - self.epoch_share)
 
 
 @dataclass(frozen=True)
 class Cursor:
-    mark: Mark = field(default_factory=Mark)  # Of the window that the last row came from.
-    row: int = 0  # Rows taken from that window.
+    mark: Mark = field(default_factory=Mark)  # Of the buffer that the last row came from.
+    row: int = 0  # Rows taken from that buffer.
     tokens: int = 0  # Taken in the whole run.
-    amendments: int = 0  # How many the source had when that window was built.
-    contents: str | None = None  # That window's `Contents`, encoded.
+    amendments: int = 0  # How many the source had when that buffer was built.
+    contents: str | None = None  # That buffer's `Contents`, encoded.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Position:
 def starting_at(saved: dict[str, Any] | None, shares: dict[str, float], seq_len: int) -> Position:
     old = _migrated(saved) if saved else Position(POSITION_FORMAT, seq_len, {}, {}, {})
     cursors = {name: old.cursors.get(name, Cursor()) for name in shares}
-    if old.seq_len != seq_len:  # Other rows are cut from the same windows, so each starts again.
+    if old.seq_len != seq_len:  # Other rows are cut from the same buffers, so each starts again.
         cursors = {
             name: replace(each, mark=replace(each.mark, lead=0), row=0, contents=None) for name, each in cursors.items()
         }

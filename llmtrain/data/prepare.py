@@ -14,8 +14,8 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import tokenising_threads
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.shuffle_buffer import nothing_left
 from llmtrain.data.source import blaming
-from llmtrain.data.windows import nothing_left
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

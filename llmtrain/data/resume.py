@@ -17,10 +17,12 @@ from llmtrain.data.discovery import DEFAULT_SPLITS
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import extensions_of
 from llmtrain.data.failures import has_failed
-from llmtrain.data.files import DataFile, FileAccessError
-from llmtrain.data.formats import format_of
-from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled, some
+from llmtrain.data.files import DataFile
+from llmtrain.data.formats import format_for
+from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled
+from llmtrain.data.selection import some
 from llmtrain.data.source import Source
+from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +120,9 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
                     found.changes[slot] = "repaired", _described(new, old)
                 else:
                     found.changes[slot] = "rewritten" if same is None else "changed", _described(new, old)
-            except FileAccessError:
+            except remote.UnreachableError:
+                raise
+            except UserError:
                 found.changes[slot] = "unreadable", None
     dropped = {each.old.name for each in kept.amendments if each.action == "skipped"}
     added = [file for name, file in now.items() if name not in dropped]
@@ -145,9 +149,9 @@ def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) 
         if now.size != before.size or (before.sample and now.sample_of(before.sample_bytes) != before.sample):
             return False
         has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_address(before, now)
-        if has_new_etag and not before.wholly_sampled:  # Unlike an mtime, an ETag changes with the content.
+        if has_new_etag and not before.fully_sampled:  # Unlike an mtime, an ETag changes with the content.
             return False
-    if old.wholly_sampled:
+    if old.fully_sampled:
         return True
     return checksum(new) == known_checksum if known_checksum and not new.remote else None
 
@@ -182,5 +186,5 @@ def _completes(old: DataFile, new: DataFile, source: Source) -> bool:
         before, after = stored.read(1), stored.read(MAGIC_BYTES)
     if new.compression:
         return after != magic
-    kind = format_of(new.name, source.options)
+    kind = format_for(new, source.options)
     return kind in ("parquet", "arrow") or (kind == "json" and before not in b"\n}]")

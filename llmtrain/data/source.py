@@ -15,7 +15,7 @@ from llmtrain.config.data import SourceConfig
 from llmtrain.data.cache import key_of
 from llmtrain.data.failures import BadFileError
 from llmtrain.data.files import DataFile, FileAccessError
-from llmtrain.data.formats import chunks, format_of, reader_for
+from llmtrain.data.formats import chunks, format_for, reader_for
 from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, Record
 from llmtrain.data.remote import RefusedError, UnreachableError
 from llmtrain.errors import UserError
@@ -175,7 +175,7 @@ class Source:
         return found
 
     def holds_tokens(self, file: DataFile) -> bool:
-        return format_of(file.name, self.options) == "tokens"
+        return format_for(file, self.options) == "tokens"
 
     def segments(self, unit: int) -> list[int]:
         """How many chunks each of a unit's segments is likely to have."""
@@ -224,8 +224,9 @@ class Source:
             raise self.bad_file(file, str(error)) from error
 
     def bad_file(self, file: DataFile, problem: str) -> BadFileError:
+        slot = next(slot for slot, each in enumerate(self.slots) if each and each.name == file.name)
         error = BadFileError(f"{problem} The same command works once the file is fixed.{self._how_to_skip(file)}")
-        error.name, error.version = file.name, self.version(self.slots.index(file))
+        error.name, error.version = file.name, self.version(slot)
         return error
 
     def _how_to_skip(self, file: DataFile) -> str:

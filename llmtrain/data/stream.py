@@ -21,7 +21,7 @@ from llmtrain.data.mixture import Mixture
 from llmtrain.data.position import Cursor, starting_at
 from llmtrain.data.remote import UnreachableError
 from llmtrain.data.rows import Row
-from llmtrain.data.windows import Window, windows
+from llmtrain.data.shuffle_buffer import ShuffleBuffer, shuffle_buffers
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer
 
@@ -55,11 +55,11 @@ class Stream:
         self._feeds = {}
         for name in self._mixture.drawn:
             series = partial(
-                windows, corpus.train[name], self._shop, corpus.held_out[name],
+                shuffle_buffers, corpus.train[name], self._shop, corpus.held_out[name],
                 seed=seed, seq_len=data.seq_len, sources=len(corpus.held_out),
             )  # fmt: skip
             self._feeds[name] = _Feed(series, start.cursors[name], data.seq_len)
-        self._windows: dict[str, Window] = {}  # Those that the position is in.
+        self._buffers: dict[str, ShuffleBuffer] = {}  # Those that the position is in.
         self._checksummer = Checksummer([*corpus.train.values(), *corpus.val.values()], folder) if rank == 0 else None
 
     def __enter__(self) -> Self:
@@ -86,15 +86,15 @@ class Stream:
         try:
             with recorded(self._folder):
                 for index in range(rows):
-                    window, row = self._feeds[self._mixture.draw()].advance(give_up)
+                    buffer, row = self._feeds[self._mixture.draw()].advance(give_up)
                     if index % ranks == rank:
-                        mine.append(window.row(row))
+                        mine.append(buffer.row(row))
         except BaseException as error:
             self._failure = error
             raise
         cursors = self._position.cursors | {name: feed.cursor() for name, feed in self._feeds.items()}
         self._position = replace(self._position, drawn=dict(self._mixture.drawn), cursors=cursors)
-        self._windows = {name: feed.window for name, feed in self._feeds.items() if feed.window}
+        self._buffers = {name: feed.buffer for name, feed in self._feeds.items() if feed.buffer}
         if rank == 0:
             self._report_bad_rows()
         return mine
@@ -115,9 +115,11 @@ class Stream:
         """If that is this stream's position, it gains what a resume needs to find the unread text in changed files."""
         if position != self.position:
             return position
-        cursors = self._position.cursors
-        listed = {name: replace(cursors[name], contents=window.contents) for name, window in self._windows.items()}
-        return replace(self._position, cursors=cursors | listed).to_json()
+        cursors = dict(self._position.cursors)
+        for name, feed in self._feeds.items():
+            if not cursors[name].contents and (buffer := self._buffers.get(name) or feed.resumed_buffer()):
+                cursors[name] = replace(cursors[name], contents=buffer.contents)
+        return replace(self._position, cursors=cursors).to_json()
 
     def tokens_after(self, more: int) -> dict[str, float]:
         """What each source will have given in the whole run, once `more` tokens are taken at today's weights."""
@@ -141,51 +143,58 @@ class Stream:
 
 
 class _Feed:
-    """One source's rows, with the next window built in the background."""
+    """One source's rows, with the next shuffle buffer built in the background."""
 
     def __init__(
-        self, series_from: Callable[[Cursor], Generator[Window, None, None]], start: Cursor, seq_len: int
+        self, series_from: Callable[[Cursor], Generator[ShuffleBuffer, None, None]], start: Cursor, seq_len: int
     ) -> None:
         self._series_from, self._seq_len = series_from, seq_len
         self._begin(start)
 
     def _begin(self, start: Cursor) -> None:
         self._start, self._series = start, self._series_from(start)
-        self.window: Window | None = None
+        self.buffer: ShuffleBuffer | None = None
         self._row, self._tokens = start.row, start.tokens
         self._build_next()
 
-    def advance(self, give_up: Callable[[], bool]) -> tuple[Window, int]:
-        if self.window and self._row == len(self.window.order) and isinstance(self._failed(), UnreachableError):
+    def advance(self, give_up: Callable[[], bool]) -> tuple[ShuffleBuffer, int]:
+        if self.buffer and self._row == len(self.buffer.order) and isinstance(self._failed(), UnreachableError):
             self._begin(self.cursor())  # That may have been hours ago.
-        while self.window is None or self._row == len(self.window.order):
+        while self.buffer is None or self._row == len(self.buffer.order):
             while not wait([self._next], PATIENCE_S).done:
                 if give_up():
                     raise UserError("Asked to stop while waiting for data.")
-            self.window = self._next.result()
+            self.buffer = self._next.result()
             # After an upgrade the same chunks may give fewer rows.
-            self._row = min(self.window.origin.taken, len(self.window.order))
+            self._row = min(self.buffer.origin.taken, len(self.buffer.order))
             self._build_next()
         self._row += 1
         self._tokens += self._seq_len
-        return self.window, self._row - 1
+        return self.buffer, self._row - 1
 
     def cursor(self) -> Cursor:
-        if not self.window:
+        if not self.buffer:
             return self._start
-        origin = self.window.origin
+        origin = self.buffer.origin
         return Cursor(origin.mark, self._row, self._tokens, origin.amendments, origin.contents)
+
+    def resumed_buffer(self) -> ShuffleBuffer | None:
+        """Before the first row is taken, the buffer that the start is in, unless it takes long to build."""
+        if self.buffer or not self._start.row or not wait([self._next], PATIENCE_S).done or self._failed():
+            return None
+        origin, start = self._next.result().origin, self._start
+        return self._next.result() if (origin.mark, origin.amendments) == (start.mark, start.amendments) else None
 
     def progress(self) -> dict[str, float]:
         mark = self.cursor().mark
-        end, done = (self.window.origin.end, self._row / len(self.window.order)) if self.window else (mark, 0.0)
+        end, done = (self.buffer.origin.end, self._row / len(self.buffer.order)) if self.buffer else (mark, 0.0)
         epochs = mark.epoch + mark.share_at(end, done)
         skipped = {"empty_rows": end.empty_rows, "bad_rows": end.bad_rows}
         return {"tokens": self._tokens, "epochs": epochs} | {name: count for name, count in skipped.items() if count}
 
     def tokens_per_s(self) -> float:
-        """The later window is larger, and so nearer to the lasting speed."""
-        latest = self._next.result() if self._next.done() and not self._failed() else self.window
+        """The later buffer is larger, and so nearer to the lasting speed."""
+        latest = self._next.result() if self._next.done() and not self._failed() else self.buffer
         return latest.tokens_per_s if latest else float("inf")
 
     def close(self, deadline: float) -> None:
@@ -197,13 +206,13 @@ class _Feed:
         return self._next.exception() if self._next.done() else None
 
     def _build_next(self) -> None:
-        def build(result: Future[Window]) -> None:
+        def build(result: Future[ShuffleBuffer]) -> None:
             try:
                 result.set_result(next(self._series))
-            except BaseException as error:  # Raised where the window is needed, which is the same row on every rank.
+            except BaseException as error:  # Raised where the buffer is needed, which is the same row on every rank.
                 result.set_exception(error)
 
-        self._next: Future[Window] = Future()
+        self._next: Future[ShuffleBuffer] = Future()
         # A daemon, so that a server that does not answer cannot hold up the exit.
         self._thread = threading.Thread(target=build, args=(self._next,), name="data", daemon=True)
         self._thread.start()

@@ -1,7 +1,7 @@
-"""Find the unread text of a window whose files have changed.
+"""Find the unread text of a shuffle buffer whose files have changed.
 
-A window's rows are cut from all of its documents, so without one of them it would give other rows, and a row's number
-would no longer tell what was read. A checkpoint therefore lists the window's documents, by hash and length.
+A buffer's rows are cut from all of its documents, so without one of them it would give other rows, and a row's number
+would no longer tell what was read. A checkpoint therefore lists the buffer's documents, by hash and length.
 """
 
 import base64
@@ -28,7 +28,7 @@ class Contents(msgspec.Struct, frozen=True):
     plan: list[Address]
     end: Mark
     stored_keys: bytes  # In the order of the plan.
-    stored_spans: bytes | None = None  # What the window was made of, if not all of each document.
+    stored_spans: bytes | None = None  # What the buffer was made of, if not all of each document.
 
     @staticmethod
     def of(plan: list[Address], end: Mark, keys: Keys, spans: Spans | None = None) -> "Contents":
@@ -67,7 +67,7 @@ def row_order(lead: int, full: int, random: np.random.RandomState) -> NDArray[np
 
 
 def unread(spans: Spans, lead: int, seq_len: int, taken: int, random: np.random.RandomState) -> tuple[Spans, float]:
-    """What is left of a window after `taken` of its rows, and the share of its rows that those are."""
+    """What is left of a buffer after `taken` of its rows, and the share of its rows that those are."""
     documents, starts, lengths = spans[:, shuffled_order(spans.shape[1], random)]
     bounds = np.concatenate([[0], np.cumsum(lengths)])
     full = max(0, bounds[-1] - lead) // seq_len

@@ -1,4 +1,4 @@
-"""A source as an endless series of windows: runs of pieces whose documents, and then rows, are shuffled together."""
+"""A source as an endless series of shuffle buffers: a few pieces each, whose documents, and then rows, are shuffled."""
 
 import time
 from collections.abc import Generator, Iterable
@@ -27,7 +27,7 @@ MAX_PIECES = 64  # Over all sources, which bounds the memory.
 
 @dataclass(frozen=True)
 class Origin:
-    """What a window is made of."""
+    """What a buffer is made of."""
 
     mark: Mark
     end: Mark  # Within the same epoch.
@@ -39,12 +39,12 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Window:
+class ShuffleBuffer:
     origin: Origin
     documents: Documents  # Shuffled.
     packed: Packed
     order: NDArray[np.int64]
-    completed: Row  # Stands for row 0 of `packed`, and comes first, so that a resumed window never needs it.
+    completed: Row  # Stands for row 0 of `packed`, and comes first, so that a resumed buffer never needs it.
     tokens_per_s: float  # At which it was made.
 
     def row(self, index: int) -> Row:
@@ -61,9 +61,9 @@ class Window:
         return Contents.of(self.origin.plan, self.origin.end, keys).encode()
 
 
-def windows(
+def shuffle_buffers(
     source: Source, workshop: Workshop, held_out: HeldOut, start: Cursor, *, seed: int, seq_len: int, sources: int
-) -> Generator[Window, None, None]:
+) -> Generator[ShuffleBuffer, None, None]:
     short = Row(np.zeros(0, np.int32), np.zeros(0, np.int32), None)
     with closing(Loader(source, workshop)) as loader:
         filler = _Filler(loader, workshop, held_out, seed, seq_len, max(2 * FIRST_PIECES, MAX_PIECES // sources))
@@ -81,10 +81,10 @@ def windows(
             short = followed_by(short, packed.row(0))
             if count >= mark.lead:
                 rows = row_order(mark.lead, packed.full, random)
-                window = Window(origin, documents, packed, rows, short, count / (time.perf_counter() - began))
+                buffer = ShuffleBuffer(origin, documents, packed, rows, short, count / (time.perf_counter() - began))
                 short = packed.row(packed.full + 1)
                 if len(rows):
-                    yield window
+                    yield buffer
             mark = replace(origin.end, lead=(mark.lead - count) % seq_len)
             if filler.order(mark.epoch).finished(mark.place):
                 if not has_tokens:
@@ -100,7 +100,7 @@ def nothing_left(key: str, min_tokens: int) -> UserError:
 
 
 class _Filler:
-    """Gathers the documents of a source's windows."""
+    """Gathers the documents of a source's buffers."""
 
     def __init__(
         self, loader: Loader, workshop: Workshop, held_out: HeldOut, seed: int, seq_len: int, max_pieces: int
@@ -130,7 +130,7 @@ class _Filler:
         return origin, self._documents(pieces)
 
     def resume(self, start: Cursor) -> tuple[Origin, list[Documents]]:
-        """The window that `start` is in. If its files have changed, what is left of it."""
+        """The buffer that `start` is in. If its files have changed, what is left of it."""
         mark, source = start.mark, self._source
         if mark.place.counts is None:
             mark = replace(mark, place=recover_counts(mark.place, self.order(mark.epoch), source))
@@ -147,7 +147,7 @@ class _Filler:
         self, mark: Mark, taken: int, old: Contents, amended: dict[int, list[Amendment]]
     ) -> tuple[Origin, list[Documents]]:
         shifted = self._shifted_bundles(mark.place, amended)
-        # A segment that ended in this window may go on now. Loading closes it again if not.
+        # A segment that ended in this buffer may go on now. Loading closes it again if not.
         following = {address[:2]: address for address in old.end.place.open}
         following |= {address[:2]: address.shifted(1) for address in old.plan if address.unit in amended}
         pieces, place = self._loader.load_planned(old.plan, replace(old.end.place, open=tuple(following.values())))
@@ -172,7 +172,7 @@ class _Filler:
         }
 
     def _may_differ(self, mark: Mark, amended: dict[int, list[Amendment]]) -> bool:
-        """Whether amendments can have changed a window of which only the mark is known."""
+        """Whether amendments can have changed a buffer of which only the mark is known."""
         source, order = self._source, self.order(mark.epoch)
         plan, after = self._plan(mark)
         for unit, _, chunk in plan:
