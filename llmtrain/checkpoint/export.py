@@ -25,6 +25,7 @@ from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
 from llmtrain.hf.pieces import parameters, skeleton
 from llmtrain.hf.writing import write_weights
 from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.superseded import logs_of
 from llmtrain.runtime.files import sync
 from llmtrain.tokenizer.interface import MODEL_FILE
 
@@ -120,7 +121,7 @@ def _training(stored: StoredModel) -> dict[str, str]:
     settings, tokens = stored.state["settings"], stored.state["train"]["tokens"]
     start = ", continuing another model" if settings.get("train.init_from") else ""
     facts = {"Training": f"{tokens:,} tokens in {counted(stored.step or 0, 'step')} of {settings['optim.name']}{start}"}
-    rows = RunFolder.around(stored.path).metric_rows(newest_first=True)
+    rows = logs_of(stored.path).metric_rows(newest_first=True)
     last: dict[str, Any] = next((row for row in rows if row["step"] == stored.step), {})
     for key, label in (("val/loss", "Validation loss"), ("val/bits_per_byte", "Bits per byte")):
         if last.get(key) is not None:

@@ -181,6 +181,18 @@ def test_a_model_that_no_tokenizer_json_can_express_keeps_its_ids_and_exports_on
     assert stock.vocab_size() in open_model(folder).tokenizer.encode(["mitoflux"])[0]
 
 
+def test_a_pretrained_models_lossy_tokenizer_is_refused_at_the_first_start_only(folder, tmp_path):
+    use_sentencepiece(folder, stock_sentencepiece(model_type="bpe"))
+    corpus = write(tmp_path / "text.jsonl", [f"my жираф is {'so ' * n}" for n in range(99)])
+    command = (f"train.init_from={folder}", f"data.train={corpus}", f"run.dir={tmp_path}/run", "train.steps=2")
+    command += ("train.batch_tokens=64", "train.compile=false", "wandb.mode=disabled", "eval.sample_tokens=0")
+    with pytest.raises(UserError, match=r"(?s)loses \d+\.\d% of the text.* tokenizer.allow_lossy=true"):
+        run(CPU, *command)
+    run(CPU, *command, "tokenizer.allow_lossy=true", "train.stop_at=1")
+    run(CPU, *command)
+    assert open_model(tmp_path / "run").step == 2
+
+
 def test_an_export_is_checked_on_the_runs_text_and_needs_none_of_it(small_run, tmp_path):
     """`tokenizers` normalises a letter and its accents as one, and loses the accent of a ligature."""
     model = write(tmp_path / "nfkc.model", stock_sentencepiece(model_type="bpe", byte_fallback=True))
