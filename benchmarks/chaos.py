@@ -1,29 +1,28 @@
 """Seeded faults on real `llmtrain train` processes: none may lose over two save intervals, or change the result.
 
-python benchmarks/chaos.py [--seeds 0 40] [--folder FOLDER] [--small-disk FOLDER]      # From the repository's root.
+python -m benchmarks.chaos [--seeds 0 60] [--folder FOLDER] [--small-disk FOLDER]      # From the repository's root.
 
 Each seed is five faults. It chooses them and the steps that they wait for; the instant is the machine's.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
-import socket
-import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
+from benchmarks.processes import Processes
 from llmtrain.runs.folder import RunFolder
 
 STEPS, EVERY, FAULTS_A_SEED = 40, 4, 5
@@ -34,77 +33,31 @@ SETTINGS = (
     *(f"eval.every={STEPS}", "eval.tokens=1024", "eval.sample_tokens=0"),
 )
 LOSS_TOLERANCE = 1e-3  # Between layouts.
-PATIENCE_S = 200
-
-
-class Processes:
-    """One start of `llmtrain train`. The ranks are forked from a server that has imported torch, to save that time."""
-
-    def __init__(self, settings, ranks, log, env=None):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.preloaded"])
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        env = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **(env or {})}
-        self.log = log
-        log.write_text("")
-        self.ranks = [
-            context.Process(target=_rank, args=(settings, env | {"RANK": rank, "LOCAL_RANK": rank}, log), daemon=True)
-            for rank in range(ranks)
-        ]
-        for process in self.ranks:
-            process.start()
-
-    def until(self, condition):
-        """Wait for it. False if the job ends first."""
-        deadline = time.monotonic() + PATIENCE_S
-        while all(process.is_alive() for process in self.ranks):
-            if condition():
-                return True
-            assert time.monotonic() < deadline, f"The job hangs:\n{self.log.read_text()}"
-            time.sleep(0.004)
-        return False
-
-    def send(self, number, ranks=None):
-        for process in ranks or self.ranks:
-            if process.is_alive():
-                os.kill(process.pid, number)
-
-    def wait(self):
-        for process in self.ranks:
-            process.join(PATIENCE_S)
-        statuses = [process.exitcode for process in self.ranks]
-        self.send(signal.SIGKILL)
-        assert None not in statuses, f"A rank does not end:\n{self.log.read_text()}"
-        return statuses
-
-    def succeed(self):
-        assert not any(self.wait()), self.log.read_text()
-
-
-def _rank(settings, env, log):
-    import torch
-
-    from llmtrain.cli import main
-
-    os.environ.update({name: str(value) for name, value in env.items()}, GLOO_SOCKET_IFNAME="lo")
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    torch.set_num_threads(1)
-    sys.exit(main(["train", *settings]))
 
 
 class Trial:
     """A run, and the faults. Each returns whether it struck before the run ended."""
 
-    def __init__(self, settings, folder, log, ranks, rng, small_disk):
-        self.settings, self.run, self.log = (*settings, f"run.dir={folder}"), RunFolder(folder), log
-        self.ranks, self.rng, self.small_disk = ranks, rng, small_disk
-        self.damaged = 0
+    def __init__(self, settings, folder, log, ranks, rng, small_disk, remote):
+        self.corpus = Path(shutil.copy(log.with_name("corpus.jsonl"), log.with_name("in-use.jsonl")))
+        self.scratch, self.remote = log.with_name("scratch"), RunFolder(log.with_name("remote")) if remote else None
+        for stale in (folder, log.with_name("remote")):
+            shutil.rmtree(stale, ignore_errors=True)
+        self.own_settings = *settings, f"data.train={self.corpus}"
+        self.settings = (
+            *self.own_settings,
+            f"run.dir={folder}",
+            *[f"checkpoint.remote={log.with_name('remote')}"] * remote,
+        )
+        self.run, self.log, self.ranks, self.rng, self.small_disk = RunFolder(folder), log, ranks, rng, small_disk
+        self.damaged, self.reached, self.lost_its_disk = 0, None, False
 
-    def start(self):
-        self.starts = len(self.events("start"))
-        self.job = Processes(self.settings, self.ranks, self.log)
+    def start(self, *settings, host="first"):
+        self.began = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.job = Processes((*self.settings, *settings), self.ranks, self.log, {"HOST": host})
+
+    def has_started(self):
+        return any(event["time"] >= self.began for event in self.events("start"))
 
     def events(self, name):
         return [event for event in _rows(self.run.events_file) if event["event"] == name]
@@ -114,7 +67,7 @@ class Trial:
 
     def train_a_little(self, least=1):
         steps = self.rng.randint(least, least + EVERY)
-        if not self.job.until(lambda: len(self.events("start")) > self.starts):
+        if not self.job.until(self.has_started):
             return False
         target = self.events("start")[-1]["step"] + steps
         return self.job.until(lambda: self.step() >= target)
@@ -200,23 +153,120 @@ class Trial:
         self.ranks = self.rng.choice([count for count in (1, 2, 3) if count != self.ranks])
         return self.train_a_little() and self.kill_while(lambda: True)
 
+    def stop(self):
+        struck = self.train_a_little()
+        self.job.send(signal.SIGTERM, [self.rng.choice(self.job.ranks)])
+        self.job.wait()
+        return struck
+
+    def interrupt(self, saves=1):
+        """Kill the job once it has so many checkpoints, for a slip of the user's to follow."""
+        if not (self.train_a_little() and self.kill_while(lambda: len(self.run.saved_steps()) >= saves)):
+            return False
+        self.job.wait()
+        self.reached = self.step()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        return True
+
+    def by_mistake(self, *settings):
+        """Another command is killed or stopped after a few steps. The run's own command follows."""
+        self.start(*settings)
+        self.train_a_little()
+        self.job.send(self.rng.choice([signal.SIGKILL, signal.SIGTERM]))
+        self.job.wait()
+        assert self.has_started(), self.log.read_text()
+        return True
+
+    def lengthened(self):
+        return self.interrupt() and self.by_mistake(f"train.steps={10 * STEPS}")
+
+    def went_back(self):
+        if not self.interrupt(saves=2):
+            return False
+        return self.by_mistake(f"checkpoint.from_step={self.rng.choice(self.run.saved_steps()[:-1])}", "optim.lr=0.01")
+
+    def changed_key(self):
+        if struck := self.interrupt():
+            self.start(self.rng.choice(["model.layers=2", "run.seed=1", "train.steps=1"]))
+            assert set(self.job.wait()) == {1}, self.log.read_text()
+        return struck
+
+    def beside_it(self, *settings):
+        other = *self.own_settings, f"run.dir={self.scratch}", "optim.lr=0.01", f"train.steps={STEPS + 1}"
+        Processes((*other, *settings, f"train.stop_at={self.reached + EVERY}"), 1, self.log).succeed()
+        return True
+
+    def branched(self):
+        return self.interrupt() and self.beside_it(f"train.branch_from={self.run.path}")
+
+    def copied(self):
+        return self.interrupt() and shutil.copytree(self.run.path, self.scratch) and self.beside_it()
+
+    def repaired_file(self):
+        if struck := self.interrupt():
+            whole = self.corpus.read_bytes()
+            self.corpus.write_bytes(whole[: self.rng.randrange(len(whole) // 2)])
+            self.start()
+            assert set(self.job.wait()) == {1}, self.log.read_text()
+            self.corpus.write_bytes(whole)
+        return struck
+
+    def empty_disk(self):
+        """Uploads may lag without limit, so this waits until the remote is at most one save behind."""
+
+        def is_uploaded():
+            there = [int(file.parent.name[-8:]) for file in self.remote.checkpoints_folder.glob("step-????????/m*")]
+            return there and max(there) >= self.step() - 2 * EVERY
+
+        if struck := self.train_a_little() and self.kill_while(is_uploaded):
+            self.job.wait()
+            self.reached, self.lost_its_disk = self.step(), True
+            shutil.rmtree(self.run.path)
+        return struck
+
+    def frozen_job(self):
+        """Another host takes over, and then the job wakes."""
+        if not self.train_a_little():
+            return False
+        frozen = self.job
+        frozen.send(signal.SIGSTOP)
+        time.sleep(0.02)
+        if self.step() == STEPS:
+            frozen.send(signal.SIGCONT)
+            return False
+        self.start(host="second")
+        self.train_a_little()
+        frozen.send(signal.SIGCONT)
+        assert all(frozen.wait()), self.log.read_text()
+        self.job.send(signal.SIGKILL)
+        return True
+
+    def vanished_folder(self):
+        if not self.train_a_little() or self.step() > STEPS - 2 * EVERY:
+            return False
+        away = self.run.path.rename(self.run.path.with_name("away"))
+        time.sleep(self.rng.uniform(0.1, 1))
+        away.rename(self.run.path)
+        return self.train_a_little(EVERY + self.step() - self.events("start")[-1]["step"]) and self.kill()
+
     def suffer(self, fault):
         """Return the steps that the fault cost, or None if it came too late. Either way a job is left running."""
         struck = getattr(self, fault)()
         statuses = self.job.wait()
         assert struck or not any(statuses), self.log.read_text()
-        reached = self.step()
+        reached, self.reached = self.reached or self.step(), None
         self.start()
         if not struck:
             return None
-        self.job.until(lambda: len(self.events("start")) > self.starts)
-        assert len(self.events("start")) > self.starts, self.log.read_text()
-        return reached - self.events("start")[-1]["step"]
+        self.job.until(self.has_started)
+        assert self.has_started(), self.log.read_text()
+        return max(0, reached - self.events("start")[-1]["step"])
 
     def finish(self):
         self.job.succeed()
         assert [row["step"] for row in self.run.metrics()] == list(range(1, STEPS + 1))
-        assert len(self.events("damaged")) == self.damaged
+        assert self.lost_its_disk or len(self.events("damaged")) == self.damaged
+        assert not self.remote or final_bits(self.remote) == final_bits(self.run)
         return self.run
 
 
@@ -249,11 +299,19 @@ def write_corpus(path):
 
 FAULTS = ("kill", "kill", "kill_at_start", "kill_mid_save", "flipped_byte", "cut_file", "missing_file", "full_disk")
 
+SLIPS = (
+    *("stop", "lengthened", "went_back", "changed_key", "branched", "copied", "repaired_file"),
+    *("frozen_job", "vanished_folder"),
+)
+
 
 def planned(seed):
-    """The ranks to begin with, and the faults. One seed in eight has two ranks, and one changes the layout."""
+    """The ranks to begin with, and the faults. One seed in eight has two ranks, one changes the layout, and three
+    have a remote."""
     rng = random.Random(seed)
-    faults = ["kill_mid_save", *rng.sample(FAULTS, FAULTS_A_SEED - 1)]
+    faults = ["kill_mid_save", rng.choice(FAULTS), *rng.sample(SLIPS, FAULTS_A_SEED - 2)]
+    if seed % 8 in (1, 3, 5):
+        faults[0] = "empty_disk"
     if seed % 8 == 7:
         faults[-2:] = ["other_ranks"] * 2
     return 1 + (seed % 8 == 3), rng.sample(faults, len(faults))
@@ -263,16 +321,18 @@ def campaign(plans, scratch, small_disk=None):
     """Yield each fault with the steps that it cost, and for each finished run how it compares with the reference."""
     if not (scratch / "corpus.jsonl").exists():
         write_corpus(scratch / "corpus.jsonl")
-    settings = (*SETTINGS, f"data.train={scratch}/corpus.jsonl", f"data.cache_dir={scratch}/cache")
+    settings = (*SETTINGS, f"data.cache_dir={scratch}/cache")
     log = scratch / "output"
     for seed, (ranks, faults) in plans.items():
         reference, rng, faults = RunFolder(scratch / f"reference-{ranks}"), random.Random(seed), list(faults)
         if not reference.checkpoint(STEPS).exists():
-            Processes((*settings, f"run.dir={reference.path}"), ranks, log).succeed()
+            Processes(
+                (*settings, f"data.train={scratch}/corpus.jsonl", f"run.dir={reference.path}"), ranks, log
+            ).succeed()
+        remote = "empty_disk" in faults
         while faults:
-            trial = Trial(settings, (small_disk or scratch) / f"seed-{seed}", log, ranks, rng, small_disk)
+            trial = Trial(settings, (small_disk or scratch) / f"seed-{seed}", log, ranks, rng, small_disk, remote)
             changes_layout = "other_ranks" in faults
-            shutil.rmtree(trial.run.path, ignore_errors=True)
             trial.start()
             while faults:
                 if faults[0] == "kill_at_start":  # The running job is past its start.
@@ -296,8 +356,8 @@ def campaign(plans, scratch, small_disk=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 40), metavar=("FIRST", "END"))
-    parser.add_argument("--folder", type=Path, help="keep results here, and pass over the seeds that have one")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 60), metavar=("FIRST", "END"))
+    parser.add_argument("--folder", type=Path, help="keep results here, and skip the seeds that have one")
     parser.add_argument("--small-disk", type=Path, help="an empty filesystem of about 16 MB, to run on and to fill")
     args = parser.parse_args()
     if args.small_disk and shutil.disk_usage(args.small_disk).total > 2**28:

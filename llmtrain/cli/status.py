@@ -4,12 +4,12 @@ import argparse
 import json
 import shlex
 from dataclasses import asdict, replace
-from datetime import timedelta
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from llmtrain.config.describe import counted
+from llmtrain.monitor.console import duration, printable
 from llmtrain.runs.status import Status, open_run, read_status
 from llmtrain.runs.superseded import Superseded
 from llmtrain.slurm.queue import QueuedJob, Submission
@@ -23,8 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmtrain.monitor.console import printable
-
     run = open_run(args.folder)
     status, job = read_status(run), Submission(run.path).job()
     if job and job.state in BY_SLURM_STATE and status.state not in ("running", "stopping"):
@@ -60,7 +58,7 @@ def _lines(status: Status, job: QueuedJob | None) -> dict[str, str | None]:
         "step": f"{status.step:,}" + (f" of {status.steps:,}" if status.steps else "") + f", {status.tokens:,} tokens",
         "loss": ", ".join(form.format(loss) for form, loss in losses.items() if loss is not None),
         "speed": f"{status.tokens_per_s:,.0f} tokens/s" if status.tokens_per_s else None,
-        "time left": str(timedelta(seconds=round(status.seconds_left))) if status.seconds_left else None,
+        "time left": duration(status.seconds_left) if status.seconds_left else None,
         "checkpoint": status.last_checkpoint or "none yet",
         "history": status.history if status.set_aside else None,
     }

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from benchmarks.chaos import Processes
+from benchmarks.processes import Processes
 from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, assert_same_bits, column, events, run, saved_tensors
 from tests.launching.jobs import needs
