@@ -22,7 +22,7 @@ def with_real_urls(config: Config, run: Path) -> Config:
         listing = json.loads((run / LISTING_FILE).read_bytes())
         for role in ("train", "val"):
             sources = {name: source["settings"] for name, source in listing[role].items()}
-            unnamed = isinstance(tree["data"][role], str)
+            unnamed = isinstance(tree["data"][role], str | list)
             tree["data"][role] = _restored(
                 tree["data"][role], sources.get(role, {}).get("path") if unnamed else sources
             )
@@ -34,5 +34,7 @@ def with_real_urls(config: Config, run: Path) -> Config:
 def _restored(given: Any, real: Any) -> Any:
     if isinstance(given, dict) and isinstance(real, dict):
         return {key: _restored(value, real.get(key)) for key, value in given.items()}
+    if isinstance(given, list) and isinstance(real, list) and len(given) == len(real):
+        return list(map(_restored, given, real))
     # Up to 0.3.1, a config held the URL's identity.
     return real if isinstance(real, str) and given in (redacted(real), url_identity(real)) else given

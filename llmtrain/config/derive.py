@@ -14,7 +14,7 @@ MAX_EPOCHS = 4  # Up to here, repeated text is nearly as good as new (arXiv 2305
 BYTES_PER_TOKEN = 4
 AUTOMATIC_WIDTHS = (256, 384, 512, 768)
 TUNED_WIDTH = 256
-TUNED_STEPS = 1500  # Longer runs get lower rates.
+TUNED_STEPS = 1500  # Longer runs get lower learning rates.
 BETAS = 0.8, 0.95
 LARGE_BATCH = 2**16  # Tokens. Below it, AdamW's betas move with the batch.
 CONTINUING_LR, CONTINUING_WIDTH = 1e-4, 1024  # Falling to 2.5e-5 for a model of 7B.
@@ -38,7 +38,7 @@ def derive_shape(config: Config, text_bytes: int) -> Config:
 
 
 def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int) -> Config:
-    """Complete the length, the batch and the rates, once the shape and the tokenizer are known."""
+    """Complete the length, the batch and the learning rates, once the shape and the tokenizer are known."""
     train, context = config.train, config.data.seq_len
     parameters = count_parameters(config.model, vocab_size, active=True)
     natural = min(TOKENS_PER_PARAMETER * parameters, MAX_EPOCHS * epoch_tokens)
@@ -86,7 +86,7 @@ def _shape(model: ModelConfig) -> ModelConfig:
 
 
 def _rates(optim: OptimConfig, model: ModelConfig, steps: int) -> OptimConfig:
-    """Rates tuned at one width and carried to others by muP: Muon's stays, and AdamW's on matrices falls."""
+    """Learning rates tuned at one width and carried to others by muP: Muon's stays, and AdamW's on matrices falls."""
     narrowing = min(1.0, TUNED_WIDTH / model.dim)
     muon = optim.name == "muon"
     lr = 0.035 if muon else 0.003 * narrowing

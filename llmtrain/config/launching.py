@@ -41,9 +41,9 @@ class SlurmConfig:
     """What `llmtrain submit` asks for."""
 
     nodes: int = setting(1, OPERATIONAL, "How many nodes.", ge=1, le=10**6)
-    gpus_per_node: int = setting(1, OPERATIONAL, "One rank a GPU. With 0, one CPU rank a node.", ge=0, le=1024)
+    gpus_per_node: int = setting(1, OPERATIONAL, "One rank per GPU. With 0, one CPU rank per node.", ge=0, le=1024)
     cpus_per_node: int | None = setting(
-        None, OPERATIONAL, "Unset: 8 a GPU for a job of one node and up to 4 GPUs, and otherwise whole nodes.", ge=1
+        None, OPERATIONAL, "Unset: 8 per GPU for a job of one node and up to 4 GPUs, and otherwise whole nodes.", ge=1
     )
     time: str | None = setting(
         None, OPERATIONAL, "The limit of each start, as `'4:00:00'` or `2-00:00:00`. Unset: the partition's."

@@ -80,9 +80,6 @@ def url_identity(location: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", address, count=1) + "?" * bool(kept) + "&".join(kept)
 
 
-without_secrets = url_identity
-
-
 def _hide_values(query: str) -> str:
     def hide(pair: str) -> str:
         name, _, value = pair.partition("=")

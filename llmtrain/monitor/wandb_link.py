@@ -32,7 +32,7 @@ class WandbLink:
         orders = {
             "metrics": str(run.metrics_file),
             "offset": run.metrics_file.stat().st_size,
-            "config": str(run.config_file),
+            "config": str(run.latest_config_file()),
             "init": {
                 "id": run.identity().id,
                 "name": run.path.resolve().name,

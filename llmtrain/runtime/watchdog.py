@@ -72,7 +72,7 @@ def watched(job: JobConfig, world: World, record: Callable[[str], None]) -> Iter
         raise
     finally:
         dog.close()
-    world.any(False)  # The store may be the first rank's, and end with it.
+    world.any(False)  # The store may be rank 0's, and end with it.
 
 
 class Watchdog:
@@ -156,7 +156,7 @@ class Watchdog:
         if silent := [rank for rank, pulse in enumerate(self._pulses(everyone)) if pulse == before[rank]]:
             return (
                 f"{self._named(silent)} gave no sign of life: killed (for lack of memory?), frozen or cut off. "
-                "The same command goes on from the last checkpoint. A rank may be silent for job.timeout_s."
+                "The same command resumes from the last checkpoint. A rank may be silent for job.timeout_s."
             )
         return None
 
@@ -170,13 +170,13 @@ class Watchdog:
         return (
             f"The job hung for {ticks * TICK_S:.0f} s while {stretch.slow or 'taking a step'}. "
             + "".join(f"{self._named(ranks[place])}: {place}. " for place in places[:4])
-            + f"The same command goes on from the last checkpoint. If it was only slow, raise {key}."
+            + f"The same command resumes from the last checkpoint. If it was only slow, raise {key}."
         )
 
     def _store_is_lost(self) -> str:
         return (
             f"Rank {self.world.rank} on {socket.gethostname()} lost contact with the job's first node, which has died "
-            "or is cut off. The same command goes on from the last checkpoint."
+            "or is cut off. The same command resumes from the last checkpoint."
         )
 
     def _named(self, ranks: list[int]) -> str:

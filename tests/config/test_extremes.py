@@ -92,4 +92,4 @@ def test_a_file_that_may_not_be_read_is_named_without_a_traceback(monkeypatch, c
     ],
 )
 def test_a_list_of_names_needs_no_quotes(text, items):
-    assert compose(f"data.skip_files={text}").data.skip_files == items
+    assert compose(f"data.exclude={text}").data.exclude == items
