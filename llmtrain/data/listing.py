@@ -201,7 +201,7 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
         entries = sorted(scan, key=lambda entry: entry.name)
     if len(seen) == 1 or MARKS_OF_OUTPUT.isdisjoint(entry.name for entry in entries):
         for entry in entries:
-            if entry.is_dir() and not entry.name.startswith("."):
+            if entry.is_dir() and not entry.name.startswith(".") and entry.name != "lost+found":
                 yield from _walk(entry.path, seen)
             elif entry.is_file() or (entry.is_symlink() and not Path(entry.path).exists()):
                 yield entry.path

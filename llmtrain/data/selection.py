@@ -136,11 +136,16 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
             lost[file] = kind
     others = splits.other_splits([file.name for file in taken], split)
     advice = (
-        "To read them too, unpack or convert them. For source code set data.format=code, "
+        "Unpack archives and convert other formats. For source code set data.format=code, "
         "and for other plain text data.format=text."
     )
-    problem = _mostly_skipped(taken, lost, source, advice)
+    doubtful = [file for file in taken if file.name in others]
     taken = [file for file in taken if file.name not in others]
+    # With no training split, a name such as corpus_test.jsonl may be that of the corpus itself.
+    if doubtful and split == "train" and not splits.has_training_split([file.name for file in taken]):
+        lost |= {file: kinds.get(file, Kind.OTHER) for file in doubtful}
+        advice = f"{doubtful[0].name} is named like a test or validation split: to train on it, give its path. {advice}"
+    problem = _mostly_skipped(taken, lost, source, advice)
     if beside := [file for file in _beside_tokens(taken) if not asked_for(file) and not source.format]:
         tokens = [file for file in taken if _holds_tokens(file)]
         if _size(beside) > min(TRIVIAL_BYTES, _size(tokens)):

@@ -20,14 +20,17 @@ Words = tuple[tuple[str, ...], ...]  # Of each folder in a path, then of the fil
 def other_splits(names: list[str], wanted: str) -> set[str]:
     """`wanted` is "train" or "validation". If no file would be left, all of them were meant."""
     words = {name: _words(name) for name in names if ANY_SPLIT.search(name)}
-    train = {each for each in words.values() if any(SPLITS.get(word) == "train" for part in each for word in part)}
-    patterns = {_pattern(each) for each in train}
+    patterns = {_pattern(each) for each in words.values() if _mentions_training(each)}
     splits = {name: _split_of(name, each, patterns) for name, each in words.items()}
     if wanted in splits.values() and wanted != "train":
         return {name for name in names if splits.get(name) != wanted}
     unwanted = {"test", "validation"} if wanted == "train" else {"train"}
     others = {name for name, split in splits.items() if split in unwanted}
     return others if len(others) < len(names) else set()
+
+
+def has_training_split(names: list[str]) -> bool:
+    return any(_mentions_training(_words(name)) for name in names if ANY_SPLIT.search(name))
 
 
 def in_other_split_folders(names: list[str], wanted: str) -> set[str]:
@@ -55,6 +58,10 @@ def _split_of(name: str, words: Words, train_patterns: set[Words]) -> str | None
     else:
         sure = bool(named) and word not in EVERYDAY_WORDS and extension not in MARKUP
     return SPLITS[word] if sure else None
+
+
+def _mentions_training(words: Words) -> bool:
+    return any(SPLITS.get(word) == "train" for part in words for word in part)
 
 
 def _words(name: str) -> Words:

@@ -105,7 +105,7 @@ def test_a_script_beside_files_that_cannot_be_read_is_not_the_corpus(tmp_path):
         listed(fill(tmp_path, {"a.tfrecord": NOISE, "get.sh": "wget\n"}))
 
 
-@pytest.mark.parametrize("name", ["b.pdf", "b c.warc.gz", "shard", "sub/b.zip"])
+@pytest.mark.parametrize("name", ["b.pdf", "b c.warc.gz", "shard", "sub/b.zip", "corpus_test.jsonl"])
 def test_skipping_most_of_a_folder_needs_a_decision(tmp_path, name):
     fill(tmp_path, {"a.txt": "text", name: NOISE})
     assert following_the_advice(tmp_path) == [["a.txt"]]
