@@ -53,6 +53,6 @@ def lineage_from(run_id: str, newest: dict[str, Any] | None, journal_bytes: byte
     if back_to >= step:
         return replace(Lineage.starting_with(later), last_request=Request(journal.from_step))
     # A kill came between the journal's entry for a rollback and the deletion of the checkpoints that it gave up.
-    later = replace(later, id=root_id(run_id[::-1]), parent=root.id, fork_step=back_to)
+    later = replace(later, id=root_id(run_id[::-1]), parent=root.id if back_to else None, fork_step=back_to)
     lineage = Lineage.starting_with(root).switched(later, step, SetAside(Reason.ROLLED_BACK, step))
     return replace(lineage, last_request=Request(journal.from_step))
