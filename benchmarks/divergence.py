@@ -1,14 +1,20 @@
-"""Poisoned runs with the guard off and on, and healthy runs whose mixture changes.
+"""Poisoned runs and awkward but healthy runs, each with the guard off and on.
 
-python benchmarks/divergence.py [--folder FOLDER] [PART ...]      # A kept folder lets it be run in parts.
+python benchmarks/divergence.py [--seed N] [--folder FOLDER] [NAME ...]      # A kept folder lets it be run in parts.
 """
 
 import argparse
+import gzip
 import json
+import lzma
 import math
+import random
 import sysconfig
 import tempfile
+from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,7 +30,7 @@ from llmtrain.training.loop import train
 
 STEPS = 400
 SETTINGS = (
-    *("model.dim=64", "model.layers=2", "data.seq_len=64", "tokenizer.vocab_size=512", "train.batch_tokens=1024"),
+    *("model.dim=64", "model.layers=2", "data.seq_len=64", "train.batch_tokens=1024"),
     *(f"train.steps={STEPS}", "train.precision=fp32", "train.compile=false", "wandb.mode=disabled"),
     *("eval.tokens=32768", f"eval.every={STEPS}", "eval.sample_tokens=0"),
 )
@@ -63,7 +69,7 @@ POISONS = {
 
 @contextmanager
 def poisoned(poisons):
-    """`poisons` is by the batch's number in the stream, so a rollback meets a poison again unless it passes over it."""
+    """`poisons` is by the batch's number in the stream, so a rollback meets a poison again unless it skips it."""
     step = Job.step
 
     def poisoned_step(job, rows):
@@ -75,55 +81,127 @@ def poisoned(poisons):
         yield
 
 
+@cache
+def documents(topic):
+    """Plays, Python source, server logs (very easy), hex dumps (very hard), or long runs of one word."""
+    rng = random.Random(0)
+    if topic == "plays":
+        with lzma.open(files("llmtrain") / "demo/shakespeare.jsonl.xz") as scenes:
+            text = "".join(json.loads(scene)["text"] for scene in scenes)
+    elif topic == "code":
+        text = "".join(path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-e]*.py")))
+    elif topic == "logs":
+        requests = ((rng.choice(["GET", "POST"]), rng.choice([200, 200, 404])) for _ in range(40_000))
+        text = "".join(f"INFO request {verb} /api/items status {status} ok\n" for verb, status in requests)
+    elif topic == "hex":
+        text = rng.randbytes(200_000).hex(" ", 4)
+    else:
+        text = "".join(f"{rng.choice(documents('plays')[0].split())} " * rng.randint(200, 400) for _ in range(300))
+    return [text[start : start + 500] for start in range(0, min(len(text), 2_000_000), 500)]
+
+
+def mixture(folder, **weights):
+    for topic in weights:
+        if not (path := folder / f"{topic}.jsonl").exists():
+            path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents(topic)))
+    sources = {topic: {"path": f"{folder}/{topic}.jsonl", "weight": weight} for topic, weight in weights.items()}
+    return f"data.train={json.dumps(sources)}"
+
+
+def sorted_file(folder, *topics):
+    """One archive whose topics, each given with its count of documents, are trained on in order.
+
+    Padding makes each topic fill one shuffle buffer, of 8 MiB and then twice the one before.
+    """
+    path = folder / ("-".join(f"{topic}{count}" for topic, count in topics) + ".jsonl.gz")
+    if not path.exists():
+        with gzip.open(path, "wt", compresslevel=1) as archive:
+            for index, (topic, count) in enumerate(topics):
+                for text in documents(topic)[index * 100 :][:count]:
+                    archive.write(json.dumps({"text": text}).ljust((8 << 20 << index) // count - 1) + "\n")
+    return f"data.train={path}"
+
+
+ONE_ROW, TWO_ROWS = "train.batch_tokens=64", "train.batch_tokens=128"
+HALF_WAY = f"train.stop_at={STEPS // 2}"
+# Each run's stages: the settings of its first start, and of each resume.
+HEALTHY = {
+    "rare-source": lambda at: [(mixture(at, logs=0.98, plays=0.02), TWO_ROWS)],
+    "rare-sources-adamw": lambda at: [(mixture(at, logs=0.99, hex=0.005, code=0.005), TWO_ROWS, "optim=adamw")],
+    "rare-source-added": lambda at: [
+        (mixture(at, logs=1, plays=0), TWO_ROWS, HALF_WAY),
+        (mixture(at, logs=0.98, plays=0.02), TWO_ROWS),
+    ],
+    "sorted-topics": lambda at: [(sorted_file(at, ("logs", 256), ("plays", 512), ("code", 1024)), "eval.tokens=4096")],
+    "sorted-early-change": lambda at: [
+        (sorted_file(at, ("logs", 104), ("plays", 512)), "train.batch_tokens=256", "eval.tokens=1024")
+    ],
+    "sorted-interlude": lambda at: [
+        (sorted_file(at, ("logs", 256), ("hex", 6), ("logs", 512)), "train.batch_tokens=256", "eval.tokens=1024")
+    ],
+    "one-row": lambda at: [(mixture(at, plays=0.4, code=0.2, logs=0.4), ONE_ROW)],
+    "one-row-repetitive": lambda at: [(mixture(at, plays=0.97, repeats=0.03), ONE_ROW)],
+    "new-mixture": lambda at: [(mixture(at, logs=1, code=0), HALF_WAY), (mixture(at, logs=0.02, code=0.98),)],
+    "new-batch-and-lr": lambda at: [
+        (mixture(at, plays=0.5, code=0.5), "optim.lr=0.005", HALF_WAY),
+        (mixture(at, plays=0.5, code=0.5), "optim.lr=0.02", ONE_ROW),
+    ],
+}
+
+
 def run(folder, *settings):
-    """The final validation loss, and the counts of skips and rollbacks."""
+    """The final validation loss, and the count of each kind of event."""
     try:
         outcome = train(compose(*SETTINGS, f"run.dir={folder}", *settings), World(torch.device("cpu")))
         if outcome.interrupted:
-            raise SystemExit("Stopped. With the same --folder it goes on.")
+            raise SystemExit("Stopped. The same --folder resumes it.")
         loss = outcome.metrics["val/loss"]
     except UserError as error:
         if "diverged" not in str(error):
             raise
         loss = None
-    events = [event["event"] for event in RunFolder(folder).events()]
-    return loss or math.inf, events.count("skip"), events.count("rollback")
+    return loss or math.inf, Counter(event["event"] for event in RunFolder(folder).events())
 
 
-def recovers(folder, name):
-    plays = "data.train=demo:shakespeare"
-    clean, *_ = run(folder / "clean", plays)
+def recovers(folder, name, seed):
+    settings = "data.train=demo:shakespeare", "tokenizer.vocab_size=512", f"run.seed={seed}"
+    clean, _ = run(folder / f"clean-{seed}", *settings)
     with poisoned(POISONS[name]):
-        off, *_ = run(folder / f"{name}-off", plays, "guard.enabled=false")
-        on, skips, rollbacks = run(folder / f"{name}-on", plays)
+        off, _ = run(folder / f"{name}-{seed}-off", *settings, "guard.enabled=false")
+        on, events = run(folder / f"{name}-{seed}-on", *settings)
     print(
         f"{name}: clean {clean:.4f}, guard off {off:.4f} ({off / clean - 1:+.1%}), "
-        f"on {on:.4f} ({on / clean - 1:+.1%}), {skips} skips, {rollbacks} rollbacks",
+        f"on {on:.4f} ({on / clean - 1:+.1%}), {events['skip']} skips, {events['rollback']} rollbacks",
         flush=True,
     )
     return off > (1 + TOLERANCE) * clean and abs(on / clean - 1) <= TOLERANCE
 
 
-def stays_calm(folder, seed):
-    """Half way, nearly all plays become nearly all Python source, or the reverse."""
-    code = f"{sysconfig.get_path('stdlib')}/[a-e]*.py"
-    for share, stop_at in zip((0.02, 0.98) if seed % 2 else (0.98, 0.02), (STEPS // 2, STEPS), strict=True):
-        sources = {"plays": {"path": "demo:shakespeare", "weight": share}}
-        sources["code"] = {"path": code, "format": "text", "weight": 1 - share}
-        settings = f"data.train={json.dumps(sources)}", f"run.seed={seed}", f"train.stop_at={stop_at}"
-        loss, skips, rollbacks = run(folder / f"healthy-{seed}", *settings)
-    print(f"healthy seed {seed}: loss {loss:.4f}, {skips} skips, {rollbacks} rollbacks", flush=True)
-    return math.isfinite(loss) and not rollbacks
+def is_left_alone(folder, name, seed):
+    """All these runs share a tokenizer that has seen each topic."""
+    topics = mixture(folder, plays=1, code=1, logs=0.1, hex=0.1)
+    run(folder / "tokenizer", topics, "tokenizer.vocab_size=512", "train.steps=1")
+    shared, losses = (f"tokenizer.path={folder}/tokenizer/tokenizer.model", f"run.seed={seed}"), {}
+    for guard, enabled in (("off", False), ("on", True)):
+        for stage in HEALTHY[name](folder):
+            losses[guard], events = run(folder / f"{name}-{seed}-{guard}", *shared, *stage, f"guard.enabled={enabled}")
+    print(
+        f"{name}: guard off {losses['off']:.6f}, on {losses['on']:.6f}, "
+        f"{events['skip']} skips, {events['rollback']} rollbacks, {events['shift']} shifts",
+        flush=True,
+    )
+    return losses["on"] == losses["off"] < math.inf
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=[*POISONS, *"01234"], help="poisons by name, and healthy seeds")
+    parser.add_argument("names", nargs="*", default=[*POISONS, *HEALTHY], help=", ".join([*POISONS, *HEALTHY]))
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        folder = args.folder or Path(temporary)
-        held = [recovers(folder, part) if part in POISONS else stays_calm(folder, int(part)) for part in args.parts]
+        (folder := (args.folder or Path(temporary)).resolve()).mkdir(exist_ok=True)
+        held = [(recovers if name in POISONS else is_left_alone)(folder, name, args.seed) for name in args.names]
     raise SystemExit(not all(held))
 
 

@@ -1,4 +1,4 @@
-"""The settings of the guard against loss spikes and divergence."""
+"""The settings of the guard against gradient spikes and divergence."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,11 @@ from llmtrain.config.fields import CHANGEABLE, setting
 
 @dataclass(frozen=True)
 class GuardConfig:
-    enabled: bool = setting(True, CHANGEABLE, "Skip bad steps, and roll back when the run stays bad.")
-    loss_rise: float = setting(0.25, CHANGEABLE, "A loss above the recent ones by this share is a spike.", gt=0)
-    grad_norm_factor: float = setting(5.0, CHANGEABLE, "So is a gradient this many times the recent ones.", gt=1)
-    rollbacks: int = setting(3, CHANGEABLE, "How often to roll back from one trouble before giving up.", ge=0)
+    enabled: bool = setting(True, CHANGEABLE, "Skip steps with a broken gradient, and roll back damaged weights.")
+    loss_rise: float = setting(
+        0.25, CHANGEABLE, "Check the weights when the median loss rises by this fraction.", gt=0, le=1e6
+    )
+    grad_norm_factor: float = setting(
+        5.0, CHANGEABLE, "Skip a step with an ordinary loss and this many times the peak gradient norm.", gt=1, le=1e6
+    )
+    rollbacks: int = setting(3, CHANGEABLE, "How many rollbacks to try for one divergence before giving up.", ge=0)

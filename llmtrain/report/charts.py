@@ -1,9 +1,11 @@
 """The numbers that the page's script draws."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from llmtrain.config.secrets import scrub
 from llmtrain.monitor.layers import PREFIX
 from llmtrain.report.history import History, rounded
 from llmtrain.report.run import Run
@@ -12,15 +14,16 @@ TITLES = {
     "val/bits_per_byte": "Validation bits per byte",
     "train/lr": "Learning rate",
     "train/grad_norm": "Gradient norm",
-    "perf/tokens_per_s": "Tokens a second",
+    "perf/tokens_per_s": "Tokens per second",
     "perf/mfu": "MFU",
     "perf/peak_memory_gib": "Peak memory, GiB",
-    "train/log_z": "Log of the softmax's sum",
+    "train/log_z": "log Z",
     "perf/data_wait_s": "Waiting for data, seconds",
 }
 LOSSES = ("train/loss", "val/loss")
 NORMS = {"grad_norm": "Gradient norm", "update_norm": "Update norm"}
-ROUTINE = ("save", "upload", "finish")
+SUMMARIES = ("train/loss_mean", "train/loss_max")  # Drawn as the training loss and its band.
+LISTED = ("start", "stop", "failure", "skip", "shift", "rollback", "rewind", "damaged")
 MARKED = ("skip", "rollback", "rewind", "restart")
 MOST_MARKS = 1000  # Of one kind.
 MOST_COLUMNS = 400
@@ -42,49 +45,60 @@ def drawn(run: Run) -> dict[str, Any]:
 
 
 def incidents(run: Run) -> list[dict[str, Any]]:
-    """The events that are not a run's plain course. A start after the first is a restart."""
+    """The events that interrupt a run's plain course. A start after the first is a restart."""
     first = next((event for event in run.events if event["event"] == "start"), None)
     return [
         {
             "kind": "restart" if event["event"] == "start" else event["event"],
             "step": event.get("step"),
             "on_curve": event.get("to", event.get("step")),  # The steps that were undone are no longer drawn.
+            "loss": event.get("loss"),
             "time": event["time"].replace("T", " ").replace("+00:00", " UTC"),
             "details": "; ".join(
-                f"{key.replace('_', ' ')}: {_plain(value)}"
+                f"{key.replace('_', ' ')}: {scrub(_plain(value))}"
                 for key, value in event.items()
                 if key not in ("time", "event", "step") and value not in (None, [])
             ),
         }
         for event in run.events
-        if event is not first and event["event"] not in ROUTINE
+        if event is not first and event["event"] in LISTED
     ]
 
 
 def _plain(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(str, value))
+        return ", ".join(map(_plain, value))
+    if isinstance(value, dict):
+        return "(" + ", ".join(f"{key}: {_plain(each)}" for key, each in value.items()) + ")"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _plotted(history: History) -> list[str]:
-    return [key for key in history.keys if "/" in key and not key.startswith((PREFIX, "data/"))]
+    return [key for key in history.keys if "/" in key and not key.startswith((PREFIX, "data/", *SUMMARIES))]
 
 
 def _marks(run: Run) -> dict[str, dict[str, list[Any]]]:
-    """Skips, rollbacks and restarts, each placed on the training loss."""
-    columns = run.history.columns("train/loss")
-    steps, tokens, losses = columns[:, np.isfinite(columns[2])]
-    placed = [each for each in incidents(run) if each["step"] is not None and len(steps)]
+    """Skips, rollbacks and restarts. A skip is at its own loss, if that was finite; the rest are on the curve."""
+    steps, tokens, losses, _ = run.history.spans("train/loss")
+    placed, undone_after = [], math.inf
+    for each in reversed(incidents(run)):
+        if each["kind"] not in MARKED or each["step"] is None or not len(steps):
+            continue
+        if each["kind"] != "skip":
+            undone_after = min(undone_after, each["on_curve"])
+        elif each["step"] > undone_after:
+            continue
+        placed.append(each)
     marks = {}
     for kind in MARKED:
-        if events := [each for each in placed if each["kind"] == kind]:
+        if events := [each for each in reversed(placed) if each["kind"] == kind]:
             events = [events[index] for index in _spread(len(events), MOST_MARKS)]
             at = np.array([each["on_curve"] for each in events])
+            own = np.array([each["loss"] for each in events], np.float64)
             marks[kind] = {
                 "step": at.tolist(),
                 "tokens": np.interp(at, steps, tokens).round().tolist(),
-                "loss": rounded(np.interp(at, steps, losses)),
+                "loss": rounded(np.where(np.isfinite(own), own, np.interp(at, steps, losses))),
                 "details": [f"{kind} at step {each['step']}. {each['details']}" for each in events],
             }
     return marks

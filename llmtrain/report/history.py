@@ -39,26 +39,36 @@ class History:
 
     def columns(self, *keys: str) -> Values:
         """[2 + keys, rows]: step, tokens and these keys, of the rows that have them all, in order of step."""
-        wanted = ("step", "tokens", *keys)
-        found = [np.stack([table[key] for key in wanted]) for table in self.tables if set(wanted) <= set(table.keys)]
-        columns = np.concatenate([np.empty((len(wanted), 0)), *found], axis=1)
-        return columns[:, np.argsort(columns[0], kind="stable")]
+        return _joined([(table, keys) for table in self.tables], len(keys))
+
+    def spans(self, key: str) -> Values:
+        """[4, rows]: step, tokens, and the mean and maximum since the row before, else the row's own value twice."""
+        summary = f"{key}_mean", f"{key}_max"
+        columns = _joined([(table, summary if summary[0] in table.keys else (key, key)) for table in self.tables], 2)
+        return columns[:, np.isfinite(columns[2])]
 
     def curve(self, key: str) -> dict[str, list[float]]:
         """Neighbours are merged into their mean and their range, so that no spike is lost."""
-        columns = self.columns(key)
-        steps, tokens, values = columns[:, np.isfinite(columns[2])]
-        bounds = np.unique(np.linspace(0, len(values), POINTS + 1).astype(int))
+        steps, tokens, means, highs = self.spans(key)
+        bounds = np.unique(np.linspace(0, len(means), POINTS + 1).astype(int))
         starts, counts = bounds[:-1], np.diff(bounds)
         curve = {
             "step": steps[bounds[1:] - 1].astype(int).tolist(),
             "tokens": tokens[bounds[1:] - 1].astype(int).tolist(),
-            "mean": rounded(np.add.reduceat(values, starts) / counts),
+            "mean": rounded(np.add.reduceat(means, starts) / counts),
         }
-        if len(values) > POINTS:
-            curve["low"] = rounded(np.minimum.reduceat(values, starts))
-            curve["high"] = rounded(np.maximum.reduceat(values, starts))
+        if len(means) > POINTS or (highs > means).any():
+            curve["low"] = rounded(np.minimum.reduceat(means, starts))
+            curve["high"] = rounded(np.maximum.reduceat(highs, starts))
         return curve
+
+
+def _joined(choices: list[tuple[Table, tuple[str, ...]]], count: int) -> Values:
+    """Step, tokens and `count` keys from each table that has the keys chosen for it, in order of step."""
+    wanted = [(table, ("step", "tokens", *keys)) for table, keys in choices]
+    found = [np.stack([table[key] for key in keys]) for table, keys in wanted if set(keys) <= set(table.keys)]
+    columns = np.concatenate([np.empty((2 + count, 0)), *found], axis=1)
+    return columns[:, np.argsort(columns[0], kind="stable")]
 
 
 def rounded(values: Values) -> list[float]:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from llmtrain.config.data import DataConfig
+from llmtrain.config.secrets import redacted
 from llmtrain.config.validate import SETTINGS
 from llmtrain.data import cache, load_corpus
 from llmtrain.errors import UserError
@@ -45,7 +46,7 @@ class Run:
             (source.options, source.config.min_tokens, frozenset((file.size, file.sample) for file in source.files))
             for source in corpus.val.values()
         )
-        held_out = ((each.hashes.tobytes(), each.tail_share) for each in corpus.held_out.values())
+        held_out = ((frozenset(each.locations), each.tail_share) for each in corpus.held_out.values())
         return frozenset(files if corpus.val else held_out)
 
 
@@ -67,7 +68,7 @@ def _read(folder: RunFolder) -> Run:
         raise UserError(f"{path} has no {folder.config_file.name} yet. Try again once its first step begins.") from None
     except (OSError, yaml.YAMLError, ValueError) as error:
         raise UserError(f"Cannot read the run in {path}: {error}") from None
-    return Run(path.resolve().name, folder, _settings(saved), history, events)
+    return Run(path.resolve().name, folder, _settings(redacted(saved)), history, events)
 
 
 def _settings(saved: Any) -> dict[str, Any]:

@@ -1,15 +1,21 @@
 """Tell damaged weights from harder data, and decide whether to roll back."""
 
 import math
+import random
 from pathlib import Path
+from typing import NamedTuple
 
+from llmtrain.config.parallel import layout_of
 from llmtrain.data import Row, ValidationSet
+from llmtrain.errors import UserError
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runtime.pace import slowly
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.job import Job
 from llmtrain.training.rollback import last_good, load_weights, roll_back
-from llmtrain.training.spike_guard import Trouble
+from llmtrain.training.spike_guard import REVIEW_EVERY, Guard, Trouble
+
+SAMPLE_ROWS = 256
 
 
 def rolled_back(job: Job, rows: list[Row]) -> bool:
@@ -21,8 +27,8 @@ def rolled_back(job: Job, rows: list[Row]) -> bool:
         job.saver.wait()
         step, checkpoint = last_good(job)
         if step is None and trouble is not Trouble.RISE:
-            raise Diverged(f"{_diagnosis(job, trouble)} No good checkpoint is left to go back to.")
-        if step is not None and (trouble is Trouble.STUCK or _was_better(job, checkpoint, rows)):
+            raise Diverged(f"{_diagnosis(job, trouble)} No good checkpoint is left to roll back to.")
+        if step is not None and (trouble is Trouble.STUCK or _is_damaged(job, checkpoint, rows)):
             give_up = job.guard.tries() >= job.config.guard.rollbacks
             roll_back(job, step, checkpoint, trouble.value, _giving_up(job, trouble) if give_up else None)
             return True
@@ -31,27 +37,85 @@ def rolled_back(job: Job, rows: list[Row]) -> bool:
     return False
 
 
-def _was_better(job: Job, checkpoint: Path | None, rows: list[Row]) -> bool:
-    """Whether the earlier weights clearly beat today's, both on today's batch and on validation text.
+class Losses(NamedTuple):
+    """On one sample of text."""
 
-    On text unlike any before, a model that has learned less may do better. On the validation text, a model that has
-    turned to such text may do worse. Only damage makes it worse at both.
+    current: float  # With the current weights.
+    saved: float  # With the last good checkpoint's.
+
+
+def _is_damaged(job: Job, checkpoint: Path | None, rows: list[Row]) -> bool:
+    """Whether the weights, and not the data, have raised the loss.
+
+    Healthy training lowers the loss of the batches that it trains on, however hard they are. Validation text alone
+    cannot tell: a model that turns to a new topic forgets the old one, and may get worse at any third.
     """
-    batch = [row for share in job.world.gather(rows) for row in share]
-    validation = {name: ValidationSet(held.rows[: job.rows_per_step], 0) for name, held in job.validation.items()}
+    [batch] = _compare(job, checkpoint, [_sample(job, [rows])])
+    if batch.saved >= job.guard.above(batch.current, 1 / 2):  # This clears most runs, with no data to read again.
+        return False
+    samples = _past_batches(job)
+    if len(samples) == 1:  # The run or its stage has just begun, so validation text stands in for earlier batches.
+        samples.insert(0, [row for held in job.validation.values() for row in held.rows[:SAMPLE_ROWS]])
+    return weights_are_to_blame(_compare(job, checkpoint, samples), job.guard)
+
+
+def weights_are_to_blame(samples: list[Losses], guard: Guard) -> bool:
+    """They are worse on all text, clearly so on the oldest, and explain more of the rise than harder text does."""
+    oldest, latest = samples[0], samples[-1]
+    return (
+        all(each.current > each.saved for each in samples)
+        and oldest.current > guard.above(oldest.saved, 1 / 2)
+        and latest.current - latest.saved > latest.saved - oldest.saved
+    )
+
+
+def _compare(job: Job, checkpoint: Path | None, samples: list[list[Row]]) -> list[Losses]:
+    """The weights are left as they were. NaN counts as infinite."""
 
     def losses() -> list[float]:
-        return [evaluate(job.stepper, sets)["val/loss"] for sets in ({"": ValidationSet(batch, 0)}, validation)]
+        found = (evaluate(job.stepper, {"": ValidationSet(rows, 0)})["val/loss"] for rows in samples)
+        return [math.inf if math.isnan(loss) else loss for loss in found]
 
     model = {name: shard for name, shard in job.stepper.tensors().items() if name.startswith("model.")}
-    now, kept = losses(), {name: shard.local.to("cpu", copy=True) for name, shard in model.items()}
+    current, kept = losses(), {name: shard.local.to("cpu", copy=True) for name, shard in model.items()}
     load_weights(job, checkpoint, model)
-    then = losses()
+    saved = losses()
     for name, shard in model.items():
         shard.local.copy_(kept[name])
-    return all(
-        math.isfinite(old) and not new <= job.guard.above(old, 1 / 2) for new, old in zip(now, then, strict=True)
+    return [Losses(*pair) for pair in zip(current, saved, strict=True)]
+
+
+def _past_batches(job: Job) -> list[list[Row]]:
+    """One sample of the batches after each kept position: from before the loss rose to the latest."""
+    history, samples = job.state.history, []
+    try:
+        for start, position in history.positions:
+            batches = []
+            for step in range(start, min(job.state.step, (start // REVIEW_EVERY + 1) * REVIEW_EVERY)):
+                if (detour := history.detour(step)) or step == start:
+                    job.stream = job.stream_at(detour or position)
+                batches.append(job.world.together(lambda: job.stream.take(job.rows_per_step)))
+            if batches:
+                samples.append(_sample(job, batches))
+    except UserError:  # The data is out of reach. As in `Job.fetch`, the steps so far are not lost.
+        job.save()
+        raise
+    job.stream = job.stream_at(job.state.position)
+    return samples
+
+
+def _sample(job: Job, batches: list[list[Row]]) -> list[Row]:
+    """Rows of these steps, given this rank's share of each. They are the same on every rank and in every layout."""
+    layout, total = layout_of(job.config.parallel, job.world.size), len(batches) * job.rows_per_step
+    rank, wanted = layout.data_rank(job.world.rank), set(random.Random(0).sample(range(total), min(total, SAMPLE_ROWS)))
+    numbered = (
+        (number * job.rows_per_step + index * layout.data_ranks + rank, row)
+        for number, rows in enumerate(batches)
+        for index, row in enumerate(rows)
     )
+    shares = job.world.gather({place: row for place, row in numbered if place in wanted})
+    chosen = {place: row for share in shares for place, row in share.items()}
+    return [chosen[place] for place in sorted(chosen)]
 
 
 def _diagnosis(job: Job, trouble: Trouble) -> str:

@@ -1,10 +1,11 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from llmtrain.cli import main
 from llmtrain.monitor.layers import layer_metrics
-from llmtrain.report import compare, history
+from llmtrain.report import charts, compare, history
 from llmtrain.report.run import read_runs
 from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, column, run
@@ -22,7 +23,7 @@ def test_only_the_settings_that_differ_are_set_apart(runs):
     assert compare.settings(read_runs([runs["plain"], runs["released"]]))[1]["model.norm"] == "rms"
 
 
-def test_the_token_cache_beside_the_runs_is_passed_over(runs):
+def test_the_token_cache_beside_the_runs_is_skipped(runs):
     assert [each.name for each in read_runs([runs["plain"], runs["plain"].with_name("token-cache")])] == ["plain"]
 
 
@@ -47,6 +48,42 @@ def test_a_long_curve_is_thinned_and_keeps_its_spikes():
     assert len(curve["mean"]) == history.POINTS and curve["step"][-1] == 50_000
     assert set(curve["low"]) == {2} and set(curve["high"]) == {2, 99}
     assert 0 <= curve["step"][curve["high"].index(99)] - 31_415 < 25
+
+
+def with_losses(runs, *events):
+    """Step 10 was logged by a release that had no mean or maximum."""
+    rows = [{"step": 10, "tokens": 80, "train/loss": 5.0}]
+    rows += [
+        {"step": step, "tokens": 8 * step, "train/loss": 1.0, "train/loss_mean": mean, "train/loss_max": highest}
+        for step, mean, highest in ((20, 4.0, 9.0), (30, 3.0, 3.5))
+    ]
+    events = [{"event": kind, "time": "", **details} for kind, details in (("start", {"step": 0}), *events)]
+    return replace(read_runs([runs["plain"]])[0], history=history.History(rows), events=events)
+
+
+def test_the_training_loss_is_drawn_as_its_mean_shaded_up_to_its_maximum(runs):
+    curves = charts.drawn(with_losses(runs))["curves"]
+    assert list(curves) == ["train/loss"]
+    assert curves["train/loss"]["mean"] == [5, 4, 3] and curves["train/loss"]["high"] == [5, 9, 3.5]
+
+
+def test_a_skipped_step_is_drawn_at_its_own_loss_unless_it_was_undone(runs):
+    events = [("skip", {"step": step, "loss": loss}) for step, loss in ((12, 9.0), (15, None), (23, 7.0))]
+    events += [("rollback", {"step": 30, "to": 20}), ("skip", {"step": 27, "loss": 3.4})]
+    skips = charts.drawn(with_losses(runs, *events))["marks"]["skip"]
+    assert (skips["step"], skips["loss"]) == ([12, 15, 27], [9, 4.5, 3.4])
+
+
+def test_unknown_events_are_ignored_and_an_old_run_shows_no_secret(runs, tmp_path):
+    url = "https://me:hunter2@example.invalid/a.jsonl?code=hunter2"
+    old = RunFolder(shutil.copytree(runs["plain"], tmp_path / "old"))
+    old.config_file.write_text(old.config_file.read_text() + f"\nnote: {url}\n")
+    with (old.path / "events.jsonl").open("a") as events:
+        events.write(f'{{"time": "", "event": "failure", "reason": "403 for {url}"}}\n')
+        events.write('{"time": "", "event": "from-the-future", "step": 3, "to": {}}\n')
+    assert main(["report", str(old.path), "--no-model"]) == 0
+    page = (old.path / "report.html").read_text()
+    assert page.count("example.invalid") == 2 and "hunter2" not in page and "from-the-future" not in page
 
 
 def test_norms_by_layer_grow_with_the_logarithm_of_the_length():

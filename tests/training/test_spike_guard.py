@@ -3,6 +3,7 @@ import random
 import shutil
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.divergence import gradient_times, poisoned, weights_plus
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.guard import GuardConfig
+from llmtrain.data import Stream
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
+from llmtrain.training.divergence import Losses, weights_are_to_blame
+from llmtrain.training.guard_state import History
 from llmtrain.training.spike_guard import Guard, Trouble
 from llmtrain.training.state import TrainState
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
@@ -25,19 +29,28 @@ def named(folder, name, *keys):
     return [tuple(event[key] for key in keys) for event in events(folder) if event["event"] == name]
 
 
-def watch(figures):
+def watch(figures, resume_every=None, **settings):
     """The guard alone, on made-up losses and gradient norms: the steps that it skips, and where it sees trouble."""
     state, troubles = TrainState(), []
-    guard = Guard(GuardConfig(), state, CPU.device)
-    for state.step, pair in enumerate(figures, 1):
-        loss, grad_norm = torch.tensor(pair)
+    guard = Guard(GuardConfig(**settings), state, CPU.device)
+    for step, pair in enumerate(figures, 1):
+        state.step, (loss, grad_norm) = step, torch.tensor(pair)
         guard.note({"loss": loss, "grad_norm": grad_norm, "taken": guard.judge(loss, grad_norm)})
         if guard.is_due(len(figures)):
             list(guard.read())
             if trouble := guard.review(len(figures)):
-                troubles.append((state.step, trouble, state.history.sound))
+                troubles.append((step, trouble, state.history.sound))
                 guard.accept()
+        if resume_every and step % resume_every == 0:
+            list(guard.read())
+            state, limits = msgspec.json.decode(msgspec.json.encode(state), type=TrainState), guard.limits
+            guard = Guard(guard.config, state, CPU.device)
+            assert_same_bits(guard.limits, limits)
     return state.skipped, troubles
+
+
+def changed(figures, changes):
+    return [changes.get(step, pair) for step, pair in enumerate(figures, 1)]
 
 
 def noisy(steps, loss=lambda step: 3.0):
@@ -45,15 +58,46 @@ def noisy(steps, loss=lambda step: 3.0):
     return [(loss(step) * rng.gauss(1, 0.03), rng.lognormvariate(0, 0.3)) for step in range(1, steps + 1)]
 
 
-def test_only_spikes_and_non_finite_steps_are_skipped():
-    figures = noisy(1000, lambda step: 3 + 50 / (10 + step))
-    bad = {3: (math.nan, 1.0), 200: (3.0, math.inf), 300: (5.0, 1.0), 400: (3.0, 20.0), 500: (-math.inf, 1.0)}
-    assert watch([bad.get(step, pair) for step, pair in enumerate(figures, 1)]) == (list(bad), [])
+@pytest.mark.parametrize("resume_every", [None, 7])
+def test_only_gradient_spikes_and_non_finite_steps_are_skipped(resume_every):
+    bad = {3: (math.nan, 1.0), 200: (3.0, math.inf), 400: (3.0, 20.0), 500: (-math.inf, 1.0), 501: (math.inf, 1.0)}
+    bad |= dict.fromkeys(range(606, 614), (3.0, 1000.0))
+    hard = {300: (5.0, 1.0), 800: (9.0, 500.0)}
+    figures = changed(noisy(1000, lambda step: 3 + 50 / (10 + step)), bad | hard)
+    assert watch(figures, resume_every, grad_norm_factor=5.1) == (list(bad), [])
 
 
-def test_a_hard_batch_that_keeps_coming_is_learned():
-    skipped, _ = watch(noisy(600, lambda step: 6.0 if step > 200 and step % 5 == 0 else 3.0))
-    assert 0 < len(skipped) <= 12 and max(skipped) <= 260
+def test_the_settings_move_the_limits():
+    figures = changed(noisy(200), {100: (3.0, 20.0)} | dict.fromkeys(range(151, 201), (3.6, 1.0)))
+    assert watch(figures) == ([100], [])
+    skipped, [(step, trouble, _)] = watch(figures, grad_norm_factor=50, loss_rise=0.1)
+    assert (skipped, step, trouble) == ([], 160, Trouble.RISE)
+
+
+@pytest.mark.parametrize("every", [5, 50, 900])
+def test_a_hard_batch_is_never_skipped(every):
+    hard = {step: (6.0, step * 10.0) for step in range(100, 2000, every)}
+    assert watch(changed(noisy(2000), hard)) == ([], [])
+
+
+def test_a_gradient_that_grows_step_by_step_is_not_a_spike():
+    assert watch(changed(noisy(110), {100 + k: (3.0, 4.0**k) for k in range(1, 11)})) == ([], [])
+
+
+@pytest.mark.parametrize(("every", "most"), [(1, 10), (150, 4)])
+def test_a_large_gradient_that_keeps_coming_is_trained_on(every, most):
+    skipped, _ = watch(changed(noisy(2000), dict.fromkeys(range(201, 2001, every), (3.0, 40.0))))
+    assert skipped == list(range(201, 2001, every))[: len(skipped)] and 0 < len(skipped) <= most
+
+
+def test_an_early_large_gradient_is_forgotten():
+    assert watch(changed(noisy(4000), {1: (3.0, 50.0), 100: (3.0, 30.0), 3900: (3.0, 30.0)}))[0] == [3900]
+
+
+def test_limits_saved_by_0_3_1_skip_no_hard_batch():
+    saved = {"recent": [[1.0, 0.5], None, [1.0, 2.0]], "limits": [1.25, 2.5], "level": 1.0, "sound": 20}
+    guard = Guard(GuardConfig(), TrainState(30, history=msgspec.convert(saved, History)), CPU.device)
+    assert guard.judge(torch.tensor(1.2), torch.tensor(9.0)) == 1 and guard.history.peak_grad_norm == 2
 
 
 def test_a_slow_climb_is_noticed_and_blamed_on_where_it_began():
@@ -68,6 +112,21 @@ def test_the_verdict_on_a_step_needs_no_value_on_the_host():
         taken = guard.judge(torch.ones(()), torch.ones(()))
         guard.note({"loss": taken, "grad_norm": taken, "taken": taken})
     assert taken.shape == ()
+
+
+@pytest.mark.parametrize(
+    ("samples", "damaged"),
+    [
+        pytest.param([(4.0, 3.4), (3.7, 3.4)], True, id="partly healed"),
+        pytest.param([(math.inf, 0.2), (math.inf, 9.0)], True, id="non-finite at a change of topic"),
+        pytest.param([(4.0, 3.0), (2.0, 5.0), (4.0, 3.0)], False, id="another topic in between"),
+        pytest.param([(0.21, 0.19), (0.5, 0.3)], False, id="little forgotten"),
+        pytest.param([(0.7, 0.5), (4.5, 3.5)], False, id="a forgotten, harder topic returns"),
+    ],
+)
+def test_the_weights_are_told_from_the_data(samples, damaged):
+    guard = Guard(GuardConfig(), TrainState(), CPU.device)
+    assert weights_are_to_blame([Losses(*pair) for pair in samples], guard) == damaged
 
 
 def test_a_bad_gradient_is_skipped_and_recorded(small_run, tmp_path):
@@ -86,9 +145,10 @@ def test_without_the_guard_a_non_finite_run_fails_and_keeps_its_healthy_checkpoi
     assert named(tmp_path, "failure", "diverged") == [(True,)]
 
 
-def test_a_run_that_blows_up_at_once_does_not_pass_for_finished(small_run, tmp_path):
+def test_a_run_that_blows_up_at_once_fails_and_finishes_with_a_lower_learning_rate(small_run, tmp_path):
     with pytest.raises(UserError, match=r"has risen and stays high, from 5\.\d+ to"):
         run(CPU, *small_run, f"run.dir={tmp_path}", "optim=adamw", "optim.lr=3", "guard.rollbacks=0")
+    assert run(CPU, *small_run, f"run.dir={tmp_path}", "optim=adamw", "optim.lr=0.01").metrics["val/loss"] < 5.2
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +157,7 @@ def recovered(small_run, tmp_path_factory):
         return run(CPU, *small_run, *LONG, f"run.dir={tmp_path_factory.mktemp('recovered')}").folder
 
 
-def test_damaged_weights_are_rolled_back_and_only_the_offending_batches_are_passed_over(recovered):
+def test_damaged_weights_are_rolled_back_and_only_the_offending_batches_are_skipped(recovered):
     assert named(recovered, "rollback", "step", "to", "passed_over") == [(70, 40, [51, 70])]
     assert column(recovered, "step") == list(range(1, 81))
     assert [tokens // 224 for tokens in column(recovered, "data/train/tokens")] == [*range(1, 51), *range(71, 101)]
@@ -156,17 +216,47 @@ def test_a_run_that_stays_bad_gives_up_with_a_diagnosis_at_a_good_checkpoint(sma
     assert run(CPU, *settings, "train.stop_at=22").step == 22
 
 
-def test_a_lasting_shift_in_the_data_is_learned_with_no_rollback(small_run, tmp_path):
-    def alien(job, rows, step):
-        """Tokens that the text never has, where the first weights beat the trained ones."""
-        return step(job, [replace(row, tokens=row.tokens % 7 + 150) for row in rows])
+def test_damage_that_has_partly_healed_by_the_review_is_rolled_back(small_run, tmp_path):
+    with poisoned({61: weights_plus(0.3)}):
+        run(CPU, *small_run, *LONG, f"run.dir={tmp_path}")
+    assert named(tmp_path, "rollback", "step", "to") == [(70, 40)]
 
-    with poisoned(dict.fromkeys(range(41, 999), alien)):
-        run(CPU, *small_run, *LONG, f"run.dir={tmp_path}", "checkpoint.every=null")
-    assert named(tmp_path, "shift", "step") == [(50,)] and not named(tmp_path, "rollback")
-    assert 0 < len(named(tmp_path, "skip")) <= 20
-    losses = column(tmp_path, "train/loss")
-    assert losses[40] > losses[0] and losses[-1] < losses[40] / 2
+
+def test_damage_in_the_last_steps_is_rolled_back(small_run, tmp_path):
+    with poisoned({28: weights_plus(1.0)}):
+        run(CPU, *small_run, *LONG, f"run.dir={tmp_path}", "train.steps=30")
+    assert named(tmp_path, "rollback", "step", "to") == [(30, 0)]
+
+
+def with_topics(monkeypatch, topic_of):
+    """Each batch's text by its number in the stream. Topic 0 is the corpus; each other has 7 tokens of its own."""
+    take = Stream.take
+
+    def take_of_topic(stream, count, **options):
+        rows = take(stream, count, **options)
+        topic = topic_of(stream.position["cursors"]["train"]["tokens"] // (32 * count))
+        return [replace(row, tokens=row.tokens % 7 + 10 * topic + 140) for row in rows] if topic else rows
+
+    monkeypatch.setattr(Stream, "take", take_of_topic)
+
+
+@pytest.mark.parametrize(
+    ("topic_of", "setting"),
+    [
+        pytest.param(lambda batch: batch % 13 > 0, "train.batch_tokens=32", id="rare source"),
+        pytest.param(lambda batch: 1 + (batch > 44), "checkpoint.every=null", id="worse than the first weights"),
+        pytest.param(lambda batch: 1 + (60 < batch < 70), "checkpoint.every=20", id="interlude"),
+        pytest.param(lambda batch: 1 + (12 < batch < 65), "checkpoint.every=20", id="forgotten topic returns"),
+    ],
+)
+def test_a_healthy_run_is_the_same_as_with_the_guard_off(small_run, tmp_path, monkeypatch, topic_of, setting):
+    with_topics(monkeypatch, topic_of)
+    on = run(CPU, *small_run, *LONG, setting, f"run.dir={tmp_path}/on").folder
+    off = run(CPU, *small_run, *LONG, setting, f"run.dir={tmp_path}/off", "guard.enabled=false").folder
+    losses = column(off, "train/loss")
+    assert max(losses[40:]) > 2 * np.median(losses[30:40])
+    assert column(on, "train/loss") == losses
+    assert_same_bits(saved_tensors(on), saved_tensors(off))
 
 
 @pytest.mark.parametrize("enabled", [True, False])
