@@ -19,25 +19,27 @@ if not torch.ops.aten._fused_adamw_.tensor_lr.has_kernel_for_dispatch_key(torch.
 
 
 class AdamW:
-    """Updates parameters that share a rate and a weight decay."""
+    """Updates parameters that share a learning rate and a weight decay."""
 
     def __init__(self, weights: Mapping[str, Tensor], lr_scale: float, weight_decay: float, offload: bool) -> None:
         self.weights, self.lr_scale, self.weight_decay, self.offload = weights, lr_scale, weight_decay, offload
         self.locals = [local(weight) for weight in weights.values()]
-        self.means = [torch.zeros_like(weight) for weight in self.locals]
-        self.squares = [torch.zeros_like(weight) for weight in self.locals]
+        self.exp_avgs = [torch.zeros_like(weight) for weight in self.locals]
+        self.exp_avg_sqs = [torch.zeros_like(weight) for weight in self.locals]
 
     def step(self, lr: Tensor, betas: tuple[float, float], updates: Tensor, scale: Tensor, taken: Tensor) -> None:
         """`updates` counts the steps taken, this one included. `scale` and `taken` are as for Muon."""
         all_grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
-        for grads, *changed in self._portions(all_grads, self.locals, self.means, self.squares):
+        for grads, *changed in self._portions(all_grads, self.locals, self.exp_avgs, self.exp_avg_sqs):
             with ExitStack() as lent:
-                weights, means, squares = (lent.enter_context(on_device(x, lr.device, self.offload)) for x in changed)
+                weights, exp_avgs, exp_avg_sqs = (
+                    lent.enter_context(on_device(x, lr.device, self.offload)) for x in changed
+                )
                 torch._fused_adamw_(
                     weights,
                     [grad.to(lr.device, non_blocking=True) for grad in grads],
-                    means,
-                    squares,
+                    exp_avgs,
+                    exp_avg_sqs,
                     [],
                     [updates] * len(weights),
                     lr=lr * self.lr_scale,
@@ -62,9 +64,9 @@ class AdamW:
 
     def update_norms(self, lr: Tensor, betas: tuple[float, float], updates: Tensor) -> list[Tensor]:
         """Of the last step. The kernel does not tell, but they follow from the moments."""
-        lr, updates = (scalar.to(self.means[0].device) for scalar in (lr, updates))
+        lr, updates = (scalar.to(self.exp_avgs[0].device) for scalar in (lr, updates))
         first, second = (1 - beta ** updates.clamp(min=1) for beta in betas)
-        pairs = zip(self.means, self.squares, strict=True)
+        pairs = zip(self.exp_avgs, self.exp_avg_sqs, strict=True)
         return [
             (mean / (square / second).sqrt_().add_(EPS)).norm() * lr * self.lr_scale / first for mean, square in pairs
         ]
@@ -72,6 +74,6 @@ class AdamW:
     def state(self) -> dict[str, Shard]:
         return {
             f"{name}.{kind}": replace(shard_of(weight), local=moment)
-            for kind, moments in (("mean", self.means), ("square", self.squares))
+            for kind, moments in (("mean", self.exp_avgs), ("square", self.exp_avg_sqs))
             for (name, weight), moment in zip(self.weights.items(), moments, strict=True)
         }

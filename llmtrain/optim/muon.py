@@ -31,7 +31,7 @@ class Stack:
         self.update_norms = self.locals[0].new_zeros(len(layers))
 
     def directions(self, beta: Tensor, scale: Tensor, taken: Tensor, dtype: torch.dtype) -> Tensor:
-        """Advance the momentum, and return where it points for the whole matrices that this rank owns."""
+        """Advance the momentum, and return where it points for the full matrices that this rank owns."""
         grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
         stacked = torch.stack([grad.to(scale.device, non_blocking=True) for grad in grads])
         stacked.mul_(scale).nan_to_num_(0, 0, 0)
@@ -47,8 +47,8 @@ class Stack:
         updates = [orthogonalise(m) * max(1, m.size(1) / m.size(2)) ** 0.5 for m in matrices]
         return self.parts.join(updates).view_as(fused)
 
-    def apply(self, wholes: Tensor, lr: Tensor, weight_decay: float) -> None:
-        shards = self.owners.hand_back(wholes, self.momentum.size(1)) if self.owners else wholes
+    def apply(self, matrices: Tensor, lr: Tensor, weight_decay: float) -> None:
+        shards = self.owners.hand_back(matrices, self.momentum.size(1)) if self.owners else matrices
         updates = shards * lr.view(1)  # In fp32.
         self.update_norms.copy_(torch.linalg.vector_norm(updates, dim=(1, 2)))
         with on_device(self.locals, lr.device, self.offload) as weights:
@@ -75,10 +75,10 @@ class Muon:
     def step(self, lr: Tensor, beta: Tensor, weight_decay: float, scale: Tensor, taken: Tensor) -> None:
         """Gradients are multiplied by `scale`. Where `taken` is 0 nothing changes, whatever the gradients hold."""
         for stacks in self.rounds:
-            wholes = [stack.directions(beta, scale, taken, self.dtype) for stack in stacks]
-            wholes = [stack.orthogonalised(whole) for stack, whole in zip(stacks, wholes, strict=True)]
+            matrices = [stack.directions(beta, scale, taken, self.dtype) for stack in stacks]
+            matrices = [stack.orthogonalised(each) for stack, each in zip(stacks, matrices, strict=True)]
             for stack in stacks:
-                stack.apply(wholes.pop(0), lr * taken, weight_decay)
+                stack.apply(matrices.pop(0), lr * taken, weight_decay)
 
     def update_norms(self) -> dict[str, Tensor]:
         return {
@@ -94,7 +94,7 @@ class Muon:
 
 
 def _stacks(layers: Mapping[str, Linear], ranks: int) -> list[dict[str, Linear]]:
-    """The largest matrices first: a round takes as long as its largest, and the first rank has the most to hold."""
+    """The largest matrices first: a round takes as long as its largest, and rank 0 has the most to hold."""
     alike = defaultdict(list)
     for name, layer in sorted(layers.items(), key=lambda named: -named[1].weight.numel()):
         alike[layer.weight.shape, layer.parts, layer.experts].append((name, layer))

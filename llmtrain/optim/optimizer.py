@@ -14,7 +14,7 @@ from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-ROUTER_RATE = 0.2  # Of the head's. The balancing loss lags a step, and a faster router overshoots.
+ROUTER_LR_SCALE = 0.2  # Of the head's. The balancing loss lags a step, and a faster router overshoots.
 
 
 class Optimizer:
@@ -27,21 +27,21 @@ class Optimizer:
         self.squared_gradients = torch.zeros(len(weights), device=device)
         self.copies = torch.tensor([_copies(weight, mesh) for weight in weights.values()], device=device)
 
-        layers, by_rate = model.linears(), defaultdict[tuple[float, float], dict[str, Tensor]](dict)
+        layers, groups = model.linears(), defaultdict[tuple[float, float], dict[str, Tensor]](dict)
         for name, weight in weights.items():
             if name not in layers:
-                by_rate[self._lr_scale(name, weight), 0][name] = weight
+                groups[self._lr_scale(name, weight), 0][name] = weight
             elif config.name == "adamw":
-                by_rate[1, config.weight_decay][name] = weight
-        self.adamws = [AdamW(alike, *rates, offload) for rates, alike in by_rate.items()]
+                groups[1, config.weight_decay][name] = weight
+        self.adamws = [AdamW(alike, *options, offload) for options, alike in groups.items()]
         self.muon = Muon(layers if config.name == "muon" else {}, model.dtype, mesh, offload)
 
     def _lr_scale(self, name: str, weight: Tensor) -> float:
-        """Gains and biases share a rate, as do the embeddings of tokens and positions."""
+        """Gains and biases share a learning rate, as do the embeddings of tokens and positions."""
         if weight.ndim == 1:
             return self.config.gain_lr_scale
         if name.endswith("router"):
-            return ROUTER_RATE * self.config.head_lr_scale
+            return ROUTER_LR_SCALE * self.config.head_lr_scale
         return self.config.embedding_lr_scale if name.endswith("embedding") else self.config.head_lr_scale
 
     def schedule(self, step: int, steps: int) -> None:

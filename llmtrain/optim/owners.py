@@ -1,4 +1,4 @@
-"""Give each of a stack of sharded matrices whole to one rank, and send the results back."""
+"""Gather each of a stack of sharded matrices on one rank, and send the results back."""
 
 import math
 
@@ -32,15 +32,15 @@ class Owners:
         self.mine = [self.owned[self.group.rank()]] * ranks
 
     def collect(self, shards: Tensor) -> Tensor:
-        """From this rank's shard of every matrix to the whole matrices that it owns, which may be none."""
+        """From this rank's shard of every matrix to the full matrices that it owns, which may be none."""
         padded = F.pad(shards[self.ours.start : self.ours.stop], (0, 0, 0, self.height - shards.size(1)))
         pieces = self._exchange(padded, self.owned, self.mine).unflatten(0, (self.shards, self.slabs, self.mine[0]))
         slabs: Tensor = pieces.transpose(0, 2).flatten(2, 3)[:, :, : self.rows]  # [matrices, slabs, rows, columns]
         return slabs.movedim(1, self.dim).flatten(self.dim, self.dim + 1)
 
-    def hand_back(self, wholes: Tensor, held: int) -> Tensor:
+    def hand_back(self, matrices: Tensor, held: int) -> Tensor:
         """The way back, to a shard of `held` rows."""
-        slabs = wholes.unflatten(self.dim, (self.slabs, -1)).movedim(self.dim, 1)
+        slabs = matrices.unflatten(self.dim, (self.slabs, -1)).movedim(self.dim, 1)
         padded = F.pad(slabs, (0, 0, 0, self.shards * self.height - self.rows))
         pieces = padded.unflatten(2, (self.shards, self.height)).transpose(0, 2).flatten(0, 2)
         shards = self._exchange(pieces, self.mine, self.owned)

@@ -1,4 +1,4 @@
-"""Rates as closed forms of the step, so that a resume has no schedule state to lose. Steps count from 1."""
+"""Schedules as closed forms of the step, so that a resume has no schedule state to lose. Steps count from 1."""
 
 import math
 
@@ -9,7 +9,7 @@ MOMENTUM_WARMUP_STEPS = 300
 
 
 def rate_fraction(optim: OptimConfig, step: int, steps: int) -> float:
-    """The share of the peak rate at a step. The decay would reach its end one step after the last."""
+    """The fraction of the peak learning rate at a step. The decay would reach its end one step after the last."""
     if optim.schedule == "cosine":
         progress = max(0, step - 1 - optim.warmup_steps) / max(1, steps - optim.warmup_steps)
         left = (1 + math.cos(math.pi * progress)) / 2

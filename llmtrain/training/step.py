@@ -1,4 +1,4 @@
-"""One update: forward and backward over a rank's passes, then the optimizer. The host never waits for the device."""
+"""One update: forward and backward for each micro-batch, then the optimizer. The host never waits for the device."""
 
 import re
 from collections import defaultdict
