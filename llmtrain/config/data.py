@@ -13,7 +13,7 @@ Quoted = Literal["auto", "yes", "no"]
 
 @dataclass(frozen=True)
 class SourceConfig:
-    path: str = setting("", FIXED, "A file, folder, pattern, URL or Hub dataset.")
+    path: str | list[str] = setting("", FIXED, "A file, folder, pattern, URL or Hub dataset, or a list of paths.")
     weight: float = setting(1.0, CHANGEABLE, "This source's share of the tokens, relative to the others.", ge=0)
     min_tokens: int = setting(0, FIXED, "Keep only documents of at least this many tokens.", ge=0)
     config: str | None = setting(None, FIXED, "The dataset's config, such as `sample-10BT`.")
@@ -32,10 +32,10 @@ class SourceConfig:
         return paths_of(self.path)
 
 
-Sources = str | dict[str, SourceConfig]
+Sources = str | list[str] | dict[str, SourceConfig]
 
 
-def paths_of(sources: Sources | list[str] | None) -> list[str]:
+def paths_of(sources: Sources | None) -> list[str]:
     """Every path in a value of `data.train` or `data.val`."""
     if isinstance(sources, dict):
         return [path for source in sources.values() for path in source.paths]
@@ -68,7 +68,7 @@ class DataConfig:
         """What is wrong with these settings taken together."""
         found = []
         for key, sources in (("data.train", self.train), ("data.val", self.val)):
-            if sources is not None and not sources:
+            if sources is not None and (not sources or (isinstance(sources, list) and not all(sources))):
                 found.append(f"{key} is empty. Give it a file, a folder, a URL or a Hub dataset.")
             if isinstance(sources, dict):
                 found += _mixture_problems(key, sources)
@@ -84,4 +84,6 @@ def _mixture_problems(key: str, sources: dict[str, SourceConfig]) -> list[str]:
         return [
             f"{key}: `{misplaced[0]}` is a setting, so it cannot name a source. Write {key}='{{NAME: {{{form}}}}}'."
         ]
-    return [f"{key}.{name} needs a path." for name, source in sources.items() if not source.path]
+    return [
+        f"{key}.{name} needs a path." for name, source in sources.items() if not (source.path and all(source.paths))
+    ]

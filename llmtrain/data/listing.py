@@ -21,7 +21,6 @@ from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import FORMATS, extensions_of
 from llmtrain.data.files import DataFile, local_file
 from llmtrain.data.selection import Selection, is_missing, select
-from llmtrain.data.selection import some as some
 from llmtrain.data.side_files import as_kept, needed_beside
 from llmtrain.errors import UserError
 
@@ -106,7 +105,7 @@ def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attem
 def _is_not_found(error: UserError) -> bool:
     """fsspec raises FileNotFoundError for any refusal by a web server, with the reply as its cause."""
     cause = error.__cause__
-    return isinstance(cause, FileNotFoundError) and getattr(cause.__cause__, "status", 404) == 404
+    return isinstance(cause, FileNotFoundError) and getattr(cause.__cause__, "status", 404) in (404, 410, 451)
 
 
 def _prefixes(paths: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -209,6 +210,18 @@ def test_a_resume_is_left_to_report_missing_files(server, tmp_path, path):
     (tmp_path / "empty").mkdir()
     source = SourceConfig(path.format(url=server.url) if "{" in path else str(tmp_path / path))
     assert list_files(source, "train", Downloads(tmp_path), kept).files == []
+
+
+@pytest.mark.parametrize("status", [403, 410, 451])
+def test_a_withdrawn_url_is_missing_and_a_forbidden_one_is_an_error(server, tmp_path, status):
+    server.fault = lambda: status
+    with pytest.raises(UserError, match="HTTP 403") if status == 403 else nullcontext():
+        assert list_files(SourceConfig(f"{server.url}/a.jsonl"), "train", Downloads(tmp_path), []).files == []
+
+
+def test_lists_and_patterns_as_overrides():
+    data = compose("data.train=[a/,b/*.jsonl]", "data.val={v: [c,d]}", "data.exclude=*.pdf").data
+    assert (data.train, data.val["v"].path, data.exclude) == (["a/", "b/*.jsonl"], ["c", "d"], ["*.pdf"])
 
 
 def test_an_empty_list_is_refused():
