@@ -20,6 +20,7 @@ from llmtrain.runtime.files import write_atomically
 CHECKSUMS_FILE = "data-checksums.json"
 # For each source. After a copy of the corpus, a resume hashes this much again before its first step.
 MAX_BYTES = 8 << 30
+MAX_LONE_FILE_BYTES = 64 << 30  # With no other file to compare it with, its times cannot tell an edit from a copy.
 MAX_FILES = 10_000
 BLOCK_BYTES = 4 << 20
 
@@ -72,7 +73,7 @@ class Checksummer:
 
 
 def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:
-    room, count = MAX_BYTES, 0
+    room, count = MAX_LONE_FILE_BYTES if len(source.files) == 1 else MAX_BYTES, 0
     for slot, file in enumerate(source.slots):
         if file and file.size <= room and not file.fully_sampled and not file.remote:
             yield source.version(slot), file

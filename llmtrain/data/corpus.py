@@ -73,8 +73,13 @@ def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
 
 def validation_corpus(data: DataConfig, folder: Path) -> Corpus:
     """Only `data.val`, with no run."""
-    sources, changes = amend([Found(source) for source in list_sources(data, "val", folder).values()], data)
-    return Corpus.of(sources, {}, 0, Cache(data, folder), changes)
+    return with_files_skipped(Corpus({}, list_sources(data, "val", folder), {}, 0, Cache(data, folder)), data)
+
+
+def with_files_skipped(corpus: Corpus, data: DataConfig) -> Corpus:
+    """Apply `data.skip_files` for one command, and leave the run's listing as it is."""
+    sources, changes = amend([Found(source) for source in corpus.sources], data)
+    return Corpus.of(sources, corpus.held_out, corpus.text_bytes, corpus.cache, [*corpus.amendments, *changes])
 
 
 def keep_corpus(corpus: Corpus, folder: Path, *, anew: bool) -> None:

@@ -90,7 +90,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """Its content, and the stored bytes beneath it, whose position tells how far reading has come."""
         with self.open_stored() as stored:
-            self._require_unchanged()
+            self.require_unchanged()
             if self.compression:
                 with DECOMPRESSORS[self.compression](stored) as content:
                     yield content, stored
@@ -146,7 +146,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
                 return path.open("rb") if intact else None
         return None
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         if not self.remote:
             now = local_file(self.name, self.location)
             # Each node's own copy of a corpus has its own times.

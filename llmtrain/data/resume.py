@@ -26,6 +26,7 @@ from llmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
+QUIET_BYTES = 1 << 30
 MAGIC_BYTES = 2  # Enough to know the start of a gzip, zstd, xz or bzip2 stream.
 
 # A file is "rewritten" if only its times show it: it has no checksum, and its size and sampled bytes are the same.
@@ -97,36 +98,43 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
     checksums = load_checksums(run_folder)
     # A copy, a `touch` or a `chmod` of a corpus gives all of its files new times, and an edit only some.
     is_copy = not any(_is_untouched(file, now[file.name]) for file in kept.files if file.name in now)
-    files, found = [], Found(kept)
+
+    def verdict(old: DataFile, new: DataFile | None, slot: int) -> Finding | Literal["same", "unsure"]:
+        if new is None or (old.index and not new.index):
+            return "missing"
+        untouched = _is_untouched(old, new)
+        if untouched and (new.remote or old.ctime):
+            return "same"
+        same = _has_same_content(old, new, checksums.get(kept.version(slot)))
+        if same or (same is None and untouched):
+            return "same"
+        if same is None and (is_copy or not _same_address(old, new)):
+            return "unsure"
+        if new.size and (has_failed(kept.version(slot), run_folder) or _completes(old, new, kept)):
+            return "repaired"
+        return "rewritten" if same is None else "changed"
+
+    slots, found = list(kept.slots), Found(kept)
     for slot, old in enumerate(kept.slots):
-        if old is None:
+        if old is None or old.size == 0:  # An empty file gives no text, whatever becomes of it.
             continue
-        files.append(old)
-        if old.size == 0:  # It gives no text, whatever becomes of it.
-            if old.name in now and now[old.name].size == 0:
-                del now[old.name]
-        elif (new := now.pop(old.name, None)) is None or (old.index and not new.index):
-            found.changes[slot] = "missing", None
-        elif _is_untouched(old, new) and (new.remote or new.ctime == old.ctime):
-            files[-1] = _relocated(old, new)
-        else:
-            version = kept.version(slot)
-            try:
-                same = _has_same_content(old, new, checksums.get(version))
-                if same or (same is None and (is_copy or _is_untouched(old, new) or not _same_address(old, new))):
-                    files[-1] = _relocated(old, new)
-                    found.unsure.extend([old.name] * (not same and not _is_untouched(old, new)))
-                elif new.size and (has_failed(version, run_folder) or _completes(old, new, kept)):
-                    found.changes[slot] = "repaired", _described(new, old)
-                else:
-                    found.changes[slot] = "rewritten" if same is None else "changed", _described(new, old)
-            except remote.UnreachableError:
-                raise
-            except UserError:
-                found.changes[slot] = "unreadable", None
-    dropped = {each.old.name for each in kept.amendments if each.action == "skipped"}
-    added = [file for name, file in now.items() if name not in dropped]
-    return replace(found, source=replace(kept, files=files), added=added)
+        new = now.pop(old.name, None)
+        try:
+            finding = verdict(old, new, slot)
+            if new is None or finding == "missing":
+                found.changes[slot] = "missing", None
+            elif finding == "same" or finding == "unsure":
+                slots[slot] = _relocated(old, new)
+                found.unsure.extend([old.name] if finding == "unsure" else [])
+            else:
+                found.changes[slot] = finding, _described(new, old)
+        except remote.UnreachableError:
+            raise
+        except UserError:
+            found.changes[slot] = "unreadable", None
+    skipped = {each.old.name for each in kept.amendments if each.action == "skipped"}
+    added = [file for name, file in now.items() if file.size and name not in skipped]
+    return replace(found, source=replace(kept, files=[file for file in slots if file]), added=added)
 
 
 def _same_address(old: DataFile, new: DataFile) -> bool:
@@ -153,7 +161,11 @@ def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) 
             return False
     if old.fully_sampled:
         return True
-    return checksum(new) == known_checksum if known_checksum and not new.remote else None
+    if not known_checksum or new.remote:
+        return None
+    if new.size > QUIET_BYTES:
+        log.info(f"Computing the checksum of {new}, whose times have changed.")
+    return checksum(new) == known_checksum
 
 
 def _relocated(old: DataFile, new: DataFile) -> DataFile:

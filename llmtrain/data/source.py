@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -221,6 +221,8 @@ class Source:
             error.args = (f"{error}{self._how_to_skip(file)}",)
             raise
         except UserError as error:
+            with suppress(OSError):
+                file.require_unchanged()  # A file that was replaced while it was open only seems damaged.
             raise self.bad_file(file, str(error)) from error
 
     def bad_file(self, file: DataFile, problem: str) -> BadFileError:

@@ -12,7 +12,7 @@ from llmtrain.config.schema import Config
 from llmtrain.config.validate import checked
 from llmtrain.config.watching import EvalConfig
 from llmtrain.data import ValidationSet, load_corpus, validation_sets
-from llmtrain.data.corpus import validation_corpus
+from llmtrain.data.corpus import validation_corpus, with_files_skipped
 from llmtrain.data.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.parallel.mesh import make_mesh
@@ -63,7 +63,7 @@ def _validation(stored: StoredModel, config: Config) -> dict[str, ValidationSet]
         if data.val:
             corpus = validation_corpus(data, folder)
         elif stored.state and (run / LISTING_FILE).exists():
-            corpus = load_corpus(data, run)
+            corpus = with_files_skipped(load_corpus(data, run), data)
         else:
             raise UserError("data.val: is not set, and this model has no run to take it from. Name the text to use.")
         sets = validation_sets(corpus, stored.tokenizer, data, folder, limit)

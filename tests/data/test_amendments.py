@@ -20,6 +20,7 @@ from llmtrain.config.data import SourceConfig
 from llmtrain.config.secrets import redacted
 from llmtrain.data import checksums, listing, load_corpus, sample
 from llmtrain.data.branch import carried_over, pin_branch
+from llmtrain.data.corpus import with_files_skipped
 from llmtrain.data.order import seeded
 from llmtrain.errors import UserError
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, serialised, write
@@ -540,3 +541,24 @@ def test_a_branch_needs_validation_text_if_its_parent_held_nothing_out(tmp_path,
     with pytest.raises(UserError, match=r"data\.val: the parent trained on all of data\.train"):
         branched(parent, tmp_path / "branch", parent.data.train, val=None)
     assert branched(parent, tmp_path / "branch", parent.data.train).validation()
+
+
+def test_a_remote_file_that_is_replaced_while_it_is_open_is_not_taken_for_damaged(tmp_path, server, val, monkeypatch):
+    monkeypatch.setattr("llmtrain.data.files.REQUEST_BYTES", 1000)
+    write(server.folder / "a.jsonl.gz", documents(1500))
+    run = Run(tmp_path / "run", f"{server.url}/a.jsonl.gz", val=val, seq_len=1000)
+    with run.stream() as stream:
+        stream.take(1)
+        write(server.folder / "a.jsonl.gz", documents(2000, seed=1))
+        with pytest.raises(UserError, match="has changed since the run listed it"):
+            stream.take(1000)
+    assert "changed: a.jsonl.gz" in str(refusal(run))
+
+
+def test_skip_files_also_serves_an_evaluation_of_a_run_whose_validation_file_is_gone(tmp_path, two_sources):
+    (tmp_path / "val/a.jsonl").unlink()
+    two_sources.corpus = load_corpus(two_sources.data, two_sources.folder)
+    with pytest.raises(UserError) as error:
+        two_sources.validation()
+    two_sources.corpus = with_files_skipped(two_sources.corpus, replace(two_sources.data, **advice(error.value)))
+    assert two_sources.validation()["val"].text_bytes == len("".join(documents(40, 4)).encode())

@@ -1,7 +1,11 @@
 """The data's faults, as a real run meets them."""
 
+import re
+import shutil
+
 import pytest
 
+from llmtrain.data import sample
 from llmtrain.data.stream import Stream
 from llmtrain.errors import UserError
 from tests.data.corpora import documents, serialised, write
@@ -48,3 +52,36 @@ def test_a_broken_row_ends_every_rank_with_its_file_and_line(small_run, tmp_path
     done = command("train", *small_run, f"data.train={path}", f"run.dir={tmp_path}/run", ranks=2)
     assert done.returncode != 0
     assert "a.jsonl, line 41: not valid JSON" in done.stdout
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_repaired_file_resumes_from_the_remote_on_an_empty_disk(small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "READ_CHUNKS", 1)
+    monkeypatch.setattr(sample, "SAMPLE_CHUNKS", 1)
+    intact = "\n".join(f"Line {number} of a play." for number in range(1500)).encode()
+    path = write(tmp_path / "a.txt.gz", intact)
+    settings = *small_run, f"data.train={path}", "data.text_split=line", "train.batch_tokens=2048", "train.steps=12"
+    run(CPU, *settings, f"run.dir={tmp_path}/reference")
+    write(path, intact.replace(b"Line 1400", b"Line\x001400"))
+    settings += f"run.dir={tmp_path}/disk/run", f"checkpoint.remote={tmp_path}/remote"
+    with pytest.raises(UserError, match="line 1401: a NUL byte"):
+        run(CPU, *settings)
+    shutil.rmtree(tmp_path / "disk")
+    write(path, intact)
+    folder = run(CPU, *settings).folder
+    _, second = (event for event in events(folder) if event["event"] == "start")
+    assert second["step"] > 0 and [change["action"] for change in second["changes"]] == ["repaired"]
+    assert_same_bits(saved_tensors(folder), saved_tensors(tmp_path / "reference"))
+
+
+def test_the_printed_override_accepts_a_withdrawn_file_and_the_epoch_continues(small_run, tmp_path):
+    for number in range(4):
+        write(tmp_path / f"corpus/{number}.jsonl", documents(12, number))
+    settings = *small_run, f"data.train={tmp_path}/corpus", f"run.dir={tmp_path}/run"
+    run(CPU, *settings, "train.stop_at=5")
+    (tmp_path / "corpus/1.jsonl").unlink()
+    with pytest.raises(UserError, match=r"missing: 1\.jsonl") as refusal:
+        run(CPU, *settings)
+    folder = run(CPU, *settings, *re.findall(r"data\.accept_changes=\S+", str(refusal.value))).folder
+    epochs = column(folder, "data/train/epochs")
+    assert len(epochs) == 10 and epochs == sorted(epochs)
