@@ -5,7 +5,7 @@ from typing import Any
 
 from llmtrain import errors as errors
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:
