@@ -1,30 +1,35 @@
 """Compare a run folder with its remote, take the remote's lease, and restore from it if it is ahead. On rank 0."""
 
-import logging
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from llmtrain.checkpoint.names import CheckpointId, name_of
+from llmtrain.checkpoint.names import name_of
 from llmtrain.checkpoint.remote import HAS_SAVED, INPUT_FILES, LOGS, PENDING_CONFIG, SUPERSEDED, Remote
 from llmtrain.checkpoint.remote_lease import RemoteConflict, RemoteLease
+from llmtrain.config.changes import SettingChange
+from llmtrain.config.resume import Settings, changes_between
 from llmtrain.config.saving import NO_REMOTE
+from llmtrain.config.schema import Config
+from llmtrain.config.secrets import redacted
 from llmtrain.data.holdout import HELD_OUT_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import RunFolder, steps_among
 from llmtrain.runs.identity import Identity, Place
 from llmtrain.runs.jsonl import append_lines
-from llmtrain.runs.lineage import Lineage, Progress
+from llmtrain.runs.lineage import CheckpointId, Lineage, Progress
 from llmtrain.runtime.files import write_atomically
 
-log = logging.getLogger(__name__)
 
-# What the command would change in a run with this lineage, in words. The flag says that the folder has another name.
-Differences = Callable[[Lineage, bool], list[str]]
+@dataclass(frozen=True)
+class Command:
+    asked: Config
+    resolved: Callable[[Settings], Settings]  # From a run's settings to those that this command would resume it with.
 
 
 class Connection:
@@ -33,19 +38,19 @@ class Connection:
     Otherwise any old or copied command could rewrite a run that lives on elsewhere.
     """
 
-    def __init__(self, url: str, run: RunFolder, place: Place, differences: Differences) -> None:
+    def __init__(self, url: str, run: RunFolder, place: Place, command: Command) -> None:
         if Path(url).resolve() == run.path.resolve():
             raise UserError("checkpoint.remote is the run's own folder. Give a place on another disk, or a URL.")
         assert run.job
-        self.run, self.differences = run, differences
+        self.run, self.place, self.command = run, place, command
         self.lease = RemoteLease(url, run.job, place.id)
         self.remote = Remote(url, self._fence)
-        self.is_guest = place != run.identity().place  # The folder is not the one that last trained this run.
+        self.is_guest = False  # The remote's run was last trained in another folder.
         self.is_open = False
         self.checkpoints: dict[str, CheckpointId] = {}  # Those at the remote, by their names there.
 
     def _fence(self) -> None:
-        self.run.write(lambda: None)
+        self.run.check_lease()
         self.lease.check()
 
     def open(self, here: Progress | None, *, may_restore: bool) -> Lineage | None:
@@ -59,9 +64,9 @@ class Connection:
                 f"checkpoint.remote: {remote.shown} is further along than {self.run.path}, so this job stops. "
                 "The same command resumes from the remote."
             )
-        self.is_guest |= behind
-        if known and there and self.is_guest:
-            self._refuse_changes(there.lineage, known)
+        if known and there and (behind or not known.place or known.place.id != self.place.id):
+            self.is_guest = True
+            self._refuse_changes(there.lineage, known, None if behind else here)
         self.lease.acquire()
         if there and not was_last:
             self._merge_logs()
@@ -102,14 +107,29 @@ class Connection:
             f"{shlex.join([f'run.dir={run.path}', f'checkpoint.remote={shown}'])}`."
         )
 
-    def _refuse_changes(self, lineage: Lineage, known: Identity) -> None:
-        renamed = known.name not in (None, self.run.path.resolve().name)
-        if found := self.differences(lineage, renamed):
+    def _refuse_changes(self, lineage: Lineage, known: Identity, ahead: Progress | None) -> None:
+        """`ahead` is the folder, unless it is about to be restored."""
+        asked, current, last = self.command.asked.checkpoint, lineage.current, lineage.last_request
+        holds = f"checkpoint.remote: {self.remote.shown} holds the run {known.name or known.id}"
+        elsewhere = f"give another checkpoint.remote, or {NO_REMOTE}"
+        try:
+            settings = self.command.resolved(current.settings) if current.settings else {}
+        except UserError:
+            raise RemoteConflict(f"{holds}, which has other fixed settings. For a new run, {elsewhere}.") from None
+        if asked.history == current.id or (asked.history in lineage.histories and asked.history != last.history):
+            return
+        changes = changes_between(current.settings, settings)
+        changes = changes or changes_between(current.settings, ahead.lineage.current.settings if ahead else {})
+        data = SettingChange("data.train", redacted(current.settings.get("data.train")), settings.get("data.train"))
+        if known.name not in (None, self.run.path.resolve().name) and data.old != data.new:
+            changes = changes or [data]  # Under the same name, the corpus has more likely been moved.
+        if asked.from_step not in (None, last.from_step):
+            changes.append(SettingChange("checkpoint.from_step", None, asked.from_step))
+        if changes:
             raise RemoteConflict(
-                f"checkpoint.remote: {self.remote.shown} holds the run {known.name or known.id}, which was last "
-                f"trained in another folder, and this command would change it ({'; '.join(found)}). To resume it, give "
-                f"its own settings. For an experiment, give another checkpoint.remote, or {NO_REMOTE}. To change the "
-                f"run itself, add checkpoint.history={lineage.current.id}."
+                f"{holds}, and this start would change it ({'; '.join(map(str, changes))}). Only the folder that last "
+                f"trained a run may do that unasked. To resume it, give its own settings. For an experiment, "
+                f"{elsewhere}. To change the run itself, add checkpoint.history={current.id}."
             )
 
     def _merge_logs(self) -> None:
@@ -123,21 +143,22 @@ class Connection:
     def _restore(self, known: Identity, lineage: Lineage) -> None:
         """The current history's files arrive as if set aside, so the lineage makes them the run's in one step."""
         run, store, current = self.run, self.remote.store, lineage.current.id
-        run.write_identity(replace(format1.migrate_identity(known, run.path), place=run.identity().place))
-        for name in filter(INPUT_FILES.fullmatch, store.names()):
-            run.replace_file(run.path / name, store.read(name))
-        if text := store.read(HELD_OUT_FILE):  # Only format 1 has it there.
-            run.write(partial(write_atomically, run.path / HELD_OUT_FILE, text, private=True))
+        # All is read first, so that an outage leaves the folder as it was.
+        files = {name: store.read(name) for name in filter(INPUT_FILES.fullmatch, store.names())}
         for history in {current, *store.names(SUPERSEDED)} & lineage.histories.keys():
-            folder = run.superseded_folder / history
-            run.write(partial(folder.mkdir, parents=True, exist_ok=True))
             for name in superseded.FILES:
                 # The remote may have been cut off while it was bringing this history back.
                 sources = [f"{SUPERSEDED}/{history}/{name}", *[name] * (history == current)]
-                run.replace_file(folder / name, next(filter(None, map(store.read, sources)), b""))
-        if pending := store.read(PENDING_CONFIG):
-            run.replace_file(run.pending_config_file, pending)
-        else:
-            run.write(partial(run.pending_config_file.unlink, missing_ok=True))
-        run.replace_file(run.has_saved_file, store.read(HAS_SAVED).strip() or lineage.root.id.encode())
+                files[sources[0]] = next(filter(None, map(store.read, sources)), b"")
+        has_saved = store.read(HAS_SAVED).strip() or lineage.root.id.encode()
+        pending, held_out = store.read(PENDING_CONFIG), store.read(HELD_OUT_FILE)  # Only format 1 has the latter.
+
+        run.write_identity(replace(format1.migrate_identity(known, run.path), place=run.identity().place))
+        run.write(partial(run.pending_config_file.unlink, missing_ok=True))
+        for name, content in (files | ({PENDING_CONFIG: pending} if pending else {})).items():
+            run.write(partial((run.path / name).parent.mkdir, parents=True, exist_ok=True))
+            run.replace_file(run.path / name, content)
+        if held_out:
+            run.write(partial(write_atomically, run.path / HELD_OUT_FILE, held_out, private=True))
         run.write_lineage(lineage)
+        run.replace_file(run.has_saved_file, has_saved)

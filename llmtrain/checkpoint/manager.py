@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llmtrain.checkpoint.connect import Connection, Differences
+from llmtrain.checkpoint.connect import Command, Connection
 from llmtrain.checkpoint.manifest import Damaged, read_manifest
-from llmtrain.checkpoint.names import CheckpointId, damaged_name, identify, name_of, renames
+from llmtrain.checkpoint.names import damaged_name, identify, name_of, renames
 from llmtrain.checkpoint.remote import Remote
 from llmtrain.checkpoint.remote_lease import RemoteConflict
 from llmtrain.checkpoint.restore import damage, unreadable
@@ -21,9 +21,9 @@ from llmtrain.checkpoint.upload import Uploader
 from llmtrain.data.remote import UnreachableError
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
-from llmtrain.runs.folder import SET_ASIDE_NAME, RunFolder, checkpoint_name
+from llmtrain.runs.folder import RunFolder, checkpoint_name, set_aside_among
 from llmtrain.runs.identity import Place
-from llmtrain.runs.lineage import History, Lineage, Progress, Reason, SetAside
+from llmtrain.runs.lineage import CheckpointId, History, Lineage, Progress, Reason, SetAside
 from llmtrain.runtime.files import sync
 from llmtrain.runtime.retry import patiently
 from llmtrain.runtime.world import World
@@ -41,7 +41,7 @@ class CheckpointManager:
         self.run, self.world, self.verify_tensors = run, world, verify_tensors
         self.lineage: Lineage | None = None  # None for a run that has not begun, and for one that is only read.
         self.remote: Remote | None = None
-        self.is_guest = False  # The run was last trained in another folder than this, and shares its remote.
+        self.is_guest = False  # The remote's run was last trained in another folder.
         self.damaged: dict[Path, str] = {}  # With what is wrong.
         self._damaged_at_remote: list[str] = []
         self._connection: Connection | None = None  # On rank 0, like the uploader.
@@ -62,9 +62,7 @@ class CheckpointManager:
         run = self.run
         if (lineage := run.lineage()) is None and run.has_begun():
             states = filter(None, (self._state(checkpoint_name(step)) for step in reversed(run.saved_steps())))
-            journal = run.path / format1.JOURNAL
-            rollbacks = journal.read_bytes() if journal.exists() else b""
-            lineage = format1.lineage_from(run.identity().id, next(states, None), rollbacks)
+            lineage = format1.lineage_from(run.identity().id, next(states, None), run.read_if_present)
         if lineage is None or not (run.has_begun() or len(lineage.switches) > 1):
             return None
         superseded.bring_back_files(run, lineage.current.id)
@@ -85,11 +83,11 @@ class CheckpointManager:
             raise unreadable(path, error) from None
 
     @contextmanager
-    def connected(self, url: str, place: Place, differences: Differences) -> Iterator[None]:
+    def connected(self, url: str, place: Place, command: Command) -> Iterator[None]:
         """Hold the remote's lease. A folder that is behind the remote gets its small files."""
 
         def connect() -> tuple[Lineage | None, bool]:
-            self._connection = connection = Connection(url, self.run, place, differences)
+            self._connection = connection = Connection(url, self.run, place, command)
             here = Progress(self.lineage, max(self.run.saved_steps(), default=0)) if self.lineage else None
             try:
                 restored = connection.open(here, may_restore=True)
@@ -115,12 +113,11 @@ class CheckpointManager:
     def known_steps(self, history: History | None = None) -> list[int]:
         """The same, on rank 0 only."""
         run, lineage = self.run, self.lineage
-        run.retry(lambda: None)
+        run.wait_until_present()
         if lineage is None:
             return run.saved_steps()
         found = [CheckpointId(step, lineage.owner(step).id) for step in run.saved_steps()]
-        matches = filter(None, map(SET_ASIDE_NAME.fullmatch, run.checkpoint_names()))
-        found += [CheckpointId(int(match[1]), match[2]) for match in matches]
+        found += set_aside_among(run.checkpoint_names()).values()
         found += self._connection.checkpoints.values() if self._connection else []
         return sorted({step for step, owner in found if lineage.owner(step, history).id == owner})
 
@@ -170,7 +167,7 @@ class CheckpointManager:
         return True
 
     def set_aside_damaged(self) -> None:
-        """Only once another checkpoint has served: if none does, the run may be a copy that is still arriving."""
+        """Call it only after finding a good checkpoint. With none, the run may be a copy that is still arriving."""
 
         def set_aside() -> None:
             for path in self.damaged:
@@ -198,15 +195,17 @@ class CheckpointManager:
         old = self.started_lineage
 
         def switch() -> tuple[Lineage | None, SetAside | None]:
-            run, newest = self.run, max(self.known_steps(), default=0)
+            run, steps = self.run, self.known_steps()
+            newest = max(steps, default=0)
             logged = next(run.metric_rows(newest_first=True), {}).get("step", 0)
             continues = reason is Reason.CHANGED and max(newest, logged) <= to.fork_step
-            set_aside = None if continues else SetAside(reason, newest)
+            set_aside = None if continues else SetAside(reason, tuple(steps))
             with self._lock:
                 if set_aside:
-                    superseded.keep_files(run, old.current.id)
+                    superseded.archive_files(run, old.current.id)
                 run.write_lineage(old.switched(to, newest, set_aside))
-                run.write(partial(run.pending_config_file.unlink, missing_ok=True))
+                if reason is Reason.RETURNED:
+                    run.write(partial(run.pending_config_file.unlink, missing_ok=True))
                 if self._uploader:
                     self._uploader.follow(None)
                 return self._recover(), set_aside
@@ -214,7 +213,7 @@ class CheckpointManager:
         self.lineage, set_aside = self.world.on_first(switch)
         return set_aside
 
-    def keep_lineage(self, lineage: Lineage) -> None:
+    def write_lineage(self, lineage: Lineage) -> None:
         """With the same current history."""
         self.world.on_first(partial(self.run.write_lineage, lineage))
         self.lineage = lineage

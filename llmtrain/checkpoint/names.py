@@ -2,15 +2,10 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from llmtrain.runs.folder import SET_ASIDE_NAME, checkpoint_name, steps_among
-from llmtrain.runs.lineage import Lineage
-
-
-class CheckpointId(NamedTuple):
-    step: int
-    history: str  # The one that trained that step.
+from llmtrain.runs.folder import checkpoint_name, set_aside_among, steps_among
+from llmtrain.runs.lineage import CheckpointId, Lineage
 
 
 def name_of(checkpoint: CheckpointId, lineage: Lineage) -> str:
@@ -38,10 +33,7 @@ def identify(
             lineage.owner(step) if state is None else lineage.histories.get(state.get("history", ""), lineage.root)
         )
         found[checkpoint_name(step)] = CheckpointId(step, history.id)
-    for match in filter(None, map(SET_ASIDE_NAME.fullmatch, names)):
-        if match[2] in lineage.histories:
-            found[match[0]] = CheckpointId(int(match[1]), match[2])
-    return found
+    return found | {name: each for name, each in set_aside_among(names).items() if each.history in lineage.histories}
 
 
 def renames(found: dict[str, CheckpointId], lineage: Lineage) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,7 @@ import yaml
 
 from llmtrain.checkpoint.manifest import NAME as MANIFEST
 from llmtrain.checkpoint.manifest import Damaged, decode_manifest, encode_manifest
-from llmtrain.checkpoint.names import CheckpointId, identify
+from llmtrain.checkpoint.names import identify
 from llmtrain.checkpoint.store import Store, absolute
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
@@ -24,7 +24,7 @@ from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import CHECKPOINT_NAME, OVERWRITTEN, RunFolder, checkpoint_name, steps_among
 from llmtrain.runs.identity import Identity
-from llmtrain.runs.lineage import Lineage
+from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runs.naming import format1_name, remote_folder, run_path
 
 LAYOUT = RunFolder(Path())  # For the names of its files.
@@ -57,7 +57,7 @@ class Remote:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(self.store.read(LINEAGE), type=Lineage)
         states = (self._state(checkpoint_name(step)) for step in reversed(steps_among(self.complete())))
-        return format1.lineage_from(known.id, next(filter(None, states), None), self.store.read(format1.JOURNAL))
+        return format1.lineage_from(known.id, next(filter(None, states), None), self.store.read)
 
     def has_saved(self) -> bool:
         return HAS_SAVED in self.store.names()
@@ -147,11 +147,12 @@ def locate(config: Config) -> Path:
     return path if path.name in names else path.with_name(format1_name(config, names, store.read) or path.name)
 
 
-def config_of(remote: str, run: Path) -> Path | None:
+def config_of(remote: str, run: Path, history: str | None = None) -> Path | None:
     """A temporary copy of the remote's settings, for a command that names only a run and its remote."""
     if remote == NO_REMOTE or not (copy := Remote(remote_folder(absolute(remote), run))).identity():
         return None
-    if not (content := copy.store.read(PENDING_CONFIG) or copy.store.read(CONFIG)):
+    names = *[f"{SUPERSEDED}/{history}/{CONFIG}"] * bool(history), PENDING_CONFIG, CONFIG
+    if not (content := next(filter(None, map(copy.store.read, names)), None)):
         return None
     atexit.register((folder := TemporaryDirectory()).cleanup)
     (path := Path(folder.name, CONFIG)).write_bytes(content)

@@ -4,6 +4,7 @@ Object stores have no lock, so each job writes a file of its own, `leases/NUMBER
 The highest holds the lease. A job that was replaced can only ever rewrite its own file, which no longer counts.
 """
 
+import socket
 import time
 from contextlib import ExitStack, suppress
 
@@ -43,9 +44,11 @@ class RemoteLease:
             return None if holder.released else holder
 
         self._last, holder = self._newest()
-        own = holder.place == self.place  # That job is gone, since this one has the folder's lease.
+        own = holder.place == self.place
+        # This job has the folder's lease, so that one is gone. On another host, the folder may be a cloned disk.
+        gone = holder.released or (own and holder.process.partition(" ")[0] == socket.gethostname())
         recent = time.time() - holder.time < lease.CLOCK_SKEW_SECONDS
-        if not own and not holder.released and recent and lease.has_heartbeat(live_holder):
+        if not gone and recent and lease.has_heartbeat(live_holder):
             raise RemoteConflict(
                 f"checkpoint.remote: {self.store.shown} is in use by a live job ({holder.process}). "
                 "Stop that job first, or give another checkpoint.remote."

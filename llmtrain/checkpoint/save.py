@@ -75,6 +75,8 @@ class Snapshot:
             write_manifest(partial, Manifest(checksums, self.layouts, self.index, state))
 
         def publish() -> None:
+            if path.exists() and not partial.exists():  # NFS reported an error for a rename that worked.
+                return
             if path.exists():  # A checkpoint that was damaged or half copied, and has been trained again.
                 path.rename(path.with_name(damaged_name(step)))
             partial.rename(path)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from llmtrain.checkpoint.connect import Connection
 from llmtrain.checkpoint.manifest import NAME as MANIFEST
-from llmtrain.checkpoint.names import CheckpointId, renames
+from llmtrain.checkpoint.names import renames
 from llmtrain.checkpoint.remote import HAS_SAVED, PENDING_CONFIG, SUPERSEDED, small_files, without_credentials
 from llmtrain.checkpoint.remote_lease import RemoteConflict
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import SET_ASIDE_NAME, checkpoint_name, steps_among
-from llmtrain.runs.lineage import Lineage, Progress
+from llmtrain.runs.folder import checkpoint_name, set_aside_among, steps_among
+from llmtrain.runs.lineage import CheckpointId, Lineage, Progress
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,6 @@ class Uploader:
         """Wait until the remote has everything."""
         self.stop()
         self._thread.join()
-        self._wake.clear()
         if self.conflict:
             raise self.conflict
         try:
@@ -92,7 +91,7 @@ class Uploader:
 
     def _round(self) -> None:
         run, connection = self.run, self.connection
-        run.write(lambda: None)  # It waits for a folder that has vanished, which would look empty.
+        run.wait_until_present()  # A folder that has vanished would look empty.
         with self._lock:
             retention, lineage, steps = self._retention, run.lineage(), run.saved_steps()
             wanted = {retention.newest, *retention.spared} if retention else steps[-1:]
@@ -112,10 +111,10 @@ class Uploader:
             self.sending = []
         if retention:
             self._prune(retention)
-        for match in filter(None, map(SET_ASIDE_NAME.fullmatch, reversed(run.checkpoint_names()))):
-            is_new = match[2] in lineage.histories and match[0] not in connection.checkpoints
-            if is_new and not self._wake.is_set():  # A newer checkpoint goes first.
-                self._send(match[0], CheckpointId(int(match[1]), match[2]), lineage)
+        for name, checkpoint in set_aside_among(reversed(run.checkpoint_names())).items():
+            is_new = checkpoint.history in lineage.histories and name not in connection.checkpoints
+            if is_new and (self._ending or not self._wake.is_set()):  # A newer checkpoint goes first.
+                self._send(name, checkpoint, lineage)
 
     def _changed_files(self) -> dict[Path, tuple[tuple[int, int, int], bytes]]:
         versions = {path: path.stat() for path in small_files(self.run)}

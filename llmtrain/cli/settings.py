@@ -50,13 +50,13 @@ def read_configs(args: argparse.Namespace, *, multirun: bool, keep_layout: bool 
             raise UserError(f"--config: there is no file {named}.")
     jobs = compose_jobs(settings, file, folder, multirun=multirun)
     if file:
-        run = RunFolder.around(file).path
+        run = RunFolder.around(file.parent).path
         jobs = {swept: replace(with_real_urls(job, run), given=job.given_keys()) for swept, job in jobs.items()}
     return kept_apart(jobs)
 
 
 def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
-    """With no word of what to train on, a named run means that run as it was, and a branch its parent: not the demo."""
+    """Without `data.train`, a named run takes its own settings, and a branch takes its parent's."""
     from llmtrain.runs.folder import RunFolder
     from llmtrain.runs.superseded import files_of, logs_of
     from llmtrain.slurm.queue import Submission
@@ -75,7 +75,7 @@ def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
         if (remote := given.get("checkpoint.remote", "null").strip("'\"")) != "null":
             from llmtrain.checkpoint.remote import config_of
 
-            if copy := config_of(remote, run.path):
+            if copy := config_of(remote, run.path, history):
                 return copy, settings
     if (parent := given.get("train.branch_from")) and (file := logs_of(Path(parent)).config_file).exists():
         return file, ["train.init_from=null", *settings]

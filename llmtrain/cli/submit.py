@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"run.dir: job {job.id} of this run is {job.state.lower()}. To end it: llmtrain stop {folder}")
     check(script)
 
-    with _rehearsed(config, run) as plan:
-        if plan.is_finished and not plan.leaving and plan.history and not plan.history.set_aside:
+    with _preflight(config, run) as plan:
+        if plan.has_nothing_to_do:
             print(f"The run in {folder} has finished already, at step {plan.state.step}.")
             return
         flags.clear()
@@ -75,7 +75,7 @@ def _describe(config: Config, run: RunFolder) -> None:
 
 
 @contextmanager
-def _rehearsed(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
+def _preflight(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
     """All of a start that can be refused without its nodes: the remote, the corpus, the tokenizer and the disk."""
     from llmtrain.checkpoint.models import ALONE
     from llmtrain.training.claim import claimed

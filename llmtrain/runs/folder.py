@@ -22,7 +22,7 @@ from llmtrain.errors import UserError
 from llmtrain.runs import format1, identity, lease
 from llmtrain.runs.identity import Identity
 from llmtrain.runs.jsonl import Row, append_row, read_rows
-from llmtrain.runs.lineage import Lineage
+from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runtime.files import write_atomically
 from llmtrain.runtime.retry import patiently
 
@@ -99,15 +99,18 @@ class RunFolder:
                 )
 
     def has_lease(self) -> bool:
-        """False only once another job has taken over."""
+        """False only once another job has taken over. It does not wait."""
         try:
             with suppress(OSError):
-                self._check_lease()
+                self._fence()
         except lease.LeaseLost:
             return False
         return True
 
-    def _check_lease(self) -> None:
+    def check_lease(self) -> None:
+        self.retry(self._fence)
+
+    def _fence(self) -> None:
         if self.job:
             lease.check(self.lease_file, self.job)
 
@@ -115,7 +118,7 @@ class RunFolder:
         """Change the folder, unless another job has taken it over. On rank 0, whose view of the lease is current."""
 
         def fenced() -> T:
-            self._check_lease()
+            self._fence()
             return action()
 
         return self.retry(fenced)
@@ -124,18 +127,24 @@ class RunFolder:
         """Retry a passing error, and wait for a folder that has vanished."""
 
         def once_present() -> T:
-            deadline = time.monotonic() + ABSENCE_SECONDS
-            while self.job and not os.path.exists(self.lease_file):  # noqa: PTH110  # It never raises.
-                self._is_gone |= time.monotonic() > deadline
-                if self._is_gone:
-                    raise UserError(
-                        f"run.dir: {self.path} has been gone for {ABSENCE_SECONDS:.0f} s. Mount it again, or give its "
-                        "new place as run.dir, and the run resumes from its newest checkpoint."
-                    )
-                time.sleep(0.1)
+            self.wait_until_present()
             return action()
 
         return patiently(once_present, final=(PermissionError,))
+
+    def wait_until_present(self) -> None:
+        deadline = time.monotonic() + ABSENCE_SECONDS
+        while self.job and not os.path.exists(self.lease_file):  # noqa: PTH110  # It never raises.
+            self._is_gone |= time.monotonic() > deadline
+            if self._is_gone:
+                raise UserError(
+                    f"run.dir: {self.path} has been gone for {ABSENCE_SECONDS:.0f} s. Mount it again, or give its "
+                    "new place as run.dir, and the run resumes from its newest checkpoint."
+                )
+            time.sleep(0.1)
+
+    def read_if_present(self, name: str) -> bytes:
+        return (self.path / name).read_bytes() if (self.path / name).exists() else b""
 
     def replace_file(self, path: Path, content: bytes) -> None:
         self.write(partial(write_atomically, path, content))
@@ -259,6 +268,12 @@ def steps_among(names: Iterable[str]) -> list[int]:
     """The steps of those that name a checkpoint of the current history, in order."""
     found = ((name, int(match[1])) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
     return sorted(step for name, step in found if name == checkpoint_name(step))
+
+
+def set_aside_among(names: Iterable[str]) -> dict[str, CheckpointId]:
+    """Those that name a set-aside checkpoint."""
+    matches = filter(None, map(SET_ASIDE_NAME.fullmatch, names))
+    return {match[0]: CheckpointId(int(match[1]), match[2]) for match in matches}
 
 
 def _scrubbed(event: Row) -> Row:

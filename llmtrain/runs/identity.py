@@ -12,18 +12,17 @@ NAME = "run.json"
 
 
 class Place(msgspec.Struct, frozen=True):
-    """Where a run folder is. A rename keeps the inode and a remount keeps the path, but a copy keeps neither."""
+    """One folder that holds the run. A rename keeps its inode, and a copy has another."""
 
     id: str
     path: str
     inode: int
 
     @classmethod
-    def of(cls, folder: Path) -> "Place":
-        return cls(uuid.uuid4().hex[:12], str(folder.resolve()), folder.stat().st_ino)
-
-    def is_at(self, folder: Path) -> bool:
-        return self.path == str(folder.resolve()) or self.inode == folder.stat().st_ino
+    def of(cls, folder: Path, last: "Place | None" = None) -> "Place":
+        """With the id of `last`, if it is the same folder."""
+        inode = folder.stat().st_ino
+        return cls(last.id if last and last.inode == inode else new_run_id(), str(folder.resolve()), inode)
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ so a frozen job that wakes in the middle of a heartbeat writes only into the old
 
 import fcntl
 import os
+import shlex
 import socket
 import threading
 import time
@@ -56,11 +57,11 @@ def _taken_over(path: Path, content: str, job: str) -> Iterator[None]:
         if (locked := _lock(old, fcntl.LOCK_EX)) is False:
             time.sleep(0.2)  # `is_held` has the lock for an instant.
             locked = _lock(old, fcntl.LOCK_EX)
-        live = _beats(path) if _only_beats_tell(holder, locked) else locked is False
+        live = _beats(path) if _needs_heartbeat_check(holder, locked) else locked is False
         if live or not os.path.samestat(os.fstat(old.fileno()), path.stat()):
             raise UserError(
                 f"run.dir: {path.parent} is in use by a live job ({' '.join(_holder(path.read_text())[:3])}). "
-                "Stop it with `llmtrain stop`, or use another run.dir."
+                f"Use another run.dir, or stop that job with `llmtrain stop {shlex.quote(str(path.parent))}`."
             )
         with fresh.open("w") as new:
             _lock(new, fcntl.LOCK_EX)
@@ -83,7 +84,7 @@ def is_held(path: Path) -> bool:
         return False
     with path.open() as file:
         holder, locked = _holder(file.read()), _lock(file, fcntl.LOCK_SH)
-    if not _only_beats_tell(holder, locked):
+    if not _needs_heartbeat_check(holder, locked):
         return locked is False
     age = abs(time.time() - path.stat().st_mtime)
     return age < MISSED_HEARTBEATS * HEARTBEAT_SECONDS or (age < CLOCK_SKEW_SECONDS and _beats(path))
@@ -138,6 +139,6 @@ def _lock(file: IO[str], kind: int) -> bool | None:
     return True
 
 
-def _only_beats_tell(holder: list[str], locked: bool | None) -> bool:
+def _needs_heartbeat_check(holder: list[str], locked: bool | None) -> bool:
     """Another host's lock may not show here, or on NFS may outlive that host."""
     return bool(holder) and (locked is None or holder[0] != socket.gethostname())

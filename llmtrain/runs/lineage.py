@@ -8,12 +8,17 @@ one. So a checkpoint is identified by its history and its step, and that is enou
 import uuid
 from collections.abc import Iterator
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 ID_LENGTH = 8
+
+
+class CheckpointId(NamedTuple):
+    step: int
+    history: str  # The one that trained that step.
 
 
 class Reason(StrEnum):
@@ -32,7 +37,11 @@ LEFT_BY_COMMAND = (Reason.LENGTHENED, Reason.WENT_BACK, Reason.RETURNED)
 
 class SetAside(Struct, frozen=True):
     reason: Reason
-    last_step: int  # Of its newest checkpoint.
+    saved_steps: tuple[int, ...]  # Of the checkpoints that it had then, in order.
+
+    @property
+    def last_step(self) -> int:
+        return max(self.saved_steps, default=0)
 
 
 class History(Struct, frozen=True, kw_only=True):
@@ -90,14 +99,19 @@ class Lineage(Struct, frozen=True):
         order = dict.fromkeys(switch.to for switch in reversed(self.switches))
         return [self.histories[name] for name in order if self.histories[name].set_aside]
 
-    def return_points(self) -> set[int]:
-        """The current history's checkpoints that a set-aside history ends at, and so needs."""
-        ends = ((each, each.set_aside) for each in self.histories.values())
+    def successor(self, history: History) -> History:
+        """The one that the run switched to when it last left `history`."""
+        names = [switch.to for switch in reversed(self.switches)]
+        return self.histories[names[names.index(history.id) - 1]]
+
+    def shared_steps(self) -> set[int]:
+        """The current history's checkpoints that a history which the user left also has. They are never pruned."""
         return {
-            aside.last_step
-            for each, aside in ends
-            if aside and aside.reason in LEFT_BY_COMMAND
-            if self.owner(aside.last_step, each) is self.owner(aside.last_step)
+            step
+            for each in self.histories.values()
+            if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND
+            for step in each.set_aside.saved_steps
+            if self.owner(step, each) is self.owner(step)
         }
 
     def new_history(self, step: int, settings: dict[str, Any]) -> History:

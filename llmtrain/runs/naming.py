@@ -6,19 +6,16 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from llmtrain.config.data import paths_of
 from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
+from llmtrain.config.resume import to_saved
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
 from llmtrain.config.secrets import scrub, url_identity
-from llmtrain.runs.format1 import UNRECORDED_SETTINGS
+from llmtrain.runs.format1 import UNRECORDED_SETTINGS, unrecorded_among, unrecorded_in
 from llmtrain.runs.identity import NAME as IDENTITY
 from llmtrain.runs.identity import short_digest
 
@@ -34,7 +31,10 @@ def run_path(config: Config) -> Path:
     path = RUNS / f"{_family(config)}-{command_digest(config)}"
     if path.exists():
         return path
-    names = (each.name for each in _newest_first(RUNS.glob(f"{_family(config, format1=True)}-*")))
+    # The jobs of a sweep over a setting that the name did not cover had subfolders.
+    patterns = ("-*", *(f"-*/*{key}*=*" for key in UNRECORDED_SETTINGS))
+    folders = (each for pattern in patterns for each in RUNS.glob(_family(config, format1=True) + pattern))
+    names = (str(each.relative_to(RUNS)) for each in _newest_first(folders))
     return RUNS / (format1_name(config, names, lambda name: (RUNS / name).read_bytes()) or path.name)
 
 
@@ -47,26 +47,23 @@ def format1_name(config: Config, names: Iterable[str], read: Callable[[str], byt
     """The name that these settings got from a version up to 0.3.1, which also covered llmtrain's source code."""
     family, settings = _family(config, format1=True), _settings(config, CHANGEABLE)
     named = {key: value for key, value in settings.items() if not key.startswith(UNRECORDED_SETTINGS)}
-    others = {key: value for key, _, value in walk(config) if key.startswith(UNRECORDED_SETTINGS)}
+    others = unrecorded_among(to_saved(config))
     for name in (name for name in names if name.startswith(family)):
-        with suppress(OSError, ValueError, KeyError, yaml.YAMLError):
+        with suppress(OSError, ValueError, KeyError):
             known = json.loads(read(f"{name}/{IDENTITY}"))
-            if name == f"{family}-{short_digest([named, known.get('named_with') or known['source']])}":
-                stored = yaml.safe_load(read(f"{name}/config.yaml"))
-                if all(_stored(stored, key, value) == value for key, value in others.items()):
-                    return name
+            digest = short_digest([named, known.get("named_with") or known["source"]])
+            if Path(name).parts[0] == f"{family}-{digest}" and others == others | unrecorded_in(
+                read(f"{name}/config.yaml")
+            ):
+                return name
     return None
-
-
-def _stored(tree: Any, key: str, default: Any) -> Any:
-    with suppress(KeyError):
-        return reduce(getitem, key.split("."), tree)
-    return default
 
 
 def remote_folder(remote: str, run: Path) -> str:
     """Where a run lies in `checkpoint.remote`. A changed command gets a new folder there when it gets one here."""
-    return f"{remote.rstrip('/')}/{run.name}" if AUTOMATIC_NAME.fullmatch(run.name) else remote.rstrip("/")
+    if not AUTOMATIC_NAME.fullmatch(run.name):
+        return remote.rstrip("/")
+    return f"{remote.rstrip('/').removesuffix(f'/{run.name}')}/{run.name}"
 
 
 def kept_apart(jobs: dict[str, Config]) -> dict[str, Config]:

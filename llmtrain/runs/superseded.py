@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmtrain.runs.folder import SET_ASIDE_NAME, RunFolder
+from llmtrain.runs.folder import RunFolder, set_aside_among
 from llmtrain.runs.lineage import History, Lineage
 from llmtrain.runtime.files import write_atomically
 
@@ -30,7 +30,7 @@ def files_of(run: RunFolder, history: str) -> RunFolder:
     return RunFolder(run.superseded_folder / history)
 
 
-def keep_files(run: RunFolder, history: str) -> None:
+def archive_files(run: RunFolder, history: str) -> None:
     """Copy the current history's files, before the run leaves it."""
 
     def copy() -> None:
@@ -59,9 +59,9 @@ def bring_back_files(run: RunFolder, history: str) -> None:
 def logs_of(checkpoint: Path) -> RunFolder:
     """Where the settings and the metrics are that belong to a checkpoint."""
     run = RunFolder.around(checkpoint)
-    if not (match := SET_ASIDE_NAME.fullmatch(checkpoint.name)):
+    if not (found := set_aside_among([checkpoint.name])):
         return run
-    step, owner, lineage = int(match[1]), match[2], run.lineage()
+    (step, owner), lineage = found[checkpoint.name], run.lineage()
     holders = (
         (each.id for each in lineage.set_aside() if lineage.owner(step, each).id == owner) if lineage else iter(())
     )
@@ -72,8 +72,8 @@ def logs_of(checkpoint: Path) -> RunFolder:
 def list_superseded(run: RunFolder) -> list[Superseded]:
     """What is still on the disk of each, the one that was left last first."""
     lineage, unclaimed = run.lineage(), defaultdict[str, list[tuple[int, Path]]](list)
-    for match in filter(None, map(SET_ASIDE_NAME.fullmatch, run.checkpoint_names())):
-        unclaimed[match[2]].append((int(match[1]), run.checkpoints_folder / match[0]))
+    for name, (step, owner) in set_aside_among(run.checkpoint_names()).items():
+        unclaimed[owner].append((step, run.checkpoints_folder / name))
 
     def claim(lineage: Lineage, history: History) -> list[Path]:
         """A checkpoint that several histories share is counted once."""

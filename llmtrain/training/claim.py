@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from llmtrain.checkpoint.connect import Command
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.store import absolute
 from llmtrain.config.saving import NO_REMOTE
@@ -20,7 +21,7 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.identity import Place, new_run_id, source_digest
 from llmtrain.runs.naming import remote_folder
 from llmtrain.runtime.world import World
-from llmtrain.training.resume import differences
+from llmtrain.training.resume import resolved
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,15 @@ class Claim:
     remote: str | None
     is_copy: bool  # Of a folder that is still there, so from now on a run of its own.
 
-    def sign(self, run: RunFolder) -> None:
+    def write_identity(self, run: RunFolder) -> None:
         known = run.identity()
         if known.source != source_digest():
             log.info("llmtrain's source code has changed since this run last started.")
         remote, name = (redacted(self.remote), run.path.resolve().name) if self.remote else (None, None)
-        place = replace(Place.of(run.path), id=self.place.id)
         run_id = new_run_id() if self.is_copy else known.id
-        run.write_identity(replace(known, id=run_id, source=source_digest(), remote=remote, name=name, place=place))
+        run.write_identity(
+            replace(known, id=run_id, source=source_digest(), remote=remote, name=name, place=self.place)
+        )
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def claimed(
         manager.recover()
         if claim.remote:
             url = remote_folder(claim.remote, run.path)
-            stack.enter_context(manager.connected(url, claim.place, partial(differences, asked)))
+            stack.enter_context(manager.connected(url, claim.place, Command(asked, partial(resolved, asked))))
         yield manager, claim
 
 
@@ -63,11 +65,12 @@ def _claim(asked: str | None, run: RunFolder) -> Claim:
     """A run remembers its remote, so that a shorter command does not end the uploads. A copy of the run does not."""
     known = run.identity()
     assert known.place
-    moved = not known.place.is_at(run.path)
-    original = RunFolder(Path(known.place.path))
+    place, original = Place.of(run.path, known.place), RunFolder(Path(known.place.path))
     is_copy = False
     with suppress(OSError, UserError):
-        is_copy = moved and original.identity().id == known.id
+        is_copy = (
+            place.id != known.place.id and not original.path.samefile(run.path) and original.identity().id == known.id
+        )
     if is_copy and run.checkpoints_folder.resolve() == original.checkpoints_folder.resolve():
         raise UserError(
             f"run.dir: {run.path} is a copy of {original.path}, and their checkpoints/ link to the same folder. "
@@ -83,7 +86,7 @@ def _claim(asked: str | None, run: RunFolder) -> Claim:
         raise UserError(f"checkpoint.remote: this run uploads to {remote}. Give the complete URL, or {NO_REMOTE}.")
     remote = absolute(remote) if remote and remote != NO_REMOTE else None
     takes_its_place = remote is not None and redacted(remote) == known.remote
-    return Claim(Place.of(run.path) if moved else known.place, remote, is_copy and not takes_its_place)
+    return Claim(place, remote, is_copy and not takes_its_place)
 
 
 def _check_shared(run: RunFolder, world: World) -> None:

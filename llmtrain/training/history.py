@@ -2,12 +2,14 @@
 
 import logging
 import shlex
+from dataclasses import asdict
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.config.compose import compose
 from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
 from llmtrain.config.schema import Config
 from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request, root_id
@@ -25,9 +27,9 @@ def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
     manager.set_aside_damaged()
     if plan.history is None:
         root = History(id=root_id(world.on_first(run.identity).id), settings=to_saved(inputs.config))
-        manager.keep_lineage(Lineage.starting_with(root))
+        manager.write_lineage(Lineage.starting_with(root))
     else:
-        manager.keep_lineage(manager.started_lineage)  # A run of format 1 has had none on disk.
+        manager.write_lineage(manager.started_lineage)  # A run of format 1 has had none on disk.
         if plan.history.id != manager.started_lineage.current.id:
             _leave(manager, plan.history, step, Reason.RETURNED)
         if plan.leaving:
@@ -36,18 +38,18 @@ def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
     lineage = manager.started_lineage
     commands = tuple(dict.fromkeys([*lineage.current.commands, command_digest(asked)]))
     lineage = lineage.updated(replace(_trained_on(lineage.current, inputs), commands=commands))
-    manager.keep_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
+    manager.write_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
     world.on_first(partial(_write_files, plan, manager))
 
 
 def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     run, config = manager.run, plan.inputs.config
     run.rewind_logs(plan.state.step or -1)  # A first start evaluates step 0 again.
-    if plan.is_finished and not plan.leaving and not run.pending_config_file.exists():
-        stored = stored_settings(run)
-        if stored and with_kept(config, stored, given=()) == config:  # How it was trained is history now.
-            return
-    run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
+    described = run.config_file.exists() and not run.pending_config_file.exists()
+    if plan.leaving or not (plan.is_finished and described):
+        run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
+    elif with_kept(config, stored_settings(run), given=()) != config:  # A finished run takes only these.
+        run.write_config(with_kept(compose(file=run.config_file), asdict(config), given=()))
 
 
 def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> History:

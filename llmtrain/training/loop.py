@@ -67,6 +67,7 @@ def loop(job: Job) -> None:
             job.recorder.log(metrics)
         if last or stopping or job.saver.is_due(step):
             job.save()
+            job.saver.check_remote()
 
 
 def _shortage(error: Exception) -> str | None:

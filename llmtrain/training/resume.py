@@ -13,7 +13,7 @@ import yaml
 
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.models import StoredModel
-from llmtrain.config.changes import Change, SettingChange
+from llmtrain.config.changes import Change
 from llmtrain.config.resume import LENGTH, Settings, changes_between, reconcile, to_saved, with_kept
 from llmtrain.config.schema import Config
 from llmtrain.config.secrets import redacted
@@ -23,6 +23,7 @@ from llmtrain.data.vocabulary import check_tokenizer
 from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.format1 import unrecorded_among
 from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request
 from llmtrain.runs.naming import command_digest
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
@@ -48,6 +49,10 @@ class StartPlan:
     @property
     def is_finished(self) -> bool:
         return self.state.step >= self.inputs.steps
+
+    @property
+    def has_nothing_to_do(self) -> bool:
+        return self.is_finished and not self.leaving and not (self.history and self.history.set_aside)
 
 
 def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
@@ -103,9 +108,12 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
     kept = world.on_first(lambda: with_kept(asked, stored_settings(run), asked.given_keys()))
 
     def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
-        return world.on_first(partial(_from_checkpoint, kept, checkpoint, history, going_back, run, ranks))
+        return world.on_first(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
 
-    if (step := request.from_step) is not None:
+    # Once a history has finished, another command that still carries the key can only mean to go back again.
+    again = history is lineage.current and command_digest(asked) not in history.commands
+    again = again and manager.steps()[-1:] == [history.steps]
+    if (step := asked.checkpoint.from_step if again else request.from_step) is not None:
         if not (checkpoint := manager.get(step, history)):
             others = ", ".join(str(other) for other in manager.steps(history) if other != step) or "none"
             raise UserError(
@@ -132,7 +140,10 @@ def _new_request(asked: Config, lineage: Lineage) -> Request:
 
 
 def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
-    """The current one, unless the command names one that is set aside, or is that history's own command."""
+    """The current one, unless the command names one that is set aside.
+
+    A history's own command also returns to it, if it had finished, or if that undoes the user's last change.
+    """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
         choices = {each.id: each for each in (current, *set_aside)}
@@ -141,23 +152,28 @@ def _choose_history(asked: Config, request: Request, manager: CheckpointManager,
         return choices[request.history]
     if request.from_step:
         return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
-    for earlier in [] if manager.is_guest else set_aside:
-        if _is_command_of(earlier, asked, current) and not _has_caught_up(earlier, manager, lineage):
-            return earlier
+    left = [each for each in set_aside if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND]
+    for earlier in [] if manager.is_guest else left:
+        assert earlier.set_aside
+        successor = lineage.successor(earlier)
+        finished = earlier.set_aside.last_step == earlier.steps
+        undoes_the_last_change = earlier is left[0] and not changes_between(successor.settings, current.settings)
+        had_another_command = changes_between(earlier.settings, successor.settings)
+        if (finished or undoes_the_last_change) and had_another_command and _is_command_of(earlier, asked, current):
+            return current if _has_nothing_to_return_to(earlier, manager, lineage) else earlier
     return current
 
 
 def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
-    assert earlier.set_aside
-    if earlier.set_aside.reason not in LEFT_BY_COMMAND or not changes_between(earlier.settings, current.settings):
+    if not changes_between(earlier.settings, current.settings):
         return False
-    if (digest := command_digest(asked)) in earlier.commands:  # Even if it leaves open what has changed since.
+    if (digest := command_digest(asked)) in earlier.commands:  # It may leave out the very key that has changed.
         return digest not in current.commands
-    return not changes_between(earlier.settings, to_saved(_reconciled(asked, current.settings)))
+    return not changes_between(earlier.settings, resolved(asked, current.settings))
 
 
-def _has_caught_up(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
-    """Whether there is nothing to return to: its checkpoint is gone, or the current history is no different yet."""
+def _has_nothing_to_return_to(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
+    """Its last checkpoint is gone, or the current history differs only in a length that has had no effect yet."""
     assert earlier.set_aside
     last, current = earlier.set_aside.last_step, lineage.current
     if last not in manager.steps(earlier):
@@ -165,7 +181,7 @@ def _has_caught_up(earlier: History, manager: CheckpointManager, lineage: Lineag
     if any(change.key not in LENGTH for change in changes_between(earlier.settings, current.settings)):
         return False
     at_peak = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
-    return last in lineage.return_points() and manager.steps()[-1] <= at_peak
+    return last in lineage.shared_steps() and manager.steps()[-1] <= at_peak
 
 
 def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> Path | None:
@@ -184,16 +200,25 @@ def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> P
 
 
 def _from_checkpoint(
-    asked: Config, checkpoint: Path | None, history: History, going_back: Reason | None, run: RunFolder, ranks: int
+    asked: Config,
+    checkpoint: Path | None,
+    lineage: Lineage,
+    history: History,
+    going_back: Reason | None,
+    run: RunFolder,
+    ranks: int,
 ) -> StartPlan:
     """On rank 0 only."""
     saved = read_saved(checkpoint) if checkpoint else None
+    if saved:
+        saved.settings = unrecorded_among(lineage.root.settings) | saved.settings
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
     if asked.train.branch_from and not trained_with.get("train.branch_from"):
         raise UserError(f"train.branch_from: {run.path} holds a run already. A branch needs a run.dir of its own.")
     config = _reconciled(asked, trained_with if going_back else trained_with | history.settings)
-    if saved and not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config))):
-        _check_steps_remain(config, saved, saved.steps or state.step + 1, run)  # Before the data is touched.
+    same_length = not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config)))
+    if saved and saved.steps == state.step and same_length:  # A finished run is refused before its listing is touched.
+        _check_steps_remain(config, saved, state.step, run)
     if checkpoint:
         save_tokenizer(load_tokenizer(checkpoint), run.path)  # The checkpoint's copy is the verified one.
     corpus = pin_corpus(config.data, run.path, resuming=True)
@@ -201,12 +226,12 @@ def _from_checkpoint(
     if saved:
         _check_steps_remain(config, saved, inputs.steps, run)
 
-    news = changes_between(history.settings, to_saved(inputs.config))
+    changed = changes_between(history.settings, to_saved(inputs.config))
     leaving = going_back
-    if any(change.key in LENGTH for change in news) and inputs.steps > (history.steps or 0):
+    if any(change.key in LENGTH for change in changed) and inputs.steps > (history.steps or 0):
         leaving = leaving or Reason.LENGTHENED
-    elif state.step < inputs.steps or news:
-        differs = news or state.step < history.fork_step or len(inputs.amendments) != history.amendments
+    elif state.step < inputs.steps or changed:
+        differs = changed or state.step < history.fork_step or len(inputs.amendments) != history.amendments
         leaving = leaving or (Reason.CHANGED if differs else None)
     if not going_back:
         state.history.include(msgspec.convert(history.rollbacks, list[Rollback]))
@@ -249,16 +274,9 @@ def stored_settings(run: RunFolder) -> Settings:
     try:
         return dict(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else {}
     except (yaml.YAMLError, TypeError, ValueError):
-        raise UserError(f"{file} is not valid YAML. Delete it, and give the run's settings in the command.") from None
+        raise UserError(f"{file} is not valid YAML. Correct it, or restore it from a copy.") from None
 
 
-def differences(asked: Config, lineage: Lineage, renamed: bool) -> list[str]:
-    """What this command would change in a run, for a folder that may only resume it."""
-    current, request = lineage.current, _new_request(asked, lineage)
-    if asked.checkpoint.history in lineage.histories and request.history:
-        return []
-    settings = to_saved(_reconciled(asked, current.settings)) if current.settings else {}
-    found = list(map(str, changes_between(current.settings, settings)))
-    if renamed and (data := redacted(current.settings.get("data.train"))) != settings.get("data.train") and not found:
-        found.append(str(SettingChange("data.train", data, settings.get("data.train"))))
-    return found + [f"checkpoint.from_step={request.from_step}"] * (request.from_step is not None)
+def resolved(asked: Config, saved: Settings) -> Settings:
+    """The settings that this command would resume a run with."""
+    return to_saved(_reconciled(asked, saved))

@@ -39,8 +39,8 @@ class SaveSchedule:
         others = sorted((step for step in saved if step <= sound and step != planned), reverse=True)
         return [planned, *others] if planned in (*self.needs_no_checkpoint, *saved) else others
 
-    def retention(self, state: TrainState, saved: list[int], return_points: set[int]) -> Retention:
-        spared = {*state.milestones, *return_points}
+    def retention(self, state: TrainState, saved: list[int], shared: set[int]) -> Retention:
+        spared = {*state.milestones, *shared}
         if self.anchor_every and state.step < self.steps:
             sound = state.history.sound
             # The guard vouches for a step two reviews later at most, so these two may yet be needed.

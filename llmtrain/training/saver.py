@@ -15,7 +15,6 @@ from rich.filesize import decimal
 
 from llmtrain import __version__
 from llmtrain.checkpoint.manager import CheckpointManager
-from llmtrain.checkpoint.names import CheckpointId
 from llmtrain.checkpoint.save import Snapshot, clear_leftovers
 from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
@@ -23,7 +22,7 @@ from llmtrain.config.size import state_bytes
 from llmtrain.errors import UserError
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.lineage import root_id
+from llmtrain.runs.lineage import CheckpointId, root_id
 from llmtrain.runs.superseded import list_superseded
 from llmtrain.runtime.pace import slowly
 from llmtrain.runtime.world import World
@@ -37,7 +36,7 @@ LATE, REMOTE_LOST, FAILED = 1, 2, 3
 
 
 class Saver:
-    """All ranks call each method together. `aside` is the same ranks, with a group that only the saves use."""
+    """All ranks call each method together. `background` is the same ranks, with a group that only the saves use."""
 
     def __init__(
         self,
@@ -45,13 +44,20 @@ class Saver:
         files: Mapping[str, bytes],
         manager: CheckpointManager,
         schedule: SaveSchedule,
-        aside: World,
+        background: World,
     ) -> None:
-        self.stepper, self.files, self.manager, self.schedule, self.aside = stepper, files, manager, schedule, aside
+        self.stepper, self.files, self.manager, self.schedule, self.background = (
+            stepper,
+            files,
+            manager,
+            schedule,
+            background,
+        )
         self.run_id = stepper.world.on_first(manager.run.identity).id
         self.saved_step = max(manager.steps(), default=0)
         self.saved_at = time.monotonic()
         self.parent: CheckpointId | None = None  # Of the next checkpoint.
+        self.remote_lost = False
         self.snapshot: Snapshot | None = None
         self.writing: Future[None] | None = None
 
@@ -68,7 +74,7 @@ class Saver:
         self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)
-        elif state.step and self.aside.is_first:
+        elif state.step and self.background.is_first:
             self.prune(state)
 
     def follow(self, parent: Saved | None) -> None:
@@ -83,9 +89,13 @@ class Saver:
         agreed = self.stepper.world.max(max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), LATE * late))
         if agreed == FAILED:
             self.wait()
-        if agreed == REMOTE_LOST:
-            raise self.stepper.world.on_first(lambda: self.manager.conflict) or AssertionError
-        return agreed == LATE or self.schedule.is_due(step)
+        self.remote_lost = agreed == REMOTE_LOST
+        return agreed in (LATE, REMOTE_LOST) or self.schedule.is_due(step)
+
+    def check_remote(self) -> None:
+        """End a job that may no longer write to its remote, after the save that `is_due` asked for."""
+        if self.remote_lost and (conflict := self.stepper.world.on_first(lambda: self.manager.conflict)):
+            raise conflict
 
     @slowly("saving")
     def save(self, state: TrainState) -> None:
@@ -99,7 +109,7 @@ class Saver:
         if state.step == self.schedule.decay_start:
             state.decay_start = state.step
         tensors = stepper.tensors()
-        self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.aside)
+        self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.background)
         snapshot.take(tensors)
         settings, fitted = to_saved(stepper.config), stepper.choices.fitted()
         saved = Saved(
@@ -133,11 +143,11 @@ class Saver:
             message = f"Step {step} was not saved: the weights or the optimizer's state are not finite."
             if step == saved.steps or not self.stepper.config.guard.enabled:
                 raise Diverged(f"The run has diverged. {message} Lower optim.lr, with guard.enabled=true.")
-            if self.aside.is_first:
+            if self.background.is_first:
                 log.warning(message)
             return
         snapshot.save(run, step, self.files, msgspec.to_builtins(saved))
-        if self.aside.is_first:
+        if self.background.is_first:
             run.note_save(saved.history)
             run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))
             self.prune(saved.train)
@@ -145,7 +155,7 @@ class Saver:
     def prune(self, state: TrainState) -> None:
         """On rank 0 only."""
         self.manager.prune(
-            self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.return_points())
+            self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.shared_steps())
         )
 
     @slowly("saving")
@@ -161,8 +171,8 @@ def saving(
 ) -> Iterator[Saver]:
     """The block ends only once the last save is on disk."""
     world = stepper.world
-    aside = replace(world, control=dist.new_group(backend="gloo")) if world.control else world
-    saver = Saver(stepper, files, manager, schedule, aside)
+    background = replace(world, control=dist.new_group(backend="gloo")) if world.control else world
+    saver = Saver(stepper, files, manager, schedule, background)
     try:
         yield saver
     except BaseException:

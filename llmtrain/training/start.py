@@ -65,7 +65,7 @@ def start(asked: Config, run: RunFolder, world: World) -> Iterator[Job]:
             announce(plan, stream, choices, manager)
         stepper = Stepper(config, mesh, choices, tokenizer.bos_id, world, draw=not (plan.checkpoint or origin))
         _load(stepper, plan, origin)
-        world.on_first(lambda: claim.sign(run))
+        world.on_first(lambda: claim.write_identity(run))
         commit(asked, plan, manager)
 
         stack.enter_context(manager.uploading())

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from llmtrain.checkpoint.manifest import read_manifest
-from llmtrain.checkpoint.names import CheckpointId
 from llmtrain.model.linear import Parts
+from llmtrain.runs.lineage import CheckpointId
 from llmtrain.training.choices import Fitted
 from llmtrain.training.guard_state import History, Position
 

@@ -54,6 +54,20 @@ def test_an_automatically_named_run_resumes_after_the_upgrade(place):
     assert len([path for path in Path("runs").iterdir() if (path / "run.json").exists()]) == 2
 
 
+def test_a_job_of_an_automatically_named_sweep_resumes_too():
+    (job := Path("runs", AUTOMATIC_NAME, "train.precision=fp32")).parent.mkdir(parents=True)
+    Path("run").rename(job)
+    assert main(COMMAND) == 0 and starts(job) == [0, 4]
+
+
+def test_a_setting_that_its_checkpoints_lack_is_compared_with_its_config():
+    assert main(["train", "run.dir=run", "train.precision=auto", "train.stop_at=4"]) == 0
+    [change] = [event for event in events("run") if event["event"] == "start"][-1]["changes"]
+    assert (change["old"], change["new"]) == ("fp32", "auto") and "precision: fp32" in Path(
+        "run/config.yaml"
+    ).read_text()
+
+
 def test_a_rollback_that_a_kill_cut_short_is_completed():
     position = read_manifest(Path("run/checkpoints/step-00000004")).state["train"]["position"]
     rollback = {"step": 4, "to": 0, "sound": 0, "position": position}

@@ -36,6 +36,8 @@ def test_a_finished_run_refuses_other_settings_and_the_advice_works(same, copy):
         run(CPU, *same, "optim.lr=0.001")
     assert files_in(copy.path) == before
     assert run(CPU, *same, "optim.lr=0.001", re.search(r"checkpoint\.from_step=\d+", str(refusal.value))[0]).trained
+    assert run(CPU, *same, "optim.lr=0.002", "checkpoint.from_step=8").trained
+    assert not run(CPU, *same, "optim.lr=0.002", "checkpoint.from_step=8").trained
 
 
 def test_repeating_a_finished_command_on_another_layout_rewrites_nothing(same, copy):
@@ -62,20 +64,20 @@ def test_the_time_budget_and_the_layout_come_only_from_the_command(copy, capsys)
 
 @pytest.mark.parametrize("schedule", ["wsd", "cosine"])
 def test_the_old_command_returns_to_a_run_that_was_lengthened_by_mistake(small_run, tmp_path, schedule, capsys):
-    command = *small_run, f"run.dir={tmp_path}", f"optim.schedule={schedule}", "checkpoint.every=2", "checkpoint.keep=1"
+    command = *small_run, f"run.dir={tmp_path}", f"optim.schedule={schedule}", "checkpoint.every=2", "checkpoint.keep=2"
     folder = RunFolder(run(CPU, *command).folder)
-    finished = folder.metrics(), folder.config_file.read_text(), saved_tensors(tmp_path)
+    finished = folder.metrics(), folder.config_file.read_text(), saved_tensors(tmp_path), folder.saved_steps()
     run(CPU, *command, "train.steps=100", "train.stop_at=14")
 
     [aside] = read_status(folder).set_aside
-    assert (aside.reason, aside.steps) == ("lengthened", 10) and len(aside.checkpoints) == (schedule == "wsd")
+    assert (aside.reason, aside.steps) == ("lengthened", 10) and len(aside.checkpoints) == 2 * (schedule == "wsd")
     assert aside.bytes > sum(file.stat().st_size for path in aside.checkpoints for file in Path(path).iterdir())
     assert all(logs_of(Path(path)).metrics() == finished[0] for path in aside.checkpoints)
     assert main(["status", str(tmp_path)]) == 0
     assert re.search(rf"set aside +{aside.id} \(lengthened\).*kB", capsys.readouterr().out)
 
     assert not run(CPU, *command).trained
-    assert (folder.metrics(), folder.config_file.read_text()) == finished[:2]
+    assert (folder.metrics(), folder.config_file.read_text()) == finished[:2] and folder.saved_steps() == finished[3]
     assert_same_bits(saved_tensors(tmp_path), finished[2])
     [longer] = read_status(folder).set_aside
     assert main(["train", f"run.dir={tmp_path}", f"checkpoint.history={longer.id}", "train.stop_at=15"]) == 0
@@ -103,6 +105,22 @@ def test_a_shortened_run_is_lengthened_from_where_it_left_its_peak(small_run, tm
         command = f"run.dir={tmp_path}", f"train.steps={steps}", f"train.stop_at={stop_at}", "checkpoint.keep=1"
         run(CPU, *small_run, *command)
     assert [each["step"] for each in starts(tmp_path)] == [0, 6, 6]
+
+
+def test_a_command_does_not_return_to_a_history_that_was_abandoned_long_ago(small_run, tmp_path):
+    command = *small_run, "train.steps=20", "checkpoint.every=2", f"run.dir={tmp_path}/a"
+    for settings in (
+        ["train.stop_at=6"],
+        ["checkpoint.from_step=4", "train.stop_at=8"],
+        ["optim.lr=0.01", "train.stop_at=9"],
+    ):
+        run(CPU, *command, *settings)
+    run(CPU, *command, "train.stop_at=10")
+    assert starts(tmp_path / "a")[-1]["step"] == 9
+
+    for steps, stop_at in (10, 10), (100, 5), (10, 10), (20, 20), (100, 8):
+        run(CPU, *small_run, f"run.dir={tmp_path}/b", f"train.steps={steps}", f"train.stop_at={stop_at}")
+    assert [each["step"] for each in starts(tmp_path / "b")] == [0, 4, 10, 4, 7]
 
 
 def test_a_step_that_only_a_set_aside_history_has_can_be_named(same, copy, reference):

@@ -153,7 +153,8 @@ class User:
         if others := [command for command in self.finished if command != self.command]:
             command = self.rng.choice(others)
             latest = next((each for each in self.run.lineage().set_aside() if made_by(each, command)), None)
-            if latest and latest.set_aside.last_step == command.steps:
+            successor = latest and self.run.lineage().successor(latest)
+            if latest and latest.set_aside.last_step == command.steps and not made_by(successor, command):
                 assert not self.start(command=command).trained
 
     def change_a_key(self):
@@ -235,7 +236,7 @@ class User:
 
 def made_by(history, command):
     same = Command(history.settings["train.steps"], history.settings["optim.lr"]) == command
-    return same and history.set_aside.reason != "settings changed"
+    return same and not (history.set_aside and history.set_aside.reason == "settings changed")
 
 
 def rotating(folder):

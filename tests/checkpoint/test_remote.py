@@ -134,7 +134,7 @@ def test_another_runs_remote_and_a_users_files_are_left_alone(small_run, remote,
 @pytest.mark.parametrize("setting", ["optim.lr=0.001", "run.seed=1", "data.train=other", "checkpoint.from_step=4"])
 def test_a_new_experiment_does_not_take_over_the_remote_of_the_command_it_was_copied_from(remote, same, setting):
     other = remote.path.with_name("other")
-    with pytest.raises(UserError, match=r"would change it|this run began with"):
+    with pytest.raises(UserError, match=r"would change it|other fixed settings"):
         run(CPU, *same, f"run.dir={other}", setting)
     assert not other.exists()
     assert compose(file=store.config_of(str(remote.path), other)).model.dim == 32

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from llmtrain.checkpoint import restore, save
-from llmtrain.cli.submit import _rehearsed
+from llmtrain.cli.submit import _preflight
 from llmtrain.config.compose import compose
 from llmtrain.config.derive import derive_recipe, derive_shape
 from llmtrain.config.resume import to_saved
@@ -171,7 +171,7 @@ def test_one_ranks_failed_save_ends_all_with_its_cause(small_run, copy):
 
 def test_a_submission_settles_where_a_start_would(small_run, copy):
     def step(*settings):
-        with _rehearsed(compose(*small_run, *settings), RunFolder(copy.path)) as plan:
+        with _preflight(compose(*small_run, *settings), RunFolder(copy.path)) as plan:
             return plan.state.step
 
     (copy.checkpoint(10) / "tokenizer.model").write_bytes(b"")

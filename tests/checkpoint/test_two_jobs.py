@@ -10,7 +10,9 @@ import time
 import pytest
 
 from llmtrain.checkpoint.remote_lease import RemoteLease
+from llmtrain.checkpoint.store import Store
 from llmtrain.cli import main
+from llmtrain.data.remote import UnreachableError
 from llmtrain.errors import UserError
 from llmtrain.runs import folder as folders
 from llmtrain.runs import lease
@@ -89,7 +91,7 @@ def test_a_job_that_loses_its_remote_stops_and_writes_nothing_there(on, tmp_path
     before_step(monkeypatch, 3, take_over)
     with pytest.raises(UserError, match="has taken over"):
         run(CPU, *on("a"))
-    assert seen == [files_in(tmp_path / "remote")] and column(tmp_path / "a/run", "step") == [1, 2, 3]
+    assert seen == [files_in(tmp_path / "remote")] and RunFolder(tmp_path / "a/run").saved_steps() == [2, 3]
 
 
 def test_another_machine_may_change_the_run_only_by_naming_its_history(on, tmp_path):
@@ -138,8 +140,47 @@ def test_an_experiment_in_a_copy_leaves_the_original_and_its_remote_alone(on, tm
         run(CPU, *on("a"), f"run.dir={copy}", "optim.lr=0.3")
     assert main(["train", f"run.dir={copy}", "optim.lr=0.3"]) == 0
     assert files_in(tmp_path / "remote") == before
+    with pytest.raises(UserError, match=r"optim\.lr: 0\.035 -> 0\.3"):  # The original's command, in the copy.
+        run(CPU, *on("a"), f"run.dir={copy}")
+    assert files_in(tmp_path / "remote") == before
     assert RunFolder(copy).identity().id != RunFolder(original).identity().id
     assert_same_bits(saved_tensors(run(CPU, *on("a")).folder), saved_tensors(reference))
+
+
+def test_a_cloned_disk_does_not_evict_a_live_job(on, tmp_path, monkeypatch):
+    folder = RunFolder(run(CPU, *on("a"), "train.stop_at=4").folder)
+    monkeypatch.setattr(lease, "describe_process", lambda: "elsewhere process 1")
+    other = RemoteLease(str(tmp_path / "remote"), "their-job", folder.identity().place.id)
+    other.wait_until_free()
+    other.acquire()
+    with pytest.raises(UserError, match="in use by a live job"):
+        run(CPU, *on("a"))
+    other.release()
+
+
+def test_an_outage_during_a_restore_loses_no_metric(on, tmp_path, monkeypatch):
+    run(CPU, *on("a"), "train.stop_at=2")
+    run(CPU, *on("b"), "train.stop_at=4")
+    read = Store.read
+
+    def failing(store, name):
+        if name == "has-saved":
+            raise UnreachableError("The remote is away.")
+        return read(store, name)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError):
+        patch.setattr(Store, "read", failing)
+        run(CPU, *on("a"), "train.stop_at=8")
+    assert column(run(CPU, *on("a")).folder, "step") == list(range(1, 11))
+
+
+def test_a_set_aside_history_is_restored_with_its_own_settings(on, tmp_path):
+    first = RunFolder(run(CPU, *on("a")).folder).lineage().current.id
+    run(CPU, *on("a"), "train.steps=100", "train.stop_at=5")
+    command = f"run.dir={tmp_path}/b/run", f"checkpoint.remote={tmp_path}/remote", f"checkpoint.history={first}"
+    assert main(["train", *command]) == 0
+    assert RunFolder(tmp_path / "b/run").lineage().current.id == first
+    assert column(tmp_path / "b/run", "step") == list(range(1, 11))
 
 
 def test_a_renamed_folder_keeps_its_remote(on, tmp_path):
