@@ -111,14 +111,17 @@ def mixture(folder, **weights):
 def sorted_file(folder, *topics):
     """One archive whose topics, each given with its count of documents, are trained on in order.
 
-    Padding makes each topic fill one shuffle buffer, of 8 MiB and then twice the one before.
+    Empty rows pad each topic to one shuffle buffer, which is 8 MiB at first and then doubles.
     """
     path = folder / ("-".join(f"{topic}{count}" for topic, count in topics) + ".jsonl.gz")
     if not path.exists():
+        # A small archive is read all at once, so the padding must not compress away.
+        empty_row = json.dumps({"text": "", "id": random.Random(0).randbytes(2**13).hex()}).ljust(2**16 - 1) + "\n"
         with gzip.open(path, "wt", compresslevel=1) as archive:
             for index, (topic, count) in enumerate(topics):
-                for text in documents(topic)[index * 100 :][:count]:
-                    archive.write(json.dumps({"text": text}).ljust((8 << 20 << index) // count - 1) + "\n")
+                padding = empty_row * (64 << index)
+                rows = "".join(json.dumps({"text": text}) + "\n" for text in documents(topic)[index * 300 :][:count])
+                archive.write(padding + rows + padding)
     return f"data.train={path}"
 
 
@@ -132,12 +135,12 @@ HEALTHY = {
         (mixture(at, logs=1, plays=0), TWO_ROWS, HALF_WAY),
         (mixture(at, logs=0.98, plays=0.02), TWO_ROWS),
     ],
-    "sorted-topics": lambda at: [(sorted_file(at, ("logs", 256), ("plays", 512), ("code", 1024)), "eval.tokens=4096")],
+    "sorted-topics": lambda at: [(sorted_file(at, ("logs", 700), ("plays", 600), ("code", 900)), "eval.tokens=4096")],
     "sorted-early-change": lambda at: [
-        (sorted_file(at, ("logs", 104), ("plays", 512)), "train.batch_tokens=256", "eval.tokens=1024")
+        (sorted_file(at, ("logs", 72), ("plays", 512)), "train.batch_tokens=256", "eval.tokens=1024")
     ],
     "sorted-interlude": lambda at: [
-        (sorted_file(at, ("logs", 256), ("hex", 6), ("logs", 512)), "train.batch_tokens=256", "eval.tokens=1024")
+        (sorted_file(at, ("logs", 260), ("hex", 6), ("logs", 900)), "train.batch_tokens=256", "eval.tokens=1024")
     ],
     "one-row": lambda at: [(mixture(at, plays=0.4, code=0.2, logs=0.4), ONE_ROW)],
     "one-row-repetitive": lambda at: [(mixture(at, plays=0.97, repeats=0.03), ONE_ROW)],

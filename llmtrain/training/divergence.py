@@ -16,6 +16,9 @@ from llmtrain.training.rollback import last_good, load_weights, roll_back
 from llmtrain.training.spike_guard import REVIEW_EVERY, Guard, Trouble
 
 SAMPLE_ROWS = 256
+# How much worse than the checkpoint's damaged weights are, in multiples of `guard.loss_rise`.
+MARGIN = 1 / 2
+NEW_STAGE_MARGIN = 4  # A higher learning rate or a smaller batch than the checkpoint had raises the loss by design.
 
 
 def rolled_back(job: Job, rows: list[Row]) -> bool:
@@ -28,7 +31,7 @@ def rolled_back(job: Job, rows: list[Row]) -> bool:
         step, checkpoint = last_good(job)
         if step is None and trouble is not Trouble.RISE:
             raise Diverged(f"{_diagnosis(job, trouble)} No good checkpoint is left to roll back to.")
-        if step is not None and (trouble is Trouble.STUCK or _is_damaged(job, checkpoint, rows)):
+        if step is not None and (trouble is Trouble.STUCK or _is_damaged(job, step, checkpoint, rows)):
             give_up = job.guard.tries() >= job.config.guard.rollbacks
             roll_back(job, step, checkpoint, trouble.value, _giving_up(job, trouble) if give_up else None)
             return True
@@ -44,27 +47,31 @@ class Losses(NamedTuple):
     saved: float  # With the last good checkpoint's.
 
 
-def _is_damaged(job: Job, checkpoint: Path | None, rows: list[Row]) -> bool:
+def _is_damaged(job: Job, step: int, checkpoint: Path | None, rows: list[Row]) -> bool:
     """Whether the weights, and not the data, have raised the loss.
 
     Healthy training lowers the loss of the batches that it trains on, however hard they are. Validation text alone
     cannot tell: a model that turns to a new topic forgets the old one, and may get worse at any third.
     """
     [batch] = _compare(job, checkpoint, [_sample(job, [rows])])
-    if batch.saved >= job.guard.above(batch.current, 1 / 2):  # This clears most runs, with no data to read again.
+    if batch.saved >= job.guard.above(batch.current, MARGIN):  # This clears most runs, with no data to read again.
         return False
     samples = _past_batches(job)
     if len(samples) == 1:  # The run or its stage has just begun, so validation text stands in for earlier batches.
         samples.insert(0, [row for held in job.validation.values() for row in held.rows[:SAMPLE_ROWS]])
-    return weights_are_to_blame(_compare(job, checkpoint, samples), job.guard)
+    stage_start = job.state.history.stage_start or 0
+    new_stage = step <= stage_start and (stage_start > 0 or job.config.train.init_from)
+    return weights_are_to_blame(
+        _compare(job, checkpoint, samples), job.guard, NEW_STAGE_MARGIN if new_stage else MARGIN
+    )
 
 
-def weights_are_to_blame(samples: list[Losses], guard: Guard) -> bool:
+def weights_are_to_blame(samples: list[Losses], guard: Guard, margin: float = MARGIN) -> bool:
     """They are worse on all text, clearly so on the oldest, and explain more of the rise than harder text does."""
     oldest, latest = samples[0], samples[-1]
     return (
         all(each.current > each.saved for each in samples)
-        and oldest.current > guard.above(oldest.saved, 1 / 2)
+        and oldest.current > guard.above(oldest.saved, margin)
         and latest.current - latest.saved > latest.saved - oldest.saved
     )
 

@@ -41,15 +41,17 @@ class History(msgspec.Struct):
     rollbacks: list[Rollback] = []
     peak_grad_norm: float = 0.0  # Of the steps taken. It decays slowly.
     positions: list[tuple[int, Position | None]] = []  # After a few past steps, to read the next batches again.
+    stage_start: int | None = None  # The step after which the current settings apply. The guard fills it in.
     unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The steps since the last logged one.
 
     def __post_init__(self) -> None:
         if self.limits and not self.peak_grad_norm:  # Saved by 0.3.1 or earlier, whose limits skipped hard batches.
             self.limits, self.peak_grad_norm = None, max((each[1] for each in self.recent if each), default=0.0)
+            self.stage_start = 0
 
     def settings_changed(self, *, data: bool) -> None:
         """With another batch size, learning rate or data, the recent steps say little about the next."""
-        self.recent, self.limits, self.positions = [], None, []
+        self.recent, self.limits, self.positions, self.stage_start = [], None, [], None
         if data:
             self.level = None
 

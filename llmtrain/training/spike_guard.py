@@ -54,6 +54,8 @@ class Guard:
         self.state, self.history = state, state.history
         self.unread: dict[int, Tensor] = {}
         self.history.positions = self.history.positions or [(state.step, state.position)]
+        if self.history.stage_start is None:
+            self.history.stage_start = state.step
         self._send_limits()
 
     def judge(self, loss: Tensor, grad_norm: Tensor) -> Tensor:

@@ -228,6 +228,17 @@ def test_damage_in_the_last_steps_is_rolled_back(small_run, tmp_path):
     assert named(tmp_path, "rollback", "step", "to") == [(30, 0)]
 
 
+@pytest.mark.parametrize("key", ["train.branch_from", "train.init_from"])
+def test_a_new_stage_may_raise_the_loss_but_not_wreck_the_weights(small_run, recovered, tmp_path, key):
+    stop_at = 100 if key == "train.branch_from" else 20
+    stage = (*small_run, *LONG, f"{key}={recovered}", "train.steps=900", f"train.stop_at={stop_at}")
+    stage += ("optim.warmup_steps=0", "guard.rollbacks=0", "checkpoint.every=null")
+    run(CPU, *stage, f"run.dir={tmp_path}/rewarmed", "optim.lr=0.2")
+    assert named(tmp_path / "rewarmed", "shift")
+    with pytest.raises(UserError, match="diverged"):
+        run(CPU, *stage, f"run.dir={tmp_path}/wrecked", "optim.lr=3")
+
+
 def with_topics(monkeypatch, topic_of):
     """Each batch's text by its number in the stream. Topic 0 is the corpus; each other has 7 tokens of its own."""
     take = Stream.take
