@@ -5,6 +5,8 @@ import io
 import json
 import random
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -507,3 +509,36 @@ def test_id_128255_survives_the_cache_the_stream_and_validation(tmp_path):
         run = Run(tmp_path / "run", train, val=train, tokenizer=Wide(128_256))
         assert run.tokens(32) == run.tokens(32) == [128_255] * 31 + [EOS]
         assert run.validation()["val"].rows[0].tokens[0] == 128_255
+
+
+FLIP_FOOTER_BITS = """
+import sys
+from pathlib import Path
+import pyarrow as pa, pyarrow.parquet as pq
+from llmtrain.data.files import local_file
+from llmtrain.data.formats import parquet
+from llmtrain.data.formats.chunks import ReadOptions
+from llmtrain.errors import UserError
+
+texts, folder, options = [f"row {n}" for n in range(20)], Path(sys.argv[1]), ReadOptions()
+pq.write_table(pa.table({"text": texts}), folder / "good", row_group_size=10, store_schema=False)
+good = (folder / "good").read_bytes()
+for at in range(len(good) - 8 - int.from_bytes(good[-8:-4], "little"), len(good) - 8):
+    for bit in (1, 4, 16, 32):
+        (path := folder / f"{at}-{bit}").write_bytes(good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :])
+        file = local_file("a.parquet", str(path))
+        try:
+            segments = range(len(parquet.segments(file, options)))
+            rows = [row for each in segments for chunk in parquet.read(file, options, each) for row in chunk.records]
+        except UserError as error:
+            assert str(path) in str(error)
+        else:
+            assert len(rows) == len(texts), path
+"""
+
+
+def test_a_damaged_parquet_footer_neither_aborts_the_process_nor_loses_rows(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", FLIP_FOOTER_BITS, tmp_path], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr

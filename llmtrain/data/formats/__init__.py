@@ -1,6 +1,7 @@
 """One reader for each format. A reader divides a file into segments, and reads a segment as chunks."""
 
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -41,4 +42,9 @@ def format_for(file: DataFile, options: ReadOptions) -> Format | None:
 def reader_for(file: DataFile, options: ReadOptions) -> Reader:
     kind = format_for(file, options)
     assert kind is not None
+    return _reader(kind)
+
+
+@cache
+def _reader(kind: Format) -> Reader:
     return cast(Reader, import_module(f"{__name__}.{READERS[kind]}"))

@@ -67,7 +67,7 @@ def cut(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_byt
         if size >= chunk_bytes:
             before, stored = stored, stored_so_far()
             yield Chunk(gathered, stored - before, last=False)
-            # A huge document counts as several chunks, so that a window's chunks bound its size.
+            # A huge document counts as several chunks, so that counting chunks bounds a shuffle buffer's size.
             yield from [Chunk((), 0, last=False)] * (size // chunk_bytes - 1)
             gathered, size = [], 0
     yield Chunk(gathered, stored_so_far() - stored, last=True)

@@ -141,7 +141,7 @@ def _lines(file: DataFile, content: IO[bytes]) -> Iterator[str]:
                 raise chunks.too_large(file, f"line {number}")
             if not line:
                 return
-            yield line.replace("\r\n", "\n")
+            yield f"{line[:-2]}\n" if line.endswith("\r\n") else line
     finally:
         if not content.closed:
             reader.detach()

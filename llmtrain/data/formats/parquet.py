@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any
 
 import pyarrow.parquet as pq
 
@@ -37,28 +37,45 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
             for record in columns.records(file, batch, names, wanted.first_row + rows_read):
                 rows_read += 1
                 yield record
+        if rows_read != wanted.rows:
+            raise EOFError(f"its footer promises {wanted.rows:,} rows where it has {rows_read:,}")
 
     with file.open() as (content, _), columns.explained(file, "parquet"):
-        # A row group can be gigabytes, so it is streamed. pyarrow's own threads can hang the interpreter's exit.
-        reader = pq.ParquetFile(
-            content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        # pyarrow's own threads can hang the interpreter's exit.
+        batches = _open(content, metadata).iter_batches(
+            columns.ROWS_AT_ONCE, wanted.row_groups, names, use_threads=False
         )
-        batches = reader.iter_batches(columns.ROWS_AT_ONCE, wanted.row_groups, names, use_threads=False)
         records = counted(batches if wanted.rows else ())
         yield from chunks.cut(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
+
+
+def _open(content: IO[bytes], metadata: Any = None) -> Any:
+    """A row group can be gigabytes, so it is streamed."""
+    return pq.ParquetFile(
+        content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
 
 
 @lru_cache(maxsize=32)
 def _footer(file: DataFile, wanted: str, segment_bytes: int) -> tuple[Any, list[str], list[_Segment]]:
     with file.open() as (content, _), columns.explained(file, "parquet"):
-        reader = pq.ParquetFile(content)
-        metadata = reader.metadata
-        names = columns.chosen(file, reader.schema_arrow, wanted)
-    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
-    # The values of a list are one level down, as in input_ids.list.element.
-    leaf = paths.index(
-        names[0] if names[0] in paths else next(path for path in paths if path.startswith(f"{names[0]}."))
-    )
+        opened = _open(content)
+        metadata, names = opened.metadata, columns.chosen(file, opened.schema_arrow, wanted)
+        paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+        # The values of a list are one level down, as in input_ids.list.element.
+        leaf = paths.index(
+            names[0] if names[0] in paths else next(path for path in paths if path.startswith(f"{names[0]}."))
+        )
+        # `RowGroupMetaData.column` aborts the process on damaged metadata. Reading no rows raises an error instead.
+        for index in range(metadata.num_row_groups):
+            next(opened.reader.iter_batches(0, [index], [leaf], use_threads=False), None)
+        found = _segments_of(metadata, leaf, segment_bytes)
+        if (rows := sum(segment.rows for segment in found)) < metadata.num_rows:
+            raise EOFError(f"its footer promises {metadata.num_rows:,} rows where it has {rows:,}")
+    return metadata, names, found
+
+
+def _segments_of(metadata: Any, leaf: int, segment_bytes: int) -> list[_Segment]:
     found = [_Segment(0, [])]
     for index in range(metadata.num_row_groups):
         group, segment = metadata.row_group(index), found[-1]
@@ -68,4 +85,4 @@ def _footer(file: DataFile, wanted: str, segment_bytes: int) -> tuple[Any, list[
         segment.row_groups.append(index)
         segment.rows += group.num_rows
         segment.text_bytes += size
-    return metadata, names, found
+    return found

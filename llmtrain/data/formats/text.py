@@ -76,10 +76,10 @@ def _has_separators(file: DataFile, within: int) -> bool:
 
 
 def _between_separators(content: bytes, markup: bool) -> list[Span]:
-    separators = list(_separators(content, markup))
+    if b"|" not in content or not (separators := list(_separators(content, markup))):
+        return [(0, len(content))]
     starts, ends = [0, *(end for _, end in separators)], [*(start for start, _ in separators), len(content)]
-    spans = list(zip(starts, ends, strict=True))
-    return _trimmed(content, spans) if separators else spans
+    return _trimmed(content, list(zip(starts, ends, strict=True)))
 
 
 def _trimmed(content: bytes, spans: list[Span]) -> list[Span]:
@@ -99,7 +99,9 @@ def _is_cut(line: bytes) -> bool:
 
 
 def _records(block: blocks.Block, split: TextSplit, code: bool) -> Iterator[Record]:
-    content = block.content.replace(b"\r\n", b"\n")
+    content = block.content
+    if b"\r" in content:  # Looking for one byte is many times faster than for two.
+        content = content.replace(b"\r\n", b"\n")
 
     def place(offset: int) -> str:
         return block.place(content.count(b"\n", 0, offset))
@@ -147,9 +149,9 @@ def _spans(block: blocks.Block, content: bytes, split: TextSplit, code: bool) ->
     large = block.offset or not block.last or len(content) > whole_bytes()
     if split != "file":
         for start, end in spans:
-            yield from (
-                (start + each.start(), start + each.end()) for each in PATTERNS[split].finditer(content[start:end])
-            )
+            for match in PATTERNS[split].finditer(content[start:end]):
+                first, last = match.span()
+                yield start + first, start + last
     elif not large:
         yield from spans if content else ()
     elif not code and _has_separators(block.file, whole_bytes()):
