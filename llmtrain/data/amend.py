@@ -1,4 +1,4 @@
-"""Decide which changes to a run's files it goes on with: repairs, `data.skip_files` and `data.accept_changes`."""
+"""Decide which changes to a run's files are accepted: repairs, `data.skip_files` and `data.accept_changes`."""
 
 import os
 from dataclasses import replace
@@ -31,8 +31,9 @@ HEADINGS: dict[Finding, str] = {
 
 
 def amend(found: list[Found], data: DataConfig) -> tuple[list[Source], list[FileChange]]:
-    """The sources to go on with, and what is new in them. It refuses any change that the settings do not accept."""
+    """The amended sources, and the new amendments. It refuses any change that the settings do not accept."""
     skipped = _named_by_skip_files([each.source for each in found], data)
+    training = {file.location for each in found if each.source.role == "train" for file in each.source.files}
     sources, changes, unasked = [], [], []
     for each in found:
         source, skips = each.source, skipped[each.source.key]
@@ -43,9 +44,10 @@ def amend(found: list[Found], data: DataConfig) -> tuple[list[Source], list[File
         changes += [
             FileChange(source.key, new.old.name, new.action) for new in amended.amendments[len(source.amendments) :]
         ]
-        if source.role == "val" and actions and not amended.stored_bytes and each.added:
+        if source.role == "val" and (actions or skips) and not amended.stored_bytes:
             # No position refers to validation files, so others can take their place.
-            amended = replace(amended, files=with_samples(each.added), amendments=())
+            others = [file for file in each.added if file.location not in training]
+            amended = replace(amended, files=[*amended.files, *with_samples(others)])
         sources.append(amended)
         asking = {slot: it for slot, it in each.changes.items() if it[0] != "repaired" and slot not in skips}
         unasked += [replace(each, changes=asking)] * bool(asking)

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
-import numpy as np
-
 from llmtrain.config.data import DataConfig, SourceConfig
 from llmtrain.config.secrets import redacted, url_identity
 from llmtrain.data.amend import amend
@@ -17,6 +15,7 @@ from llmtrain.data.discovery import discover, list_sources, source_configs, sour
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import DataFile
 from llmtrain.data.holdout import HeldOut, choose_held_out, refresh_held_out
+from llmtrain.data.reading import Location
 from llmtrain.data.remote import UnreachableError
 from llmtrain.data.resume import Found, check_settings, find_again
 from llmtrain.data.sample import usual_scan
@@ -29,6 +28,7 @@ log = logging.getLogger(__name__)
 
 ORIGINS_FILE = "data-origins.json"  # For each source that resumes, its name in the parent.
 MIN_SAME_SHARE = 0.25  # A source at another path is the parent's if this share of its bytes is there unchanged.
+MAX_ADDED_SHARE = 0.1  # And if other files there add no more than this share.
 MAX_CHANCE_SHARE = 0.01  # Unrelated sources have a few documents in common, such as licences.
 
 
@@ -41,7 +41,8 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
     found |= {name: as_listed_now(source) for name, source in new.items()}
     validation = [as_listed_now(_without_skipped(source, parent)) for source in val.values()]
     sources, changes = amend([*(found[name] for name in configs), *validation], data)
-    corpus = Corpus.of(with_listing_times(sources), {}, 0, Cache(data, folder), changes)
+    sources = with_listing_times(sources)
+    corpus = Corpus.of(sources, {}, 0, Cache(data, folder), changes)
 
     chosen, text_bytes = choose_held_out(corpus.train, corpus.val)
     held_out, train = {}, by_name(sources, "train")
@@ -116,22 +117,25 @@ def _moved(old: Source, config: SourceConfig, downloads: Downloads, parent_folde
         if (file := old.slots[slot]) and not (finding == "repaired" and new and new.name == file.name)
     ]
     same_bytes = old.stored_bytes - sum(file.size for file in differing)
+    # The parent's source would ignore added files, and the user gave this path to have them read.
+    added_bytes = sum(file.size for file in found.added)
+    if added_bytes > (0 if len(config.paths) > len(old.config.paths) else MAX_ADDED_SHARE * same_bytes):
+        return None
     return found if same_bytes > 0 and same_bytes >= MIN_SAME_SHARE * old.stored_bytes else None
 
 
 def _unseen(own: HeldOut, source: Source, parent: Corpus) -> HeldOut:
     """What a new source can validate on. It may have the parent's files under other names, or its text in new files."""
-    scanned = usual_scan(source).seen_hashes
+    scanned = usual_scan(source)
     for name, old in by_name(parent.sources, "train").items():
         theirs, shared = parent.held_out[name], _shared_files(source, old)
-        here = theirs.hashes[np.isin(theirs.hashes, scanned)].tolist()
-        if not shared and len(here) <= MAX_CHANCE_SHARE * min(len(scanned), len(theirs.hashes)):
+        here = scanned.find(theirs.hashes)
+        if not shared and len(here) <= MAX_CHANCE_SHARE * min(len(scanned.seen_hashes), len(theirs.hashes)):
             continue
         fresh = {hash_: at for hash_, at in own.locations.items() if shared and at and at.file not in shared}
         if 2 * len(fresh) < len(own.locations):
-            # Their locations are in the parent's files.
-            here = [hash_ for hash_ in here if hash_ in theirs.locations] or list(theirs.locations)
-            return replace(theirs, locations=dict.fromkeys(here), versions={})
+            located: dict[int, Location | None] = {hash_: here[hash_] for hash_ in theirs.locations if hash_ in here}
+            return replace(theirs, locations=located or dict.fromkeys(theirs.locations), versions={})
         own = replace(own, locations=dict(fresh))
     return own
 

@@ -13,7 +13,7 @@ from llmtrain.data.corpus import COUNTS_FILE, Corpus
 from llmtrain.data.documents import encode, tokenising_threads
 from llmtrain.data.formats.chunks import Document
 from llmtrain.data.holdout import HeldOut
-from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.loader import Loader, LoaderContext
 from llmtrain.data.old_sample import draw_old_sample
 from llmtrain.data.sample import Sample, draw_sample, leading
 from llmtrain.data.shuffle_buffer import nothing_left
@@ -35,22 +35,22 @@ def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder:
             return dict(kept["tokens"])
     counts = {}
     with tokenising_threads() as threads:
-        workshop = Workshop(tokenizer, corpus.cache, threads)
+        context = LoaderContext(tokenizer, corpus.cache, threads)
         for name, source in corpus.train.items():
             held_out = corpus.held_out[name]
             sample = draw_old_sample(source) if held_out.old_sample else draw_sample(source)
             counts[name] = (
-                _exact(source, held_out, workshop) if sample.whole else _estimate(source, sample, held_out, tokenizer)
+                _exact(source, held_out, context) if sample.whole else _estimate(source, sample, held_out, tokenizer)
             )
     write_atomically(folder / COUNTS_FILE, json.dumps({"tokenizer": fingerprint(tokenizer), "tokens": counts}).encode())
     return counts
 
 
-def _exact(source: Source, held_out: HeldOut, workshop: Workshop) -> int:
+def _exact(source: Source, held_out: HeldOut, context: LoaderContext) -> int:
     minimum = source.config.min_tokens
-    with closing(Loader(source, workshop)) as loader:
+    with closing(Loader(source, context)) as loader:
         count = sum(
-            len(piece.documents(workshop.tokenizer, held_out).at_least(minimum).tokens) for piece in loader.epoch(16)
+            len(piece.documents(context.tokenizer, held_out).at_least(minimum).tokens) for piece in loader.epoch(16)
         )
     if not count:
         raise nothing_left(source.key, minimum)

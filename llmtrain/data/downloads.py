@@ -25,7 +25,8 @@ class Downloads:
             return file
         # A Hub file that a new commit left alone is still the same file.
         address = re.sub(r"@[0-9a-f]{40}/", "/", url_identity(file.location))
-        copy = str(self.folder / key_of(address, file.size, file.stamp))
+        keys = re.findall(r"(?i)[?&]key=([^&]*)", file.location)  # It may be no credential, but the file's name.
+        copy = str(self.folder / key_of(address, file.size, file.stamp, *keys))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
     def attached(self, saved: object) -> list[DataFile]:

@@ -23,7 +23,8 @@ from llmtrain.data.formats import chunks, format_of
 from llmtrain.data.formats.chunks import Document, size_of
 from llmtrain.data.formats.text import separated
 from llmtrain.data.holdout_choice import CHARACTERS_PER_TOKEN, MAX_CHUNKS, choose
-from llmtrain.data.locate import files_by_name, locate
+from llmtrain.data.locate import files_by_name, locate, search_old_sample
+from llmtrain.data.old_sample import is_order_known
 from llmtrain.data.reading import Location
 from llmtrain.data.sample import TAIL_SHARE, Tail, hash_of, hashes_of, report_file_order, scan, usual_scan
 from llmtrain.data.source import Source, blaming
@@ -44,10 +45,10 @@ class HeldOut:
     hashes: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
     # By hash, of those that are still in the corpus. 0.3.1 recorded none.
     locations: dict[int, Location | None] = field(default_factory=dict)
-    text: dict[int, Document] = field(default_factory=dict)  # By hash, as far as it is at hand.
+    text: dict[int, Document] = field(default_factory=dict)  # By hash. Some may be missing.
     versions: dict[str, str] = field(default_factory=dict)  # Of the files, when the documents were last seen in them.
     tail_share: float = 1.0  # Of the first hash's document, only this much is held out: its end.
-    all_tails: bool = False  # So it is of every document, and `text` has only their ends.
+    all_tails: bool = False  # `tail_share` applies to every document, and `text` has only their ends.
     undivided: bool = False
     old_sample: bool = False  # The run began with 0.3.1 or earlier, and keeps that way of sampling.
     others: tuple["HeldOut", ...] = ()  # Those of the other sources, whose text may be in this one too.
@@ -119,11 +120,12 @@ def found_again(held: HeldOut, source: Source) -> HeldOut:
     if not doubtful:
         return held
     with blaming(source.key):
-        found = locate(source, doubtful, files_by_name(source, held.versions))
-    # With no location, only a change of files says that a document has gone.
-    gone = {
-        hash_ for hash_ in doubtful.keys() - found if doubtful[hash_] or source.amendments or hash_ not in held.text
-    }
+        found = locate(source, doubtful, files_by_name(source, _files_of(doubtful) | held.versions.keys()))
+        unlocated, read_all = search_old_sample(source, [hash_ for hash_, at in doubtful.items() if not at])
+    found |= unlocated
+    # A document with no location may be in the part of the source that was not searched.
+    withdrawn = bool(source.amendments) and (read_all or (held.old_sample and is_order_known(source)))
+    gone = {hash_ for hash_ in doubtful.keys() - found if doubtful[hash_] or withdrawn or hash_ not in held.text}
     if gone:
         log.warning(
             f"{source.key}: dropped {counted(len(gone), 'held-out document')} of {len(held.locations):,}, no longer in "
@@ -151,7 +153,9 @@ def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
             "versions": held.versions,
         }
         documents = [each if isinstance(each, str) else each.tolist() for each in held.documents]
-        texts[name] = {"documents": documents} | shape | ({"ends_of": list(held.text)} if held.all_tails else {})
+        texts[name] = {"documents": documents} | shape
+        if held.all_tails:
+            texts[name]["ends_of"] = [hash_ for hash_ in held.locations if hash_ in held.text]
     write_atomically(folder / LOCATIONS_FILE, json.dumps(records).encode())
     write_atomically(folder / HELD_OUT_FILE, json.dumps(texts).encode(), private=True)
 

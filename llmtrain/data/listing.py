@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,6 +19,7 @@ from llmtrain.data.decoders import with_windows
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import FORMATS, extensions_of
 from llmtrain.data.files import DataFile, local_file
+from llmtrain.data.prefixes import kept_prefixes, prefixes_of
 from llmtrain.data.selection import Selection, is_missing, select
 from llmtrain.data.side_files import as_kept, needed_beside
 from llmtrain.errors import UserError
@@ -80,15 +80,21 @@ def _is_remote(path: str) -> bool:
 
 
 def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attempts: int) -> Selection:
-    files, skipped, other_splits = dict[str, DataFile](), list[str](), list[str]()
-    kept_by_name = {file.name: file for file in kept or ()}
-    for path, prefix in zip(source.paths, _prefixes(source.paths), strict=True):
+    def find(path: str) -> tuple[list[DataFile], bool]:
         try:
-            found, named = _remote(path, source, split, attempts) if _is_remote(path) else _local(path, source, split)
+            return _remote(path, source, split, attempts) if _is_remote(path) else _local(path, source, split)
         except UserError as error:
             if kept is None or not (isinstance(error, NoMatchError) or _is_not_found(error)):
                 raise
-            continue
+            return [], False
+
+    by_path, prefixes = list(map(find, source.paths)), [""]
+    if len(source.paths) > 1:
+        prefixes = prefixes_of(source.paths, list(map(_folder_of, source.paths)))
+        prefixes = kept_prefixes(prefixes, [found for found, _ in by_path], kept) if kept else prefixes
+    files, skipped, other_splits = dict[str, DataFile](), list[str](), list[str]()
+    kept_by_name = {file.name: file for file in kept or ()}
+    for path, prefix, (found, named) in zip(source.paths, prefixes, by_path, strict=True):
         chosen = select(found, source, split, named=named)
         if chosen.problem and kept is None:
             raise UserError(f"{remote.shown(path)}: {chosen.problem}")
@@ -106,15 +112,6 @@ def _is_not_found(error: UserError) -> bool:
     """fsspec raises FileNotFoundError for any refusal by a web server, with the reply as its cause."""
     cause = error.__cause__
     return isinstance(cause, FileNotFoundError) and getattr(cause.__cause__, "status", 404) in (404, 410, 451)
-
-
-def _prefixes(paths: list[str]) -> list[str]:
-    """What tells apart the files of a list's paths: each path's folder, from where the folders differ."""
-    if len(paths) == 1:
-        return [""]
-    folders = [_folder_of(path).strip("/").split("/") for path in paths]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    return ["".join(f"{part}/" for part in folder[shared:]) for folder in folders]
 
 
 def _folder_of(path: str) -> str:

@@ -32,7 +32,7 @@ MIN_PATIENCE_S = 0.02
 
 
 @dataclass(frozen=True)
-class Workshop:
+class LoaderContext:
     """What all of a process's loaders share."""
 
     tokenizer: Tokenizer
@@ -44,11 +44,11 @@ class Workshop:
 
 
 class Loader:
-    def __init__(self, source: Source, workshop: Workshop) -> None:
-        self.source, self._workshop = source, workshop
-        self._reader = ChunkReader(source, workshop.stop)
+    def __init__(self, source: Source, context: LoaderContext) -> None:
+        self.source, self._context = source, context
+        self._reader = ChunkReader(source, context.stop)
         self._settings = key_of(
-            PIECE_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(workshop.tokenizer)
+            PIECE_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(context.tokenizer)
         )
         self._epoch: dict[Address, Piece] = {}  # A source that one load covers may repeat very often.
         self._piece_s = 1.0  # How long a piece takes to build; a guess until this rank has built one.
@@ -80,7 +80,7 @@ class Loader:
         self._reader.close()
 
     def _gather(self, keys: dict[Address, str | None]) -> dict[Address, Piece]:
-        shop = self._workshop
+        context = self._context
         found = {address: self._epoch[address] for address in keys.keys() & self._epoch.keys()}
 
         def missing(addresses: Iterable[Address]) -> Iterator[Address]:
@@ -96,12 +96,12 @@ class Loader:
         def build(addresses: Iterable[Address]) -> None:
             found.update(self._build(missing(addresses), keys, keys.keys() - found.keys()))
 
-        stride = max(1, shop.ranks // max(1, len(keys)))  # With more ranks than pieces, use every node's cores.
-        owners = {address: index * stride % shop.ranks for index, address in enumerate(keys)}
-        build([address for address in missing(keys) if owners[address] == shop.rank or keys[address] is None])
+        stride = max(1, context.ranks // max(1, len(keys)))  # With more ranks than pieces, use every node's cores.
+        owners = {address: index * stride % context.ranks for index, address in enumerate(keys)}
+        build([address for address in missing(keys) if owners[address] == context.rank or keys[address] is None])
         deadline = time.monotonic() + max(self._piece_s, MIN_PATIENCE_S)
-        while shop.cache.working and next(missing(keys), None) and time.monotonic() < deadline:
-            if shop.stop.wait(POLL_S):
+        while context.cache.working and next(missing(keys), None) and time.monotonic() < deadline:
+            if context.stop.wait(POLL_S):
                 raise StoppedError
         # Backwards, to meet a slow rank halfway and not to repeat what it is doing.
         build(reversed(keys))
@@ -110,7 +110,7 @@ class Loader:
     def _build(
         self, addresses: Iterator[Address], keys: dict[Address, str | None], wanted: set[Address]
     ) -> dict[Address, Piece]:
-        shop = self._workshop
+        context = self._context
         built: dict[Address, Piece] = {}
         started: list[tuple[Address, str | None, Callable[[], Piece]]] = []
         began = time.monotonic()
@@ -122,18 +122,18 @@ class Loader:
             except ForeignIdError as error:
                 raise self._blame(address, error) from error
             if text_key:
-                shop.cache.put(text_key, msgspec.msgpack.encode(built[address]))
+                context.cache.put(text_key, msgspec.msgpack.encode(built[address]))
 
         for address in addresses:
             chunk, text_key = self._reader.read(address, wanted), None
-            if (key := keys[address]) and shop.cache.limit:
+            if (key := keys[address]) and context.cache.limit:
                 chunk = replace(chunk, records=list(chunk.records))
                 text_key = self._text_key(chunk)
-                shop.cache.put(key, text_key.encode())
+                context.cache.put(key, text_key.encode())
                 if piece := self._piece(text_key):
                     built[address] = piece
                     continue
-            started.append((address, text_key, start_piece(chunk, self.source, shop.tokenizer, shop.threads)))
+            started.append((address, text_key, start_piece(chunk, self.source, context.tokenizer, context.threads)))
             if len(started) > CHUNKS_AHEAD:
                 finish_one()
         while started:
@@ -144,7 +144,7 @@ class Loader:
 
     def _blame(self, address: Address, error: ForeignIdError) -> BadFileError:
         """A bundle's files are encoded together, so look for the one with the foreign id."""
-        source, tokenizer = self.source, self._workshop.tokenizer
+        source, tokenizer = self.source, self._context.tokenizer
 
         def is_guilty(file: DataFile) -> bool:
             try:
@@ -159,14 +159,14 @@ class Loader:
         return source.bad_file(file, f"{file}: {error}")
 
     def _cached(self, key: str | None) -> Piece | None:
-        if self._workshop.stop.is_set():
+        if self._context.stop.is_set():
             raise StoppedError
-        if key is None or (text_key := self._workshop.cache.get(key)) is None:
+        if key is None or (text_key := self._context.cache.get(key)) is None:
             return None
         return self._piece(str(text_key, "ascii"))
 
     def _piece(self, text_key: str) -> Piece | None:
-        if (content := self._workshop.cache.get(text_key)) is None:
+        if (content := self._context.cache.get(text_key)) is None:
             return None
         piece = msgspec.msgpack.decode(content, type=Piece)
         # Built again, the piece names its bad row.

@@ -7,13 +7,13 @@ from itertools import islice
 
 import numpy as np
 
+from llmtrain.data import old_sample
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats.chunks import Chunk, Document
-from llmtrain.data.old_sample import old_sample_chunks
 from llmtrain.data.reading import Location
 from llmtrain.data.remote import in_parallel
 from llmtrain.data.sample import hash_of
-from llmtrain.data.source import Source
+from llmtrain.data.source import Address, Source
 
 SEARCH_CHUNKS = 512  # How much of an edited file is searched for a document that has moved.
 
@@ -28,14 +28,12 @@ def files_by_name(source: Source, names: Collection[str]) -> dict[str, DataFile]
 
 
 def locate(source: Source, wanted: dict[int, Location | None], files: dict[str, DataFile]) -> Found:
-    """Those of the documents that are still in their files. One with no location was held out by 0.3.1."""
-    if not source.stored_bytes:
-        return {}
+    """Those of the documents that are still in the files of their locations."""
     by_file: dict[DataFile, dict[int, Location]] = defaultdict(dict)
     for hash_, location in wanted.items():
         if location and (file := files.get(location.file)):
             by_file[file][hash_] = location
-    found = _among(old_sample_chunks(source), [hash_ for hash_, location in wanted.items() if not location])
+    found: Found = {}
 
     def search(file: DataFile) -> Found:
         return _among(_around(source, file, set(by_file[file].values())), by_file[file])
@@ -43,6 +41,31 @@ def locate(source: Source, wanted: dict[int, Location | None], files: dict[str, 
     for each in in_parallel(search, list(by_file)) if any(file.remote for file in by_file) else map(search, by_file):
         found |= each
     return found
+
+
+def search_old_sample(source: Source, hashes: Collection[int]) -> tuple[Found, bool]:
+    """Look for what 0.3.1 held out where it drew its sample. Also say whether the search covered all of the source."""
+    if not hashes or not source.stored_bytes:
+        return {}, True
+    with closing(old_sample.in_old_order(source)) as every:
+        found = _among(_by_file(source, islice(every, old_sample.most_chunks())), hashes)
+        return found, len(found) == len(hashes) or next(every, None) is None
+
+
+def _by_file(source: Source, chunks: Iterable[tuple[Address, Chunk, bool]]) -> Iterator[tuple[Location, Chunk]]:
+    for address, chunk, _ in chunks:
+        files = source.units[address.unit]
+        if files and not source.is_bundle(address.unit):
+            yield Location(files[0].name, address.segment, address.chunk), chunk
+        elif address.chunk == 0:  # Small files are read together, and their chunk does not say which gave what.
+            for file in files:
+                for segment in range(len(source.file_segments(file))):
+                    yield from _read(source, file, segment)
+
+
+def _read(source: Source, file: DataFile, segment: int, count: int | None = None) -> Iterator[tuple[Location, Chunk]]:
+    with closing(source.read_file(file, segment)) as chunks:
+        yield from ((Location(file.name, segment, at), chunk) for at, chunk in enumerate(islice(chunks, count)))
 
 
 def _among(chunks: Iterable[tuple[Location, Chunk]], hashes: Collection[int]) -> Found:
@@ -60,17 +83,12 @@ def _among(chunks: Iterable[tuple[Location, Chunk]], hashes: Collection[int]) ->
 
 def _around(source: Source, file: DataFile, locations: set[Location]) -> Iterator[tuple[Location, Chunk]]:
     """The chunks at these locations, and then the file's others, nearest first."""
-
-    def read(segment: int, count: int | None = None) -> Iterator[tuple[Location, Chunk]]:
-        with closing(source.read_file(file, segment)) as chunks:
-            yield from ((Location(file.name, segment, at), chunk) for at, chunk in enumerate(islice(chunks, count)))
-
     segments = np.arange(len(source.file_segments(file)))
     last_chunks = {location.segment: location.chunk for location in sorted(locations)}
     distances = np.full(len(segments), np.inf)
     for segment, last in last_chunks.items():
         distances = np.minimum(distances, abs(segments - segment))
         if segment < len(segments):
-            yield from read(segment, last + 1)
+            yield from _read(source, file, segment, last + 1)
     nearest = np.argsort(distances, kind="stable").tolist()
-    yield from islice((each for segment in nearest for each in read(segment)), SEARCH_CHUNKS)
+    yield from islice((each for segment in nearest for each in _read(source, file, segment)), SEARCH_CHUNKS)

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from llmtrain.data.formats import format_for
 from llmtrain.data.formats.blocks import likely_chunks
 from llmtrain.data.order import Order, Place
 from llmtrain.data.source import Source
@@ -105,6 +106,6 @@ def recover_counts(place: Place, order: Order, source: Source) -> Place:
 def first_count(source: Source, unit: int) -> int:
     """How many segments a unit is likely to have had in the first listing."""
     first, now = source.first_listing[source.unit_slots[unit][0]], source.units[unit]
-    if source.is_bundle(unit) or first.compression:
+    if source.is_bundle(unit) or first.compression or format_for(first, source.options) in ("csv", "tsv", "arrow"):
         return 1
     return len(source.segments(unit)) if now and now[0].size == first.size else likely_chunks(first)

@@ -13,7 +13,7 @@ from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import tokenising_threads
 from llmtrain.data.downloads import Downloads
-from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.loader import Loader, LoaderContext
 from llmtrain.data.shuffle_buffer import nothing_left
 from llmtrain.data.source import blaming
 from llmtrain.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ class Totals:
 
 
 def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, rank: int, ranks: int) -> int:
-    """Copy the remote files, and return their size. The first rank ends by fetching whatever is still missing."""
+    """Copy the remote files, and return their size. Rank 0 ends by fetching whatever is still missing."""
     downloads, total = Downloads(cache_root(data, folder)), 0
     for source in (*corpus.train.values(), *corpus.val.values()):
         files = [each for file in source.files for each in file.parts if each.remote]
@@ -63,11 +63,11 @@ def fill_cache(
     """The ranks share the tokenising, and each returns the totals of all of it."""
     totals, cached_bytes = {}, 0
     with tokenising_threads() as threads:
-        workshop = Workshop(tokenizer, Cache(data, folder, ranks), threads, rank, ranks)
+        context = LoaderContext(tokenizer, Cache(data, folder, ranks), threads, rank, ranks)
         for name, source in corpus.train.items():
             bar = bars.add_task(f"Tokenising {name}", total=source.stored_bytes)
             totals[name] = Totals()
-            with closing(Loader(source, workshop)) as loader:
+            with closing(Loader(source, context)) as loader:
                 for piece in loader.epoch(min(PIECES_PER_RANK * ranks, MAX_PIECES)):
                     every = piece.documents(tokenizer)
                     kept = piece.documents(tokenizer, corpus.held_out[name]).at_least(source.config.min_tokens)
@@ -80,7 +80,7 @@ def fill_cache(
             bars.update(bar, completed=source.stored_bytes)
             if not totals[name].training_tokens:
                 raise nothing_left(source.key, source.config.min_tokens)
-    if rank == 0 and cached_bytes > workshop.cache.limit:
+    if rank == 0 and cached_bytes > context.cache.limit:
         log.warning(
             f"The tokens take {cached_bytes / 1e9:.3g} GB, so only a part is cached. "
             f"To keep them all, raise data.cache_gb from {data.cache_gb:g}, here and in the run."

@@ -67,11 +67,11 @@ def _allow_more_open_files() -> None:
 
 def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:
     """The whole source in a fixed order that spreads over its files, and whether each chunk is the very last."""
-    return ((chunk, last) for _, chunk, last in addressed_chunks(source))
+    return ((chunk, last) for _, chunk, last in addressed_chunks(source, Order(source, "sample")))
 
 
-def addressed_chunks(source: Source) -> Iterator[tuple[Address, Chunk, bool]]:
-    order, place = Order(source, "sample"), Place()
+def addressed_chunks(source: Source, order: Order) -> Generator[tuple[Address, Chunk, bool], None, None]:
+    place = Place()
     with closing(ChunkReader(source)) as reader:
         while not order.finished(place):
             (address,), place = order.plan(place, 1)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote
 
 from msgspec import structs
 
@@ -49,7 +50,9 @@ class Found:
                 "After a copy or a move of a large corpus, that is expected."
             )
         if added := [file.name for file in self.added if file.location not in validation]:
-            log.warning(f"{key}: ignoring {some(added)}, which the run did not begin with.")
+            log.warning(
+                f"{key}: ignoring {some(added)}, which the run did not begin with. A branch can add them as a source."
+            )
 
 
 def check_settings(role: str, kept: dict[str, Source], given: dict[str, SourceConfig]) -> list[str]:
@@ -93,8 +96,8 @@ def _problems(found: Found) -> int:
 def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> Found:
     listed = list_files(config, DEFAULT_SPLITS[kept.role], downloads, kept.files).files
     now = {file.name: file for file in listed}
-    if len(listed) == len(kept.slots) == 1 and extensions_of(listed[0].name) == extensions_of(kept.files[0].name):
-        now = {kept.files[0].name: listed[0]}  # A lone file may be renamed.
+    if len(listed) == len(kept.slots) == 1 and _may_be_renamed(kept.files[0], listed[0], config):
+        now = {kept.files[0].name: listed[0]}
     checksums = load_checksums(run_folder)
     # A copy, a `touch` or a `chmod` of a corpus gives all of its files new times, and an edit only some.
     is_copy = not any(_is_untouched(file, now[file.name]) for file in kept.files if file.name in now)
@@ -135,6 +138,12 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
     skipped = {each.old.name for each in kept.amendments if each.action == "skipped"}
     added = [file for name, file in now.items() if file.size and name not in skipped]
     return replace(found, source=replace(kept, files=[file for file in slots if file]), added=added)
+
+
+def _may_be_renamed(old: DataFile, new: DataFile, config: SourceConfig) -> bool:
+    """For a source of one file. What is left in its folder may also be another file, such as a test split."""
+    is_named = unquote(remote.shown(config.paths[0])).endswith(new.name)
+    return extensions_of(new.name) == extensions_of(old.name) and (is_named or new.size == old.size)
 
 
 def _same_address(old: DataFile, new: DataFile) -> bool:

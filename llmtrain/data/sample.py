@@ -34,7 +34,7 @@ SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
 USUAL_SLOWDOWN = 2  # Of any other compression.
 REMOTE_SLOWDOWN = 4
 TAIL_SHARE = 0.04  # How much of each chunk of a token file the scan keeps, from its end.
-ROW_COST = 256  # As much as this many bytes.
+ROW_COST = 256  # Parsing a row costs as much as reading this many bytes.
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Any run of its multiples, modulo 1, is evenly spread.
 
 
@@ -62,10 +62,18 @@ class Scan:
     locations: list[Location]
     seen_hashes: NDArray[np.uint64]  # Of every scanned document, copies included.
     seen_sizes: NDArray[np.int64]
+    seen_chunks: list[tuple[Location, int]]  # With the number of documents in each.
     tails: list[Tail]  # By rising hash.
     complete: bool  # It read all of the source.
     archives: dict[str, bool]  # Large files that can only be read in order, and whether the scan reached each end.
-    archived_share: float  # Theirs, of the bytes of the scanned files.
+    archived_share: float  # The share of the scanned files' bytes that is in `archives`.
+
+    def find(self, hashes: NDArray[np.uint64]) -> dict[int, Location]:
+        """Where the scan saw these documents, if it did."""
+        found = np.flatnonzero(np.isin(self.seen_hashes, hashes))
+        owners = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), found, "right")
+        locations = (self.seen_chunks[owner][0] for owner in owners)
+        return dict(zip(self.seen_hashes[found].tolist(), locations, strict=True))
 
 
 def hash_of(document: Document) -> int:
@@ -164,7 +172,7 @@ class _Reservoir:
 
     size: int
     kept: list[_Kept] = field(default_factory=list)
-    seen: list[tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=list)
+    seen: dict[Location, tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=dict)
     tails: list[Tail] = field(default_factory=list)
     _limit: float = 1.0
     _added: int = 0
@@ -175,7 +183,7 @@ class _Reservoir:
         start = _uniform(*location)
         new = _Kept(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
-            self.seen.append((hashes, sizes))
+            self.seen[location] = hashes, sizes
             if undivided and len(documents) == 1:
                 end = np.array(documents[0][-math.ceil(TAIL_SHARE * len(documents[0])) :])  # A view would hold it all.
                 self.tails.append(Tail(int(hashes[0]), location, len(documents[0]), end))
@@ -298,7 +306,9 @@ class _Scanner:
         locations = [each.location for each in kept for _ in each.documents]
         hashes = np.concatenate([each.hashes for each in kept])
         order = np.argsort(hashes, kind="stable")
-        seen_hashes, seen_sizes = map(np.concatenate, zip(*self._reservoir.seen, strict=True))
+        seen = {each.location: self._reservoir.seen[each.location] for each in kept}
+        seen_hashes, seen_sizes = map(np.concatenate, zip(*seen.values(), strict=True))
+        seen_chunks = [(location, len(sizes)) for location, (_, sizes) in seen.items()]
 
         stored = sum(read.stored_bytes for _, read in reads)
         scale = float(seen_sizes.sum() / sum(each.sizes.sum() for each in kept))
@@ -314,4 +324,6 @@ class _Scanner:
         share = sum(files[name] for name in archives) / sum(files.values())
         located = [locations[index] for index in order.tolist()]
         tails = sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location))
-        return Scan(sample, hashes[order], located, seen_hashes, seen_sizes, tails, complete, archives, share)
+        return Scan(
+            sample, hashes[order], located, seen_hashes, seen_sizes, seen_chunks, tails, complete, archives, share
+        )

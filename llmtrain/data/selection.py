@@ -17,9 +17,8 @@ from llmtrain.errors import UserError
 TRIVIAL_BYTES = 16 << 10  # Skipping less than this needs no decision.
 TOKEN_ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS["tokens"])
 TEXT_IN_CODE_TREES = (".json", ".md", ".rst", ".txt")
-MEDIA_WEIGHT = (
-    0.1  # Images and programs hide no text, so they call for a decision only if they are nearly all there is.
-)
+# Images and programs hide no text, so they call for a decision only if they are nearly all there is.
+MEDIA_WEIGHT = 0.1
 
 
 @dataclass
@@ -64,7 +63,7 @@ def some(names: list[str], count: int = 3) -> str:
 
 
 def _as_tokens(file: DataFile, source: SourceConfig) -> DataFile:
-    """The token reader tells by this a file that was listed after 0.3.1."""
+    """Mark token files, so that their reader can tell them from those that 0.3.1 listed."""
     tokens = source.format == "tokens" or (not source.format and not file.format and _holds_tokens(file))
     return replace(file, format="tokens") if tokens else file
 
@@ -126,9 +125,8 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
     for file, kind in kinds.items():
         if kind is Kind.PROJECT or is_compressed_copy(file, by_name):
             continue
-        if is_missing(file) or _is_data(
-            file, kind, source
-        ):  # A broken link may be a folder of data that is not mounted.
+        # A broken link may be a folder of data that is not mounted.
+        if is_missing(file) or _is_data(file, kind, source):
             taken.append(file)
         elif kind in (Kind.SOURCE, Kind.OTHER) and asked_for(file) and code_trees.starts_as_text(file):
             taken.append(replace(file, format="code"))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llmtrain.data.documents import Documents, joined
 from llmtrain.data.formats.blocks import likely_chunks
 from llmtrain.data.holdout import HeldOut
-from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.loader import Loader, LoaderContext
 from llmtrain.data.order import Order, Place, seeded
 from llmtrain.data.packing import Packed, followed_by, shuffled
 from llmtrain.data.pieces import Piece
@@ -62,11 +62,11 @@ class ShuffleBuffer:
 
 
 def shuffle_buffers(
-    source: Source, workshop: Workshop, held_out: HeldOut, start: Cursor, *, seed: int, seq_len: int, sources: int
+    source: Source, context: LoaderContext, held_out: HeldOut, start: Cursor, *, seed: int, seq_len: int, sources: int
 ) -> Generator[ShuffleBuffer, None, None]:
     short = Row(np.zeros(0, np.int32), np.zeros(0, np.int32), None)
-    with closing(Loader(source, workshop)) as loader:
-        filler = _Filler(loader, workshop, held_out, seed, seq_len, max(2 * FIRST_PIECES, MAX_PIECES // sources))
+    with closing(Loader(source, context)) as loader:
+        filler = _Filler(loader, context, held_out, seed, seq_len, max(2 * FIRST_PIECES, MAX_PIECES // sources))
         began = time.perf_counter()
         with blaming(source.key):
             origin, parts = filler.resume(start)
@@ -103,9 +103,9 @@ class _Filler:
     """Gathers the documents of a source's buffers."""
 
     def __init__(
-        self, loader: Loader, workshop: Workshop, held_out: HeldOut, seed: int, seq_len: int, max_pieces: int
+        self, loader: Loader, context: LoaderContext, held_out: HeldOut, seed: int, seq_len: int, max_pieces: int
     ) -> None:
-        self._loader, self._source, self._tokenizer = loader, loader.source, workshop.tokenizer
+        self._loader, self._source, self._tokenizer = loader, loader.source, context.tokenizer
         self._held_out, self._seed, self._seq_len, self._max_pieces = held_out, seed, seq_len, max_pieces
         self._orders: dict[int, Order] = {}
 

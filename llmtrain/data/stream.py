@@ -16,7 +16,7 @@ from llmtrain.data.checksums import Checksummer
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.documents import tokenising_threads
 from llmtrain.data.failures import recorded
-from llmtrain.data.loader import Workshop
+from llmtrain.data.loader import LoaderContext
 from llmtrain.data.mixture import Mixture
 from llmtrain.data.position import Cursor, starting_at
 from llmtrain.data.remote import UnreachableError
@@ -49,13 +49,13 @@ class Stream:
         self._position = start = starting_at(position, corpus.shares, data.seq_len)
         self._folder = folder
         self._mixture = Mixture(start.shares, start.drawn)
-        self._shop = Workshop(tokenizer, Cache(data, folder, ranks), tokenising_threads(), rank, ranks)
+        self._context = LoaderContext(tokenizer, Cache(data, folder, ranks), tokenising_threads(), rank, ranks)
         self._failure: BaseException | None = None
         self._reported: dict[str, float] = {}
         self._feeds = {}
         for name in self._mixture.drawn:
             series = partial(
-                shuffle_buffers, corpus.train[name], self._shop, corpus.held_out[name],
+                shuffle_buffers, corpus.train[name], self._context, corpus.held_out[name],
                 seed=seed, seq_len=data.seq_len, sources=len(corpus.held_out),
             )  # fmt: skip
             self._feeds[name] = _Feed(series, start.cursors[name], data.seq_len)
@@ -66,8 +66,8 @@ class Stream:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._shop.stop.set()
-        self._shop.threads.shutdown(wait=False, cancel_futures=True)
+        self._context.stop.set()
+        self._context.threads.shutdown(wait=False, cancel_futures=True)
         deadline = time.monotonic() + STOP_WAIT_S
         for feed in self._feeds.values():
             feed.close(deadline)
@@ -81,7 +81,7 @@ class Stream:
         """
         if self._failure:
             raise self._failure
-        rank, ranks = self._shop.rank, self._shop.ranks
+        rank, ranks = self._context.rank, self._context.ranks
         mine = []
         try:
             with recorded(self._folder):

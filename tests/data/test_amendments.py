@@ -18,9 +18,10 @@ from llmtrain.config.changes import FileChange
 from llmtrain.config.compose import compose
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.secrets import redacted
-from llmtrain.data import checksums, listing, load_corpus, sample
+from llmtrain.data import checksums, listing, load_corpus, old_sample, sample
 from llmtrain.data.branch import carried_over, pin_branch
 from llmtrain.data.corpus import with_files_skipped
+from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.data.order import seeded
 from llmtrain.errors import UserError
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, serialised, write
@@ -562,3 +563,92 @@ def test_skip_files_also_serves_an_evaluation_of_a_run_whose_validation_file_is_
         two_sources.validation()
     two_sources.corpus = with_files_skipped(two_sources.corpus, replace(two_sources.data, **advice(error.value)))
     assert two_sources.validation()["val"].text_bytes == len("".join(documents(40, 4)).encode())
+
+
+def test_training_files_never_take_the_place_of_removed_validation_files(tmp_path):
+    write(tmp_path / "corpus/train.jsonl", documents(20))
+    val = write(tmp_path / "corpus/val.jsonl", documents(5, 1))
+    run = Run(tmp_path / "run", tmp_path / "corpus", val=tmp_path / "corpus")
+    val.unlink()
+    assert "nothing to validate on" in str(refusal(run))
+
+
+def test_a_skipped_validation_file_can_stay_in_the_command_once_others_took_its_place(tmp_path):
+    write(tmp_path / "checks/a.jsonl", documents(5, 1))
+    run = Run(tmp_path / "run", write(tmp_path / "train.jsonl", documents(20)), val=tmp_path / "checks")
+    write(tmp_path / "checks/b.jsonl", documents(5, 2))
+    for _ in range(2):
+        run = resumed(run, skip_files="val:a.jsonl")
+        assert [file.name for file in run.corpus.val["val"].files] == ["b.jsonl"]
+
+
+@pytest.mark.parametrize("moves", [{"b": "c"}, {"a": "far/away/a"}, {"a": "x/y/a", "b": "z/b"}])
+def test_each_path_of_a_list_can_move_on_its_own(tmp_path, moves):
+    for seed, folder in enumerate("ab"):  # The same names and sizes in both, as shards have.
+        for shard in range(2):
+            write(tmp_path / f"{folder}/{shard}.jsonl", [f"{seed} {shard} {n:090}" for n in range(40)])
+    run = Run(tmp_path / "run", [str(tmp_path / folder) for folder in "ba"])
+    rows, validation = run.rows(100), plain(run.validation()["train"].rows)
+    for old, new in moves.items():
+        os.renames(tmp_path / old, tmp_path / new)
+    for _ in range(2):
+        run = resumed(run, [str(tmp_path / moves.get(folder, folder)) for folder in "ba"], cache_gb=0)
+        assert (run.rows(100), plain(run.validation()["train"].rows)) == (rows, validation)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_branch_that_is_pointed_at_more_files_reads_them(tmp_path, parent, listed):
+    shutil.copytree(tmp_path / "corpus", tmp_path / "more")
+    added = write(tmp_path / "more/new.jsonl", documents(3 if listed else 400, 9))
+    data = replace(parent.data, train=[str(tmp_path / "corpus"), str(added)] if listed else str(tmp_path / "more"))
+    (tmp_path / "branch").mkdir()
+    files = pin_branch(data, tmp_path / "branch", parent.folder).train["train"].files
+    assert len(files) == 7
+
+
+def test_a_branch_on_resharded_text_can_rebuild_its_validation_text(tmp_path, parent, monkeypatch):
+    monkeypatch.setattr(old_sample, "MAX_EXTRA_CHUNKS", 0)  # As in a large corpus, no search finds it by chance.
+    other = write(tmp_path / "all.jsonl", [text for number in range(6) for text in documents(80, number)])
+    branch = branched(parent, tmp_path / "branch", other)
+    (branch.folder / HELD_OUT_FILE).unlink()
+    assert resumed(branch).corpus.held_out["train"].documents == branch.corpus.held_out["train"].documents
+
+
+def test_a_branch_on_some_of_its_parents_token_files_validates_on_the_others(tmp_path):
+    def shard(seed):
+        return np.random.RandomState(seed).randint(EOS + 1, size=3000).astype("<u2").tobytes()
+
+    for seed in range(5):
+        write(tmp_path / f"new/{seed}.bin", shard(seed))
+    parent = Run(tmp_path / "run", write(tmp_path / "old.bin", shard(0)))
+    branch = branched(parent, tmp_path / "branch", tmp_path / "new")
+    again = resumed(branch)
+    assert {at.file for at in again.corpus.held_out["train"].locations.values()} == {f"{n}.bin" for n in range(1, 5)}
+    assert plain(again.validation()["train"].rows) == plain(branch.validation()["train"].rows)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_an_old_run_keeps_its_held_out_text_when_another_file_is_withdrawn(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(old_sample, "MAX_EXTRA_CHUNKS", 8)  # Far less than the corpus.
+    for number in range(5):
+        write(tmp_path / f"corpus/{number}.{kind}", documents(300, number))
+    run = Run(tmp_path / "run", tmp_path / "corpus")
+    held = old_sample.draw_old_sample(run.corpus.train["train"]).documents[:30]
+    assert {text[0] for text in held} > {"0"}
+    (run.folder / LOCATIONS_FILE).unlink()
+    old = {"documents": held, "tail_share": 1.0, "undivided": False}
+    (run.folder / HELD_OUT_FILE).write_text(json.dumps({"train": old}))
+    (tmp_path / f"corpus/0.{kind}").unlink()
+    now = accepted(run).corpus.held_out["train"]
+    # A lost footer leaves the old order unknown, and with it which documents were that file's.
+    assert now.documents == [text for text in held if text[0] != "0" or kind == "parquet"]
+
+
+@pytest.mark.usefixtures("short_scan")
+def test_a_test_split_is_not_taken_for_the_repair_of_a_lone_training_file(tmp_path, val):
+    write(tmp_path / "corpus/test.jsonl", documents(5, 1))
+    broken = write(tmp_path / "corpus/train.jsonl", serialised(documents(600), "jsonl")[:-9])
+    run = Run(tmp_path / "run", tmp_path / "corpus", val=val)
+    assert train(run, None, 10**6)[2]
+    broken.unlink()
+    assert "missing: train.jsonl" in str(refusal(run))

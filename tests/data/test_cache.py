@@ -9,7 +9,7 @@ import pytest
 from llmtrain.config.data import DataConfig
 from llmtrain.data import loader
 from llmtrain.data.cache import Cache
-from llmtrain.data.loader import Loader, Workshop
+from llmtrain.data.loader import Loader, LoaderContext
 from llmtrain.data.source import Source
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, tokens_of, write
 
@@ -26,8 +26,8 @@ def load_epoch(run, rank=0, ranks=1):
     """How many characters this rank tokenised."""
     tokenizer = ByteTokenizer()
     with ThreadPoolExecutor(1) as threads:
-        workshop = Workshop(tokenizer, Cache(run.data, run.folder, ranks), threads, rank, ranks)
-        pieces = list(Loader(run.corpus.train["train"], workshop).epoch(8))
+        context = LoaderContext(tokenizer, Cache(run.data, run.folder, ranks), threads, rank, ranks)
+        pieces = list(Loader(run.corpus.train["train"], context).epoch(8))
     assert sum(len(piece.documents(tokenizer).tokens) for piece in pieces) == len(tokens_of(TEXTS))
     return tokenizer.characters
 

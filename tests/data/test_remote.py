@@ -285,3 +285,24 @@ def test_a_download_is_private(tmp_path, server):
     write(server.folder / "a.jsonl", ["text"])
     assert remote.download(f"{server.url}/a.jsonl", -1, "", tmp_path / "copy")
     assert (tmp_path / "copy").stat().st_mode & 0o077 == 0
+
+
+def by_last_character(handler, path):
+    return f"{handler.directory}/{path[-1]}.jsonl"
+
+
+def test_urls_that_differ_only_in_their_queries_are_different_files(server, monkeypatch):
+    for number in (1, 2):
+        write(server.folder / f"{number}.jsonl", [f"shard {number}"])
+    monkeypatch.setattr(server.RequestHandlerClass, "translate_path", by_last_character)
+    urls = [f"{server.url}/get.jsonl?key={number}" for number in (1, 2)]
+    assert read(urls) == ["shard 1", "shard 2"]
+
+
+def test_downloads_that_differ_only_in_a_value_named_key_are_kept_apart(server, tmp_path, monkeypatch):
+    for number in (1, 2):
+        os.utime(write(server.folder / f"{number}.jsonl", [f"shard {number}"]), (0, 0))  # One size and one ETag.
+    monkeypatch.setattr(server.RequestHandlerClass, "translate_path", by_last_character)
+    server.ranges = False
+    for number in (1, 2):
+        assert read(f"{server.url}/get.jsonl?key={number}", cache_dir=str(tmp_path / "cache")) == [f"shard {number}"]
