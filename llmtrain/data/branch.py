@@ -11,7 +11,7 @@ from llmtrain.config.secrets import redacted, url_identity
 from llmtrain.data.amend import amend
 from llmtrain.data.cache import Cache, cache_root
 from llmtrain.data.corpus import Corpus, as_listed_now, by_name, keep_corpus, load_corpus, with_listing_times
-from llmtrain.data.discovery import discover, list_sources, source_configs, source_key
+from llmtrain.data.discovery import discover, list_sources, source_configs, source_key, validation_files_in
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.files import DataFile
 from llmtrain.data.holdout import HeldOut, choose_held_out, refresh_held_out
@@ -19,6 +19,7 @@ from llmtrain.data.reading import Location
 from llmtrain.data.remote import UnreachableError
 from llmtrain.data.resume import Found, check_settings, find_again
 from llmtrain.data.sample import usual_scan
+from llmtrain.data.selection import some
 from llmtrain.data.source import Source, blaming
 from llmtrain.data.stored import read_stored
 from llmtrain.errors import UserError
@@ -50,6 +51,8 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
         own = chosen.get(name, HeldOut())
         if name in origins:
             held_out[name] = parent.held_out[origins[name]]
+            if shared := sorted(validation_files_in(source, corpus.val)):
+                log.warning(f"data.val has {some(shared)}, which the parent trains on, so it is not unseen text.")
         else:
             held_out[name] = _unseen(own, source, parent) if own.hashes.size else own
         if not val and name in chosen and not held_out[name].hashes.size:

@@ -70,15 +70,20 @@ def _advising_for(key: str) -> Iterator[None]:
         raise
 
 
-def _without_validation(source: Source, val: dict[str, Source]) -> Source:
-    """A folder often holds the validation file beside the training files."""
+def validation_files_in(source: Source, val: dict[str, Source]) -> set[str]:
+    """The names of the source's files that `data.val` reads too."""
     identities = {(file.size, os.path.realpath(file.location)) for each in val.values() for file in each.files}
     sizes = {size for size, _ in identities}
-    shared = {
+    return {
         file.name
         for file in source.files
         if file.size in sizes and (file.size, os.path.realpath(file.location)) in identities
     }
+
+
+def _without_validation(source: Source, val: dict[str, Source]) -> Source:
+    """A folder often holds the validation file beside the training files."""
+    shared = validation_files_in(source, val)
     if len(shared) == len(source.files):
         log.warning(f"{source.key} is in data.val too, so the validation loss is not on unseen text.")
     elif shared:

@@ -652,3 +652,8 @@ def test_a_test_split_is_not_taken_for_the_repair_of_a_lone_training_file(tmp_pa
     assert train(run, None, 10**6)[2]
     broken.unlink()
     assert "missing: train.jsonl" in str(refusal(run))
+
+
+def test_a_branch_is_told_if_it_validates_on_a_training_file_of_its_parent(tmp_path, parent, caplog):
+    branched(parent, tmp_path / "branch", parent.data.train, val=str(tmp_path / "corpus/2.jsonl"))
+    assert "2.jsonl, which the parent trains on" in caplog.text
