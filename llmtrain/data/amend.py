@@ -28,6 +28,7 @@ HEADINGS: dict[Finding, str] = {
     "missing": "missing",
     "unreadable": "unreadable",
 }
+RESTORE = "Restore them, or correct the path if they have moved. For a new run on other data, set another run.dir."
 
 
 def amend(found: list[Found], data: DataConfig) -> tuple[list[Source], list[FileChange]]:
@@ -54,13 +55,13 @@ def amend(found: list[Found], data: DataConfig) -> tuple[list[Source], list[File
     _require_text(sources, unasked)
     if unasked and data.accept_changes != (code := _code(unasked)):
         raise UserError(
-            f"{_described(unasked)}\nRestore them, or correct the path if they have moved. "
-            f"To go on with the files as they are now, add data.accept_changes={code}"
+            f"{_described(unasked)}\n{RESTORE} To go on with the files as they are now, add data.accept_changes={code}"
         )
     validation = {file.location for source in sources if source.role == "val" for file in source.files}
-    for each in found:
-        each.report(validation)
-    return offering_skips(sources, data), changes
+    sources = offering_skips(sources, data)
+    for each, source in zip(found, sources, strict=True):
+        each.report(source, validation)
+    return sources, changes
 
 
 def offering_skips(sources: list[Source], data: DataConfig) -> list[Source]:
@@ -110,7 +111,8 @@ def _latest(now: DataFile | None, first: DataFile) -> DataFile:
 
 
 def _is_at(file: DataFile, path: str) -> bool:
-    if not file.name.endswith(path.partition("?")[0].rpartition("/")[2]):  # Resolving a million paths would be slow.
+    base = path.partition("?")[0].rpartition("/")[2]
+    if not file.name.endswith(base) and not file.location.endswith(base):  # Resolving a million paths would be slow.
         return False
     return path in (file.location, remote.shown(file.location) if file.remote else os.path.realpath(file.location))
 
@@ -125,10 +127,7 @@ def _require_text(sources: list[Source], unasked: list[Found]) -> None:
         if any(source.amendments for source in own) and not any(map(_is_read, own)):
             if changed := [each for each in unasked if each.source.role == role]:
                 other = f" Or give data.{role} other text." * (role == "val")
-                raise UserError(
-                    f"{_described(changed)}\nThat leaves nothing to {use} on. "
-                    f"Restore them, or correct the path if they have moved.{other}"
-                )
+                raise UserError(f"{_described(changed)}\nThat leaves nothing to {use} on. {RESTORE}{other}")
             raise UserError(f"data.{role}: with its files skipped or removed, nothing is left to {use} on.")
 
 

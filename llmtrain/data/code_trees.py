@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from llmtrain.data.credentials import has_private_key, is_named_like_credentials
 from llmtrain.data.extensions import FORMATS, extensions_of
 from llmtrain.data.file_kinds import MANIFESTS, Kind, base_name
 from llmtrain.data.files import DataFile
@@ -54,6 +55,11 @@ def is_code(file: DataFile, kind: Kind) -> bool:
     if file.compression or FORMATS.get(extensions_of(file.name)[0]) in ("parquet", "arrow"):
         return kind is Kind.SOURCE
     return starts_as_text(file)
+
+
+def holds_credentials(file: DataFile, kind: Kind) -> bool:
+    """Source code is searched for keys when it is read."""
+    return kind is not Kind.SOURCE and (is_named_like_credentials(file.name) or has_private_key(start_of(file)))
 
 
 def starts_as_text(file: DataFile) -> bool:

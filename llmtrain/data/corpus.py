@@ -1,6 +1,7 @@
 """A run's sources, as listed at its first start, amended since, and kept in its folder."""
 
 import json
+import logging
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -22,10 +23,13 @@ from llmtrain.data.files import to_saved
 from llmtrain.data.holdout import HeldOut, choose_held_out, load_held_out, refresh_held_out, save_held_out
 from llmtrain.data.listing import LISTING_FILE
 from llmtrain.data.resume import Found, check_settings, find_again
+from llmtrain.data.selection import some
 from llmtrain.data.source import Amendment, Source, blaming
 from llmtrain.data.stored import read_stored
 from llmtrain.errors import UserError
 from llmtrain.runtime.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 LISTING_FORMAT = 2
 COUNTS_FILE = "data-tokens.json"
@@ -143,6 +147,9 @@ def with_listing_times(sources: list[Source]) -> list[Source]:
 def _listed(data: DataConfig, folder: Path) -> Corpus:
     train, val = discover(data, folder)
     sources, changes = amend([as_listed_now(source) for source in (*train.values(), *val.values())], data)
+    for source in sources:
+        if skipped := [each.old.name for each in source.amendments]:
+            log.info(f"{source.key}: of these, data.skip_files leaves out {some(skipped)}.")
     corpus = Corpus.of(with_listing_times(sources), {}, 0, Cache(data, folder), changes)
     held_out, text_bytes = choose_held_out(corpus.train, corpus.val)
     nothing = {name: HeldOut() for name in train}

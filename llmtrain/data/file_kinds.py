@@ -39,7 +39,7 @@ KINDS = (
 MANIFESTS = _words("""
     package.json pyproject.toml setup.py cargo.toml go.mod cmakelists.txt pom.xml build.gradle gemfile composer.json
 """)
-DESCRIPTIONS = _words("config.json index.json manifest.json meta.json metadata.json stats.json tsconfig.json")
+DESCRIPTIONS = _words("config.json index.json manifest.json meta.json metadata.json run.json stats.json tsconfig.json")
 MAX_DESCRIPTION_BYTES = 64 << 10  # A larger metadata.json may well be the data.
 # A folder that holds one of these is a Python environment, or datatrove's logs.
 MARKS_OF_TOOLS = ("/pyvenv.cfg", "/executor.json")

@@ -93,6 +93,7 @@ def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attem
         prefixes = prefixes_of(source.paths, list(map(_folder_of, source.paths)))
         prefixes = kept_prefixes(prefixes, [found for found, _ in by_path], kept) if kept else prefixes
     files, skipped, other_splits = dict[str, DataFile](), list[str](), list[str]()
+    chosen_names = set[str]()
     kept_by_name = {file.name: file for file in kept or ()}
     for path, prefix, (found, named) in zip(source.paths, prefixes, by_path, strict=True):
         chosen = select(found, source, split, named=named)
@@ -102,9 +103,11 @@ def _listed(source: SourceConfig, split: str, kept: list[DataFile] | None, attem
         again = [as_kept(old, name, present) for name in present if (old := kept_by_name.get(prefix + name))]
         for file in (*(() if chosen.problem else chosen.files), *again):
             files[prefix + file.name] = replace(file, name=prefix + file.name) if prefix else file
+        chosen_names |= {prefix + file.name for file in chosen.files}
         skipped += [prefix + name for name in chosen.skipped]
         other_splits += [prefix + name for name in chosen.other_splits]
-    skipped, other_splits = ([name for name in names if name not in files] for names in (skipped, other_splits))
+    skipped = [name for name in skipped if name not in files]
+    other_splits = [name for name in other_splits if name not in chosen_names]  # A run may have kept some.
     return Selection([files[name] for name in sorted(files)], skipped, other_splits)
 
 

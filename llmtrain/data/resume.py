@@ -1,6 +1,7 @@
 """Find a run's files again, perhaps at another path, and tell which of them have changed."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ from msgspec import structs
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.fields import FIXED, walk
-from llmtrain.config.secrets import redacted, url_identity
+from llmtrain.config.secrets import has_secrets, redacted, url_identity
 from llmtrain.data import remote
 from llmtrain.data.checksums import checksum, load_checksums
 from llmtrain.data.decoders import with_windows
@@ -18,7 +19,7 @@ from llmtrain.data.discovery import DEFAULT_SPLITS
 from llmtrain.data.downloads import Downloads
 from llmtrain.data.extensions import extensions_of
 from llmtrain.data.failures import has_failed
-from llmtrain.data.files import DataFile
+from llmtrain.data.files import DataFile, FileAccessError
 from llmtrain.data.formats import format_for
 from llmtrain.data.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled
 from llmtrain.data.selection import some
@@ -29,6 +30,10 @@ log = logging.getLogger(__name__)
 
 QUIET_BYTES = 1 << 30
 MAGIC_BYTES = 2  # Enough to know the start of a gzip, zstd, xz or bzip2 stream.
+NO_STORED_KEYS = (
+    "A run's config and its remote copy hold no password or signature. "
+    "If the URL had one, give the complete URL on the command line."
+)
 
 # A file is "rewritten" if only its times show it: it has no checksum, and its size and sampled bytes are the same.
 Finding = Literal["repaired", "changed", "rewritten", "missing", "unreadable"]
@@ -40,14 +45,17 @@ class Found:
     changes: dict[int, tuple[Finding, DataFile | None]] = field(default_factory=dict)  # By slot, with the new version.
     added: list[DataFile] = field(default_factory=list)
     unsure: list[str] = field(default_factory=list)  # Taken for copies, without a comparison of all their bytes.
+    other_splits: list[str] = field(default_factory=list)  # What a new run would leave out for its name.
 
-    def report(self, validation: set[str]) -> None:
+    def report(self, amended: Source, validation: set[str]) -> None:
         """`validation` has the locations of files that were left out on purpose."""
         key = self.source.key
+        if read := sorted(set(self.other_splits) & {file.name for file in amended.files}):
+            log.warning(f"{key}: this run reads {some(read)}, named as another split.{amended.how_to_skip(read)}")
         if self.unsure:
             log.warning(
                 f"{key}: {some(self.unsure)} may have changed, since only sizes and sampled bytes could be compared. "
-                "After a copy or a move of a large corpus, that is expected."
+                "That is expected once after a copy, a move or a new URL."
             )
         if added := [file.name for file in self.added if file.location not in validation]:
             log.warning(
@@ -94,8 +102,14 @@ def _problems(found: Found) -> int:
 
 
 def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> Found:
-    listed = list_files(config, DEFAULT_SPLITS[kept.role], downloads, kept.files).files
-    now = {file.name: file for file in listed}
+    try:
+        listing = list_files(config, DEFAULT_SPLITS[kept.role], downloads, kept.files)
+    except remote.RefusedError as error:
+        if any(map(remote.is_web, config.paths)) and not any(map(has_secrets, config.paths)):
+            error.args = (f"{error} {NO_STORED_KEYS}",)
+        raise
+    listed = listing.files
+    now = _by_kept_name(listed, kept)
     if len(listed) == len(kept.slots) == 1 and _may_be_renamed(kept.files[0], listed[0], config):
         now = {kept.files[0].name: listed[0]}
     checksums = load_checksums(run_folder)
@@ -109,7 +123,8 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
         if untouched and (new.remote or old.ctime):
             return "same"
         same = _has_same_content(old, new, checksums.get(kept.version(slot)))
-        if same or (same is None and untouched):
+        has_no_etag = new.remote and not new.stamp and not old.stamp  # Nothing more will ever be known of it.
+        if same or (same is None and (untouched or (has_no_etag and _same_address(old, new)))):
             return "same"
         if same is None and (is_copy or not _same_address(old, new)):
             return "unsure"
@@ -117,7 +132,7 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
             return "repaired"
         return "rewritten" if same is None else "changed"
 
-    slots, found = list(kept.slots), Found(kept)
+    slots, found = list(kept.slots), Found(kept, other_splits=listing.other_splits)
     for slot, old in enumerate(kept.slots):
         if old is None or old.size == 0:  # An empty file gives no text, whatever becomes of it.
             continue
@@ -138,6 +153,23 @@ def _compare(kept: Source, config: SourceConfig, downloads: Downloads, run_folde
     skipped = {each.old.name for each in kept.amendments if each.action == "skipped"}
     added = [file for name, file in now.items() if file.size and name not in skipped]
     return replace(found, source=replace(kept, files=[file for file in slots if file]), added=added)
+
+
+def _by_kept_name(listed: list[DataFile], kept: Source) -> dict[str, DataFile]:
+    """A file that was renamed keeps its old name in the run. It is known by its location, or by its size and sample."""
+    now, known = {file.name: file for file in listed}, {file.name for file in (*kept.first_listing, *kept.files)}
+    missing = [file for file in kept.files if file.size and file.name not in now]
+    by_location = {file.location: file for file in missing}
+    by_content = {(file.size, file.sample, extensions_of(file.name)): file for file in missing}
+    sample_bytes = {file.size: file.sample_bytes for file in missing if file.sample}
+    for new in (file for file in listed if missing and file.name not in known):
+        old = by_location.get(new.location)
+        if not old and new.size in sample_bytes:
+            with suppress(FileAccessError):
+                old = by_content.get((new.size, new.sample_of(sample_bytes[new.size]), extensions_of(new.name)))
+        if old and old.name not in now:
+            now[old.name] = structs.replace(now.pop(new.name), name=old.name)
+    return now
 
 
 def _may_be_renamed(old: DataFile, new: DataFile, config: SourceConfig) -> bool:

@@ -11,10 +11,12 @@ from llmtrain.data.extensions import EXTENSIONS, FORMATS, extensions_of
 from llmtrain.data.file_kinds import ARCHIVE, MARKS_OF_TOOLS, Kind, base_name, kind_of
 from llmtrain.data.files import DataFile
 from llmtrain.data.patterns import as_override, asked_for_by_name, grouped_by_pattern, matches, matching, patterns_for
+from llmtrain.data.run_files import written_by_runs
 from llmtrain.data.side_files import is_compressed_copy, is_dataset_state, side_files_of, with_side_files
 from llmtrain.errors import UserError
 
 TRIVIAL_BYTES = 16 << 10  # Skipping less than this needs no decision.
+FEW_PATTERNS = 4
 TOKEN_ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS["tokens"])
 TEXT_IN_CODE_TREES = (".json", ".md", ".rst", ".txt")
 # Images and programs hide no text, so they call for a decision only if they are nearly all there is.
@@ -81,11 +83,12 @@ def _named(files: list[DataFile], source: SourceConfig) -> Selection:
 def _unnamed(files: list[DataFile], found: list[DataFile], source: SourceConfig, split: str) -> Selection:
     names = {file.name for file in found}
     tools = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(MARKS_OF_TOOLS))
+    outputs = written_by_runs(names)
     kinds: dict[DataFile, Kind] = {
         file: kind
         for file in files
         if (kind := kind_of(file.name, file.size)) is not Kind.IGNORED
-        and not (file.name.startswith(tools) or is_dataset_state(file.name, names))
+        and not (file.name.startswith(tools) or file.name in outputs or is_dataset_state(file.name, names))
     }
     if source.format == "code" or (not source.format and code_trees.is_code_tree(kinds)):
         return _of_code_tree(kinds, found, source, split)
@@ -100,6 +103,8 @@ def _of_code_tree(kinds: dict[DataFile, Kind], found: list[DataFile], source: So
         # Ignored data still counts as skipped, since a project often keeps its corpus out of git.
         if file.name in others or (file.name in ignored and kind not in code_trees.DATA):
             continue
+        if code_trees.holds_credentials(file, kind):
+            continue
         is_code = file.name not in ignored and code_trees.is_code(file, kind)
         if asked_for(file) and kind in code_trees.DATA and not (is_code and file.name.endswith(TEXT_IN_CODE_TREES)):
             data.append(file)
@@ -113,10 +118,11 @@ def _of_code_tree(kinds: dict[DataFile, Kind], found: list[DataFile], source: So
     others |= splits.other_splits([file.name for file in data], split)
     taken = [replace(file, format="code") for file in code if file not in lost]
     taken = sorted([*taken, *(file for file in data if file.name not in others)], key=lambda file: file.name)
-    advice = "This is a code tree, in which binary, non-UTF-8 and data files are skipped."
+    advice = " This is a code tree, in which binary, non-UTF-8 and data files are skipped."
     if datasets := [file for file, kind in lost.items() if kind in code_trees.DATA]:
         advice += f" To read its data files instead, set {as_override('include', patterns_for(datasets))}."
-    return Selection(taken, [], sorted(others), _mostly_skipped(taken, lost, source, advice))
+    problem = _mostly_skipped(taken, lost, source)
+    return Selection(taken, [], sorted(others), problem and problem + advice)
 
 
 def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -> Selection:
@@ -133,17 +139,13 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
         else:
             lost[file] = kind
     others = splits.other_splits([file.name for file in taken], split)
-    advice = (
-        "Unpack archives and convert other formats. For source code set data.format=code, "
-        "and for other plain text data.format=text."
-    )
     doubtful = [file for file in taken if file.name in others]
     taken = [file for file in taken if file.name not in others]
     # With no training split, a name such as corpus_test.jsonl may be that of the corpus itself.
-    if doubtful and split == "train" and not splits.has_training_split([file.name for file in taken]):
-        lost |= {file: kinds.get(file, Kind.OTHER) for file in doubtful}
-        advice = f"{doubtful[0].name} is named like a test or validation split: to train on it, give its path. {advice}"
-    problem = _mostly_skipped(taken, lost, source, advice)
+    if split != "train" or splits.has_training_split([file.name for file in taken]):
+        doubtful = []
+    if problem := _mostly_skipped(taken, lost | {file: kinds.get(file, Kind.OTHER) for file in doubtful}, source):
+        problem += _how_to_read(taken, lost, doubtful)
     if beside := [file for file in _beside_tokens(taken) if not asked_for(file) and not source.format]:
         tokens = [file for file in taken if _holds_tokens(file)]
         if _size(beside) > min(TRIVIAL_BYTES, _size(tokens)):
@@ -155,6 +157,23 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
         skipped = set(beside)
         taken = [file for file in taken if file not in skipped]
     return Selection(taken, [], sorted(others), problem)
+
+
+def _how_to_read(taken: list[DataFile], lost: dict[DataFile, Kind], other_splits: list[DataFile]) -> str:
+    advice = ""
+    if other_splits:
+        names = some([file.name for file in other_splits])
+        advice += f" The names of {names} say test or validation: to train on them, list each file in data.train."
+    unknown = [file for file, kind in lost.items() if kind in (Kind.SOURCE, Kind.OTHER)]
+    plain = [file for file in unknown if not (file.compression or file.remote) and code_trees.starts_as_text(file)]
+    if plain:
+        advice += (
+            f" To read {some([file.name for file in plain])} as plain text too, set "
+            f"{as_override('include', patterns_for([*taken, *plain]))}."
+        )
+    if lost:
+        advice += " Unpack archives, convert other formats, and give data files their usual extensions."
+    return advice
 
 
 def _is_data(file: DataFile, kind: Kind, source: SourceConfig) -> bool:
@@ -174,24 +193,25 @@ def _holds_tokens(file: DataFile) -> bool:
     return file.name.lower().endswith(TOKEN_ENDINGS)
 
 
-def _mostly_skipped(taken: list[DataFile], lost: dict[DataFile, Kind], source: SourceConfig, advice: str) -> str:
+def _mostly_skipped(taken: list[DataFile], lost: dict[DataFile, Kind], source: SourceConfig) -> str:
     weights = {file: file.size * (MEDIA_WEIGHT if kind is Kind.MEDIA else 1) for file, kind in lost.items()}
     left = sum(weights.values())
     if left <= max(_size(taken), TRIVIAL_BYTES):
         return ""
     groups = grouped_by_pattern(list(lost), sparing=taken)
     heaviest = sorted(((sum(map(weights.__getitem__, files)), each) for each, files in groups.items()), reverse=True)
-    patterns, read = [], taken
-    for weight, pattern in heaviest:  # As many as it takes for the rest to pass.
-        patterns.append(pattern)
-        left, read = left - weight, [file for file in read if not matches(file, pattern)]
-        if left <= max(_size(read), TRIVIAL_BYTES):
+    patterns, read = list[str](), taken
+    for weight, pattern in heaviest:  # A few, or as many as it takes for the rest to pass.
+        still_read = [file for file in read if not matches(file, pattern)]
+        if left <= max(_size(read), TRIVIAL_BYTES) and (len(patterns) >= FEW_PATTERNS or still_read != read):
             break
+        patterns.append(pattern)
+        left, read = left - weight, still_read
     largest = [file.name for file in sorted(lost, key=lambda file: -file.size)]
-    excluded = f"To go without them, set {as_override('exclude', [*(source.exclude or ()), *patterns])}. " * bool(read)
+    excluded = f" To go without them, set {as_override('exclude', [*(source.exclude or ()), *patterns])}." * bool(read)
     return (
         f"most of this folder would be skipped: {decimal(_size(list(lost)))} in {some(largest)}, against "
-        f"{decimal(_size(taken))} in {some([file.name for file in taken])}. {excluded}{advice}"
+        f"{decimal(_size(taken))} in {some([file.name for file in taken])}.{excluded}"
     )
 
 

@@ -218,7 +218,7 @@ class Source:
         except (UnreachableError, BadFileError):
             raise
         except (FileAccessError, RefusedError) as error:
-            error.args = (f"{error}{self._how_to_skip(file)}",)
+            error.args = (f"{error}{self.how_to_skip([file.name])}",)
             raise
         except UserError as error:
             with suppress(OSError):
@@ -227,16 +227,18 @@ class Source:
 
     def bad_file(self, file: DataFile, problem: str) -> BadFileError:
         slot = next(slot for slot, each in enumerate(self.slots) if each and each.name == file.name)
-        error = BadFileError(f"{problem} The same command works once the file is fixed.{self._how_to_skip(file)}")
+        error = BadFileError(
+            f"{problem} If you repair the file, the same command works.{self.how_to_skip([file.name])}"
+        )
         error.name, error.version = file.name, self.version(slot)
         return error
 
-    def _how_to_skip(self, file: DataFile) -> str:
+    def how_to_skip(self, names: list[str]) -> str:
         if self.skip_files is None:
             return ""
-        names = [*self.skip_files, f"{self.label}:{file.name}"]
-        value = json.dumps(names, ensure_ascii=False, separators=(",", ":")) if self.skip_files else names[0]
-        return f" To skip it, add {shlex.quote(f'data.skip_files={value}')}"
+        entries = [*self.skip_files, *(f"{self.label}:{name}" for name in names)]
+        value = json.dumps(entries, ensure_ascii=False, separators=(",", ":")) if len(entries) > 1 else entries[0]
+        return f" To skip {'them' if len(names) > 1 else 'it'}, add {shlex.quote(f'data.skip_files={value}')}"
 
     def _read_bundle(self, files: list[DataFile]) -> Iterator[Chunk]:
         stored = 0.0

@@ -12,6 +12,7 @@ SPLITS = {
 EVERYDAY_WORDS = {"dev", "eval", "testing", "valid"}  # These name a split only beside a training split.
 FILLERS = {"of", "set", "data", "split", "shard", "part", "text", "document"}
 ANY_SPLIT = re.compile("|".join(SPLITS), re.IGNORECASE)
+JOINED = re.compile(rf"^({ANY_SPLIT.pattern})(?:set|data|split)$")  # As in testset.jsonl.
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 Words = tuple[tuple[str, ...], ...]  # Of each folder in a path, then of the file's name without its extensions.
@@ -70,7 +71,7 @@ def _words(name: str) -> Words:
     stem = base.rsplit(".", bool(compression) + (extension not in SPLITS))[0]  # As in ptb.test, it may be the split.
     if extension in MARKUP:  # A manual's pages are called training.md and testing.md.
         stem = ""
-    found = ([word.lower() for word in WORD.findall(part)] for part in (*folders, stem))
+    found = ([JOINED.sub(r"\1", word.lower()) for word in WORD.findall(part)] for part in (*folders, stem))
     return tuple(tuple(word for word in part if word not in FILLERS) for part in found)
 
 

@@ -18,7 +18,7 @@ from llmtrain.config.changes import FileChange
 from llmtrain.config.compose import compose
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.secrets import redacted
-from llmtrain.data import checksums, listing, load_corpus, old_sample, sample
+from llmtrain.data import checksums, listing, load_corpus, old_sample, remote, sample, splits
 from llmtrain.data.branch import carried_over, pin_branch
 from llmtrain.data.corpus import with_files_skipped
 from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
@@ -247,7 +247,7 @@ def test_a_repaired_run_equals_the_run_on_intact_files(tmp_path, val, kind):
         taken, position, error = train(run, position, 10**6, ranks)
         rows += taken
         name = advice(error)["skip_files"].removeprefix("train:")
-        assert "The same command works" in str(error) and name in bad
+        assert "the same command works" in str(error) and name in bad
         shutil.copy(tmp_path / "intact" / name, tmp_path / "corpus")
         run = resumed(run)
         assert run.corpus.amendments[-1] == FileChange("data.train", name, "repaired")
@@ -657,3 +657,40 @@ def test_a_test_split_is_not_taken_for_the_repair_of_a_lone_training_file(tmp_pa
 def test_a_branch_is_told_if_it_validates_on_a_training_file_of_its_parent(tmp_path, parent, caplog):
     branched(parent, tmp_path / "branch", parent.data.train, val=str(tmp_path / "corpus/2.jsonl"))
     assert "2.jsonl, which the parent trains on" in caplog.text
+
+
+def test_a_renamed_file_is_still_read_and_validated_on(tmp_path, parent):
+    rows, held_out = parent.rows(300), parent.corpus.held_out["train"].documents
+    for number in range(3):
+        os.renames(tmp_path / f"corpus/{number}.jsonl", tmp_path / f"corpus/new/{9 - number}.jsonl")
+    for _ in range(2):
+        (parent.folder / HELD_OUT_FILE).unlink()
+        run = resumed(parent, cache_gb=0)
+        assert (run.rows(300), run.corpus.held_out["train"].documents) == (rows, held_out)
+    write(tmp_path / "corpus/new/9.jsonl", documents(70, 0))
+    assert "changed: 0.jsonl" in str(refusal(run))
+
+
+def test_an_old_run_that_reads_a_test_split_is_told_how_to_skip_it(tmp_path, val, monkeypatch, caplog):
+    for seed, name in enumerate(("train", "test", "dev")):
+        write(tmp_path / f"corpus/{name}.jsonl", documents(20, seed))
+    with monkeypatch.context() as patch:
+        patch.setattr(splits, "other_splits", lambda *_: set())
+        run = Run(tmp_path / "run", tmp_path / "corpus", val=val)
+    resumed(run)
+    settings = advice(caplog.messages[-1])
+    caplog.clear()
+    assert [file.name for file in resumed(run, **settings).corpus.train["train"].files] == ["train.jsonl"]
+    assert "another split" not in caplog.text
+
+
+def test_a_url_without_its_signature_is_explained_and_one_without_an_etag_resumes_quietly(
+    tmp_path, server, val, monkeypatch, caplog
+):
+    monkeypatch.setattr(remote, "stamp_of", lambda _: "")
+    write(server.folder / "a.jsonl", documents(200))
+    run = Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=old", val=val)
+    resumed(run, f"{server.url}/a.jsonl?sig=new")
+    assert "may have changed" not in caplog.text
+    server.fault = lambda: 403
+    assert "give the complete URL" in str(refusal(run, redacted(run.data.train)))

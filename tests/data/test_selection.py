@@ -1,5 +1,6 @@
 """Which of a folder's files are trained on."""
 
+import json
 import random
 import re
 import shlex
@@ -17,7 +18,9 @@ from llmtrain.errors import UserError
 from tests.data.corpora import Run, documents, listed, read, write
 
 NOISE = random.Random(0).randbytes(200_000)
+KEY = "-----BEGIN PRIVATE {0}-----\n{1}\n-----END PRIVATE {0}-----\n".format("KEY", "A" * 64)
 CODE = {
+    "src/secrets.py": 'HEADER = "-----BEGIN PRIVATE KEY-----"\n',
     **{f"src/module_{n}.py": f"def f():\n    return {n}\n" * 40 for n in range(12)},
     "tests/test_module.py": "assert f()\n",
     "train.py": "train()\n",
@@ -36,6 +39,11 @@ NOT_CODE = {
     "build/out.js": b"built();",
     "run.log": b"log",
     "deploy.pem": b"secret",
+    "deploy_key": KEY.encode(),
+    "docs/key.txt": KEY.encode(),
+    "service.json": json.dumps({"private_key": KEY}).encode(),
+    "prod.env": b"TOKEN=1",
+    "config/secrets.yaml": b"token: 1",
     "LICENSE": b"terms",
     "package-lock.json": b"{}",
     "node_modules/lib/index.js": b"lib();" * 9000,
@@ -79,6 +87,11 @@ def test_a_source_file_that_turns_out_not_to_be_text_does_not_stop_the_run(repos
     assert read(repository) == sorted(CODE.values())
 
 
+def test_source_code_with_a_private_key_in_it_is_not_trained_on(repository):
+    fill(repository, {"settings.py": "x = 1\n" * 2000 + f"KEY = {KEY!r}"})
+    assert read(repository) == sorted(CODE.values())
+
+
 def test_a_code_tree_resumes_from_a_copy(repository, tmp_path):
     rows = Run(tmp_path / "run", repository).rows(20)
     assert Run(tmp_path / "run", shutil.move(repository, tmp_path / "moved"), resuming=True).rows(20) == rows
@@ -110,6 +123,25 @@ def test_a_script_beside_files_that_cannot_be_read_is_not_the_corpus(tmp_path):
 def test_skipping_most_of_a_folder_needs_a_decision(tmp_path, name):
     fill(tmp_path, {"a.txt": "text", name: NOISE})
     assert following_the_advice(tmp_path) == [["a.txt"]]
+
+
+def test_plain_text_of_unknown_type_can_be_read_beside_the_data(tmp_path):
+    fill(tmp_path, {"a.jsonl": ["a"], "b.pdf": NOISE, "part-00000": "text " * 9000})
+    assert following_the_advice(tmp_path) == [["a.jsonl"], ["a.jsonl", "part-00000"]]
+    assert read(tmp_path, include=["*.jsonl", "part-*"]) == ["a", "text " * 9000]
+
+
+def test_doubtful_splits_are_all_named(tmp_path):
+    fill(tmp_path, {f"data{end}.jsonl": documents(300) for end in ("", "_val", "_test")})
+    with pytest.raises(UserError, match=r"exclude='\[/data_val.jsonl,/data_test.jsonl]'.* each file in data.train.$"):
+        listed(tmp_path)
+
+
+@pytest.mark.parametrize("inside", ["", "copy/"])
+def test_a_runs_own_files_are_not_data(tmp_path, inside):
+    own = ["run.json", "lineage.json", "events.jsonl", "data-tokens.json", "checkpoints/step-00000001/manifest.jsonl"]
+    fill(tmp_path, {"a.jsonl": ["a"]} | {inside + name: "{}" for name in own})
+    assert listed(tmp_path) == ["a.jsonl"]
 
 
 def test_large_data_in_a_repository_needs_a_decision(repository):
@@ -147,6 +179,7 @@ def test_a_compressed_copy_is_read_once(tmp_path):
     [
         ("train-0.jsonl contest.jsonl", "test-0.jsonl validation.jsonl dev.csv"),
         ("data/train-00000-of-00002.parquet", "data/test-00000-of-00001.parquet"),
+        ("trainset.jsonl dataset.jsonl", "testset.jsonl devset.jsonl"),
         ("train/a.txt train/test_1.txt", "test/a.txt val/a.txt"),
         ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"),
         ("StoriesV2-train.txt the-turing-test.txt", "StoriesV2-valid.txt"),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 from llmtrain.config.data import TextSplit
+from llmtrain.data.credentials import has_private_key
 from llmtrain.data.extensions import MARKUP, extensions_of
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats import blocks, chunks, format_for
@@ -106,7 +107,8 @@ def _records(block: blocks.Block, split: TextSplit, code: bool) -> Iterator[Reco
     def place(offset: int) -> str:
         return block.place(content.count(b"\n", 0, offset))
 
-    if code and not is_text(content):  # Its start looked like text when it was listed. It counts as an empty row.
+    # The listing saw only the file's start. It counts as an empty row.
+    if code and (not is_text(content) or has_private_key(content)):
         yield None
         return
     if (nul := content.find(b"\0")) >= 0:
