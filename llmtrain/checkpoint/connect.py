@@ -110,12 +110,12 @@ class Connection:
     def _refuse_changes(self, lineage: Lineage, known: Identity, ahead: Progress | None) -> None:
         """`ahead` is the folder, unless it is about to be restored."""
         asked, current, last = self.command.asked.checkpoint, lineage.current, lineage.last_request
-        holds = f"checkpoint.remote: {self.remote.shown} holds the run {known.name or known.id}"
+        holds = f"checkpoint.remote: {self.remote.shown} holds a run"
         elsewhere = f"give another checkpoint.remote, or {NO_REMOTE}"
         try:
             settings = self.command.resolved(current.settings) if current.settings else {}
         except UserError:
-            raise RemoteConflict(f"{holds}, which has other fixed settings. For a new run, {elsewhere}.") from None
+            raise RemoteConflict(f"{holds} with other fixed settings. For a new run, {elsewhere}.") from None
         if asked.history == current.id or (asked.history in lineage.histories and asked.history != last.history):
             return
         changes = changes_between(current.settings, settings)
@@ -127,8 +127,8 @@ class Connection:
             changes.append(SettingChange("checkpoint.from_step", None, asked.from_step))
         if changes:
             raise RemoteConflict(
-                f"{holds}, and this start would change it ({'; '.join(map(str, changes))}). Only the folder that last "
-                f"trained a run may do that unasked. To resume it, give its own settings. For an experiment, "
+                f"{holds}, and this command would change it ({'; '.join(map(str, changes))}). Only the folder that last "
+                f"trained a run may do that unasked. To resume it, leave those settings out. For an experiment, "
                 f"{elsewhere}. To change the run itself, add checkpoint.history={current.id}."
             )
 

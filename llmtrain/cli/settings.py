@@ -3,9 +3,13 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+
+if TYPE_CHECKING:
+    from llmtrain.runs.folder import RunFolder
 
 # A run's own settings file has these too, but they come only from the command.
 OF_ONE_START = ("job.minutes=null", "train.stop_at=null", "data.accept_changes=null")
@@ -50,9 +54,28 @@ def read_configs(args: argparse.Namespace, *, multirun: bool, keep_layout: bool 
             raise UserError(f"--config: there is no file {named}.")
     jobs = compose_jobs(settings, file, folder, multirun=multirun)
     if file:
-        run = RunFolder.around(file.parent).path
-        jobs = {swept: replace(with_real_urls(job, run), given=job.given_keys()) for swept, job in jobs.items()}
+        run = RunFolder.around(file.parent)
+        for swept, job in jobs.items():
+            is_own = not args.config and job.run.dir and Path(job.run.dir).expanduser().resolve() == run.path.resolve()
+            given = _asked_for(job, run, args.settings) if is_own else job.given_keys()
+            jobs[swept] = replace(with_real_urls(job, run.path), given=given)
     return kept_apart(jobs)
+
+
+def _asked_for(job: Config, run: "RunFolder", settings: list[str]) -> frozenset[str]:
+    """What is typed, or edited in the run's own file. The rest of that file is stale if the remote is ahead."""
+    from llmtrain.config.resume import changes_between, to_saved
+
+    if (lineage := run.lineage()) is None:
+        return job.given_keys()
+    named = [setting.lstrip("+~").partition("=")[0] for setting in settings]
+    named += [change.key for change in changes_between(lineage.current.settings, to_saved(job))]
+    related = (key for key in job.given_keys() for name in named if _is_within(key, name) or _is_within(name, key))
+    return frozenset(related)
+
+
+def _is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
 
 
 def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:

@@ -59,6 +59,6 @@ def _lines(status: Status, job: QueuedJob | None) -> dict[str, str | None]:
         "loss": ", ".join(form.format(loss) for form, loss in losses.items() if loss is not None),
         "speed": f"{status.tokens_per_s:,.0f} tokens/s" if status.tokens_per_s else None,
         "time left": duration(status.seconds_left) if status.seconds_left else None,
-        "checkpoint": status.last_checkpoint or "none yet",
+        "checkpoint": status.last_checkpoint or "none",
         "history": status.history if status.set_aside else None,
     }

@@ -5,13 +5,13 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.config.derive import derive_shape
 from llmtrain.config.parallel import layout_of
-from llmtrain.config.resume import with_kept
+from llmtrain.config.resume import spelled_out
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
             return
         flags.clear()
         flags.pin(config)
-        job_id = submission.submit(script, with_kept(config, asdict(plan.inputs.config), given=()))
+        job_id = submission.submit(script, spelled_out(config, plan.inputs.config))
     print(
         f"Submitted job {job_id}, for a run of {plan.inputs.steps:,} steps.\n"
         f"  llmtrain status {folder}\n"

@@ -82,7 +82,8 @@ def _compose(overrides: dict[str, Any], own: OwnFile, folder: Path, problems: li
             problems.append("data.train: is not set. Name the text to train on.")
         else:
             tree = _merge(choices | {"experiment": "demo"}, own, overrides, folder)
-    config = replace(to_config(tree, problems), given=frozenset([*_keys(own.settings), *_keys(overrides)]))
+    config = to_config(tree, problems)
+    config = replace(config, given=config.given_keys().union(_keys(own.settings), _keys(overrides)))
     return _noting_typed(config, overrides) if config.train.init_from or config.train.branch_from else config
 
 

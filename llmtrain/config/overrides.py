@@ -1,6 +1,7 @@
 """`KEY=VALUE` arguments: Hydra's grammar, except that a path needs no quoting."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import accumulate, islice
@@ -41,6 +42,9 @@ def parse_override(argument: str, multirun: bool) -> Assignment:
     parsed = _parse(text)
     if text.startswith("{") and (mapping := _mapping(text, parsed)) is not None:
         return Assignment(key, [mapping])
+    if re.match(r"\{.*:", text) and not os.path.lexists(text):
+        example = """'{web: {path: "https://host/a.jsonl?id=1"}}'"""
+        raise UserError(f"{key}: is not a valid mapping. Check its braces, and put a URL in quotes, as in {example}.")
     types = _types_of(key)
     if list[str] in types and text.startswith("[") and text.endswith("]") and not os.path.lexists(text):
         # Hydra's grammar would refuse a URL or an accent, and turn the name 007 into a number.

@@ -34,12 +34,14 @@ def to_saved(config: Config) -> Settings:
 
 
 def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Config:
-    """The settings to resume with. What was left open keeps its saved value, and a fixed setting cannot change."""
+    """The settings to resume with. What the command leaves out keeps its saved value, and fixed ones cannot change."""
+    given = asked.given_keys()
     if branching:
         saved = saved | {"train.init_from": None, "train.branch_from": asked.train.branch_from}
-    if all(getattr(asked.train, key) is None for key in LENGTH_KEYS):
+    if all(getattr(asked.train, key) is None for key in LENGTH_KEYS) or given.isdisjoint(LENGTH):
         asked = replace(asked, train=replace(asked.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS}))
-    restored, problems = {}, []
+    weights = () if branching or "data.train" in given else _weights(to_saved(asked))
+    restored, problems = {key: old for key, old in _weights(saved).items() if key in weights}, []
     typed = {f"model.{key}" for key in asked.model.not_inherited or ()}  # Even if as their defaults.
     for key, declared, new in walk(asked):
         old = saved.get(key, declared.default)  # So a new setting's default must be what runs did without it.
@@ -48,8 +50,11 @@ def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Con
         fixed = declared.metadata["kind"] is FIXED
         # A branch's command need not spell out its parent's model, at its first start or at a later one.
         inherited = asked.train.branch_from and fixed and not key.startswith("data.") and key not in typed
-        if new == declared.default and (declared.metadata["derived"] or inherited):
+        left_out = declared.metadata["kind"] is CHANGEABLE and key in saved and key not in (*given, *LENGTH)
+        if (left_out and not branching) or (new == declared.default and (declared.metadata["derived"] or inherited)):
             restored[key] = old
+        elif fixed and not branching and key not in given:
+            problems.append(f"{key}: this run began with {as_json(old)}. Give that too, or use another run.dir.")
         elif fixed and not branching:
             problems.append(f"{key}: this run began with {as_json(old)}. For {as_json(new)}, use another run.dir.")
         elif fixed and not key.startswith(FREE_IN_A_BRANCH):
@@ -79,7 +84,19 @@ def with_kept(asked: Config, stored: Mapping[str, Any], given: Container[str]) -
     """`asked` with the run's own settings for saving, evaluation and logging, apart from the `given` keys."""
     keys = (key.partition(".") for key in KEPT if key not in given)
     kept = {f"{section}.{name}": stored[section][name] for section, _, name in keys if name in stored.get(section, {})}
-    return to_config(_tree_with(asked, kept))
+    return replace(to_config(_tree_with(asked, kept)), given=asked.given_keys())
+
+
+def spelled_out(asked: Config, resumed: Config) -> Config:
+    """`asked` with the values that it leaves to the run, for a file that has to state every setting."""
+    given = asked.given_keys()
+    left = {
+        key: value
+        for key, declared, value in walk(resumed)
+        if key in KEPT or (declared.metadata["kind"] is CHANGEABLE and not declared.metadata["derived"])
+        if key not in given and key not in LENGTH
+    }
+    return to_config(_tree_with(asked, left))
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -87,15 +87,15 @@ class Config:
     job: JobConfig = field(default_factory=JobConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
-    given: InitVar[frozenset[str]] = frozenset()  # Not a setting: see `given_keys`.
+    given: InitVar[frozenset[str] | None] = None  # Not a setting: see `given_keys`.
 
-    def __post_init__(self, given: frozenset[str]) -> None:
+    def __post_init__(self, given: frozenset[str] | None) -> None:
         vars(self)["given"] = given
 
     def given_keys(self) -> frozenset[str]:
-        """The settings that differ from their defaults, or that the command or its file names anyway."""
+        """The settings that the command asks for. Unless `given` says, those that differ from their defaults."""
         changed = (key for key, declared, value in walk(self) if value != declared.default)
-        return frozenset(vars(self)["given"]).union(changed)
+        return frozenset(changed if vars(self)["given"] is None else vars(self)["given"])
 
     def problems(self) -> list[str]:
         batch, context, found = self.train.batch_tokens, self.data.seq_len, []

@@ -83,7 +83,9 @@ class RunFolder:
             if self.identity_file.exists():
                 RunFolder(self.path).identity()
             elif theirs := [name for name in OVERWRITTEN if (self.path / name).exists()]:
-                raise UserError(f"run.dir: {self.path} is not a run folder, and a run would overwrite its {theirs[0]}.")
+                raise UserError(
+                    f"run.dir: {self.path} holds a {theirs[0]} that is no run's. Choose a new or empty folder."
+                )
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"run.dir: cannot use {self.path}: {error.strerror}. Choose another.") from None

@@ -50,7 +50,7 @@ class History(Struct, frozen=True, kw_only=True):
     fork_step: int = 0  # The steps up to this one are its parent's.
     settings: dict[str, Any]  # As a checkpoint keeps them.
     steps: int | None = None  # The length of the run under these settings.
-    commands: tuple[str, ...] = ()  # Digests of the commands that have trained it.
+    commands: tuple[str, ...] = ()  # The commands that have trained it, by their automatic names.
     rollbacks: tuple[Any, ...] = ()  # The guard's, which the checkpoint at `fork_step` may not know of.
     amendments: int = 0  # How many changes to the data files came before it.
     set_aside: SetAside | None = None

@@ -28,7 +28,7 @@ def run_path(config: Config) -> Path:
     """`runs/<data>-<fixed settings>-<changeable settings>`, unless the user named one."""
     if config.run.dir:
         return Path(config.run.dir).expanduser()
-    path = RUNS / f"{_family(config)}-{command_digest(config)}"
+    path = RUNS / automatic_name(config)
     if path.exists():
         return path
     # The jobs of a sweep over a setting that the name did not cover had subfolders.
@@ -38,9 +38,9 @@ def run_path(config: Config) -> Path:
     return RUNS / (format1_name(config, names, lambda name: (RUNS / name).read_bytes()) or path.name)
 
 
-def command_digest(config: Config) -> str:
-    """Of the changeable settings as a command gives them, before any is derived."""
-    return short_digest(_settings(config, CHANGEABLE))
+def automatic_name(config: Config) -> str:
+    """It tells commands apart by the settings that change the numbers, before any is derived."""
+    return f"{_family(config)}-{short_digest(_settings(config, CHANGEABLE))}"
 
 
 def format1_name(config: Config, names: Iterable[str], read: Callable[[str], bytes]) -> str | None:

@@ -45,7 +45,7 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
         f"{choices.attention} attention",
         "compiled" if choices.compile else "eager",
         *(["CUDA graphs"] if choices.cuda_graphs else []),
-        *([f"{choices.recomputation} recomputation"] if choices.recomputation != "none" else []),
+        *([f"{choices.recomputation} activation checkpointing"] if choices.recomputation != "none" else []),
         *(["FP8"] if config.parallel.fp8 else []),
         *(["CPU offload"] if config.parallel.offload else []),
     ]
@@ -54,9 +54,10 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
         "model": f"{_count(count_parameters(model, vocab_size))} parameters: {describe_shape(model)}, "
         f"vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
         "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
-        "recipe": f"{config.optim.name} at a rate of {config.optim.lr:g}, {config.optim.schedule} schedule",
+        "recipe": f"{config.optim.name} with learning rate {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(repeats),
-        "layout": f"{ranks}{device_name(world.device)}, {choices.passes} x {choices.micro_batch_size} sequences a step",
+        "layout": f"{ranks}{device_name(world.device)}, micro-batch {choices.micro_batch_size}, "
+        + counted(choices.passes, "accumulation step"),
         "compute": ", ".join(speed),
         "export": exports_as(model),
         "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(run.free_bytes())} free",
@@ -66,7 +67,7 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
     if manager.remote:
         lines["remote"] = manager.remote.shown
     if plan.changes:
-        lines["changed"] = "; ".join(map(str, plan.changes))
+        lines["changed"] = "; ".join(map(str, plan.changes)) + f" (since step {state.step})"
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
     _warn_of_a_climbing_rate(plan)

@@ -68,5 +68,5 @@ def _validation(stored: StoredModel, config: Config) -> dict[str, ValidationSet]
             raise UserError("data.val: is not set, and this model has no run to take it from. Name the text to use.")
         sets = validation_sets(corpus, stored.tokenizer, data, folder, limit)
     if any(sum(len(row.tokens) for row in held.rows) >= limit for held in sets.values()):
-        log.info(f"Taking {limit:,} tokens of a source. Raise eval.tokens for more.")
+        log.info(f"Evaluating on at most {limit:,} tokens per source. Raise eval.tokens for more.")
     return sets

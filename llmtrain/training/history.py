@@ -13,7 +13,7 @@ from llmtrain.config.compose import compose
 from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
 from llmtrain.config.schema import Config
 from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request, root_id
-from llmtrain.runs.naming import command_digest
+from llmtrain.runs.naming import automatic_name
 from llmtrain.training.inputs import Inputs
 from llmtrain.training.resume import StartPlan, stored_settings
 from llmtrain.training.state import TrainState
@@ -36,7 +36,7 @@ def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
             _leave(manager, fork(manager, plan.state, inputs), step, plan.leaving)
 
     lineage = manager.started_lineage
-    commands = tuple(dict.fromkeys([*lineage.current.commands, command_digest(asked)]))
+    commands = tuple(dict.fromkeys([*lineage.current.commands, automatic_name(asked)]))
     lineage = lineage.updated(replace(_trained_on(lineage.current, inputs), commands=commands))
     manager.write_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
     world.on_first(partial(_write_files, plan, manager))
@@ -80,6 +80,6 @@ def _leave(manager: CheckpointManager, to: History, step: int, reason: Reason) -
     }
     command = shlex.join([f"run.dir={run.path}", f"checkpoint.history={left}"])
     log.info(
-        f"{opening[reason]}. The history up to step {set_aside.last_step} is set aside. "
+        f"{opening[reason]}. History {left} is kept as it was at step {set_aside.last_step}. "
         f"To return to it: llmtrain train {command}"
     )

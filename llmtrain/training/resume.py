@@ -3,7 +3,6 @@
 `plan_start` decides, and may refuse. The run's history changes only in `history.commit`.
 """
 
-import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,15 +24,13 @@ from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.format1 import unrecorded_among
 from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request
-from llmtrain.runs.naming import command_digest
+from llmtrain.runs.naming import automatic_name
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
 from llmtrain.training.guard_state import Rollback
 from llmtrain.training.inputs import Inputs, complete_inputs
 from llmtrain.training.pretrained import as_it_began, branch_off, continue_from, open_origin, open_parent
 from llmtrain.training.save_schedule import decay_start
 from llmtrain.training.state import Saved, TrainState, read_saved
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,7 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
         return world.on_first(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
 
     # Once a history has finished, another command that still carries the key can only mean to go back again.
-    again = history is lineage.current and command_digest(asked) not in history.commands
+    again = history is lineage.current and automatic_name(asked) not in history.commands
     again = again and manager.steps()[-1:] == [history.steps]
     if (step := asked.checkpoint.from_step if again else request.from_step) is not None:
         if not (checkpoint := manager.get(step, history)):
@@ -126,7 +123,11 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
     if plan.leaving is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
         if checkpoint := manager.get(before_decay, history):
             return resumed(checkpoint, Reason.LENGTHENED)
-        log.warning("The checkpoint from before the decay is gone, so the learning rate follows the new length.")
+        raise UserError(
+            f"train.steps: a longer run resumes from step {before_decay}, where the decay began, and that checkpoint is "
+            f"not in {run.checkpoints_folder}. Restore it, or make the run's remote reachable. To resume from step "
+            f"{plan.state.step} at a higher learning rate instead, add checkpoint.from_step={plan.state.step}."
+        )
     return plan
 
 
@@ -167,8 +168,8 @@ def _choose_history(asked: Config, request: Request, manager: CheckpointManager,
 def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
     if not changes_between(earlier.settings, current.settings):
         return False
-    if (digest := command_digest(asked)) in earlier.commands:  # It may leave out the very key that has changed.
-        return digest not in current.commands
+    if (command := automatic_name(asked)) in earlier.commands:  # It may leave out the very key that has changed.
+        return command not in current.commands
     return not changes_between(earlier.settings, resolved(asked, current.settings))
 
 

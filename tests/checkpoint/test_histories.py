@@ -12,6 +12,7 @@ from benchmarks.divergence import poisoned, weights_plus
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
+from llmtrain.config.resume import spelled_out
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import read_status
@@ -53,6 +54,30 @@ def test_saving_and_logging_are_kept_until_a_command_gives_new_ones(small_run, t
     assert RunFolder(tmp_path).saved_steps() == list(range(1, 9)) and column(tmp_path, "step") == [1, 2, 4, 5, 6, 8]
     run(CPU, *command, "checkpoint.keep=3")  # Its default.
     assert RunFolder(tmp_path).saved_steps() == [4, 8, 9, 10]
+
+
+def test_a_changeable_setting_stays_until_a_command_gives_another(small_run, tmp_path):
+    command = *small_run, f"run.dir={tmp_path}"
+    run(CPU, *command, "optim.clip=0.5", "optim.schedule=cosine", "train.stop_at=1")
+    run(CPU, *command, "train.stop_at=2")
+    run(CPU, *command, "optim.clip=1", "train.stop_at=3")  # Its default.
+    (config := tmp_path / "config.yaml").write_text(config.read_text().replace("momentum: 0.95", "momentum: 0.9"))
+    assert main(["train", f"run.dir={tmp_path}", "train.stop_at=4"]) == 0
+    changed = [[change["key"] for change in start["changes"]] for start in starts(tmp_path)]
+    assert changed == [[], [], ["optim.clip"], ["optim.momentum"]]
+
+
+def test_a_submitted_job_states_what_its_command_left_to_the_run(small_run):
+    resumed = compose(*small_run, "optim.clip=0.5", "checkpoint.keep=9", "optim.lr=0.1", "guard.rollbacks=1")
+    job = spelled_out(compose(*small_run, "guard.rollbacks=3"), resumed)
+    assert (job.optim.clip, job.checkpoint.keep, job.optim.lr, job.guard.rollbacks) == (0.5, 9, None, 3)
+
+
+def test_without_the_checkpoint_before_the_decay_lengthening_needs_a_decision(same, copy):
+    shutil.rmtree(copy.checkpoint(4))
+    with pytest.raises(UserError, match="where the decay began") as refusal:
+        run(CPU, *same, "train.steps=12")
+    assert run(CPU, *same, "train.steps=12", re.search(r"checkpoint\.from_step=\d+", str(refusal.value))[0]).step == 12
 
 
 def test_the_time_budget_and_the_layout_come_only_from_the_command(copy, capsys):

@@ -12,6 +12,7 @@ import pytest
 from llmtrain.checkpoint.remote_lease import RemoteLease
 from llmtrain.checkpoint.store import Store
 from llmtrain.cli import main
+from llmtrain.config.compose import compose
 from llmtrain.data.remote import UnreachableError
 from llmtrain.errors import UserError
 from llmtrain.runs import folder as folders
@@ -115,6 +116,15 @@ def test_a_disk_that_is_behind_adopts_the_remotes_checkpoints(on, tmp_path, refe
         folder = run(CPU, *on(machine), f"train.stop_at={stop_at}").folder
     assert [event["step"] for event in RunFolder(folder).events() if event["event"] == "start"] == [0, 3, 7]
     assert column(folder, "train/loss") == column(reference, "train/loss")
+
+
+def test_a_stale_disk_that_names_only_the_run_takes_the_remotes_settings(on, tmp_path):
+    run(CPU, *on("a"), "train.stop_at=2")
+    run(CPU, *on("b"), "train.stop_at=3")
+    run(CPU, *on("b"), "optim.lr=0.01", "train.steps=12", "checkpoint.keep=9", "train.stop_at=4")
+    assert main(["train", f"run.dir={tmp_path}/a/run"]) == 0
+    config = compose(file=tmp_path / "a/run/config.yaml")
+    assert (config.optim.lr, config.train.steps, config.checkpoint.keep) == (0.01, 12, 9)
 
 
 def test_a_fork_is_refused_and_both_ways_on_work(on, tmp_path):

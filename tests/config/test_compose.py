@@ -151,3 +151,9 @@ def test_a_typed_preset_replaces_the_whole_model_of_a_saved_config(tmp_path, pre
     (tmp_path / "config.yaml").write_text(to_yaml(derive_shape(compose("data.train=x", "data.seq_len=64", *other), 0)))
     found = compose(f"model={preset}", file=tmp_path / "config.yaml")
     assert found.model == compose("data.train=x", f"model={preset}").model
+
+
+def test_a_url_in_a_mapping_needs_quotes_and_the_error_says_so():
+    with pytest.raises(UserError, match="put a URL in quotes"):
+        compose("data.train={a: {path: http://host/a.jsonl?id=1, weight: 2}}")
+    assert compose('data.train={a: {path: "http://host/a.jsonl?id=1"}}').data.train["a"].path.endswith("?id=1")

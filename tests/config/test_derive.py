@@ -58,9 +58,7 @@ def test_a_length_in_tokens_counts_what_was_done_at_another_batch():
 def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys():
     saved = settings()
     assert reconcile(compose("data.train=none", *SMALL), to_saved(saved)) == saved
-    config = reconcile(
-        compose("data.train=moved", "optim.lr=0.01", "log.every=3", "train.precision=fp32"), to_saved(saved)
-    )
+    config = reconcile(compose("data.train=moved", "optim.lr=0.01", "log.every=3"), to_saved(saved))
     assert (config.model, config.train.steps, config.log.every) == (saved.model, 10, 3)
     assert changes_between(to_saved(saved), to_saved(config)) == [SettingChange("optim.lr", saved.optim.lr, 0.01)]
     with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
