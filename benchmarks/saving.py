@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from llmtrain.config.compose import compose
+from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import join_world
 from llmtrain.training.start import start
 
@@ -62,7 +63,7 @@ def main():
     with (
         tempfile.TemporaryDirectory(dir=".") as folder,
         join_world() as world,
-        start(compose(*SETTINGS, f"run.dir={folder}/run", *sys.argv[1:]), world) as job,
+        start(compose(*SETTINGS, *sys.argv[1:]), RunFolder(Path(folder, "run")), world) as job,
     ):
         print(f"{sum(weight.numel() for weight in job.stepper.model.parameters()):,} parameters")
         _, *shares = measure(job, Path(folder))

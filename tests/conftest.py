@@ -14,6 +14,31 @@ os.environ.update(
 )
 
 
+# Real processes, servers, compilers and long runs.
+SLOW = {
+    *("slurm/test_cluster.py", "report/test_in_a_browser.py", "inference/test_smollm.py", "monitor/test_wandb.py"),
+    *("launching/test_watchdog.py", "launching/test_two_hosts.py", "launching/test_stopping.py"),
+    *("checkpoint/test_histories_at_random.py", "checkpoint/test_chaos.py", "checkpoint/test_s3.py"),
+    *(
+        "training/test_layouts.py",
+        "training/test_presets_learn.py",
+        "training/test_variants.py",
+        "training/test_fit.py",
+    ),
+    *("parallel/test_compiled.py", "parallel/test_axes.py"),
+    *("plan/test_rehearsal.py", "plan/test_recipes.py", "plan/test_command.py"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests; naming their files does so too")
+
+
+def pytest_ignore_collect(collection_path, config):
+    wanted = config.getoption("--slow") or config.args_source is pytest.Config.ArgsSource.ARGS
+    return (not wanted and "/".join(collection_path.parts[-2:]) in SLOW) or None
+
+
 def pytest_collection_modifyitems(items):
     """These mostly wait, so they begin at once and the others run beside them."""
     items.sort(key=lambda item: item.path.name != "test_cluster.py")

@@ -127,8 +127,8 @@ class Connection:
             changes.append(SettingChange("checkpoint.from_step", None, asked.from_step))
         if changes:
             raise RemoteConflict(
-                f"{holds}, and this command would change it ({'; '.join(map(str, changes))}). Only the folder that last "
-                f"trained a run may do that unasked. To resume it, leave those settings out. For an experiment, "
+                f"{holds}, and this command would change it ({'; '.join(map(str, changes))}). Only the folder that "
+                f"last trained a run may do that unasked. To resume it, leave those settings out. For an experiment, "
                 f"{elsewhere}. To change the run itself, add checkpoint.history={current.id}."
             )
 

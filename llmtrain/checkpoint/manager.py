@@ -174,16 +174,16 @@ class CheckpointManager:
                 self._set_aside_damaged(path)
             for name in self._damaged_at_remote:
                 assert self._connection
-                there = dict(self._connection.checkpoints)
-                self._connection.remote.rename(name, damaged_name(there.pop(name).step))
-                self._connection.checkpoints = there
+                self._connection.remote.rename(name, damaged_name(name))
+                there = self._connection.checkpoints
+                self._connection.checkpoints = {other: there[other] for other in there if other != name}
 
         self.world.on_first(set_aside)
         self.damaged, self._damaged_at_remote = {}, []
 
     def _set_aside_damaged(self, path: Path) -> None:
         if path in self.damaged:
-            self._rename(path, name := damaged_name(int(path.name.removeprefix("step-").partition(".")[0])))
+            self._rename(path, name := damaged_name(path.name))
             self.run.record("damaged", checkpoint=name, reason=self.damaged[path])
             log.info("The damaged %s is set aside as %s.", path.name, name)
 

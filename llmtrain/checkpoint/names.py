@@ -13,8 +13,8 @@ def name_of(checkpoint: CheckpointId, lineage: Lineage) -> str:
     return checkpoint_name(checkpoint.step, None if current else checkpoint.history)
 
 
-def damaged_name(step: int) -> str:
-    return f"{checkpoint_name(step)}.damaged-{uuid.uuid4().hex[:6]}"
+def damaged_name(name: str) -> str:
+    return f"{name.partition('.')[0]}.damaged-{uuid.uuid4().hex[:6]}"
 
 
 def identify(
@@ -46,6 +46,6 @@ def renames(found: dict[str, CheckpointId], lineage: Lineage) -> Iterator[tuple[
     taken = set(found)
     for checkpoint, name in (*leaving, *(each for each in wrong if each not in leaving)):
         if (target := name_of(checkpoint, lineage)) in taken:
-            yield target, damaged_name(checkpoint.step)
+            yield target, damaged_name(target)
         yield name, target
         taken = taken - {name} | {target}

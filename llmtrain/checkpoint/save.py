@@ -49,9 +49,9 @@ class Snapshot:
     def is_finite(self) -> bool:
         return not self.world.any(not all(np.isfinite(chunk).all() for chunk in _chunks(self.copies)))
 
-    def save(self, run: RunFolder, step: int, files: Mapping[str, bytes], state: dict[str, Any]) -> None:
+    def save(self, run: RunFolder, path: Path, files: Mapping[str, bytes], state: dict[str, Any]) -> None:
         """Each rank writes one file into a hidden folder. Once all are on disk, rank 0 adds the rest and renames."""
-        world, path = self.world, run.checkpoint(step)
+        world = self.world
 
         def writing(action: Callable[[], T]) -> T:
             try:
@@ -78,7 +78,7 @@ class Snapshot:
             if path.exists() and not partial.exists():  # NFS reported an error for a rename that worked.
                 return
             if path.exists():  # A checkpoint that was damaged or half copied, and has been trained again.
-                path.rename(path.with_name(damaged_name(step)))
+                path.rename(path.with_name(damaged_name(path.name)))
             partial.rename(path)
 
         partial = world.on_first(lambda: writing(lambda: new_partial(path.parent)))

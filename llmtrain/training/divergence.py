@@ -59,7 +59,7 @@ def _is_damaged(job: Job, step: int, checkpoint: Path | None, rows: list[Row]) -
     samples = _past_batches(job)
     if len(samples) == 1:  # The run or its stage has just begun, so validation text stands in for earlier batches.
         samples.insert(0, [row for held in job.validation.values() for row in held.rows[:SAMPLE_ROWS]])
-    stage_start = job.state.history.stage_start or 0
+    stage_start = job.state.guard.stage_start or 0
     new_stage = step <= stage_start and (stage_start > 0 or job.config.train.init_from)
     return weights_are_to_blame(
         _compare(job, checkpoint, samples), job.guard, NEW_STAGE_MARGIN if new_stage else MARGIN
@@ -94,7 +94,7 @@ def _compare(job: Job, checkpoint: Path | None, samples: list[list[Row]]) -> lis
 
 def _past_batches(job: Job) -> list[list[Row]]:
     """One sample of the batches after each kept position: from before the loss rose to the latest."""
-    history, samples = job.state.history, []
+    history, samples = job.state.guard, []
     try:
         for start, position in history.positions:
             batches = []
@@ -126,7 +126,7 @@ def _sample(job: Job, batches: list[list[Row]]) -> list[Row]:
 
 
 def _diagnosis(job: Job, trouble: Trouble) -> str:
-    history, step = job.state.history, job.state.step
+    history, step = job.state.guard, job.state.step
     skipped = sum(each > history.sound for each in job.state.skipped)
     rise = f", from {history.level:.3g} to {job.guard.loss():.3g}" if trouble is Trouble.RISE else ""
     return (

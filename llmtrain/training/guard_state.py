@@ -31,7 +31,7 @@ class LossSummary(msgspec.Struct):
         return {"train/loss_mean": mean, "train/loss_max": highest}
 
 
-class History(msgspec.Struct):
+class GuardState(msgspec.Struct):
     """What the guard knows."""
 
     recent: list[tuple[float, float] | None] = []  # Each step's loss and gradient norm, if both were finite.

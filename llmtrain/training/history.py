@@ -58,7 +58,7 @@ def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> Histo
     return replace(
         _trained_on(manager.world.on_first(partial(lineage.new_history, state.step, settings)), inputs),
         commands=() if changes_between(lineage.current.settings, settings) else lineage.current.commands,
-        rollbacks=tuple(msgspec.to_builtins(state.history.rollbacks)),
+        rollbacks=tuple(msgspec.to_builtins(state.guard.rollbacks)),
     )
 
 

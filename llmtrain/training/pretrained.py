@@ -20,7 +20,7 @@ from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import fingerprint, load_tokenizer
-from llmtrain.training.guard_state import History
+from llmtrain.training.guard_state import GuardState
 from llmtrain.training.state import Saved, TrainState
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config
     if asked.tokenizer.path == saved.settings["tokenizer.path"]:  # That file may be long gone.
         config = replace(config, tokenizer=replace(config.tokenizer, path=None))
     config, old = reconcile(adopt(parent, config), saved.settings, branching=True), saved.train
-    state = TrainState(old.step, old.tokens, old.position, history=History(sound=old.step))
+    state = TrainState(old.step, old.tokens, old.position, guard=GuardState(sound=old.step))
     idle = ("model.max_context", *["model.rope.original_context"] * (config.model.rope.factor == 1))  # Set by `adopt`.
     changes = changes_between(saved.settings, to_saved(config), branching=True)
     return config, state, [change for change in changes if change.key not in idle]

@@ -124,8 +124,8 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
         if checkpoint := manager.get(before_decay, history):
             return resumed(checkpoint, Reason.LENGTHENED)
         raise UserError(
-            f"train.steps: a longer run resumes from step {before_decay}, where the decay began, and that checkpoint is "
-            f"not in {run.checkpoints_folder}. Restore it, or make the run's remote reachable. To resume from step "
+            f"train.steps: a longer run resumes from step {before_decay}, where the decay began, and that checkpoint "
+            f"is not in {run.checkpoints_folder}. Restore it, or make the run's remote reachable. To resume from step "
             f"{plan.state.step} at a higher learning rate instead, add checkpoint.from_step={plan.state.step}."
         )
     return plan
@@ -235,7 +235,7 @@ def _from_checkpoint(
         differs = changed or state.step < history.fork_step or len(inputs.amendments) != history.amendments
         leaving = leaving or (Reason.CHANGED if differs else None)
     if not going_back:
-        state.history.include(msgspec.convert(history.rollbacks, list[Rollback]))
+        state.guard.include(msgspec.convert(history.rollbacks, list[Rollback]))
     changes = catch_up(state, trained_with, inputs)
     return StartPlan(inputs, state, checkpoint, saved, changes, history, leaving)
 
@@ -245,8 +245,9 @@ def catch_up(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple
     settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
     state.amendments = len(inputs.amendments)
     other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
-    if other_data or any(not change.key.startswith((*LENGTH, "guard.")) for change in settings):
-        state.history.settings_changed(data=other_data)
+    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH))  # A longer cosine climbs.
+    if other_data or any(not change.key.startswith(harmless) for change in settings):
+        state.guard.settings_changed(data=other_data)
     return (*settings, *files)
 
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def last_good(job: Job) -> tuple[int | None, Path | None]:
     """Step 0 needs no checkpoint."""
     manager = job.saver.manager
-    for step in job.saver.schedule.anchors(job.state.history.sound, manager.steps()):
+    for step in job.saver.schedule.anchors(job.state.guard.sound, manager.steps()):
         if (checkpoint := manager.get(step) if step else None) or step == 0:
             manager.set_aside_damaged()
             return step, checkpoint
@@ -45,10 +45,10 @@ def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -
 
 def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, giving_up: str | None) -> None:
     """A run that gives up goes back too, so that no later start resumes from its damaged weights."""
-    bad, saver, run, sound = job.state, job.saver, job.run, job.state.history.sound
+    bad, saver, run, sound = job.state, job.saver, job.run, job.state.guard.sound
     saved = job.world.on_first(lambda: read_saved(checkpoint) if checkpoint else None)
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), to_saved(job.config))
-    state.history.include([*bad.history.rollbacks, Rollback(bad.step, step, sound, job.stream.position)])
+    state.guard.include([*bad.guard.rollbacks, Rollback(bad.step, step, sound, job.stream.position)])
     catch_up(state, trained_with, job.inputs)
 
     skipped, left = [sound + 1, bad.step], saver.manager.started_lineage.current.id

@@ -42,7 +42,7 @@ class SaveSchedule:
     def retention(self, state: TrainState, saved: list[int], shared: set[int]) -> Retention:
         spared = {*state.milestones, *shared}
         if self.anchor_every and state.step < self.steps:
-            sound = state.history.sound
+            sound = state.guard.sound
             # The guard vouches for a step two reviews later at most, so these two may yet be needed.
             coming = {self._anchor_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
             spared |= {*self.anchors(sound, saved)[:1], *(step for step in coming if step > sound)}

@@ -69,8 +69,8 @@ class Saver:
         elif state.decay_start is None and schedule.decay_start and state.step < schedule.steps:
             state.decay_start = state.step  # Shortened: the learning rate leaves its peak here.
             state.milestones += [state.step] * (state.step not in state.milestones)
-        if not schedule.anchors(state.history.sound, self.manager.steps()):  # There is nothing earlier to trust.
-            state.history.sound = state.step
+        if not schedule.anchors(state.guard.sound, self.manager.steps()):  # There is nothing earlier to trust.
+            state.guard.sound = state.step
         self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)
@@ -146,7 +146,7 @@ class Saver:
             if self.background.is_first:
                 log.warning(message)
             return
-        snapshot.save(run, step, self.files, msgspec.to_builtins(saved))
+        snapshot.save(run, run.checkpoint(step), self.files, msgspec.to_builtins(saved))
         if self.background.is_first:
             run.note_save(saved.history)
             run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))

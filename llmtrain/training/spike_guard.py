@@ -51,7 +51,7 @@ class Guard:
         self.follow(state)
 
     def follow(self, state: TrainState) -> None:
-        self.state, self.history = state, state.history
+        self.state, self.history = state, state.guard
         self.unread: dict[int, Tensor] = {}
         self.history.positions = self.history.positions or [(state.step, state.position)]
         if self.history.stage_start is None:

@@ -9,7 +9,7 @@ from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.model.linear import Parts
 from llmtrain.runs.lineage import CheckpointId
 from llmtrain.training.choices import Fitted
-from llmtrain.training.guard_state import History, Position
+from llmtrain.training.guard_state import GuardState, Position
 
 
 class TrainState(msgspec.Struct):
@@ -17,7 +17,7 @@ class TrainState(msgspec.Struct):
     tokens: int = 0
     position: Position | None = None
     skipped: list[int] = []  # Steps whose batch was read and whose update was left out.
-    history: History = msgspec.field(default_factory=History)
+    guard: GuardState = msgspec.field(default_factory=GuardState, name="history")
     milestones: list[int] = []  # Steps whose checkpoints are never pruned.
     decay_start: int | None = None  # The one of them after which the learning rate began to fall.
     amendments: int = 0  # How many changes to the data files the run has seen.
@@ -41,5 +41,5 @@ def read_saved(checkpoint: Path) -> Saved:
     stored = read_manifest(checkpoint).state
     saved = msgspec.convert(stored, Saved)
     if "history" not in stored["train"]:  # From before there was a guard to doubt it.
-        saved.train.history.sound = saved.train.step
+        saved.train.guard.sound = saved.train.step
     return saved

@@ -163,7 +163,7 @@ def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(smal
     (copy.checkpoints_folder / "step-1-mine").mkdir()
     assert run(CPU, *longer).step == 12
     names = sorted(path.name for path in copy.checkpoints_folder.iterdir())
-    assert names == ["step-00000004", "step-00000008", "step-00000010", "step-00000012", "step-1-mine"]
+    assert names == [*(f"step-{step:08d}" for step in (4, 6, 8, 10, 12)), "step-1-mine"]
     assert [event for event in events(copy.path) if event["event"] == "start"][-1]["changes"] == [
         {"type": "setting", "key": "train.steps", "old": 10, "new": 12}
     ]

@@ -143,7 +143,7 @@ def test_a_lock_that_outlives_its_host_does_not_hold_the_run(tmp_path, monkeypat
     with path.open() as dead:
         fcntl.flock(dead, fcntl.LOCK_EX)
         assert not lease.is_held(path)
-        with lease.lease(path):
+        with lease.hold(path, "mine"):
             assert "elsewhere" not in path.read_text()
 
 

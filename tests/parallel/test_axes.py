@@ -13,6 +13,7 @@ from llmtrain.data.rows import Row
 from llmtrain.objectives import causal_batch
 from llmtrain.optim import adamw
 from llmtrain.parallel.sharding import forward_only
+from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, on_ranks, random_rows, whole
 from tests.parallel.axes import ROWS, VOCAB, my_rows, parallel, reports, stepper_for
 
@@ -60,7 +61,7 @@ def observe(world, overrides, checkpoint=None):
     if checkpoint:
         snapshot = Snapshot(stepper.tensors(), world)
         snapshot.take(stepper.tensors())
-        snapshot.save(checkpoint, {}, {})
+        snapshot.save(RunFolder(checkpoint.parent), checkpoint, {}, {})
     with forward_only(stepper.model):
         losses = [stepper.model(batch) for batch in stepper.batches(my_rows(stepper, 0), stepper.choices.passes)]
         seen["validation"] = world.sum(sum(torch.stack([part.total, part.targets]) for part in losses)).tolist()

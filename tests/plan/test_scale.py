@@ -17,6 +17,7 @@ from llmtrain.plan.inputs import complete
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.training import start as starting
 from llmtrain.training.choices import Choices
+from llmtrain.training.loop import folder_for
 from llmtrain.training.step import Stepper
 from tests.helpers import ROOT
 
@@ -104,7 +105,7 @@ def test_starting_a_run_costs_a_rank_no_more_in_a_larger_world(small_run, tmp_pa
                     ExitStack() as job,
                     cost.counted(),
                 ):
-                    job.enter_context(starting.start(config, world))
+                    job.enter_context(starting.start(config, folder_for(config, world), world))
         return cost
 
     cost_of_a_start(4, "imports")

@@ -155,7 +155,7 @@ def test_a_queued_run_is_pinned_shown_not_submitted_twice_and_stopped(small_run,
         assert re.split("[.=]", mistake)[1] in capsys.readouterr().err
     assert main(["submit", *settings, f"checkpoint.remote={tokenizer}/beneath a file"]) == 1
     assert "checkpoint.remote" in capsys.readouterr().err
-    assert main(["submit", *settings, "model.layers=9999999"]) == 1
+    assert main(["submit", *settings, "model.layers=8000", "model.ffn_dim=100000"]) == 1
     assert "checkpoints will need" in capsys.readouterr().err
     assert not list(tmp_path.glob("runs/*/run.json"))
 

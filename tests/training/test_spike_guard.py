@@ -16,7 +16,7 @@ from llmtrain.data import Stream
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.training.divergence import Losses, weights_are_to_blame
-from llmtrain.training.guard_state import History
+from llmtrain.training.guard_state import GuardState
 from llmtrain.training.spike_guard import Guard, Trouble
 from llmtrain.training.state import TrainState
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
@@ -39,7 +39,7 @@ def watch(figures, resume_every=None, **settings):
         if guard.is_due(len(figures)):
             list(guard.read())
             if trouble := guard.review(len(figures)):
-                troubles.append((step, trouble, state.history.sound))
+                troubles.append((step, trouble, state.guard.sound))
                 guard.accept()
         if resume_every and step % resume_every == 0:
             list(guard.read())
@@ -96,7 +96,7 @@ def test_an_early_large_gradient_is_forgotten():
 
 def test_limits_saved_by_0_3_1_skip_no_hard_batch():
     saved = {"recent": [[1.0, 0.5], None, [1.0, 2.0]], "limits": [1.25, 2.5], "level": 1.0, "sound": 20}
-    guard = Guard(GuardConfig(), TrainState(30, history=msgspec.convert(saved, History)), CPU.device)
+    guard = Guard(GuardConfig(), TrainState(30, history=msgspec.convert(saved, GuardState)), CPU.device)
     assert guard.judge(torch.tensor(1.2), torch.tensor(9.0)) == 1 and guard.history.peak_grad_norm == 2
 
 
