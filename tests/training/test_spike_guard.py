@@ -96,7 +96,7 @@ def test_an_early_large_gradient_is_forgotten():
 
 def test_limits_saved_by_0_3_1_skip_no_hard_batch():
     saved = {"recent": [[1.0, 0.5], None, [1.0, 2.0]], "limits": [1.25, 2.5], "level": 1.0, "sound": 20}
-    guard = Guard(GuardConfig(), TrainState(30, history=msgspec.convert(saved, GuardState)), CPU.device)
+    guard = Guard(GuardConfig(), TrainState(30, guard=msgspec.convert(saved, GuardState)), CPU.device)
     assert guard.judge(torch.tensor(1.2), torch.tensor(9.0)) == 1 and guard.history.peak_grad_norm == 2
 
 
