@@ -147,10 +147,7 @@ def _choose_history(asked: Config, request: Request, manager: CheckpointManager,
     """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
-        choices = {each.id: each for each in (current, *set_aside)}
-        if request.history not in choices:
-            raise UserError(f"checkpoint.history: this run has no {request.history}. It has {', '.join(choices)}.")
-        return choices[request.history]
+        return _named_history(asked, request.history, lineage)
     if request.from_step:
         return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
     left = [each for each in set_aside if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND]
@@ -163,6 +160,19 @@ def _choose_history(asked: Config, request: Request, manager: CheckpointManager,
         if (finished or undoes_the_last_change) and had_another_command and _is_command_of(earlier, asked, current):
             return current if _has_nothing_to_return_to(earlier, manager, lineage) else earlier
     return current
+
+
+def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
+    """A command that has changed the named history before resumes the result, and does not change it again."""
+    current, named = lineage.current, lineage.histories.get(name)
+    if named is None or not (named.set_aside or named in lineage.ancestry(current)):
+        choices = ", ".join(each.id for each in (current, *lineage.set_aside()))
+        raise UserError(f"checkpoint.history: this run has no {name}. It has {choices}.")
+
+    def would_change(history: History) -> bool:
+        return bool(changes_between(history.settings, resolved(asked, history.settings)))
+
+    return current if not named.set_aside or (would_change(named) and not would_change(current)) else named
 
 
 def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
@@ -216,7 +226,7 @@ def _from_checkpoint(
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
     if asked.train.branch_from and not trained_with.get("train.branch_from"):
         raise UserError(f"train.branch_from: {run.path} holds a run already. A branch needs a run.dir of its own.")
-    config = _reconciled(asked, trained_with if going_back else trained_with | history.settings)
+    config = _reconciled(asked, trained_with | history.settings)
     same_length = not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config)))
     if saved and saved.steps == state.step and same_length:  # A finished run is refused before its listing is touched.
         _check_steps_remain(config, saved, state.step, run)

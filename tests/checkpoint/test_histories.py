@@ -148,6 +148,21 @@ def test_a_command_does_not_return_to_a_history_that_was_abandoned_long_ago(smal
     assert [each["step"] for each in starts(tmp_path / "b")] == [0, 4, 10, 4, 7]
 
 
+@pytest.mark.parametrize("change", ["train.steps=20", "optim.lr=0.01"])
+def test_a_command_that_still_names_the_history_it_changed_resumes(small_run, tmp_path, change):
+    command = *small_run, f"run.dir={tmp_path}"
+    named = f"checkpoint.history={RunFolder(run(CPU, *command, 'train.stop_at=6').folder).lineage().current.id}"
+    for stop_at, key in (7, [named]), (8, []), (9, [named]):
+        run(CPU, *command, change, *key, f"train.stop_at={stop_at}")
+    assert [each["step"] for each in starts(tmp_path)[-2:]] == [7, 8]
+
+
+def test_going_back_keeps_the_settings_that_the_run_has_now(small_run, tmp_path):
+    for settings in ["train.stop_at=2"], ["optim.lr=0.01", "train.stop_at=3"], ["checkpoint.from_step=2"]:
+        run(CPU, *small_run, f"run.dir={tmp_path}", *settings)
+    assert column(tmp_path, "train/lr")[:4] == pytest.approx([0.035, 0.035, 0.01, 0.01])
+
+
 def test_a_step_that_only_a_set_aside_history_has_can_be_named(same, copy, reference):
     run(CPU, *same, "checkpoint.from_step=4", "train.stop_at=5")
     assert not run(CPU, *same, "checkpoint.from_step=10").trained
