@@ -3,20 +3,15 @@
 import argparse
 import shlex
 import textwrap
-from contextlib import ExitStack, suppress
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_configs
 from llmtrain.config.schema import Config
 from llmtrain.config.secrets import scrub
-from llmtrain.errors import UserError
-from llmtrain.runs.flags import Flags
 from llmtrain.runtime.imports import large_imports
 from llmtrain.training.stopping import listening
 
 if TYPE_CHECKING:
-    from llmtrain.runtime.world import World
     from llmtrain.training.loop import Outcome
 
 AFTER_THE_DEMO = """
@@ -48,49 +43,19 @@ def run(args: argparse.Namespace) -> None:
 
 def _train_each(configs: dict[str, Config]) -> None:
     with large_imports():
-        from llmtrain.runtime.watchdog import joining
-        from llmtrain.runtime.world import join_world
+        from llmtrain.launch.train import joined, train_watched
 
-    # Later than the watchdog, which can say why.
-    timeout = max(config.job.slow_timeout_s + 2 * config.job.timeout_s for config in configs.values())
-    with ExitStack() as stack:
-        with joining(next(iter(configs.values())).job):
-            world = stack.enter_context(join_world(timedelta(seconds=timeout + 60)))
+    with joined(configs.values()) as world:
         for swept, config in configs.items():
             if swept and world.is_first:
                 print(f"\n=== {scrub(swept)}", flush=True)
-            outcome = _train(config, world)
+            outcome = train_watched(config, world)
             if world.is_first:
                 print(_summary(outcome), flush=True)
             if outcome.interrupted:
                 return
         if world.is_first and outcome.step >= outcome.steps and config.data.train == "demo:shakespeare":
             print(AFTER_THE_DEMO)
-
-
-def _train(config: Config, world: "World") -> "Outcome":
-    with large_imports():
-        from llmtrain.monitor.recorder import Diverged
-        from llmtrain.runtime.watchdog import watched
-        from llmtrain.training.loop import folder_for, train
-
-    folder = folder_for(config, world)
-    flags = Flags(folder.path)
-
-    def record(cause: str) -> None:
-        with suppress(OSError, UserError):
-            folder.record("failure", reason=cause)
-
-    with watched(config.job, world, record):
-        try:
-            outcome = train(config, world, folder)
-        except Diverged:
-            if world.is_first:
-                folder.write(flags.diverged.touch)
-            raise
-        if world.is_first and outcome.step >= min(outcome.steps, config.train.stop_at or outcome.steps):
-            folder.write(flags.done.touch)
-    return outcome
 
 
 def _summary(outcome: "Outcome") -> str:

@@ -1,8 +1,8 @@
 """One start of a run: its parts, and the things that the loop does with them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import InitVar, dataclass
 
 import torch
 
@@ -16,6 +16,7 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.pace import slowly
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer
+from llmtrain.training.callbacks import Callback, Callbacks
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard_state import Position
 from llmtrain.training.inputs import Inputs
@@ -43,8 +44,9 @@ class Job:
     saver: Saver
     stop: Stop
     recorder: Recorder
+    observers: InitVar[Sequence[Callback]] = ()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, observers: Sequence[Callback]) -> None:
         self.config, self.steps = self.inputs.config, self.inputs.steps
         self.guard = Guard(self.config.guard, self.state, self.world.device)
         self.stepper.judge = self.guard.judge
@@ -55,6 +57,7 @@ class Job:
         # A forward pass costs a third of a forward and a backward pass.
         cost = sum(len(held.rows) for held in self.validation.values()) / self.rows_per_step / 3
         self.eval_every = self.config.eval.every or math.ceil(max(self.steps / EVALUATIONS, cost / EVALUATION_SHARE))
+        self.callbacks = Callbacks(observers, self)
 
     @property
     def rows_per_step(self) -> int:
@@ -99,15 +102,21 @@ class Job:
 
     @slowly("evaluating")
     def evaluate(self) -> dict[str, float]:
-        return evaluate(self.stepper, self.validation)
+        metrics = evaluate(self.stepper, self.validation)
+        self.callbacks.evaluated(metrics)
+        return metrics
 
     def save(self) -> None:
         self.read_skips()
         self.state.position = self.stream.for_checkpoint(self.state.position)
-        self.saver.save(self.state)
+        if self.state.step != self.saver.saved_step:
+            self.state.callbacks |= self.callbacks.states()
+            self.saver.save(self.state)
+            self.callbacks.saved(self.run.checkpoint(self.state.step))
 
     def return_to(self, state: TrainState) -> None:
         """After the tensors of that state were loaded."""
         self.meter.tokens -= self.state.tokens - state.tokens
         self.state, self.stream = state, self.stream_at(state.position)
         self.guard.follow(state)
+        self.callbacks.load_states()

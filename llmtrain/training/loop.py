@@ -1,6 +1,7 @@
 """The training loop."""
 
 import errno
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder, new_job_id
 from llmtrain.runtime.world import World
+from llmtrain.training.callbacks import Callback
 from llmtrain.training.divergence import rolled_back
 from llmtrain.training.job import Job
 from llmtrain.training.sample import sample
@@ -30,10 +32,11 @@ class Outcome:
     sample: str  # Empty unless the run is finished.
 
 
-def train(config: Config, world: World, run: RunFolder | None = None) -> Outcome:
+def train(config: Config, world: World, run: RunFolder | None = None, callbacks: Sequence[Callback] = ()) -> Outcome:
     try:
-        with start(config, run or folder_for(config, world), world) as job:
+        with start(config, run or folder_for(config, world), world, callbacks) as job:
             first_step = job.state.step
+            job.callbacks.start()
             with job.stop.stepping():
                 loop(job)
             return _end(job, trained=job.state.step > first_step)
@@ -57,15 +60,16 @@ def loop(job: Job) -> None:
         if job.guard.is_due(job.steps) and rolled_back(job, rows):
             continue
 
+        has_metrics = job.callbacks.step(report)
         step, stopping = job.state.step, job.stop.agreed()
         last = step == job.last_step
         evaluating = last or step % job.eval_every == 0
-        if evaluating or stopping or step == 1 or step % job.config.log.every == 0:
+        if evaluating or stopping or has_metrics or step == 1 or step % job.config.log.every == 0:
             metrics = job.measure(report)
             if evaluating:
                 metrics |= job.evaluate()
-            job.recorder.log(metrics)
-        if last or stopping or job.saver.is_due(step):
+            job.recorder.log(job.callbacks.with_their_metrics(metrics))
+        if last or job.stop.reason or job.saver.is_due(step):
             job.save()
             job.saver.check_remote()
 
@@ -90,6 +94,7 @@ def _end(job: Job, *, trained: bool) -> Outcome:
         job.recorder.event("finish", step=step)
     else:
         job.recorder.event("stop", step=step, reason=reason or "train.stop_at")
+    job.callbacks.end()
     text = sample(job.stepper, job.tokenizer) if finished else ""
     if text and trained and job.world.is_first:
         job.run.append_sample(step, text)

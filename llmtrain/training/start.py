@@ -1,6 +1,6 @@
 """From settings to a job that is ready for its next step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from llmtrain.checkpoint.models import StoredModel, check_parts
@@ -17,6 +17,7 @@ from llmtrain.runtime.world import World
 from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.announce import announce, mention_sibling
 from llmtrain.training.build import weights
+from llmtrain.training.callbacks import Callback
 from llmtrain.training.choices import choose
 from llmtrain.training.claim import claimed
 from llmtrain.training.evaluate import evaluate
@@ -31,7 +32,7 @@ from llmtrain.training.stopping import watch_for_stop
 
 
 @contextmanager
-def start(asked: Config, run: RunFolder, world: World) -> Iterator[Job]:
+def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
     """Open the run at its newest good checkpoint, or at its beginning."""
     layout = layout_of(asked.parallel, world.size, asked.model)
     release_memory(world.device)
@@ -77,7 +78,19 @@ def start(asked: Config, run: RunFolder, world: World) -> Iterator[Job]:
         if origin and state.step == 0:
             recorder.baseline(evaluate(stepper, validation))
         yield Job(
-            plan.inputs, world, run, tokenizer, stream, stream_at, validation, stepper, state, saver, stop, recorder
+            plan.inputs,
+            world,
+            run,
+            tokenizer,
+            stream,
+            stream_at,
+            validation,
+            stepper,
+            state,
+            saver,
+            stop,
+            recorder,
+            callbacks,
         )
 
 

@@ -21,6 +21,7 @@ class TrainState(msgspec.Struct):
     milestones: list[int] = []  # Steps whose checkpoints are never pruned.
     decay_start: int | None = None  # The one of them after which the learning rate began to fall.
     amendments: int = 0  # How many changes to the data files the run has seen.
+    callbacks: dict[str, str] = {}  # Each one's state as JSON text, by the name of its class.
 
 
 class Saved(msgspec.Struct):

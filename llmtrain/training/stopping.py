@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # The command line listens before it imports torch.
     from llmtrain.runtime.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-REASONS = (None, "time budget", "signal", "pause file", "stop file")
+REASONS = (None, "callback", "time budget", "signal", "pause file", "stop file")
 
 
 @dataclass
@@ -80,9 +80,14 @@ class Stop:
     def asked(self, look_for_files: bool = True) -> bool:
         """Whether this rank knows of a reason to stop."""
         files = [look_for_files and flag.exists() for flag in (self.flags.pause, self.flags.stop)]
-        holds = [True, time.monotonic() >= self.deadline, self.listener.signalled, *files]
+        holds = [True, False, time.monotonic() >= self.deadline, self.listener.signalled, *files]
         self._mine = max(self._mine, *(index for index, held in enumerate(holds) if held))
         return self._mine > 0
+
+    def request(self) -> None:
+        """For a callback, on all ranks together."""
+        self._mine = max(self._mine, REASONS.index("callback"))
+        self.reason = self.reason or "callback"
 
     def agreed(self) -> bool:
         """Whether any rank does. All call this at the end of each step."""

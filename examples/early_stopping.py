@@ -1,0 +1,32 @@
+"""A callback that stops a run once its validation loss no longer improves.
+
+python examples/early_stopping.py data.train=corpus/ eval.every=100     # or under torchrun
+"""
+
+import math
+import sys
+
+import llmtrain
+
+
+class EarlyStopping(llmtrain.Callback):
+    def __init__(self, patience=2):
+        self.patience, self.best, self.misses = patience, math.inf, 0
+
+    def on_evaluate(self, trainer, metrics):
+        loss = metrics["val/loss"]
+        self.best, self.misses = min(self.best, loss), 0 if loss < self.best else self.misses + 1
+        trainer.log({"val/best_loss": self.best})
+        if self.misses >= self.patience:
+            trainer.request_stop()
+
+    def state_dict(self):
+        return {"best": self.best, "misses": self.misses}
+
+    def load_state_dict(self, state):
+        self.best, self.misses = state["best"], state["misses"]
+
+
+if __name__ == "__main__":
+    result = llmtrain.train(*sys.argv[1:], callbacks=[EarlyStopping()])
+    print(f"Step {result.step} of {result.steps}: validation loss {result.metrics.get('val/loss')}")

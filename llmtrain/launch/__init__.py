@@ -1,0 +1,1 @@
+"""From settings to a finished run: what the command line and `llmtrain.train` share."""

@@ -1,0 +1,87 @@
+"""The settings of a command: its overrides, over the user's file or else the run's own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from llmtrain.config.compose import compose_jobs
+from llmtrain.config.own_file import find_yaml
+from llmtrain.config.resume import changes_between, to_saved
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError
+from llmtrain.launch.real_urls import with_real_urls
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.naming import kept_apart
+from llmtrain.runs.superseded import files_of, logs_of
+from llmtrain.slurm.queue import Submission
+
+# A run's own settings file has these too, but they come only from the command.
+OF_ONE_START = ("job.minutes=null", "train.stop_at=null", "data.accept_changes=null")
+LAYOUT = ("parallel.replicate=1", "parallel.tensor=1", "parallel.context=1")
+
+
+def read_jobs(
+    overrides: list[str],
+    named: Path | None,
+    folder: Path | None = None,
+    *,
+    multirun: bool = False,
+    keep_layout: bool = False,
+) -> dict[str, Config]:
+    """Each run of a sweep, by what it sweeps. `named` is the user's file, and `folder` has their presets.
+
+    `keep_layout` is for a command that also takes its number of ranks from the run's own settings.
+    """
+    if named is None:
+        file, settings = _implied_file(overrides)
+        if file:
+            settings = [*OF_ONE_START, *(() if keep_layout else LAYOUT), *settings]
+    else:
+        path = (folder or Path()) / named.expanduser()
+        if (file := find_yaml(path)) is None:
+            raise UserError(f"There is no file {path} to read the settings from.")
+        settings = overrides
+    jobs = compose_jobs(settings, file, folder, multirun=multirun)
+    if file:
+        run = RunFolder.around(file.parent)
+        for swept, job in jobs.items():
+            is_own = not named and job.run.dir and Path(job.run.dir).expanduser().resolve() == run.path.resolve()
+            given = _asked_for(job, run, overrides) if is_own else job.given_keys()
+            jobs[swept] = replace(with_real_urls(job, run.path), given=given)
+    return kept_apart(jobs)
+
+
+def _asked_for(job: Config, run: RunFolder, settings: list[str]) -> frozenset[str]:
+    """What is typed, or edited in the run's own file. The rest of that file is stale if the remote is ahead."""
+    if (lineage := run.lineage()) is None:
+        return job.given_keys()
+    named = [setting.lstrip("+~").partition("=")[0] for setting in settings]
+    named += [change.key for change in changes_between(lineage.current.settings, to_saved(job))]
+    related = (key for key in job.given_keys() for name in named if _is_within(key, name) or _is_within(name, key))
+    return frozenset(related)
+
+
+def _is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def _implied_file(settings: list[str]) -> tuple[Path | None, list[str]]:
+    """Without `data.train`, a named run takes its own settings, and a branch takes its parent's."""
+    given = {key.lstrip("+"): value for key, _, value in (setting.partition("=") for setting in settings)}
+    if given.keys() & {"data.train", "experiment"}:
+        return None, settings
+    if "run.dir" in given:
+        run = RunFolder(Path(given["run.dir"]).expanduser())
+        if (history := given.get("checkpoint.history")) and (file := files_of(run, history).config_file).exists():
+            return file, settings
+        started, submitted = run.latest_config_file(), Submission(run.path).config_file
+        for file in (started, submitted) if run.has_begun() else (submitted, started):
+            if file.exists() and (run.identity_file.exists() or run.has_begun()):
+                return file, settings
+        if (remote := given.get("checkpoint.remote", "null").strip("'\"")) != "null":
+            from llmtrain.checkpoint.remote import config_of
+
+            if copy := config_of(remote, run.path, history):
+                return copy, settings
+    if (parent := given.get("train.branch_from")) and (file := logs_of(Path(parent)).config_file).exists():
+        return file, ["train.init_from=null", *settings]
+    return None, settings

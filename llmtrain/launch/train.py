@@ -1,0 +1,76 @@
+"""Join the ranks, and train under the watchdog."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError
+from llmtrain.launch.settings import read_jobs
+from llmtrain.monitor.console import scrub_stderr, show_log
+from llmtrain.monitor.recorder import Diverged
+from llmtrain.runs.flags import Flags
+from llmtrain.runtime.launcher import adopt_srun
+from llmtrain.runtime.watchdog import joining, watched
+from llmtrain.runtime.world import World, join_world
+from llmtrain.training import loop
+from llmtrain.training.callbacks import Callback, checked_callbacks
+from llmtrain.training.loop import Outcome
+from llmtrain.training.stopping import listening
+
+
+def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ()) -> Outcome:
+    """Train or resume a run, as `llmtrain train` does. Under torchrun, every rank calls this.
+
+    `settings` are `KEY=VALUE` overrides. The first may instead be your YAML file.
+    """
+    if not all(isinstance(each, str | os.PathLike) for each in settings):
+        raise UserError('llmtrain.train takes settings as text, as in train("job.yaml", "optim.lr=0.02").')
+    overrides = [os.fspath(each) for each in settings]
+    names_a_file = settings and (not isinstance(settings[0], str) or not re.match(r"~\w|[^/]*=", overrides[0]))
+    file = Path(overrides.pop(0)) if names_a_file else None
+    config, callbacks = read_jobs(overrides, file)[""], checked_callbacks(callbacks)
+    if dist.is_initialized():
+        raise UserError("llmtrain.train joins the ranks itself. Leave out your call of init_process_group.")
+    scrub_stderr()
+    adopt_srun()
+    with show_log(), listening(), joined([config]) as world:
+        return train_watched(config, world, callbacks)
+
+
+@contextmanager
+def joined(configs: Iterable[Config]) -> Iterator[World]:
+    jobs = [config.job for config in configs]
+    timeout = (
+        max(job.slow_timeout_s + 2 * job.timeout_s for job in jobs) + 60
+    )  # The watchdog, which can say why, is first.
+    with ExitStack() as stack:
+        with joining(jobs[0]):
+            world = stack.enter_context(join_world(timedelta(seconds=timeout)))
+        yield world
+
+
+def train_watched(config: Config, world: World, callbacks: Sequence[Callback] = ()) -> Outcome:
+    """It also leaves the flags that tell a scheduler how the run ended."""
+    folder = loop.folder_for(config, world)
+    flags = Flags(folder.path)
+
+    def record(cause: str) -> None:
+        with suppress(OSError, UserError):
+            folder.record("failure", reason=cause)
+
+    with watched(config.job, world, record):
+        try:
+            outcome = loop.train(config, world, folder, callbacks)
+        except Diverged:
+            if world.is_first:
+                folder.write(flags.diverged.touch)
+            raise
+        if world.is_first and outcome.step >= min(outcome.steps, config.train.stop_at or outcome.steps):
+            folder.write(flags.done.touch)
+    return outcome

@@ -1,0 +1,161 @@
+"""Users' code that observes training. Saving, the guard and stopping stay in the loop."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from llmtrain.errors import UserError
+from llmtrain.runtime.pace import slowly
+
+if TYPE_CHECKING:
+    from llmtrain.training.job import Job
+    from llmtrain.training.step import Report
+
+
+class Trainer:
+    """What a callback sees of the run."""
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self.config, self.steps, self.folder = job.config, job.steps, job.run.path
+        self.model, self.tokenizer = job.stepper.model, job.tokenizer
+        self.rank, self.world_size, self.device = job.world.rank, job.world.size, job.world.device
+        self._report: Report = {}
+        self._metrics: dict[str, float] | None = None  # None where there is no step to log them with.
+        self._stop_requested = False
+
+    @property
+    def step(self) -> int:
+        return self._job.state.step
+
+    @property
+    def tokens(self) -> int:
+        return self._job.state.tokens
+
+    @property
+    def loss(self) -> float | None:
+        """Of the last step, or None before this start's first. Reading it waits for the GPU."""
+        return self._read("loss")
+
+    @property
+    def grad_norm(self) -> float | None:
+        return self._read("grad_norm")
+
+    @property
+    def learning_rate(self) -> float | None:
+        return self._read("lr")
+
+    def _read(self, name: str) -> float | None:
+        return self._report[name].item() if self._report else None
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add rank 0's values to this step's metrics. The step is then logged, whatever `log.every` is."""
+        if self._metrics is None:
+            raise UserError("trainer.log: metrics belong to a step. Call it from on_step or on_evaluate.")
+        self._metrics |= {name: float(value) for name, value in metrics.items()}
+
+    def request_stop(self) -> None:
+        """Save and stop at the end of the step. One rank's request stops all."""
+        self._stop_requested = True
+
+
+class Callback:
+    """Override the methods that you need. Every rank calls them."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        """Before the first step of each start, once the checkpoint is loaded."""
+
+    def on_step(self, trainer: Trainer) -> None:
+        """After each step."""
+
+    def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """After each evaluation, with its metrics."""
+
+    def on_save(self, trainer: Trainer, checkpoint: Path) -> None:
+        """Once a checkpoint is complete. If this is overridden, training waits for each save."""
+
+    def on_end(self, trainer: Trainer) -> None:
+        """When the run has finished or stopped, and is saved. It is not called after an error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values for the checkpoint. Rank 0's are kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on a resume, and on a rollback."""
+
+
+class Callbacks:
+    """A job's callbacks. With none, it costs the loop nothing."""
+
+    def __init__(self, callbacks: Sequence[Callback], job: "Job") -> None:
+        self.job, self.trainer, seen = job, Trainer(job), Counter[str]()
+        self.named: dict[str, Callback] = {}
+        for callback in callbacks:
+            seen[name := type(callback).__name__] += 1
+            self.named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = callback
+        self._initial = self.states()
+
+    def states(self) -> dict[str, str]:
+        """As JSON text, which unlike the manifest can hold an infinite float."""
+        states = {}
+        for name, callback in self.named.items():
+            state = callback.state_dict()
+            try:
+                states[name] = json.dumps(state)
+            except TypeError as error:
+                raise UserError(f"{name}.state_dict: {error}. Use numbers, text, lists and dicts.") from None
+        return states
+
+    def load_states(self) -> None:
+        """From the job's state. A callback that it does not know is as it was when the job began."""
+        for name, callback in self.named.items():
+            if state := json.loads(self.job.state.callbacks.get(name, self._initial[name])):
+                callback.load_state_dict(state)
+
+    def start(self) -> None:
+        self.load_states()
+        self._call("on_start")
+
+    def step(self, report: "Report") -> bool:
+        """Return whether any has logged a metric."""
+        self.trainer._report, self.trainer._metrics = report, {}
+        self._call("on_step")
+        return bool(self.named) and self.job.world.any(bool(self.trainer._metrics))
+
+    def evaluated(self, metrics: dict[str, float]) -> None:
+        self._call("on_evaluate", dict(metrics))
+
+    def with_their_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        theirs = self.trainer._metrics or {}
+        if taken := theirs.keys() & metrics.keys():
+            raise UserError(f"trainer.log: llmtrain logs {min(taken)} itself. Choose another name.")
+        return metrics | theirs
+
+    def saved(self, checkpoint: Path) -> None:
+        if any(type(callback).on_save is not Callback.on_save for callback in self.named.values()):
+            self.job.saver.wait()
+            if self.job.world.on_first(checkpoint.exists):  # Non-finite weights are not saved.
+                self.trainer._metrics = None
+                self._call("on_save", checkpoint)
+
+    def end(self) -> None:
+        self.trainer._metrics = None
+        self._call("on_end")
+
+    def _call(self, hook: str, *arguments: object) -> None:
+        if not self.named:
+            return
+        with slowly("running callbacks"):
+            for callback in self.named.values():
+                getattr(callback, hook)(self.trainer, *arguments)
+            if hook != "on_end" and self.job.world.any(self.trainer._stop_requested):
+                self.job.stop.request()
+
+
+def checked_callbacks(callbacks: Sequence[Callback]) -> Sequence[Callback]:
+    if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
+        raise UserError("callbacks: expected a list of llmtrain.Callback instances, as in callbacks=[MyCallback()].")
+    return callbacks
