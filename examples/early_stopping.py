@@ -1,14 +1,14 @@
 """A callback that stops a run once its validation loss no longer improves.
 
-python examples/early_stopping.py data.train=corpus/ eval.every=100     # or under torchrun
+llmtrain train data.train=corpus/ run.plugins=examples/early_stopping.py run.callbacks=early_stopping
 """
 
 import math
-import sys
 
 import llmtrain
 
 
+@llmtrain.register("callback", "early_stopping")
 class EarlyStopping(llmtrain.Callback):
     def __init__(self, patience=2):
         self.patience, self.best, self.misses = patience, math.inf, 0
@@ -25,8 +25,3 @@ class EarlyStopping(llmtrain.Callback):
 
     def load_state_dict(self, state):
         self.best, self.misses = state["best"], state["misses"]
-
-
-if __name__ == "__main__":
-    result = llmtrain.train(*sys.argv[1:], callbacks=[EarlyStopping()])
-    print(f"Step {result.step} of {result.steps}: validation loss {result.metrics.get('val/loss')}")

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from llmtrain import errors as errors
+from llmtrain.registry import register as register
 
 if TYPE_CHECKING:
     from llmtrain.inference import load as load

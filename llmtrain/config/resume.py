@@ -1,5 +1,6 @@
 """What a resumed run does with settings that differ from the ones it was saved with."""
 
+import shlex
 from collections.abc import Container, Mapping
 from dataclasses import asdict, replace
 from functools import reduce
@@ -10,12 +11,14 @@ import msgspec
 
 from llmtrain.config.changes import SettingChange, as_json
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
+from llmtrain.config.plugins import plugin_digests
 from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.config.secrets import redacted
 from llmtrain.config.validate import SETTINGS, to_config
 
 Settings = dict[str, Any]  # By dotted key.
 
+PLUGIN = "run.plugins."  # A checkpoint has each one's digest under this and its name.
 LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
 # Files may move, so the data path compares these by content.
 CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
@@ -30,6 +33,7 @@ KEPT = (
 def to_saved(config: Config) -> Settings:
     """What a checkpoint keeps. Operational settings are left out, so they stay free to be renamed."""
     kept = {key: value for key, declared, value in walk(config) if declared.metadata["kind"] is not OPERATIONAL}
+    kept |= {f"{PLUGIN}{name}": digest for name, digest in plugin_digests(config).items()}
     return cast(Settings, redacted(msgspec.to_builtins(kept)))
 
 
@@ -59,6 +63,12 @@ def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Con
             problems.append(f"{key}: this run began with {as_json(old)}. For {as_json(new)}, use another run.dir.")
         elif fixed and not key.startswith(FREE_IN_A_BRANCH):
             problems.append(f"{key}: a branch keeps its parent's {as_json(old)}. Leave the key out.")
+    recorded = [key.removeprefix(PLUGIN) for key in saved if key.startswith(PLUGIN) and not branching]
+    if missing := [name for name in recorded if name not in plugin_digests(asked)]:
+        problems.append(
+            f"run.plugins: this run was trained with {', '.join(missing)}, and llmtrain runs only code that you name. "
+            f"If you trust it, add {shlex.quote('run.plugins=[' + ','.join(recorded) + ']')}, with each file's path."
+        )
     return to_config(_tree_with(asked, restored), problems)
 
 
@@ -67,16 +77,17 @@ def changes_between(old: Settings, new: Settings, *, branching: bool = False) ->
 
     def may_change(key: str) -> bool:
         free = branching and key.startswith(FREE_IN_A_BRANCH) and key not in CHECKED_BY_CONTENT
-        return free or (key in SETTINGS and SETTINGS[key].metadata["kind"] is CHANGEABLE)
+        return free or key.startswith(PLUGIN) or (key in SETTINGS and SETTINGS[key].metadata["kind"] is CHANGEABLE)
 
     before, after = ({key: each[key] for key in filter(may_change, each)} | _weights(each) for each in (old, new))
+    before = dict.fromkeys(key for key in after if key.startswith(PLUGIN) and old) | before  # A plug-in may be added.
     differing = (key for key in after if key in before and not _same(before[key], after[key]))
     return [SettingChange(key, before[key], after[key]) for key in differing]
 
 
 def as_trained(config: Config, saved: Settings) -> Config:
     """`config` with the changeable settings of a checkpoint."""
-    changes = changes_between(saved, to_saved(config))
+    changes = [change for change in changes_between(saved, to_saved(config)) if not change.key.startswith(PLUGIN)]
     return to_config(_tree_with(config, {change.key: change.old for change in changes})) if changes else config
 
 

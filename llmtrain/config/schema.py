@@ -67,6 +67,10 @@ class RunConfig:
     dir: str | None = setting(None, OPERATIONAL, "The run folder. Unset: under `runs/`, named from the settings.")
     seed: int = setting(0, FIXED, "Decides the initial weights and the order of the data.", ge=0)
     deterministic: bool = setting(False, OPERATIONAL, "Bit-equal results on a GPU, at some cost in speed.")
+    plugins: str | list[str] | None = setting(
+        None, OPERATIONAL, "Python files or modules to import first. A run never imports them by itself."
+    )
+    callbacks: str | list[str] | None = setting(None, OPERATIONAL, "Registered callbacks to run, by name.")
 
 
 @dataclass(frozen=True)

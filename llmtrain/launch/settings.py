@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmtrain.config.compose import compose_jobs
 from llmtrain.config.own_file import find_yaml
+from llmtrain.config.plugins import load_plugins
 from llmtrain.config.resume import changes_between, to_saved
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
@@ -15,7 +16,7 @@ from llmtrain.runs.superseded import files_of, logs_of
 from llmtrain.slurm.queue import Submission
 
 # A run's own settings file has these too, but they come only from the command.
-OF_ONE_START = ("job.minutes=null", "train.stop_at=null", "data.accept_changes=null")
+OF_ONE_START = ("job.minutes=null", "train.stop_at=null", "data.accept_changes=null", "run.plugins=null")
 LAYOUT = ("parallel.replicate=1", "parallel.tensor=1", "parallel.context=1")
 
 
@@ -47,6 +48,8 @@ def read_jobs(
             is_own = not named and job.run.dir and Path(job.run.dir).expanduser().resolve() == run.path.resolve()
             given = _asked_for(job, run, overrides) if is_own else job.given_keys()
             jobs[swept] = replace(with_real_urls(job, run.path), given=given)
+    for job in jobs.values():
+        load_plugins(job)
     return kept_apart(jobs)
 
 

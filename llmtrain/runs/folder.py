@@ -284,6 +284,6 @@ def _scrubbed(event: Row) -> Row:
 
 def _config_text(config: Config) -> bytes:
     """Without what belongs to one start or one run, so that `--config` can take the file for another run."""
-    config = replace(config, run=replace(config.run, dir=None), train=replace(config.train, stop_at=None))
+    config = replace(config, run=replace(config.run, dir=None, plugins=None), train=replace(config.train, stop_at=None))
     config = replace(config, checkpoint=replace(config.checkpoint, from_step=None, history=None, remote=None))
     return to_yaml(config).encode()

@@ -11,6 +11,7 @@ from typing import Any
 
 from llmtrain.config.data import paths_of
 from llmtrain.config.fields import CHANGEABLE, FIXED, Kind, walk
+from llmtrain.config.plugins import plugin_digests
 from llmtrain.config.resume import to_saved
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
@@ -39,8 +40,8 @@ def run_path(config: Config) -> Path:
 
 
 def automatic_name(config: Config) -> str:
-    """It tells commands apart by the settings that change the numbers, before any is derived."""
-    return f"{_family(config)}-{short_digest(_settings(config, CHANGEABLE))}"
+    """It tells commands apart by their plug-ins and the settings that change the numbers, before any is derived."""
+    return f"{_family(config)}-{short_digest(_settings(config, CHANGEABLE) | plugin_digests(config))}"
 
 
 def format1_name(config: Config, names: Iterable[str], read: Callable[[str], bytes]) -> str | None:
@@ -48,7 +49,7 @@ def format1_name(config: Config, names: Iterable[str], read: Callable[[str], byt
     family, settings = _family(config, format1=True), _settings(config, CHANGEABLE)
     named = {key: value for key, value in settings.items() if not key.startswith(UNRECORDED_SETTINGS)}
     others = unrecorded_among(to_saved(config))
-    for name in (name for name in names if name.startswith(family)):
+    for name in (name for name in names if name.startswith(family) and not config.run.plugins):
         with suppress(OSError, ValueError, KeyError):
             known = json.loads(read(f"{name}/{IDENTITY}"))
             digest = short_digest([named, known.get("named_with") or known["source"]])

@@ -12,6 +12,7 @@ import jinja2
 
 from llmtrain.config.data import paths_of
 from llmtrain.config.launching import SlurmConfig
+from llmtrain.config.plugins import as_list
 from llmtrain.config.schema import Config
 from llmtrain.data.cache import cache_root
 from llmtrain.errors import UserError
@@ -101,7 +102,7 @@ def _at_home(paths: str) -> str:
 
 def _local_paths(config: Config) -> list[str]:
     paths = [config.tokenizer.path, config.train.init_from, config.train.branch_from, config.checkpoint.remote]
-    paths += [*paths_of(config.data.train), *paths_of(config.data.val)]
+    paths += [*as_list(config.run.plugins), *paths_of(config.data.train), *paths_of(config.data.val)]
     return [local for path in paths if path and "://" not in (local := path.removeprefix("file://"))]
 
 

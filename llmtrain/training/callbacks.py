@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
+from llmtrain.config.plugins import as_list
+from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+from llmtrain.registry import look_up
 from llmtrain.runtime.pace import slowly
 
 if TYPE_CHECKING:
@@ -153,6 +156,14 @@ class Callbacks:
                 getattr(callback, hook)(self.trainer, *arguments)
             if hook != "on_end" and self.job.world.any(self.trainer._stop_requested):
                 self.job.stop.request()
+
+
+def named_callbacks(config: Config) -> list[Callback]:
+    """Those of `run.callbacks`."""
+    callbacks = {name: look_up("callback", name, "run.callbacks")() for name in as_list(config.run.callbacks)}
+    if wrong := [name for name, callback in callbacks.items() if not isinstance(callback, Callback)]:
+        raise UserError(f"run.callbacks: {wrong[0]} is not an llmtrain.Callback. Make it a subclass of that.")
+    return list(callbacks.values())
 
 
 def checked_callbacks(callbacks: Sequence[Callback]) -> Sequence[Callback]:

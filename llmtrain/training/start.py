@@ -17,7 +17,7 @@ from llmtrain.runtime.world import World
 from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.announce import announce, mention_sibling
 from llmtrain.training.build import weights
-from llmtrain.training.callbacks import Callback
+from llmtrain.training.callbacks import Callback, named_callbacks
 from llmtrain.training.choices import choose
 from llmtrain.training.claim import claimed
 from llmtrain.training.evaluate import evaluate
@@ -35,6 +35,7 @@ from llmtrain.training.stopping import watch_for_stop
 def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
     """Open the run at its newest good checkpoint, or at its beginning."""
     layout = layout_of(asked.parallel, world.size, asked.model)
+    callbacks = [*named_callbacks(asked), *callbacks]
     release_memory(world.device)
     make_deterministic(asked.run.deterministic)
     mesh = make_mesh(asked.parallel, world)

@@ -1,0 +1,72 @@
+"""`run.plugins`: Python files or modules that register implementations. Only a command can name them, never a run."""
+
+import importlib
+import importlib.util
+import sys
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import xxhash
+
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError
+
+_digests: dict[Path, str] = {}  # Of each source file, as this process first read it.
+
+
+def load_plugins(config: Config) -> None:
+    """Import each, once in a process. An error in a plug-in keeps its traceback."""
+    plugin_digests(config)
+    for plugin in as_list(config.run.plugins):
+        if _is_file(plugin):
+            _import_file(_source(plugin))
+        else:
+            importlib.import_module(plugin)
+
+
+def plugin_digests(config: Config) -> dict[str, str]:
+    """By name. A file is named without its folder, so that it may move."""
+    plugins = as_list(config.run.plugins)
+    digests = {Path(plugin).name if _is_file(plugin) else plugin: _digest(plugin) for plugin in plugins}
+    if len(digests) < len(set(plugins)):
+        raise UserError("run.plugins: two files have the same name. Rename one.")
+    return digests
+
+
+def as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
+def _is_file(plugin: str) -> bool:
+    return plugin.endswith(".py") or "/" in plugin
+
+
+def _source(plugin: str) -> Path:
+    if _is_file(plugin):
+        if (path := Path(plugin).expanduser().resolve()).is_file() or path in _digests:
+            return path
+        raise UserError(f"run.plugins: there is no file {plugin}. Give a Python file, or the name of a module.")
+    try:
+        spec = importlib.util.find_spec(plugin)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None or not spec.has_location or not spec.origin:
+        raise UserError(f"run.plugins: there is no module {plugin}. Install it, or give a file that ends in .py.")
+    return Path(spec.origin)
+
+
+def _digest(plugin: str) -> str:
+    """Of the code that this process runs: an edit of the file while it trains changes nothing."""
+    if (path := _source(plugin)) not in _digests:
+        _digests[path] = xxhash.xxh3_64_hexdigest(path.read_bytes())[:8]
+    return _digests[path]
+
+
+@cache
+def _import_file(path: Path) -> None:
+    name = f"llmtrain_plugin_{path.stem}"  # So that it hides no other module.
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)

@@ -1,0 +1,46 @@
+"""Implementations by kind and name. Built-in ones and users' plug-ins register in the same way."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from llmtrain.errors import UserError, suggest
+
+KINDS = ("callback", "optimizer", "reader")
+
+T = TypeVar("T")
+
+_registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+
+
+def register(kind: str, name: str) -> Callable[[T], T]:
+    """A decorator that lets a setting select a class or a function by `name`."""
+    if kind not in KINDS:
+        raise UserError(f"llmtrain.register: there is no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
+
+    def decorator(implementation: T) -> T:
+        earlier = _registered[kind].get(name, implementation)
+        if _origin(earlier) != _origin(implementation):  # The same definition may run again, as in a notebook.
+            raise UserError(f"llmtrain.register: {_origin(earlier)} is already the {kind} {name!r}. Use another name.")
+        _registered[kind][name] = implementation
+        return implementation
+
+    return decorator
+
+
+def registered(kind: str) -> dict[str, Any]:
+    return dict(_registered[kind])
+
+
+def look_up(kind: str, name: str, key: str) -> Any:
+    """`key` is the setting that names it."""
+    if name not in (known := _registered[kind]):
+        choices = f" There are: {', '.join(sorted(known))}." if known else ""
+        raise UserError(
+            f"{key}: there is no {kind} {name!r}.{suggest(name, known)}{choices} "
+            "If a plug-in registers it, add run.plugins=FILE."
+        )
+    return known[name]
+
+
+def _origin(implementation: Any) -> str:
+    return f"{getattr(implementation, '__module__', '')}.{getattr(implementation, '__qualname__', implementation)}"

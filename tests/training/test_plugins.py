@@ -1,0 +1,99 @@
+"""`run.plugins` and `llmtrain.register`."""
+
+import re
+import shlex
+
+import pytest
+
+import llmtrain
+from llmtrain.cli import main
+from llmtrain.config import plugins
+from llmtrain.config.compose import compose
+from llmtrain.errors import UserError
+from llmtrain.runs.naming import run_path
+from tests.helpers import column, events
+
+PLUGIN = """
+from pathlib import Path
+import llmtrain
+
+Path(__file__).with_name("imported").touch()
+
+@llmtrain.register("callback", "constant")
+class Constant(llmtrain.Callback):
+    def on_step(self, trainer):
+        trainer.log({"constant": 1})
+"""
+
+
+def as_a_new_process():
+    plugins._digests.clear()
+    plugins._import_file.cache_clear()
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (file := tmp_path / "mine.py").write_text(PLUGIN)
+    return file
+
+
+@pytest.fixture
+def begun(small_run, plugin):
+    llmtrain.train(*small_run, "run.dir=run", "run.plugins=mine.py", "run.callbacks=constant", "train.stop_at=2")
+    plugin.with_name("imported").unlink()
+    as_a_new_process()
+
+
+def test_opening_a_run_executes_nothing_until_the_user_names_the_plugin(plugin, begun, tmp_path, capsys):
+    (tmp_path / "run/config.yaml").write_text(
+        (tmp_path / "run/config.yaml").read_text().replace("plugins: null", "plugins: mine.py")
+    )
+    for command in "status run", "generate run --max-tokens 1", "eval run", "export run out", "report run":
+        assert main(command.split()) == 0
+    assert main(["train", "train.branch_from=run", "run.dir=branch", "run.callbacks=null", "train.stop_at=3"]) == 0
+    capsys.readouterr()
+    assert main(["train", "run.dir=run"]) == 1
+    assert not plugin.with_name("imported").exists()
+
+    advice = shlex.split(re.search(r"add (\S+), with", capsys.readouterr().err)[1])
+    assert main(["train", "run.dir=run", *advice]) == 0
+    assert column("run", "constant") == [1] * 10 and compose(file=tmp_path / "run/config.yaml").run.plugins is None
+
+
+def test_an_edited_plugin_is_a_recorded_change_and_another_automatic_name(small_run, plugin, begun):
+    names = {run_path(compose(*small_run)), run_path(compose(*small_run, "run.plugins=mine.py"))}
+    plugin.write_text(PLUGIN.replace(": 1}", ": 22}"))
+    as_a_new_process()
+    assert len(names | {run_path(compose(*small_run, "run.plugins=mine.py"))}) == 3
+    llmtrain.train("run.dir=run", f"run.plugins={plugin}", "train.stop_at=3")
+    [change] = [event for event in events("run") if event["event"] == "start"][-1]["changes"]
+    assert change["key"] == "run.plugins.mine.py" and column("run", "constant") == [1, 1, 22]
+
+
+def test_a_module_is_a_plugin_too(small_run, tmp_path):
+    settings = "run.plugins=examples.early_stopping", "run.callbacks=[early_stopping]"
+    assert "val/best_loss" in llmtrain.train(*small_run, f"run.dir={tmp_path}", *settings).metrics
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("run.plugins=nowhere.py", "no file nowhere.py"),
+        ("run.plugins=no.such.module", "no module no.such.module"),
+        ("run.callbacks=nobody", "no callback 'nobody'.*run.plugins"),
+    ],
+)
+def test_what_is_not_there_is_named_before_any_work(small_run, tmp_path, setting, said):
+    with pytest.raises(UserError, match=said):
+        llmtrain.train(*small_run, f"run.dir={tmp_path}/run", setting)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_name_is_registered_once():
+    llmtrain.register("callback", "taken")(dict)
+    llmtrain.register("callback", "taken")(dict)
+    with pytest.raises(UserError, match=r"builtins\.dict is already"):
+        llmtrain.register("callback", "taken")(list)
+    with pytest.raises(UserError, match="The kinds are"):
+        llmtrain.register("layer", "mine")
