@@ -12,7 +12,7 @@ from llmtrain.inference.drafts import Draft, pack
 from llmtrain.inference.sampling import Sampling
 from llmtrain.model.transformer import Transformer
 
-PROMPT_TOKENS_A_PASS = 2048  # Bounds the activations, unless one prompt is longer.
+PROMPT_TOKENS_PER_BATCH = 2048  # Bounds the activations, unless one prompt is longer.
 
 
 def write(model: Transformer, drafts: Sequence[Draft], sampling: Sampling, batch_size: int) -> Iterator[None]:
@@ -40,7 +40,7 @@ def write(model: Transformer, drafts: Sequence[Draft], sampling: Sampling, batch
 def _admit(waiting: deque[Draft], free_slots: int) -> list[Draft]:
     fresh: list[Draft] = []
     tokens = 0
-    while waiting and len(fresh) < free_slots and tokens < PROMPT_TOKENS_A_PASS:
+    while waiting and len(fresh) < free_slots and tokens < PROMPT_TOKENS_PER_BATCH:
         fresh.append(draft := waiting.popleft())
         tokens += len(draft.in_view) + len(draft.source)
     return fresh

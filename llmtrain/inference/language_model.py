@@ -1,7 +1,7 @@
 """The Python API."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -10,14 +10,17 @@ from typing import Any, Literal, overload
 
 import torch
 import xxhash
+from torch import Tensor
 
 from llmtrain.checkpoint.models import StoredModel, open_model
 from llmtrain.errors import UserError
-from llmtrain.inference.drafts import Draft
+from llmtrain.inference.drafts import Draft, pack
+from llmtrain.inference.ids import Ids, as_ids
+from llmtrain.inference.likelihood import LogLikelihood, log_likelihoods, make_request
 from llmtrain.inference.maps import AttentionMaps, attention_maps
 from llmtrain.inference.sampling import Sampling
 from llmtrain.inference.tasks import TASKS
-from llmtrain.inference.texts import BLANK, label
+from llmtrain.inference.texts import BLANK, encode, label
 from llmtrain.inference.weights import held_bytes, materialise
 from llmtrain.model.transformer import Transformer
 from llmtrain.runtime.device import claim_device, compute_dtype
@@ -53,6 +56,53 @@ class LanguageModel:
     @property
     def weight_bytes(self) -> int:
         return sum(map(held_bytes, self.transformer.parameters()))
+
+    def encode(self, text: str) -> list[int]:
+        """The token ids of a text, after a start token if the model's prompts have one."""
+        try:
+            return [*self.tokenizer.prefix_ids, *encode(self.tokenizer, text)]
+        except UserError as error:
+            raise UserError(f"The text {error}") from None
+
+    def __call__(self, ids: Ids, *, encoder_ids: Ids | None = None) -> Tensor:
+        """fp32 logits: [length, vocab] for [length] ids, and [batch, length, vocab] for [batch, length].
+
+        An encoder-decoder takes its decoder's input as `ids`, and its encoder's as `encoder_ids`.
+        """
+        if self.config.objective == "span" and encoder_ids is None:
+            raise UserError("An encoder-decoder also needs its encoder's input: call `model(ids, encoder_ids=...)`.")
+        if self.config.objective != "span" and encoder_ids is not None:
+            raise UserError("Only an encoder-decoder takes encoder_ids. Call `model(ids)`.")
+        inputs = self._checked_ids("The input", ids)
+        rows = torch.atleast_2d(inputs).tolist()
+        sources = (
+            [] if encoder_ids is None else torch.atleast_2d(self._checked_ids("encoder_ids", encoder_ids)).tolist()
+        )
+        if sources and len(sources) != len(rows):
+            raise UserError(f"The input has a batch size of {len(rows)}, and encoder_ids of {len(sources)}.")
+        logits: Tensor = self.transformer(
+            pack(rows, sources=sources).to(self.transformer.embedding.device), slice(None)
+        )
+        return logits.reshape(*inputs.shape, -1)
+
+    def log_likelihood(self, context: str | Ids, continuation: str | Ids) -> LogLikelihood:
+        """Of a continuation, given its context. Each is text or token ids."""
+        return self.log_likelihoods([(context, continuation)])[0]
+
+    def log_likelihoods(self, pairs: Iterable[tuple[str | Ids, str | Ids]]) -> list[LogLikelihood]:
+        """`log_likelihood` for each (context, continuation), in batches. All are checked before any is scored."""
+        if self.config.objective != "causal":
+            raise UserError(
+                f"A log-likelihood needs a model that predicts the next token, and this one has "
+                f"model.objective={self.config.objective}. Call the model on token ids to get its logits."
+            )
+        requests = []
+        for number, pair in enumerate(pairs, 1):
+            try:
+                requests.append(make_request(pair, self.tokenizer, self.context))
+            except UserError as error:
+                raise UserError(f"Pair {number} {error}") from None
+        return log_likelihoods(self.transformer, requests)
 
     @overload
     def generate(self, prompts: str = "", **options: Any) -> str: ...
@@ -112,6 +162,19 @@ class LanguageModel:
         if draft.source:
             deque(self.task.write([draft], Sampling(temperature=0), 1), maxlen=0)
         return attention_maps(self.transformer, draft.recent(), draft.source, partial(label, self.tokenizer))
+
+    def _checked_ids(self, name: str, ids: Ids) -> Tensor:
+        try:
+            tensor = as_ids(ids, self.transformer.vocab_size)
+        except UserError as error:
+            raise UserError(f"{name} {error}") from None
+        if tensor.dim() not in (1, 2) or not tensor.numel():
+            raise UserError(f"{name} must be [length] or [batch, length] and not empty, but is {list(tensor.shape)}.")
+        if (length := tensor.size(-1)) > self.context:
+            raise UserError(
+                f"{name} has {length:,} tokens, and the model's context length is {self.context:,}. Shorten it."
+            )
+        return tensor
 
     def _drafts(self, prompts: Sequence[str], max_tokens: Sequence[int]) -> list[Draft]:
         """All are checked before any is begun."""

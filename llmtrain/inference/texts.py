@@ -32,6 +32,23 @@ def encode_within(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids[len(line_end) :] if ids[: len(line_end)] == line_end else encode(tokenizer, text)
 
 
+def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
+    """The joined text's tokens, as training would see them, split after the last that lies wholly in the context."""
+    if not continuation:
+        return encode(tokenizer, context), []
+    joined = encode(tokenizer, context + continuation)
+    context = context.rstrip(" ")  # A space belongs to the next word, whether or not they share a token.
+    alone, split = encode(tokenizer, context), 0
+    while split < min(len(alone), len(joined)) and alone[split] == joined[split]:
+        split += 1
+    # The continuation may have changed how the context's last word is tokenized.
+    while split < len(joined) - 1 and joined[:split] != alone:
+        if not context.startswith(tokenizer.decode(joined[: split + 1])):
+            break
+        split += 1
+    return joined[:split], joined[split:]
+
+
 def filled(parts: Sequence[list[int]], blanks: Sequence[list[int]]) -> list[int]:
     return [token for part, blank in zip(parts, [*blanks, []], strict=True) for token in part + blank]
 
