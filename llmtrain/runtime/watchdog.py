@@ -3,6 +3,7 @@
 Each rank writes a pulse to the store every second and reads its neighbour's, so the work does not grow with the ranks.
 The first cause that any rank finds goes to the store too, and every rank ends with it.
 Time is counted in ticks, not read from a clock, so that a job that was suspended as a whole goes on.
+While any rank is stopped in a debugger, every rank keeps its counts at zero.
 """
 
 import faulthandler
@@ -33,6 +34,9 @@ GRACE_TICKS = 10  # For a rank to end by its own exception, once another has fai
 IMPORT_S = 300.0  # How much later than another a rank may come to join.
 PACKAGE = Path(__file__).resolve().parents[1]
 IN_A_COLLECTIVE = "waiting for other ranks"
+# The file and function in which a stopped thread waits: under pdb and its subclasses, and under debugpy and PyCharm.
+# A trace function would be no sign of a debugger, since coverage tools set one too.
+DEBUGGER_WAITS = {("pdb.py", "interaction"), ("pydevd.py", "do_wait_suspend")}
 
 
 class Pulse(msgspec.Struct, frozen=True):
@@ -50,12 +54,20 @@ def joining(job: JobConfig) -> Iterator[None]:
         "may have failed to start, or cannot be reached: check MASTER_ADDR, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. "
         "If it was only slow, raise job.timeout_s."
     )
-    timer = threading.Timer(seconds, _exit_with, [cause])
-    timer.start()
+    joined = threading.Event()
+
+    def watch() -> None:
+        ticks = 0
+        while not joined.wait(TICK_S):
+            ticks = 0 if _stopped_in_debugger() else ticks + 1
+            if ticks * TICK_S >= seconds:
+                _exit_with(cause)
+
+    _start_thread(watch, "join watchdog")
     try:
         yield
     finally:
-        timer.cancel()
+        joined.set()
 
 
 @contextmanager
@@ -84,11 +96,11 @@ class Watchdog:
         self.main_thread = threading.get_ident()
         self.closed = threading.Event()
         self.ticks_without_store = 0
+        self.debugger_ticks = 0  # The sum over all ranks, when it was last read.
         self._beat()
         world.any(False)
-        self.watching = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self.watching.start()
-        threading.Thread(target=self._watch_the_store, name="store watchdog", daemon=True).start()
+        self.watching = _start_thread(self._watch, "watchdog")
+        _start_thread(self._watch_the_store, "store watchdog")
 
     def close(self) -> None:
         self.closed.set()
@@ -123,22 +135,34 @@ class Watchdog:
                 # A rank that is finishing may have a checkpoint to see out.
                 warned += stretch.slow != pace.FINISHING and self._known_cause() is not None
                 self.ticks_without_store = 0
+                if self._being_debugged():
+                    silent = stuck = warned = 0
                 limit = self.job.slow_timeout_s if stretch.slow else self.job.timeout_s + stretch.expected_s
                 if silent * TICK_S >= self.job.timeout_s or stuck * TICK_S >= limit or warned > GRACE_TICKS:
                     cause = self._known_cause() or self._roll_call() or self._hang(stretch, stuck)
-                    if pace.current is stretch or silent:  # It may have got on during the roll call.
+                    # During the roll call, a rank may have reached a breakpoint or made progress.
+                    if self._being_debugged():
+                        silent = stuck = warned = 0
+                    elif pace.current is stretch or silent:
                         self._end(self._settle(cause))
 
     def _watch_the_store(self) -> None:
         """A call to the store does not return while the link to it is cut."""
         while not self.closed.wait(TICK_S):
-            self.ticks_without_store += 1
+            self.ticks_without_store = 0 if _stopped_in_debugger() else self.ticks_without_store + 1
             if (self.ticks_without_store - ROLL_CALL_TICKS) * TICK_S > self.job.timeout_s:
                 self._end(self._recorded(self._store_is_lost()))
 
     def _beat(self) -> None:
         pulse = Pulse(socket.gethostname(), _place(self.main_thread), time.time())
         self.store.set(str(self.world.rank), msgspec.json.encode(pulse).decode())
+        if _stopped_in_debugger():
+            self.store.add("debugger ticks", 1)  # Not a flag, which a rank that is killed would leave set.
+
+    def _being_debugged(self) -> bool:
+        """Whether any rank has been stopped in a debugger since the last call."""
+        before, self.debugger_ticks = self.debugger_ticks, self.store.add("debugger ticks", 0)
+        return self.debugger_ticks != before
 
     def _pulses(self, ranks: list[int]) -> list[Pulse]:
         return [msgspec.json.decode(each, type=Pulse) for each in self.store.multi_get(list(map(str, ranks)))]
@@ -203,6 +227,23 @@ class Watchdog:
             if not _place(self.main_thread).startswith(IN_A_COLLECTIVE):
                 faulthandler.dump_traceback(2)
         _exit_with(cause)
+
+
+def _start_thread(target: Callable[[], None], name: str) -> threading.Thread:
+    """At a breakpoint, debugpy suspends every thread without these marks, and the rank would seem dead."""
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+    thread.start()
+    return thread
+
+
+def _stopped_in_debugger() -> bool:
+    """Any thread counts, since the main one may be waiting for it."""
+    return any(
+        (frame.f_code.co_filename.rpartition(os.sep)[2], frame.f_code.co_name) in DEBUGGER_WAITS
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+    )
 
 
 def _exit_with(cause: str) -> NoReturn:

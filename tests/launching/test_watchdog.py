@@ -1,10 +1,13 @@
+import cProfile
 import itertools
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
@@ -21,7 +24,7 @@ from llmtrain.runs.status import read_status
 from llmtrain.runtime import pace, watchdog
 from llmtrain.training.step import Stepper
 from tests.helpers import assert_same_bits, on_ranks, run, saved_tensors
-from tests.launching.jobs import Disturbance, ending, forked_ranks, happened
+from tests.launching.jobs import Disturbance, ending, forked_ranks, happened, wait_until
 
 TIMEOUT_S = 5
 
@@ -129,6 +132,86 @@ def test_a_slow_phase_within_a_step_leaves_the_steps_own_time(monkeypatch):
         now = 1400
     pace.step_ended()
     assert pace.current.expected_s == 400
+
+
+def stop_in_pdb(folder):
+    os.environ.pop("PYTHONBREAKPOINT", None)
+    with (folder / "keyboard").open() as sys.stdin:
+        breakpoint()
+
+
+@contextmanager
+def pdb_user(folder):
+    """Wait for the prompt, and yield a way to continue."""
+    os.mkfifo(folder / "keyboard")
+    with os.fdopen(os.open(folder / "keyboard", os.O_RDWR), "w") as keyboard:
+        wait_until(lambda: any("(Pdb)" in path.read_text() for path in folder.glob("*.out")))
+        yield partial(print, "continue", file=keyboard, flush=True)
+
+
+def wait_for_debugpy(folder):
+    import debugpy
+
+    _, port = debugpy.listen(("127.0.0.1", 0))
+    (folder / f"{port}.port").touch()
+    debugpy.wait_for_client()
+    return debugpy.breakpoint
+
+
+@contextmanager
+def debugpy_user(folder):
+    """Attach as an editor does, wait for the breakpoint, and yield a way to continue."""
+    port = int(wait_until(lambda: next(folder.glob("*.port"), None)).stem)
+    numbers = itertools.count(1)
+
+    def send(command, **arguments):
+        body = json.dumps({"seq": next(numbers), "type": "request", "command": command, "arguments": arguments})
+        link.sendall(f"Content-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    def receive(event):
+        while True:
+            length, _ = int(replies.readline().split()[1]), replies.readline()
+            if (message := json.loads(replies.read(length))).get("event") == event:
+                return message.get("body")
+
+    with socket.create_connection(("127.0.0.1", port), timeout=240) as link, link.makefile("rb") as replies:
+        send("initialize", adapterID="test")
+        send("attach", justMyCode=False)
+        receive("initialized")
+        send("configurationDone")
+        thread = receive("stopped")["threadId"]
+        yield partial(send, "continue", threadId=thread)
+
+
+def debug_then_hang(debugger, folder, victim, rank):
+    def hang_under_tools():
+        if debugger == "pdb":
+            sys.settrace(lambda *_: None)  # As coverage does.
+        cProfile.Profile().runcall(stuck_in_a_driver)
+
+    def stop_and_go_on():
+        stop()
+        time.sleep(1.5)  # The rest of the step is not overdue.
+
+    if rank == victim:
+        stop = partial(stop_in_pdb, folder) if debugger == "pdb" else wait_for_debugpy(folder)
+        before_call(Stepper, "step", 3, stop_and_go_on)
+        before_call(Stepper, "step", 6, hang_under_tools)
+
+
+@pytest.mark.parametrize(("debugger", "size", "victim"), [("pdb", 1, 0), ("pdb", 2, 1), ("debugpy", 2, 0)])
+def test_a_breakpoint_is_not_a_hang_and_a_later_hang_is_caught(small_run, tmp_path, debugger, size, victim):
+    if debugger == "debugpy":
+        pytest.importorskip("debugpy")
+    user = pdb_user if debugger == "pdb" else debugpy_user
+    settings = (*small_run, f"run.dir={tmp_path}/run", f"job.timeout_s={TIMEOUT_S}")
+    prepare = partial(debug_then_hang, debugger, tmp_path, victim)
+    with forked_ranks(size, tmp_path, prepare, *settings) as ranks, user(tmp_path) as resume:
+        time.sleep(TIMEOUT_S + 8)  # Longer than the timeout, the roll call and the exit.
+        assert all(process.is_alive() for process in ranks)
+        resume()
+        endings = [ending(process, tmp_path, rank) for rank, process in enumerate(ranks)]
+    assert all(status == 1 and "in stuck_in_a_driver" in output for status, output in endings), endings
 
 
 def never_arrive(rank):
