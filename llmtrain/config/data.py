@@ -17,15 +17,15 @@ class SourceConfig:
     weight: float = setting(1.0, CHANGEABLE, "This source's share of the tokens, relative to the others.", ge=0)
     min_tokens: int = setting(0, FIXED, "Keep only documents of at least this many tokens.", ge=0)
     config: str | None = setting(None, FIXED, "The dataset's config, such as `sample-10BT`.")
-    split: str | None = setting(None, FIXED, "The dataset's split: by default `train`, or `validation` in `data.val`.")
+    split: str | None = setting(None, FIXED, "The dataset's split. Unset: `train`, or `validation` in `data.val`.")
     revision: str | None = setting(None, FIXED, "A Hub dataset's branch, tag or commit. The first start pins it.")
-    text_column: str | None = setting(None, FIXED, "Replaces `data.text_column` for this source.")
-    text_split: TextSplit | None = setting(None, FIXED, "Replaces `data.text_split` for this source.")
-    format: Format | None = setting(None, FIXED, "Replaces `data.format` for this source.")
-    token_dtype: TokenDtype | None = setting(None, FIXED, "Replaces `data.token_dtype` for this source.")
-    quoted: Quoted | None = setting(None, FIXED, "Replaces `data.quoted` for this source.")
-    include: list[str] | None = setting(None, FIXED, "Replaces `data.include` for this source.")
-    exclude: list[str] | None = setting(None, FIXED, "Replaces `data.exclude` for this source.")
+    text_column: str | None = setting(None, FIXED, "Overrides `data.text_column` for this source.")
+    text_split: TextSplit | None = setting(None, FIXED, "Overrides `data.text_split` for this source.")
+    format: Format | None = setting(None, FIXED, "Overrides `data.format` for this source.")
+    token_dtype: TokenDtype | None = setting(None, FIXED, "Overrides `data.token_dtype` for this source.")
+    quoted: Quoted | None = setting(None, FIXED, "Overrides `data.quoted` for this source.")
+    include: list[str] | None = setting(None, FIXED, "Overrides `data.include` for this source.")
+    exclude: list[str] | None = setting(None, FIXED, "Overrides `data.exclude` for this source.")
 
     @property
     def paths(self) -> list[str]:
@@ -47,22 +47,24 @@ class DataConfig:
     train: Sources | None = setting(None, FIXED, "The text to train on. Without it, the demo runs.")
     val: Sources | None = setting(None, FIXED, "The validation text. Without it, documents are held out.")
     text_column: str = setting("text", FIXED, "The field that holds a document's text.")
-    text_split: TextSplit = setting("file", FIXED, "What a document is in a text file. Blank lines end a paragraph.")
-    format: Format | None = setting(None, FIXED, "How to read the files, where their extensions do not say.")
-    token_dtype: TokenDtype | None = setting(None, FIXED, "The ids' type in token files with no header; else uint16.")
+    text_split: TextSplit = setting(
+        "file", FIXED, "What counts as one document in a text file. Blank lines end a paragraph."
+    )
+    format: Format | None = setting(None, FIXED, "The file format, if the extension does not identify it.")
+    token_dtype: TokenDtype | None = setting(None, FIXED, "The dtype of token files with no header. Unset: uint16.")
     quoted: Quoted = setting("auto", FIXED, "Whether quotes in a CSV or TSV file enclose fields, or are plain text.")
     include: list[str] | None = setting(None, FIXED, "Read only the files that match these .gitignore-style patterns.")
     exclude: list[str] | None = setting(None, FIXED, "Skip the files that match these .gitignore-style patterns.")
     skip_bad_rows: bool = setting(False, OPERATIONAL, "Skip and count rows that cannot be read, instead of stopping.")
     skip_files: str | list[str] | None = setting(
-        None, OPERATIONAL, "Leave these files out for the rest of the run. An error prints the value to give."
+        None, OPERATIONAL, "Skip these files for the rest of the run. Data errors print the value to use."
     )
     accept_changes: str | None = setting(
-        None, OPERATIONAL, "Resume although files were edited or removed. The refusal prints the value to give."
+        None, OPERATIONAL, "Resume even though files were edited or removed. The error prints the value to use."
     )
-    seq_len: int = derived(FIXED, "The context, in tokens. From 256 to 4,096, by width.", ge=2, le=2**24)
-    cache_dir: str | None = setting(None, OPERATIONAL, "Where tokenised text is kept: by default, beside the run.")
-    cache_gb: float = setting(20.0, OPERATIONAL, "The most that the cache may hold. 0 turns it off.", ge=0, le=1e9)
+    seq_len: int = derived(FIXED, "The context length in tokens. Default: 256 to 4,096, by width.", ge=2, le=2**24)
+    cache_dir: str | None = setting(None, OPERATIONAL, "The token cache's folder. Unset: next to the run folder.")
+    cache_gb: float = setting(20.0, OPERATIONAL, "The token cache's size limit in GB. 0 turns it off.", ge=0, le=1e9)
 
     def problems(self) -> list[str]:
         """What is wrong with these settings taken together."""

@@ -19,18 +19,20 @@ EARLY_MINUTES = 1  # Slurm may send a warning this much before it is due.
 class JobConfig:
     """Limits on one start of a run."""
 
-    minutes: float | None = setting(None, OPERATIONAL, "A time budget: save and stop after this long.", gt=0, le=1e9)
+    minutes: float | None = setting(
+        None, OPERATIONAL, "A time budget: save and stop after this many minutes.", gt=0, le=1e9
+    )
     timeout_s: float = setting(
         300.0,
         OPERATIONAL,
-        "End the job if a rank is silent for this long, or a step is this much overdue.",
+        "End the job if a rank is unresponsive, or a step is overdue, for this many seconds.",
         ge=3,
         le=1e9,
     )
     slow_timeout_s: float = setting(
         7200.0,
         OPERATIONAL,
-        "The time for set-up, the first step, an evaluation, a save or a wait for data.",
+        "The timeout for set-up, the first step, an evaluation, a save or a wait for data.",
         ge=3,
         le=1e9,
     )
@@ -40,30 +42,43 @@ class JobConfig:
 class SlurmConfig:
     """What `llmtrain submit` asks for."""
 
-    nodes: int = setting(1, OPERATIONAL, "How many nodes.", ge=1, le=10**6)
-    gpus_per_node: int = setting(1, OPERATIONAL, "One rank per GPU. With 0, one CPU rank per node.", ge=0, le=1024)
+    nodes: int = setting(1, OPERATIONAL, "The number of nodes.", ge=1, le=10**6)
+    gpus_per_node: int = setting(
+        1, OPERATIONAL, "GPUs per node, with one rank each. 0 runs one CPU rank per node.", ge=0, le=1024
+    )
     cpus_per_node: int | None = setting(
-        None, OPERATIONAL, "Unset: 8 per GPU for a job of one node and up to 4 GPUs, and otherwise whole nodes.", ge=1
+        None,
+        OPERATIONAL,
+        "CPUs per node. Unset: 8 per GPU for a single-node job with up to 4 GPUs, else whole nodes.",
+        ge=1,
     )
     time: str | None = setting(
-        None, OPERATIONAL, "The limit of each start, as `'4:00:00'` or `2-00:00:00`. Unset: the partition's."
+        None, OPERATIONAL, "The time limit per allocation, such as `'4:00:00'` or `2-00:00:00`. Unset: the partition's."
     )
     warning_minutes: float | None = setting(
-        None, OPERATIONAL, "Begin to save this long before the limit. Unset: 5, or a quarter of it.", gt=0, le=1000
+        None,
+        OPERATIONAL,
+        "Start saving this many minutes before the time limit. Unset: 5, or a quarter of a short limit.",
+        gt=0,
+        le=1000,
     )
-    retries: int = setting(3, OPERATIONAL, "How often the job may requeue itself from the same checkpoint.", ge=0)
-    partition: str | None = setting(None, OPERATIONAL, "The partition, or several with commas between.")
+    retries: int = setting(3, OPERATIONAL, "How many times the job may requeue itself from the same checkpoint.", ge=0)
+    partition: str | None = setting(None, OPERATIONAL, "The partition, or a comma-separated list.")
     account: str | None = setting(None, OPERATIONAL, "The account to charge.")
     qos: str | None = setting(None, OPERATIONAL, "The quality of service.")
     name: str | None = setting(None, OPERATIONAL, "The job's name. Unset: the run folder's.")
-    mail: str | None = setting(None, OPERATIONAL, "An address that Slurm tells when the job ends or fails.")
-    directives: str | None = setting(None, OPERATIONAL, "More options for sbatch, as in `--constraint=h100 --mem=0`.")
-    setup: str | None = setting(None, OPERATIONAL, "Shell lines to run before the launch, as in `module load cuda`.")
-    container: str | None = setting(
-        None, OPERATIONAL, "An image to run in: a `.sif` with Apptainer, others with Pyxis."
+    mail: str | None = setting(None, OPERATIONAL, "An email address to notify when the job ends or fails.")
+    directives: str | None = setting(None, OPERATIONAL, "Extra sbatch options, such as `--constraint=h100 --mem=0`.")
+    setup: str | None = setting(
+        None, OPERATIONAL, "Shell commands to run before the launch, such as `module load cuda`."
     )
-    mounts: str | None = setting(None, OPERATIONAL, "More folders for the container, as in `/scratch,/data:/data:ro`.")
-    python: str | None = setting(None, OPERATIONAL, "The nodes' Python. Unset: this one, or `python` in a container.")
+    container: str | None = setting(
+        None, OPERATIONAL, "A container image. A `.sif` file runs with Apptainer, and anything else with Pyxis."
+    )
+    mounts: str | None = setting(None, OPERATIONAL, "Extra container mounts, such as `/scratch,/data:/data:ro`.")
+    python: str | None = setting(
+        None, OPERATIONAL, "The Python to run on the nodes. Unset: the current one, or `python` in a container."
+    )
 
     @property
     def ranks(self) -> int:

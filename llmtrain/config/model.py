@@ -15,16 +15,16 @@ MAX_WIDTH, MAX_COUNT, MAX_CONTEXT = 2**18, 2**13, 2**31 - 1
 @dataclass(frozen=True)
 class RopeConfig:
     base: float = setting(10_000.0, FIXED, "The base of the rotary frequencies.", gt=1)
-    factor: float = setting(
-        1.0, FIXED, "Llama 3 scaling: long wavelengths are stretched by this. 1 is off.", ge=1, le=1e6
-    )
+    factor: float = setting(1.0, FIXED, "Llama 3 RoPE scaling: divide low frequencies by this. 1 is off.", ge=1, le=1e6)
     original_context: int = setting(
-        8192, FIXED, "Llama 3 scaling: the context before it was extended.", ge=1, le=MAX_CONTEXT
+        8192, FIXED, "Llama 3 RoPE scaling: the original context length.", ge=1, le=MAX_CONTEXT
     )
     low_freq_factor: float = setting(
-        1.0, FIXED, "Fewer turns than this in that context: fully stretched.", gt=0, le=1e6
+        1.0, FIXED, "Frequencies with fewer cycles than this in `original_context` are fully scaled.", gt=0, le=1e6
     )
-    high_freq_factor: float = setting(4.0, FIXED, "More turns than this in that context: left alone.", gt=0, le=1e6)
+    high_freq_factor: float = setting(
+        4.0, FIXED, "Frequencies with more cycles than this in `original_context` are not scaled.", gt=0, le=1e6
+    )
 
     def problems(self) -> list[str]:
         if self.low_freq_factor >= self.high_freq_factor:
@@ -35,13 +35,11 @@ class RopeConfig:
 @dataclass(frozen=True)
 class ExpertsConfig:
     count: int | None = setting(
-        None, FIXED, "Experts in each block, each `ffn_dim` wide. Unset: a dense model.", ge=2, le=MAX_WIDTH
+        None, FIXED, "Experts per block, each of width `ffn_dim`. Unset: a dense model.", ge=2, le=MAX_WIDTH
     )
-    top_k: int = setting(2, FIXED, "The experts that a token goes to. 1 is Switch.", ge=1)
-    renormalise: bool = setting(True, FIXED, "Scale a token's gates to sum to 1, if it has more than one.")
-    balance: float = setting(
-        0.01, CHANGEABLE, "The weight of the loss that evens out the experts' loads.", ge=0, le=1e6
-    )
+    top_k: int = setting(2, FIXED, "Experts per token. 1 is Switch routing.", ge=1)
+    renormalise: bool = setting(True, FIXED, "Scale a token's gate weights to sum to 1, if `top_k` is above 1.")
+    balance: float = setting(0.01, CHANGEABLE, "The weight of the load-balancing loss.", ge=0, le=1e6)
 
     @property
     def renormalised(self) -> bool:
@@ -56,10 +54,10 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class NoiseConfig:
-    fraction: float = setting(0.15, FIXED, "The share of tokens that `masked` and `span` hide.", gt=0, le=0.5)
-    span: float = setting(3.0, FIXED, "The mean length of a hidden span.", ge=1, le=MAX_CONTEXT)
+    fraction: float = setting(0.15, FIXED, "The fraction of tokens that `masked` and `span` corrupt.", gt=0, le=0.5)
+    span: float = setting(3.0, FIXED, "The mean length of a corrupted span.", ge=1, le=MAX_CONTEXT)
     sentinels: int = setting(
-        100, FIXED, "Ids that stand for spans. A document has one span fewer at most.", ge=2, le=MAX_WIDTH
+        100, FIXED, "The number of sentinel tokens. A document has fewer spans than this.", ge=2, le=MAX_WIDTH
     )
 
     @property
@@ -75,63 +73,67 @@ class NoiseConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     objective: Literal["causal", "masked", "span"] = setting(
-        "causal", FIXED, "A decoder; an encoder, as in BERT; or an encoder-decoder, as in T5."
+        "causal", FIXED, "Train a decoder, an encoder (as in BERT) or an encoder-decoder (as in T5)."
     )
-    dim: int = derived(FIXED, "The width. From 256 to 768, by the size of the corpus.", ge=1, le=MAX_WIDTH)
-    layers: int = derived(FIXED, "The number of blocks. `dim / 64`, and at least 2.", ge=1, le=MAX_COUNT)
+    dim: int = derived(FIXED, "The model width. Default: 256 to 768, by corpus size.", ge=1, le=MAX_WIDTH)
+    layers: int = derived(FIXED, "The number of blocks. Default: `dim / 64`, at least 2.", ge=1, le=MAX_COUNT)
     encoder_layers: int | None = derived(
-        FIXED, "The blocks of the encoder of `span`. As many as `layers`.", ge=1, le=MAX_COUNT
+        FIXED, "The number of encoder blocks, for `span`. Default: `layers`.", ge=1, le=MAX_COUNT
     )
     heads: int = derived(
-        FIXED, "Query heads. Enough for a head size of 64, or 128 from a width of 768.", ge=1, le=MAX_COUNT
+        FIXED, "Query heads. Default: `dim / 64`, or `dim / 128` if `dim` is 768 or more.", ge=1, le=MAX_COUNT
     )
     kv_heads: int = derived(
-        FIXED, "Key and value heads; 1 is multi-query attention. As many as `heads`.", ge=1, le=MAX_COUNT
+        FIXED, "Key and value heads; 1 is multi-query attention. Default: `heads`.", ge=1, le=MAX_COUNT
     )
-    head_dim: int = derived(FIXED, "The size of a head. `dim / heads`.", ge=2, le=MAX_COUNT)
+    head_dim: int = derived(FIXED, "The head size. Default: `dim / heads`.", ge=2, le=MAX_COUNT)
     ffn_dim: int = derived(
         FIXED,
-        "The width of the feed-forward layer. `8/3 dim` rounded up, or `4 dim` with no gate.",
+        "The feed-forward width. Default: `8/3 dim` rounded up for SwiGLU, else `4 dim`.",
         ge=1,
         le=4 * MAX_WIDTH,
     )
     window: int | None = setting(
-        None, FIXED, "A token sees this many tokens, itself included. Unset: all.", ge=1, le=MAX_CONTEXT
+        None, FIXED, "The sliding window, including the token itself. Unset: full attention.", ge=1, le=MAX_CONTEXT
     )
     full_every: int | None = setting(None, FIXED, "With a `window`, every Nth layer uses full attention.", ge=2)
     qk_norm: bool = setting(True, FIXED, "RMSNorm on each head's queries and keys.")
-    tie_embeddings: bool = setting(False, FIXED, "One matrix for the embedding and the output layer.")
+    tie_embeddings: bool = setting(False, FIXED, "Share the weights of the embedding and the output layer.")
     norm: Literal["rms", "layer"] = setting("rms", FIXED, "RMSNorm or LayerNorm.")
-    norm_place: Literal["pre", "post"] = setting("pre", FIXED, "A norm comes before its layer, or after the residual.")
+    norm_place: Literal["pre", "post"] = setting("pre", FIXED, "Pre-norm or post-norm.")
     norm_eps: float = setting(1e-5, FIXED, "The epsilon of the norms.", gt=0, le=1)
-    bias: bool = setting(False, FIXED, "Biases in the blocks' matrices and in LayerNorm. Experts have none.")
+    bias: bool = setting(False, FIXED, "Biases in the blocks' linear layers and LayerNorm, but not experts.")
     feed_forward: Literal["swiglu", "gelu", "relu"] = setting("swiglu", FIXED, "The feed-forward layer's activation.")
-    positions: Literal["rope", "sinusoidal", "learned"] = setting("rope", FIXED, "How tokens learn their order.")
+    positions: Literal["rope", "sinusoidal", "learned"] = setting("rope", FIXED, "The positional encoding.")
     learned_positions: int | None = derived(
-        FIXED, "How many positions are `learned`. `data.seq_len`.", ge=1, le=MAX_CONTEXT
+        FIXED, "The number of `learned` positions. Default: `data.seq_len`.", ge=1, le=MAX_CONTEXT
     )
-    init: Literal["recipe", "normal", "xavier"] = setting("recipe", FIXED, "The initial weights. `normal` is GPT-2's.")
-    dropout: float = setting(0.0, CHANGEABLE, "On the embeddings and on each layer's output.", ge=0, lt=1)
-    attention_dropout: float = setting(0.0, CHANGEABLE, "On attention's probabilities.", ge=0, lt=1)
+    init: Literal["recipe", "normal", "xavier"] = setting(
+        "recipe", FIXED, "The weight initialisation. `normal` is GPT-2's."
+    )
+    dropout: float = setting(0.0, CHANGEABLE, "Dropout on the embeddings and on each sublayer's output.", ge=0, lt=1)
+    attention_dropout: float = setting(0.0, CHANGEABLE, "Dropout on the attention probabilities.", ge=0, lt=1)
     rope: RopeConfig = field(default_factory=RopeConfig)
     experts: ExpertsConfig = field(default_factory=ExpertsConfig)
     noise: NoiseConfig = field(default_factory=NoiseConfig)
     default_vocab_size: int = derived(
         FIXED,
-        "The size of the tokenizer to train if nothing else says. From 4,096 to 32,768, by width.",
+        "The default for `tokenizer.vocab_size`: 4,096 to 32,768, by width.",
         ge=1,
         le=2**24,
     )
     max_context: int | None = setting(
         None,
         FIXED,
-        "The context known before this run. An export declares the longer of it and `data.seq_len`.",
+        "The context length before this run. An export declares the larger of this and `data.seq_len`.",
         ge=1,
         le=MAX_CONTEXT,
     )
-    attention: AttentionName = setting("auto", OPERATIONAL, "The backend. `auto`: the first to pass its probe.")
+    attention: AttentionName = setting(
+        "auto", OPERATIONAL, "The attention backend. `auto`: the first that passes a numerical check."
+    )
     not_inherited: list[str] | None = setting(
-        None, OPERATIONAL, "Keys that stay at their default whatever `train.init_from` has. Typing a key adds it."
+        None, OPERATIONAL, "Model keys not to inherit from `train.init_from`. Keys on the command line are added."
     )
 
     @property

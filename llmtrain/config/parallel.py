@@ -15,16 +15,18 @@ SUGGESTIONS = 3
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    replicate: int = setting(1, OPERATIONAL, "Copies of the model (HSDP). The remaining ranks shard each.", ge=1)
-    tensor: int = setting(1, OPERATIONAL, "Ranks that split each matrix product. It divides `model.kv_heads`.", ge=1)
-    context: int = setting(1, OPERATIONAL, "Ranks that split each sequence. It divides `model.heads / tensor`.", ge=1)
-    activation_checkpointing: Literal["auto", "none", "selective", "full"] = setting(
-        "auto", OPERATIONAL, "What backward recomputes: `selective` the feed-forward layers, `full` whole blocks."
+    replicate: int = setting(
+        1, OPERATIONAL, "The number of model replicas (HSDP). Each is sharded across its ranks.", ge=1
     )
-    offload: bool = setting(False, OPERATIONAL, "Keep weights, gradients and optimizer state in the host's memory.")
-    fp8: bool = setting(False, CHANGEABLE, "Train the blocks' matrix products in FP8. A CPU emulates it.")
+    tensor: int = setting(1, OPERATIONAL, "The tensor parallel degree. It must divide `model.kv_heads`.", ge=1)
+    context: int = setting(1, OPERATIONAL, "The context parallel degree. It must divide `model.heads / tensor`.", ge=1)
+    activation_checkpointing: Literal["auto", "none", "selective", "full"] = setting(
+        "auto", OPERATIONAL, "`selective` recomputes the feed-forward layers, and `full` recomputes entire blocks."
+    )
+    offload: bool = setting(False, OPERATIONAL, "Keep weights, gradients and optimizer state in CPU memory.")
+    fp8: bool = setting(False, CHANGEABLE, "Run the blocks' matmuls in FP8. A CPU emulates it.")
     fp8_scaling: Literal["rowwise", "tensorwise"] = setting(
-        "rowwise", CHANGEABLE, "One FP8 scale for each row, or one for each matrix, which is faster and coarser."
+        "rowwise", CHANGEABLE, "One FP8 scale per row, or one per matrix, which is faster but less precise."
     )
 
 

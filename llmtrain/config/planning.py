@@ -35,13 +35,16 @@ GPUS = {
 
 @dataclass(frozen=True)
 class PlanConfig:
-    gpu: str = setting("h100", OPERATIONAL, f"The card to plan for: {', '.join(GPUS)}.")
-    gpus: int | None = setting(None, OPERATIONAL, "How many. Unset: as many as `slurm` asks for.", ge=1)
-    mfu: float = setting(0.4, OPERATIONAL, "Time is reckoned at this share of the card's peak.", gt=0, le=1)
-    tflops: float | None = setting(None, OPERATIONAL, "Replaces the card's dense bf16 peak.", gt=0)
-    network_gb_s: float = setting(25.0, OPERATIONAL, "Gigabytes a second between nodes, for each card.", gt=0)
+    gpu: str = setting("h100", OPERATIONAL, f"The GPU to plan for: {', '.join(GPUS)}.")
+    gpus: int | None = setting(None, OPERATIONAL, "The number of GPUs. Unset: as many as `slurm` requests.", ge=1)
+    mfu: float = setting(0.4, OPERATIONAL, "The MFU assumed for the time estimate.", gt=0, le=1)
+    tflops: float | None = setting(None, OPERATIONAL, "Overrides the GPU's peak dense bf16 TFLOP/s.", gt=0)
+    network_gb_s: float = setting(25.0, OPERATIONAL, "Bandwidth between nodes, in GB/s per GPU.", gt=0)
     memory_gib: float | None = setting(
-        None, OPERATIONAL, "A rank's memory. It replaces the card's in `plan`, and bounds the fit in `train`.", gt=0
+        None,
+        OPERATIONAL,
+        "Memory per rank. Overrides the GPU's in `plan`, and limits the automatic micro-batch in `train`.",
+        gt=0,
     )
 
     @property

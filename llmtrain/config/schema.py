@@ -22,20 +22,28 @@ SHORTEST_SPAN_CONTEXT = 8
 class TrainConfig:
     steps: int | None = setting(None, CHANGEABLE, "The length of the run in steps.", ge=1)
     tokens: int | None = setting(
-        None, CHANGEABLE, "The length in tokens. With no length: 20 a parameter, but at most 4 epochs.", ge=1
+        None, CHANGEABLE, "The length in tokens. If no length is set: 20 per parameter, but at most 4 epochs.", ge=1
     )
-    epochs: float | None = setting(None, CHANGEABLE, "The length in passes over the corpus.", gt=0, le=1e9)
-    batch_tokens: int = derived(CHANGEABLE, "Tokens a step over all ranks. About `4 sqrt(tokens)`.", ge=1, le=2**32)
-    micro_batch_size: int | None = setting(None, OPERATIONAL, "Sequences a pass on one rank. Unset: what fits.", ge=1)
+    epochs: float | None = setting(None, CHANGEABLE, "The length in epochs.", gt=0, le=1e9)
+    batch_tokens: int = derived(
+        CHANGEABLE, "The global batch size in tokens. Default: about `4 sqrt(tokens)`.", ge=1, le=2**32
+    )
+    micro_batch_size: int | None = setting(
+        None, OPERATIONAL, "Sequences per micro-batch on each rank. Unset: the most that fit in memory.", ge=1
+    )
     precision: Literal["auto", "bf16", "fp32"] = setting(
-        "auto", CHANGEABLE, "The compute type. `auto`: bf16 where the hardware is fast at it."
+        "auto", CHANGEABLE, "The compute dtype. `auto`: bf16 if the hardware has fast bf16."
     )
     compile: Literal["auto"] | bool = setting(
-        "auto", OPERATIONAL, "`auto`: compile if there is a compiler and the run is long enough to repay it."
+        "auto",
+        OPERATIONAL,
+        "Use `torch.compile`. `auto`: if there is a compiler and the run is long enough to benefit.",
     )
-    stop_at: int | None = setting(None, OPERATIONAL, "Save and stop after this step; the schedule stays.", ge=1)
-    init_from: str | None = setting(None, FIXED, "Begin with the weights, shape and tokenizer of this model.")
-    branch_from: str | None = setting(None, FIXED, "Begin with the whole state of this checkpoint or run.")
+    stop_at: int | None = setting(
+        None, OPERATIONAL, "Save and stop after this step, without changing the learning rate schedule.", ge=1
+    )
+    init_from: str | None = setting(None, FIXED, "Start from this model's weights, shape and tokenizer.")
+    branch_from: str | None = setting(None, FIXED, "Start from the full training state of this checkpoint or run.")
 
     def problems(self) -> list[str]:
         if self.init_from and self.branch_from:
@@ -46,27 +54,46 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["muon", "adamw"] = setting("muon", FIXED, "What updates the blocks' matrices. AdamW does the rest.")
-    lr: float = derived(CHANGEABLE, "The peak rate of the blocks' matrices. The other rates follow it.", ge=0, le=1e6)
-    embedding_lr_scale: float = derived(CHANGEABLE, "The embedding's rate, as a multiple of `lr`.", ge=0, le=1e9)
-    head_lr_scale: float = derived(CHANGEABLE, "The output layer's rate, as a multiple of `lr`.", ge=0, le=1e9)
-    gain_lr_scale: float = derived(CHANGEABLE, "The norms' rate, as a multiple of `lr`.", ge=0, le=1e9)
-    weight_decay: float = derived(CHANGEABLE, "Decoupled decay of the blocks' matrices.", ge=0, le=1e6)
-    momentum: float = setting(0.95, CHANGEABLE, "Muon's Nesterov momentum, once warmed up.", ge=0, lt=1)
-    beta1: float = derived(CHANGEABLE, "AdamW's first beta. 0.8, or less beside Muon with a small batch.", ge=0, lt=1)
-    beta2: float = derived(CHANGEABLE, "AdamW's second beta. 0.95, or more beside Muon with a small batch.", ge=0, lt=1)
-    clip: float | None = setting(1.0, CHANGEABLE, "The largest gradient norm. `null` turns clipping off.", gt=0)
-    schedule: Literal["wsd", "cosine"] = setting("wsd", CHANGEABLE, "Warmup-stable-decay, or cosine.")
-    warmup_steps: int = derived(CHANGEABLE, "Steps of linear warm-up. None for Muon, 5% of the run for AdamW.", ge=0)
-    decay_fraction: float = setting(0.7, CHANGEABLE, "The share of the run over which `wsd` decays.", ge=0, le=1)
-    final_lr_fraction: float = setting(0.0, CHANGEABLE, "Where the decay ends, as a share of the peak.", ge=0, le=1)
+    name: Literal["muon", "adamw"] = setting(
+        "muon", FIXED, "The optimizer for the blocks' matrices. Other parameters use AdamW."
+    )
+    lr: float = derived(
+        CHANGEABLE,
+        "The peak learning rate of the blocks' matrices. The other learning rates scale with it.",
+        ge=0,
+        le=1e6,
+    )
+    embedding_lr_scale: float = derived(
+        CHANGEABLE, "The embedding's learning rate, as a multiple of `lr`.", ge=0, le=1e9
+    )
+    head_lr_scale: float = derived(CHANGEABLE, "The output layer's learning rate, as a multiple of `lr`.", ge=0, le=1e9)
+    gain_lr_scale: float = derived(
+        CHANGEABLE, "The learning rate of norms and biases, as a multiple of `lr`.", ge=0, le=1e9
+    )
+    weight_decay: float = derived(CHANGEABLE, "Decoupled weight decay on the blocks' matrices.", ge=0, le=1e6)
+    momentum: float = setting(0.95, CHANGEABLE, "Muon's Nesterov momentum, after its warm-up.", ge=0, lt=1)
+    beta1: float = derived(CHANGEABLE, "AdamW's beta1. Default: 0.8, or less with Muon and a small batch.", ge=0, lt=1)
+    beta2: float = derived(CHANGEABLE, "AdamW's beta2. Default: 0.95, or more with Muon and a small batch.", ge=0, lt=1)
+    clip: float | None = setting(1.0, CHANGEABLE, "Clip the gradient norm to this. `null` turns clipping off.", gt=0)
+    schedule: Literal["wsd", "cosine"] = setting(
+        "wsd", CHANGEABLE, "The learning rate schedule: warmup-stable-decay or cosine."
+    )
+    warmup_steps: int = derived(
+        CHANGEABLE, "Steps of linear warm-up. Default: 0 for Muon; 5% of the run, up to 2,000, for AdamW.", ge=0
+    )
+    decay_fraction: float = setting(0.7, CHANGEABLE, "The fraction of the run over which `wsd` decays.", ge=0, le=1)
+    final_lr_fraction: float = setting(
+        0.0, CHANGEABLE, "The final learning rate, as a fraction of the peak.", ge=0, le=1
+    )
 
 
 @dataclass(frozen=True)
 class RunConfig:
     dir: str | None = setting(None, OPERATIONAL, "The run folder. Unset: under `runs/`, named from the settings.")
-    seed: int = setting(0, FIXED, "Decides the initial weights and the order of the data.", ge=0)
-    deterministic: bool = setting(False, OPERATIONAL, "Bit-equal results on a GPU, at some cost in speed.")
+    seed: int = setting(0, FIXED, "The seed for the initialisation and the data order.", ge=0)
+    deterministic: bool = setting(
+        False, OPERATIONAL, "Bit-for-bit reproducible results on a GPU, at some cost in speed."
+    )
     plugins: str | list[str] | None = setting(
         None, OPERATIONAL, "Python files or modules to import first. A run never imports them by itself."
     )

@@ -24,7 +24,7 @@ class LogConfig:
 
 @dataclass(frozen=True)
 class WandbConfig:
-    project: str | None = setting(None, OPERATIONAL, "Naming a project turns uploading on.")
+    project: str | None = setting(None, OPERATIONAL, "The wandb project. Setting it turns uploading on.")
     entity: str | None = setting(None, OPERATIONAL, "The team or user that owns the project.")
     mode: Literal["online", "offline", "disabled"] | None = setting(
         None, OPERATIONAL, "Unset: `WANDB_MODE`, else online with a project and offline without."
@@ -34,7 +34,7 @@ class WandbConfig:
 @dataclass(frozen=True)
 class ProfileConfig:
     steps: int | list[int] | None = setting(
-        None, OPERATIONAL, "Profile this step, or these: `20` or `[20,500]`. The files go in the run's `profile/`."
+        None, OPERATIONAL, "The steps to profile, such as `20` or `[20,500]`. Output goes to the run's `profile/`."
     )
     all_ranks: bool = setting(False, OPERATIONAL, "Profile every rank, and not only rank 0.")
 
