@@ -1,11 +1,11 @@
 """The settings of the corpus."""
 
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Literal, get_args
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
 
-Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "code", "tokens"]
+BuiltInFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "code", "tokens"]
 TextSplit = Literal["file", "line", "paragraph"]
 TokenDtype = Literal["uint16", "uint32"]
 Quoted = Literal["auto", "yes", "no"]
@@ -21,7 +21,7 @@ class SourceConfig:
     revision: str | None = setting(None, FIXED, "A Hub dataset's branch, tag or commit. The first start pins it.")
     text_column: str | None = setting(None, FIXED, "Overrides `data.text_column` for this source.")
     text_split: TextSplit | None = setting(None, FIXED, "Overrides `data.text_split` for this source.")
-    format: Format | None = setting(None, FIXED, "Overrides `data.format` for this source.")
+    format: str | None = setting(None, FIXED, "Overrides `data.format` for this source.")
     token_dtype: TokenDtype | None = setting(None, FIXED, "Overrides `data.token_dtype` for this source.")
     quoted: Quoted | None = setting(None, FIXED, "Overrides `data.quoted` for this source.")
     include: list[str] | None = setting(None, FIXED, "Overrides `data.include` for this source.")
@@ -50,7 +50,12 @@ class DataConfig:
     text_split: TextSplit = setting(
         "file", FIXED, "What counts as one document in a text file. Blank lines end a paragraph."
     )
-    format: Format | None = setting(None, FIXED, "The file format, if the extension does not identify it.")
+    format: str | None = setting(
+        None,
+        FIXED,
+        "The file format, if the extension does not identify it. "
+        f"One of {', '.join(f'`{name}`' for name in get_args(BuiltInFormat))}, or a plug-in's reader.",
+    )
     token_dtype: TokenDtype | None = setting(None, FIXED, "The dtype of token files with no header. Unset: uint16.")
     quoted: Quoted = setting("auto", FIXED, "Whether quotes in a CSV or TSV file enclose fields, or are plain text.")
     include: list[str] | None = setting(None, FIXED, "Read only the files that match these .gitignore-style patterns.")

@@ -117,6 +117,7 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
             data.skip_bad_rows,
             tuple(Amendment(action, slot, *downloads.attached([old])) for action, slot, old in kept["amendments"]),
             kept["start_folder"],
+            listed_at=kept.get("listed_at", 0),
         )
         for role in ROLES
         for name, kept in listing[role].items()
@@ -131,7 +132,10 @@ def as_listed_now(source: Source) -> Found:
 
 
 def with_listing_times(sources: list[Source]) -> list[Source]:
-    """Nothing shows an edit of a remote file that has no ETag, so each start checks the cache against its text."""
+    """Where nothing would show that the text has changed, each start checks the cache against the text itself.
+
+    That is so for a remote file with no ETag, and for a user's reader, which may depend on any other code or file.
+    """
     now = time.time_ns()
 
     def timed(source: Source) -> Source:
@@ -141,6 +145,7 @@ def with_listing_times(sources: list[Source]) -> list[Source]:
         ]
         return replace(source, files=files)
 
+    sources = [replace(source, listed_at=now) if source.has_plugin_reader else source for source in sources]
     return [timed(source) if source.files and source.files[0].remote else source for source in sources]
 
 
@@ -180,7 +185,7 @@ def _to_saved(source: Source) -> dict[str, Any]:
         "start_folder": source.start_folder,
         "files": to_saved(source.files),
         "amendments": [(action, slot, *to_saved([old])) for action, slot, old in source.amendments],
-    }
+    } | ({"listed_at": source.listed_at} if source.listed_at else {})
 
 
 def _has_secrets(source: Source) -> bool:

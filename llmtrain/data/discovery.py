@@ -19,6 +19,7 @@ from llmtrain.data.listing import DEMO, list_files, with_samples
 from llmtrain.data.selection import Selection, some
 from llmtrain.data.source import Source, blaming
 from llmtrain.errors import UserError
+from llmtrain.registry import look_up
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +48,24 @@ def list_sources(data: DataConfig, role: str, folder: Path) -> dict[str, Source]
 
 
 def source_configs(data: DataConfig, role: str) -> dict[str, SourceConfig]:
+    require_readers(data)
     given: Sources | None = (data.train or DEMO) if role == "train" else data.val
     named = {role: SourceConfig(path=given)} if isinstance(given, str | list) else given or {}
     return {
         name: replace(config, **{key: getattr(config, key) or getattr(data, key) for key in INHERITED})
         for name, config in named.items()
     }
+
+
+def require_readers(data: DataConfig) -> None:
+    """The settings cannot check this themselves, since a stored run's are read without its plug-ins."""
+    formats = {"data.format": data.format}
+    for role, sources in (("train", data.train), ("val", data.val)):
+        if isinstance(sources, dict):
+            formats |= {f"data.{role}.{name}.format": source.format for name, source in sources.items()}
+    for key, format in formats.items():
+        if format:
+            look_up("reader", format, key)
 
 
 def source_key(role: str, name: str) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from llmtrain.config.data import Format
+from llmtrain.config.data import BuiltInFormat
 
-EXTENSIONS: dict[Format, tuple[str, ...]] = {
+EXTENSIONS: dict[BuiltInFormat, tuple[str, ...]] = {
     "json": ("jsonl", "json", "ndjson"),
     "parquet": ("parquet", "pq"),
     "arrow": ("arrow", "feather"),

@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from llmtrain.config.data import Format
+from llmtrain.config.data import BuiltInFormat
 from llmtrain.data import remote
 from llmtrain.data.cache import make_folder
 from llmtrain.data.extensions import DECOMPRESSORS, extensions_of
@@ -40,7 +40,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     index: "DataFile | None" = None  # The .idx of a Megatron .bin.
     window: int = 0  # The bytes that its decompressor holds.
     copy: str = ""  # Where a remote file is, if it has been downloaded. Not saved: it follows from the cache's place.
-    format: Format | None = None  # Where the extension does not say, such as "code" for a repository's package.json.
+    format: BuiltInFormat | None = None  # Where the extension does not say, such as "code" for a package.json.
     dtype: str = ""  # Of a token file's ids, where another file gives it.
     ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, when it was listed.
 

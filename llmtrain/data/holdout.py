@@ -212,7 +212,10 @@ def _end_of(tokens: Document, length: int, share: float) -> Document:
 def _versions(source: Source, names: Collection[str]) -> dict[str, str]:
     amended = Counter(each.old.name for each in source.amendments)
     files = files_by_name(source, names)
-    return {name: key_of(file.size, file.stamp, file.sample, amended[file.name]) for name, file in files.items()}
+    return {
+        name: key_of(file.size, file.stamp, file.sample, amended[file.name], *source.start_key)
+        for name, file in files.items()
+    }
 
 
 def _files_of(locations: dict[int, Location | None]) -> set[str]:

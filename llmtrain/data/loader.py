@@ -1,7 +1,8 @@
 """Get pieces: from the cache, from another rank by way of the cache, or by tokenising them here.
 
 The cache keeps a piece under the hash of its text, and that hash under the chunk's address and the file's times. So a
-file that was touched in any way is read again, but only the text that changed is tokenised again.
+file that was touched in any way is read again, but only the text that changed is tokenised again. With a
+user's reader, every file is read again at each start.
 """
 
 import threading
@@ -177,7 +178,8 @@ class Loader:
         files, bundled = self.source.units[address.unit], self.source.is_bundle(address.unit)
         if not files or (self.source.holds_tokens(files[0]) and not files[0].remote):
             return None
-        return key_of(self._settings, [_identity(file) for file in files], bundled, address.segment, address.chunk)
+        identities = [_identity(file) for file in files]
+        return key_of(self._settings, identities, bundled, address.segment, address.chunk, *self.source.start_key)
 
     def _text_key(self, chunk: Chunk) -> str:
         records = [False if isinstance(record, BadRow) else record for record in chunk.records]

@@ -106,6 +106,7 @@ def recover_counts(place: Place, order: Order, source: Source) -> Place:
 def first_count(source: Source, unit: int) -> int:
     """How many segments a unit is likely to have had in the first listing."""
     first, now = source.first_listing[source.unit_slots[unit][0]], source.units[unit]
-    if source.is_bundle(unit) or first.compression or format_for(first, source.options) in ("csv", "tsv", "arrow"):
+    in_order = source.has_plugin_reader or format_for(first, source.options) in ("csv", "tsv", "arrow")
+    if source.is_bundle(unit) or first.compression or in_order:
         return 1
     return len(source.segments(unit)) if now and now[0].size == first.size else likely_chunks(first)

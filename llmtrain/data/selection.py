@@ -10,7 +10,9 @@ from llmtrain.data import code_trees, splits
 from llmtrain.data.extensions import EXTENSIONS, FORMATS, extensions_of
 from llmtrain.data.file_kinds import ARCHIVE, MARKS_OF_TOOLS, Kind, base_name, kind_of
 from llmtrain.data.files import DataFile
+from llmtrain.data.formats import is_plugin
 from llmtrain.data.patterns import as_override, asked_for_by_name, grouped_by_pattern, matches, matching, patterns_for
+from llmtrain.data.reader_files import files_for_reader
 from llmtrain.data.run_files import written_by_runs
 from llmtrain.data.side_files import is_compressed_copy, is_dataset_state, side_files_of, with_side_files
 from llmtrain.errors import UserError
@@ -44,7 +46,7 @@ def select(found: list[DataFile], source: SourceConfig, split: str, *, named: bo
     skipped.sort(key=lambda file: (kind_of(file.name, file.size) is Kind.IGNORED, -file.size))
     chosen.skipped = [file.name for file in skipped]
     if not chosen.files:
-        chosen.problem = _no_data(candidates, matched)
+        chosen.problem = _no_data(candidates, matched, source)
     elif missing := next(filter(is_missing, chosen.files), None):
         chosen.problem = f"cannot read {missing}: it is missing, or a broken link. Restore it, or remove the link."
     try:
@@ -71,6 +73,8 @@ def _as_tokens(file: DataFile, source: SourceConfig) -> DataFile:
 
 
 def _named(files: list[DataFile], source: SourceConfig) -> Selection:
+    if is_plugin(source.format):
+        return Selection(files)
     taken = []
     for file in files:
         if (source.format and not ARCHIVE.search(file.name)) or extensions_of(file.name)[0] in FORMATS:
@@ -127,12 +131,20 @@ def _of_code_tree(kinds: dict[DataFile, Kind], found: list[DataFile], source: So
 
 def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -> Selection:
     asked_for, by_name = asked_for_by_name(source), {file.name: file for file in kinds}
+    if is_plugin(source.format):
+        data = files_for_reader(kinds, source)
+    else:
+        data = {
+            file
+            for file, kind in kinds.items()
+            if kind is not Kind.PROJECT and not is_missing(file) and _is_data(file, kind, source)
+        }
     taken, lost = list[DataFile](), dict[DataFile, Kind]()
     for file, kind in kinds.items():
         if kind is Kind.PROJECT or is_compressed_copy(file, by_name):
             continue
         # A broken link may be a folder of data that is not mounted.
-        if is_missing(file) or _is_data(file, kind, source):
+        if is_missing(file) or file in data:
             taken.append(file)
         elif kind in (Kind.SOURCE, Kind.OTHER) and asked_for(file) and code_trees.starts_as_text(file):
             taken.append(replace(file, format="code"))
@@ -145,7 +157,7 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
     if split != "train" or splits.has_training_split([file.name for file in taken]):
         doubtful = []
     if problem := _mostly_skipped(taken, lost | {file: kinds.get(file, Kind.OTHER) for file in doubtful}, source):
-        problem += _how_to_read(taken, lost, doubtful)
+        problem += _how_to_read(taken, lost, doubtful, source)
     if beside := [file for file in _beside_tokens(taken) if not asked_for(file) and not source.format]:
         tokens = [file for file in taken if _holds_tokens(file)]
         if _size(beside) > min(TRIVIAL_BYTES, _size(tokens)):
@@ -159,11 +171,16 @@ def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -
     return Selection(taken, [], sorted(others), problem)
 
 
-def _how_to_read(taken: list[DataFile], lost: dict[DataFile, Kind], other_splits: list[DataFile]) -> str:
+def _how_to_read(
+    taken: list[DataFile], lost: dict[DataFile, Kind], other_splits: list[DataFile], source: SourceConfig
+) -> str:
     advice = ""
     if other_splits:
         names = some([file.name for file in other_splits])
         advice += f" The names of {names} say test or validation: to train on them, list each file in data.train."
+    if lost and is_plugin(source.format):
+        every = as_override("include", patterns_for([*taken, *lost]))
+        return f"{advice} To give the skipped files to the reader {source.format!r} too, set {every}."
     unknown = [file for file, kind in lost.items() if kind in (Kind.SOURCE, Kind.OTHER)]
     plain = [file for file in unknown if not (file.compression or file.remote) and code_trees.starts_as_text(file)]
     if plain:
@@ -215,11 +232,17 @@ def _mostly_skipped(taken: list[DataFile], lost: dict[DataFile, Kind], source: S
     )
 
 
-def _no_data(candidates: list[DataFile], matched: list[DataFile]) -> str:
+def _no_data(candidates: list[DataFile], matched: list[DataFile], source: SourceConfig) -> str:
     names = [file.name for file in matched]
     if candidates and not matched:
         every = some([file.name for file in candidates])
         return f"data.include and data.exclude leave none of its files ({every}). Change the patterns."
+    readable = [file for file in matched if kind_of(file.name, file.size) not in (Kind.IGNORED, Kind.PROJECT)]
+    if readable and is_plugin(source.format):
+        return (
+            f"there is no file for the reader {source.format!r} among {some([file.name for file in readable])}. "
+            f"To read those, set {as_override('include', patterns_for(readable))}."
+        )
     if archives := [name for name in names if ARCHIVE.search(name)]:
         return f"{archives[0]} is an archive. Unpack it, and give the folder."
     endings = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())

@@ -136,6 +136,8 @@ class _Filler:
             mark = replace(mark, place=recover_counts(mark.place, self.order(mark.epoch), source))
         amended = source.amended_units(start.amendments)
         contents = Contents.decode(start.contents) if start.contents else None
+        if contents and source.has_plugin_reader:  # It may have been edited, and give other text for any file.
+            amended = {address.unit: [] for address in contents.plan} | amended
         if contents and (amended or contents.stored_spans is not None):
             return self._rest(mark, start.row, contents, amended)
         if amended and self._may_differ(mark, amended):  # Nothing tells what was read of it, so it starts again.

@@ -15,7 +15,7 @@ from llmtrain.config.data import SourceConfig
 from llmtrain.data.cache import key_of
 from llmtrain.data.failures import BadFileError
 from llmtrain.data.files import DataFile, FileAccessError
-from llmtrain.data.formats import chunks, format_for, reader_for
+from llmtrain.data.formats import chunks, format_for, is_plugin, reader_for
 from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, Record
 from llmtrain.data.remote import RefusedError, UnreachableError
 from llmtrain.errors import UserError
@@ -77,6 +77,7 @@ class Source:
     amendments: tuple[Amendment, ...] = ()
     start_folder: str = ""  # From which a relative path led to the files.
     skip_files: tuple[str, ...] | None = None  # What `data.skip_files` has so far. None if no more can be skipped.
+    listed_at: int = 0  # If it has a user's reader, the time of this start. See `with_listing_times`.
     _segments: dict[int, list[int]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
@@ -98,6 +99,15 @@ class Source:
             config.token_dtype,
             config.quoted or "auto",
         )
+
+    @property
+    def has_plugin_reader(self) -> bool:
+        return is_plugin(self.config.format)
+
+    @property
+    def start_key(self) -> tuple[int, ...]:
+        """Part of the key of whatever is remembered about a file's text, so that an edited reader finds none of it."""
+        return (self.listed_at,) if self.listed_at else ()
 
     @cached_property
     def stored_bytes(self) -> int:
@@ -194,8 +204,9 @@ class Source:
             yield from self.read_file(self.units[unit][0], segment)
 
     def file_segments(self, file: DataFile) -> list[int]:
+        reader = reader_for(file, self.options)  # A missing plug-in is no fault of the file.
         with self._reading(file):
-            return reader_for(file, self.options).segments(file, self.options)
+            return reader.segments(file, self.options)
 
     def read_file(self, file: DataFile, segment: int | None = None) -> Generator[Chunk, None, None]:
         """The chunks of one segment, or of all."""
@@ -204,9 +215,10 @@ class Source:
             with self._reading(file):
                 yield from records
 
+        reader = reader_for(file, self.options)
         for each in range(len(self.file_segments(file))) if segment is None else [segment]:
             with self._reading(file):
-                for chunk in reader_for(file, self.options).read(file, self.options, each):
+                for chunk in reader.read(file, self.options, each):
                     is_lazy = isinstance(chunk.records, Iterator)
                     yield replace(chunk, records=lazily(chunk.records)) if is_lazy else chunk
 

@@ -1,26 +1,18 @@
 """One reader for each format. A reader divides a file into segments, and reads a segment as chunks."""
 
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Protocol, cast, get_args
 
-from llmtrain.config.data import Format
+from llmtrain.config.data import BuiltInFormat
 from llmtrain.data.extensions import FORMATS, extensions_of
 from llmtrain.data.files import DataFile
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
+from llmtrain.data.formats.plugin import PluginReader
+from llmtrain.registry import look_up, register
 
-# Named, not imported, so that a run on JSON Lines does not wait for pyarrow.
-READERS: dict[Format, str] = {
-    "json": "json_rows",
-    "parquet": "parquet",
-    "arrow": "arrow",
-    "csv": "delimited",
-    "tsv": "delimited",
-    "text": "text",
-    "code": "text",
-    "tokens": "tokens",
-}
+BUILT_IN_FORMATS = get_args(BuiltInFormat)
 
 
 class Reader(Protocol):
@@ -31,20 +23,43 @@ class Reader(Protocol):
         """The segment's chunks, up to one marked as the last."""
 
 
-def format_of(name: str, options: ReadOptions) -> Format | None:
+@dataclass(frozen=True)
+class BuiltIn:
+    """A module that is a `Reader`. It is imported at first use, so a run on JSON Lines does not wait for pyarrow."""
+
+    module: str
+
+
+register("reader", "json")(BuiltIn("json_rows"))
+register("reader", "parquet")(BuiltIn("parquet"))
+register("reader", "arrow")(BuiltIn("arrow"))
+register("reader", "csv")(BuiltIn("delimited"))
+register("reader", "tsv")(BuiltIn("delimited"))
+register("reader", "text")(BuiltIn("text"))
+register("reader", "code")(BuiltIn("text"))
+register("reader", "tokens")(BuiltIn("tokens"))
+
+
+def is_plugin(format: str | None) -> bool:
+    return format is not None and format not in BUILT_IN_FORMATS
+
+
+def format_of(name: str, options: ReadOptions) -> str | None:
     return options.format or FORMATS.get(extensions_of(name)[0])
 
 
-def format_for(file: DataFile, options: ReadOptions) -> Format | None:
+def format_for(file: DataFile, options: ReadOptions) -> str | None:
     return file.format or format_of(file.name, options)
 
 
 def reader_for(file: DataFile, options: ReadOptions) -> Reader:
-    kind = format_for(file, options)
-    assert kind is not None
-    return _reader(kind)
+    format = format_for(file, options)
+    assert format is not None
+    return reader_named(format)
 
 
-@cache
-def _reader(kind: Format) -> Reader:
-    return cast(Reader, import_module(f"{__name__}.{READERS[kind]}"))
+def reader_named(format: str) -> Reader:
+    registered = look_up("reader", format, "data.format")
+    if isinstance(registered, BuiltIn):
+        return cast(Reader, import_module(f"{__name__}.{registered.module}"))
+    return PluginReader(format, registered)

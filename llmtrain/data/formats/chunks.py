@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmtrain.config.data import Format, Quoted, TextSplit, TokenDtype
+from llmtrain.config.data import Quoted, TextSplit, TokenDtype
 from llmtrain.data.files import DataFile
 from llmtrain.errors import UserError
 
@@ -22,7 +22,7 @@ Document = str | NDArray[np.integer[Any]]
 class ReadOptions:
     text_column: str = "text"
     text_split: TextSplit = "file"
-    format: Format | None = None
+    format: str | None = None
     token_dtype: TokenDtype | None = None
     quoted: Quoted = "auto"
 
