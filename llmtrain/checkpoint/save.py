@@ -24,6 +24,8 @@ from llmtrain.runtime.world import World
 
 PARTIAL = ".partial-"
 CHUNK_ELEMENTS = 2**18  # Hashed and written while it is still in the cache.
+# As safetensors names them. Any other type is stored as fp32, which holds its values exactly.
+STORED_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int32: "I32", torch.int64: "I64"}
 
 T = TypeVar("T")
 
@@ -34,11 +36,17 @@ class Snapshot:
     def __init__(self, tensors: Mapping[str, Shard], world: World) -> None:
         self.world, self.file = world, f"rank-{world.rank:05d}.safetensors"
         self.layouts, self.index, mine = _plan(tensors, self.file, world)
+        self.kinds = _kinds(tensors)
         self.copies = {
-            name: torch.empty(shard.local.shape, dtype=torch.float32, device="cpu", pin_memory=shard.local.is_cuda)
+            name: torch.empty(
+                shard.local.shape, dtype=_stored_type(shard), device="cpu", pin_memory=shard.local.is_cuda
+            )
             for name, shard in tensors.items()
             if self.index[name] in mine
         }
+
+    def fits(self, tensors: Mapping[str, Shard]) -> bool:
+        return self.kinds == _kinds(tensors)
 
     def take(self, tensors: Mapping[str, Shard]) -> None:
         for name, copy in self.copies.items():
@@ -92,6 +100,14 @@ class Snapshot:
             raise
 
 
+def _stored_type(shard: Shard) -> torch.dtype:
+    return shard.local.dtype if shard.local.dtype in STORED_TYPES else torch.float32
+
+
+def _kinds(tensors: Mapping[str, Shard]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    return {name: (shard.shape, shard.local.dtype) for name, shard in tensors.items()}
+
+
 def new_partial(parent: Path) -> Path:
     """A hidden folder, in place of any that a kill left."""
     clear_leftovers(parent)
@@ -120,7 +136,7 @@ def _write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
     described, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        described[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+        described[name] = {"dtype": STORED_TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(described).encode()
     header += b" " * (-len(header) % 8)
     opening, digest = memoryview(len(header).to_bytes(8, "little") + header), xxhash.xxh3_128()

@@ -52,7 +52,10 @@ def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int) -> Config:
         tokenizer=replace(config.tokenizer, vocab_size=vocab_size),
     )
     rates = _gentle_rates if train.init_from else _rates
-    optim = rates(config.optim, config.model, total_steps(config, epoch_tokens))
+    optim, steps = config.optim, total_steps(config, epoch_tokens)
+    if optim.is_custom:
+        optim = _beside_custom(optim, rates(OptimConfig("adamw"), config.model, steps))
+    optim = rates(optim, config.model, steps)
     return checked(replace(config, optim=_betas(optim, config)))
 
 
@@ -118,6 +121,18 @@ def _gentle_rates(optim: OptimConfig, model: ModelConfig, steps: int) -> OptimCo
         gain_lr_scale=scale,
         weight_decay=_rounded(0.1 * scale),
         warmup_steps=min(1000, math.ceil(steps / 10)),
+    )
+
+
+def _beside_custom(optim: OptimConfig, baseline: OptimConfig) -> OptimConfig:
+    """Whatever learning rate a user's optimizer needs, the other parameters keep those of the AdamW baseline."""
+    ratio = baseline.lr / optim.lr if optim.lr else 1
+    return _fill(
+        optim,
+        embedding_lr_scale=baseline.embedding_lr_scale * ratio,
+        head_lr_scale=baseline.head_lr_scale * ratio,
+        gain_lr_scale=baseline.gain_lr_scale * ratio,
+        weight_decay=0.0 if "weight_decay" in (optim.args or {}) else baseline.weight_decay * ratio,
     )
 
 

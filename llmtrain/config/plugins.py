@@ -2,15 +2,18 @@
 
 import importlib
 import importlib.util
+import shlex
 import sys
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from llmtrain.config.schema import Config
-from llmtrain.errors import UserError
+from llmtrain.config.schema import BUILT_IN_OPTIMIZERS, Config
+from llmtrain.errors import UserError, suggest
+from llmtrain.registry import register, registered
 
 _digests: dict[Path, str] = {}  # Of each source file, as this process first read it.
 
@@ -23,6 +26,50 @@ def load_plugins(config: Config) -> None:
             _import_file(_source(plugin))
         else:
             importlib.import_module(plugin)
+
+
+def load_optimizer(name: str) -> None:
+    """Import the optimizer that a command names, and register it under its import path."""
+    if name in BUILT_IN_OPTIMIZERS:
+        if name in registered("optimizer"):
+            raise UserError(f"optim.name: {name} is built in, and a plug-in registers it too. Use another name there.")
+    elif "." in name and name not in registered("optimizer"):
+        register("optimizer", name)(_import_optimizer(name))
+    else:
+        optimizer_class(name)
+
+
+def optimizer_class(name: str) -> Any:
+    """`name` may come from someone else's run, so this imports nothing outside `torch.optim`."""
+    if name in (known := registered("optimizer")):
+        return known[name]
+    if name.startswith("torch.optim."):
+        return _import_optimizer(name)
+    if "." in name:
+        raise UserError(
+            f"optim.name: this run was trained with {name}, and llmtrain runs only code that you name. "
+            f"If you trust it, add {shlex.quote(f'optim.name={name}')}."
+        )
+    choices = [*BUILT_IN_OPTIMIZERS, *sorted(known)]
+    raise UserError(
+        f"optim.name: there is no optimizer {name!r}.{suggest(name, choices)} Give {', '.join(choices)}, or an import "
+        "path such as torch.optim.RMSprop. If a plug-in registers it, add run.plugins=FILE."
+    )
+
+
+def _import_optimizer(path: str) -> Any:
+    module_name, _, name = path.rpartition(".")
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(
+            f"optim.name: cannot import {path}: {error}. Install its package, or register it in a run.plugins file."
+        ) from None
+    found = getattr(module, name, None)
+    if not (isinstance(found, type) and issubclass(found, importlib.import_module("torch.optim").Optimizer)):
+        hint = suggest(name, set(dir(module)) - {name}, f"{module_name}.")
+        raise UserError(f"optim.name: {path} is not a subclass of torch.optim.Optimizer.{hint}")
+    return found
 
 
 def plugin_digests(config: Config) -> dict[str, str]:

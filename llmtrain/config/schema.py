@@ -1,7 +1,7 @@
 """The whole config, and the settings of the run itself. `docs/config.md` is generated from these declarations."""
 
 from dataclasses import InitVar, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting, walk
@@ -16,6 +16,7 @@ from llmtrain.config.watching import EvalConfig, LogConfig, ProfileConfig, Wandb
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 SHORTEST_SPAN_CONTEXT = 8
+BUILT_IN_OPTIMIZERS = ("muon", "adamw")
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,13 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["muon", "adamw"] = setting(
-        "muon", FIXED, "The optimizer for the blocks' matrices. Other parameters use AdamW."
+    name: str = setting(
+        "muon",
+        FIXED,
+        "The optimizer for the blocks' matrices: `muon`, `adamw`, a registered name, or the import path of a "
+        "`torch.optim.Optimizer`. Other parameters use AdamW.",
     )
+    args: dict[str, Any] | None = setting(None, FIXED, "Keyword arguments for a registered or imported optimizer.")
     lr: float = derived(
         CHANGEABLE,
         "The peak learning rate of the blocks' matrices. The other learning rates scale with it.",
@@ -85,6 +90,15 @@ class OptimConfig:
     final_lr_fraction: float = setting(
         0.0, CHANGEABLE, "The final learning rate, as a fraction of the peak.", ge=0, le=1
     )
+
+    @property
+    def is_custom(self) -> bool:
+        return self.name not in BUILT_IN_OPTIMIZERS
+
+    def problems(self) -> list[str]:
+        if self.args and not self.is_custom:
+            return [f"optim.args: {self.name} takes none. Use settings such as optim.beta1, or set optim.args=null."]
+        return ["optim.args.lr: set optim.lr instead, which is scheduled."] if "lr" in (self.args or {}) else []
 
 
 @dataclass(frozen=True)

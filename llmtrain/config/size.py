@@ -29,7 +29,7 @@ def count_parameters(model: ModelConfig, vocab_size: int, active: bool = False) 
 
 
 def state_bytes(config: Config) -> int:
-    """Weights and optimizer state, in fp32. Muon keeps one moment, and AdamW two."""
+    """Weights and optimizer state, in fp32. Muon keeps one moment, and AdamW two, as is assumed of any other."""
     muon = matrix_parameters(config.model) * (config.optim.name == "muon")
     return 4 * (3 * count_parameters(config.model, config.tokenizer.vocab_size) - muon)
 

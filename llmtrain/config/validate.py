@@ -102,6 +102,8 @@ def _section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
 def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> Any:
     if value is None and declared.metadata["derived"]:
         return None
+    if key == "optim.args" and isinstance(value, dict):
+        return _plain(value, key) or None
     options = alternatives(declared.type)
     named_sections = [get_args(option)[1] for option in options if get_origin(option) is dict]
     if named_sections and isinstance(value, dict):
@@ -127,6 +129,18 @@ def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> A
         raise UserError(f"expected {describe(declared.type)}, not {_brief(value)}.{hint}") from None
     for item in _items(value):
         _check(item, declared.metadata["bounds"], key)
+    return value
+
+
+def _plain(value: Any, key: str) -> Any:
+    """Free-form values, as they will read back from a checkpoint's JSON."""
+    if isinstance(value, dict):
+        return {str(name): _plain(item, key) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key) for item in value]
+    if not isinstance(value, bool | int | float | str | None):
+        raise UserError(f"expected numbers, text, lists and mappings, not {_brief(value)}.")
+    _check(value, {}, key)
     return value
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmtrain.config.compose import compose_jobs
+from llmtrain.config.overrides import parse_override
 from llmtrain.config.own_file import find_yaml
-from llmtrain.config.plugins import load_plugins
+from llmtrain.config.plugins import load_optimizer, load_plugins, optimizer_class
 from llmtrain.config.resume import changes_between, to_saved
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
@@ -50,7 +51,16 @@ def read_jobs(
             jobs[swept] = replace(with_real_urls(job, run.path), given=given)
     for job in jobs.values():
         load_plugins(job)
+        if named or not file or job.optim.name in _typed_optimizers(overrides, multirun):
+            load_optimizer(job.optim.name)
+        elif "." in job.optim.name:  # Only the run's own file names it. This refuses all but torch's.
+            optimizer_class(job.optim.name)
     return kept_apart(jobs)
+
+
+def _typed_optimizers(overrides: list[str], multirun: bool) -> list[str]:
+    assignments = (parse_override(each, multirun) for each in overrides)
+    return [name for each in assignments if each.key == "optim.name" for name in each.values]
 
 
 def _asked_for(job: Config, run: RunFolder, settings: list[str]) -> frozenset[str]:

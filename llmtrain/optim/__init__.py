@@ -1,1 +1,1 @@
-"""Muon for the blocks' matrices, AdamW for the rest, and their schedule."""
+"""Muon or another optimizer for the blocks' matrices, AdamW for the rest, and their schedule."""

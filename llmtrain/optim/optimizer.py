@@ -1,4 +1,4 @@
-"""Which rule updates which parameter. Everything that varies by step is a tensor, so the host never waits."""
+"""Which rule updates which parameter. With the built-in ones, the host never waits for the device."""
 
 from collections import defaultdict
 
@@ -9,6 +9,8 @@ from llmtrain.config.schema import OptimConfig
 from llmtrain.model.transformer import Transformer
 from llmtrain.optim import schedule
 from llmtrain.optim.adamw import AdamW
+from llmtrain.optim.custom import CustomOptimizer
+from llmtrain.optim.elementwise import needs_whole_matrices
 from llmtrain.optim.muon import Muon
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
@@ -19,7 +21,13 @@ ROUTER_LR_SCALE = 0.2  # Of the head's. The balancing loss lags a step, and a fa
 
 class Optimizer:
     def __init__(
-        self, model: Transformer, config: OptimConfig, mesh: Mesh | None, device: torch.device, offload: bool
+        self,
+        model: Transformer,
+        config: OptimConfig,
+        mesh: Mesh | None,
+        device: torch.device,
+        offload: bool,
+        seed: int = 0,
     ) -> None:
         self.config = config
         self.weights = weights = dict(model.named_parameters())
@@ -35,6 +43,16 @@ class Optimizer:
                 groups[1, config.weight_decay][name] = weight
         self.adamws = [AdamW(alike, *options, offload) for options, alike in groups.items()]
         self.muon = Muon(layers if config.name == "muon" else {}, model.dtype, mesh, offload)
+        self.custom: CustomOptimizer | None = None
+        self.scheduled = 0.0, 0  # The learning rate and the step, on the host.
+        if config.is_custom:
+            ranks = mesh.layout.replicate * mesh.replica.size() if mesh else 1
+
+            def refuse(operator: str) -> None:  # The trial cannot see what an optimizer does only at a later step.
+                raise needs_whole_matrices(config.name, f"it calls {operator}", ranks)
+
+            matrices = {name: shard_of(weights[name]) for name in layers}
+            self.custom = CustomOptimizer(config, matrices, seed, refuse if mesh and mesh.replica.size() > 1 else None)
 
     def _lr_scale(self, name: str, weight: Tensor) -> float:
         """Gains and biases share a learning rate, as do the embeddings of tokens and positions."""
@@ -45,7 +63,8 @@ class Optimizer:
         return self.config.embedding_lr_scale if name.endswith("embedding") else self.config.head_lr_scale
 
     def schedule(self, step: int, steps: int) -> None:
-        self.lr.fill_(self.config.lr * schedule.rate_fraction(self.config, step, steps))
+        self.scheduled = self.config.lr * schedule.rate_fraction(self.config, step, steps), step
+        self.lr.fill_(self.scheduled[0])
         self.momentum.fill_(schedule.momentum(self.config, step))
 
     def squared_gradient_norm(self) -> Tensor:
@@ -62,6 +81,8 @@ class Optimizer:
         betas, norms = (self.config.beta1, self.config.beta2), self.muon.update_norms()
         for adamw in self.adamws:
             norms.update(zip(adamw.weights, adamw.update_norms(self.lr, betas, self.updates), strict=True))
+        if self.custom:
+            norms.update(zip(self.custom.weights, self.custom.update_norms, strict=True))
         updates = torch.stack([norms[name] for name in self.weights]).square().to(self.lr.device) / self.copies
         return torch.stack([self.squared_gradients, updates])
 
@@ -75,12 +96,19 @@ class Optimizer:
         self.muon.step(self.lr, self.momentum, config.weight_decay, scale, taken)
         for adamw in self.adamws:
             adamw.step(self.lr, (config.beta1, config.beta2), self.updates, scale, taken)
+        if self.custom and taken.item():
+            grads = [local(self.weights[name].grad) for name in self.custom.weights]  # type: ignore[arg-type]
+            torch._foreach_mul_(grads, scale.item())
+            self.custom.step(grads, *self.scheduled)
+        elif self.custom:
+            self.custom.update_norms.zero_()
         for weight in self.weights.values():
             weight.grad = None
 
     def state(self) -> dict[str, Shard]:
         """Views of everything that a checkpoint must hold beside the weights."""
         states = [self.muon.state(), *(adamw.state() for adamw in self.adamws)]
+        states += [self.custom.state()[1]] if self.custom else []
         return {"updates": shard_of(self.updates)} | {name: shard for state in states for name, shard in state.items()}
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from llmtrain.config.parallel import ParallelConfig, Recomputation, layout_of, valid_layouts
 from llmtrain.config.schema import Config
 from llmtrain.config.size import count_parameters, state_bytes
+from llmtrain.optim.elementwise import needs_whole_matrices
+from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.speed import step_seconds
 from llmtrain.training.fit import Machine, micro_batch_sizes, recomputations, rows_a_group, search
 from llmtrain.training.ledger import PEAK, Usage
@@ -45,6 +47,10 @@ def fastest(config: Config, machine: Machine, held: Collection[str] = ()) -> Tri
     ]
     if not layouts:
         layout_of(config.parallel, machine.ranks, config.model)  # It says what is wrong.
+    if config.optim.is_custom and (reason := try_optimizer(config.optim, "cpu").why_not_sharded):
+        layouts = [parallel for parallel in layouts if parallel.replicate == machine.ranks]
+        if not layouts:
+            raise needs_whole_matrices(config.optim.name, reason, machine.ranks)
     for offload in [config.parallel.offload] if "offload" in held else [False, True]:
         configs = [replace(config, parallel=replace(parallel, offload=offload)) for parallel in layouts]
         if found := _fastest_fitting(configs, machine, config.parallel):

@@ -111,7 +111,7 @@ def _settings(section: Any, kind: Kind) -> dict[str, Any]:
     """The settings of one kind that differ from their defaults, so that a new setting renames no run."""
     found: dict[str, Any] = {}
     for key, declared, value in walk(section):
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "optim.args":
             found[key] = {name: _settings(source, kind) for name, source in value.items()}
         elif declared.metadata["kind"] is not kind or value == declared.default:
             continue

@@ -13,6 +13,8 @@ from llmtrain.config.size import state_bytes, training_flops
 from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.probe import obstacle
+from llmtrain.optim.elementwise import needs_whole_matrices
+from llmtrain.optim.trial import try_optimizer
 from llmtrain.parallel.compilation import compiler_obstacle
 from llmtrain.runtime.device import compute_dtype, free_memory_bytes, memory_bytes
 from llmtrain.runtime.world import World
@@ -48,6 +50,8 @@ class Choices(Fitted):
 
 
 def choose(config: Config, steps: int, world: World, earlier: Fitted | None = None) -> Choices:
+    if config.optim.is_custom:
+        world.together(lambda: _check_optimizer(config, world))
     dtype = compute_dtype(config.train.precision, world.device)
     if world.any(dtype == torch.float32):
         dtype = torch.float32
@@ -69,8 +73,15 @@ def choose(config: Config, steps: int, world: World, earlier: Fitted | None = No
     one_fused_pass = alone and passes == 1 and BACKENDS[attention].fused_on is not None
     model = config.model
     recordable = not (model.encoder_layers or model.experts.count or model.dropout or model.attention_dropout)
+    recordable = recordable and not config.optim.is_custom  # Its step runs Python, which a graph would leave out.
     cuda_graphs = one_fused_pass and recordable and recomputation == "none" and step_flops < LAUNCH_BOUND_FLOPS
     return Choices(layout, attention, recomputation, size, dtype, compiled, passes, cuda_graphs, memory=memory)
+
+
+def _check_optimizer(config: Config, world: World) -> None:
+    reason = try_optimizer(config.optim, "cpu" if config.parallel.offload else world.device).why_not_sharded
+    if reason and config.parallel.replicate < world.size:
+        raise needs_whole_matrices(config.optim.name, reason, world.size)
 
 
 def _free_memory(config: Config, world: World) -> int:

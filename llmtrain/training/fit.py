@@ -18,6 +18,7 @@ from llmtrain.config.parallel import Recomputation, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.config.size import count_parameters, state_bytes
 from llmtrain.errors import UserError
+from llmtrain.optim.trial import try_optimizer
 from llmtrain.runtime.host import free_host_bytes, ranks_here
 
 log = logging.getLogger(__name__)
@@ -157,12 +158,19 @@ def generous_bound(config: Config, size: int) -> float:
     return 32 * count_parameters(model, config.tokenizer.vocab_size) * (1 + size * config.data.seq_len / shortest_row)
 
 
+def state_copies(config: Config, device: str) -> float:
+    """The size of a custom optimizer's state, in multiples of the matrices'. The memory estimate never runs one."""
+    if not config.optim.is_custom:
+        return 0.0
+    return try_optimizer(config.optim, "cpu" if config.parallel.offload else device).state_copies
+
+
 def in_another_process(config: Config, machine: Machine) -> Fit:
     """A rehearsal needs a process group of its own, and must leave nothing in torch's caches."""
     paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
     done = subprocess.run(
         [sys.executable, "-P", "-m", "llmtrain.training.rehearsal"],
-        input=pickle.dumps((config, machine)),
+        input=pickle.dumps((config, machine, state_copies(config, machine.device_type))),
         capture_output=True,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths},
         start_new_session=True,  # A signal that asks the run to stop is not meant for it.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from llmtrain.config.parallel import Recomputation
 from llmtrain.config.schema import Config
+from llmtrain.config.size import matrix_parameters
 from llmtrain.kernels.attention.interface import Attend
 from llmtrain.model.attention import Heads
 from llmtrain.parallel.compilation import compile_model
@@ -21,20 +22,29 @@ from llmtrain.parallel.mesh import make_mesh
 from llmtrain.runtime.device import cpu_standing_for, is_cpu
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.training.choices import Choices
-from llmtrain.training.fit import Machine, micro_batch_sizes, recomputations, rows_a_group, search
+from llmtrain.training.fit import Machine, micro_batch_sizes, recomputations, rows_a_group, search, state_copies
 from llmtrain.training.ledger import HOST, PEAK, Ledger, Usage, most, tensors_in
 from llmtrain.training.step import Stepper
 
 DEPTHS = ("layers", "encoder_layers")
 SHALLOW = 4  # The two blocks at either end are unlike the rest, since FSDP fetches ahead.
+ADAMW_COPIES = 2
+WORKING_COPIES = 2  # Of the matrices, in a custom optimizer's step: one to measure the update, and one for its own use.
 ATTENTION = {"cuda": "varlen", "cpu": "blocked"}  # A device's fused kernels all keep the same tensors.
 
 
 class Rehearsal:
     """Passes are rehearsed at two small depths, since each further block adds the same. The update is not linear."""
 
-    def __init__(self, config: Config, machine: Machine) -> None:
+    def __init__(self, config: Config, machine: Machine, copies: float | None = None) -> None:
+        """A custom optimizer may not run on fake tensors, so AdamW stands in for it. `copies` is its `state_copies`."""
         self.config, self.machine = config, machine
+        self.extra_state = self.extra_in_update = 0
+        if config.optim.is_custom:
+            copies = state_copies(config, "cpu") if copies is None else copies
+            matrices = 4 * matrix_parameters(config.model) * config.parallel.replicate // machine.ranks
+            self.extra_state = round((copies - ADAMW_COPIES) * matrices)
+            self.extra_in_update = WORKING_COPIES * matrices
         self.rehearsed: dict[tuple[Recomputation, int], Usage] = {}
 
     def usage(self, recomputation: Recomputation, size: int) -> Usage:
@@ -59,7 +69,7 @@ class Rehearsal:
                 for stretch, usage in at(shallow | {key: SHALLOW + 1}).items():
                     for part, held in usage.items():
                         whole[stretch][part] += (depth - SHALLOW) * (held - base[stretch][part])
-            self.rehearsed[recomputation, size] = reduce(most, whole.values())
+            self.rehearsed[recomputation, size] = self._plus(reduce(most, whole.values()), self.extra_state)
         return self.rehearsed[recomputation, size]
 
     @cached_property
@@ -69,7 +79,11 @@ class Rehearsal:
                 weight.grad = torch.empty_like(weight)
             _before_the_update(stepper, ledger, "update")
             stepper.optimizer.step(*torch.ones(3))
-        return ledger.usage()["update"]
+        return self._plus(ledger.usage()["update"], self.extra_state + self.extra_in_update)
+
+    def _plus(self, usage: Usage, optimizer_bytes: int) -> Usage:
+        offloaded = self.config.parallel.offload and self.machine.device_type != "cpu"
+        return usage | {part: usage[part] + optimizer_bytes for part in ([HOST] if offloaded else ["optimizer", PEAK])}
 
 
 def record_passes(config: Config, machine: Machine, recomputation: Recomputation, size: int) -> dict[Hashable, Usage]:
@@ -122,6 +136,8 @@ def _on_stage(
     choices = Choices("", ATTENTION[machine.device_type], recomputation, size, machine.dtype, False, passes, False)
     model, ledger = config.model, Ledger()
     config = replace(config, model=replace(model, attention_dropout=0.0))
+    if config.optim.is_custom:
+        config = replace(config, optim=replace(config.optim, name="adamw", args=None))
     unfused_fp32 = machine.device_type == "cuda" and machine.dtype == torch.float32
     with fake_world(machine.ranks) as world, cpu_standing_for(machine.device_type):
         mesh = make_mesh(config.parallel, world)
@@ -146,10 +162,10 @@ def _like_sdpa(attend: Attend, q: Tensor, k: Tensor, v: Tensor, *spans: Any, **o
 
 def main() -> None:
     """The other end of `fit.in_another_process`."""
-    config, machine = pickle.load(sys.stdin.buffer)
+    config, machine, copies = pickle.load(sys.stdin.buffer)
     modes, sizes = recomputations(config), micro_batch_sizes(config, machine)
     with redirect_stdout(sys.stderr):
-        found = search(modes, sizes, machine.usable, Rehearsal(config, machine).peak)
+        found = search(modes, sizes, machine.usable, Rehearsal(config, machine, copies).peak)
     pickle.dump(found, sys.stdout.buffer)
 
 

@@ -62,5 +62,9 @@ def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, giving_
     if giving_up:
         raise Diverged(f"{giving_up} With run.dir={run.path} the run resumes from step {step}.")
     job.recorder.rolled_back(bad.step, step, sound, reason)
-    load_weights(job, checkpoint, job.stepper.tensors())
+    if checkpoint:
+        job.world.together(lambda: job.stepper.restore(checkpoint))
+    else:
+        job.stepper.forget_custom_state()
+        load_weights(job, None, job.stepper.tensors())
     job.return_to(state)

@@ -108,7 +108,9 @@ class Saver:
             state.milestones.append(state.step)
         if state.step == self.schedule.decay_start:
             state.decay_start = state.step
-        tensors = stepper.tensors()
+        custom_state, tensors = stepper.custom_state(), stepper.tensors()
+        if self.snapshot and not self.snapshot.fits(tensors):  # A custom optimizer may add state at any step.
+            self.snapshot = None
         self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.background)
         snapshot.take(tensors)
         settings, fitted = to_saved(stepper.config), stepper.choices.fitted()
@@ -130,14 +132,14 @@ class Saver:
 
         def work() -> None:
             try:
-                self._write(snapshot, saved, held_up)
+                self._write(snapshot, saved, custom_state, held_up)
                 writing.set_result(None)
             except BaseException as error:
                 writing.set_exception(error)
 
         threading.Thread(target=work, name="save", daemon=True).start()
 
-    def _write(self, snapshot: Snapshot, saved: Saved, held_up: float) -> None:
+    def _write(self, snapshot: Snapshot, saved: Saved, custom_state: dict[str, str | None], held_up: float) -> None:
         run, step = self.manager.run, saved.train.step
         if not snapshot.is_finite():  # It must not push out the healthy ones.
             message = f"Step {step} was not saved: the weights or the optimizer's state are not finite."
@@ -146,7 +148,7 @@ class Saver:
             if self.background.is_first:
                 log.warning(message)
             return
-        snapshot.save(run, run.checkpoint(step), self.files, msgspec.to_builtins(saved))
+        snapshot.save(run, run.checkpoint(step), self.files, msgspec.to_builtins(saved) | custom_state)
         if self.background.is_first:
             run.note_save(saved.history)
             run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))

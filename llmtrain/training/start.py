@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from llmtrain.checkpoint.models import StoredModel, check_parts
-from llmtrain.checkpoint.restore import restore
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.data import Stream, load_corpus, validation_sets
@@ -98,6 +97,6 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
 def _load(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
     if (checkpoint := plan.checkpoint) and plan.saved:
         check_parts(checkpoint, plan.saved.parts, stepper.model)
-        stepper.world.together(lambda: restore(checkpoint, stepper.tensors()))
+        stepper.world.together(lambda: stepper.restore(checkpoint))
     elif origin:
         stepper.world.together(lambda: origin.fill(weights(stepper.model)))

@@ -1,16 +1,19 @@
-"""One update: forward and backward for each micro-batch, then the optimizer. The host never waits for the device."""
+"""One update: forward and backward for each micro-batch, then the optimizer. The host waits only for a custom one."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor
 from torch.profiler import record_function
 
+from llmtrain.checkpoint.restore import restore
 from llmtrain.config.schema import Config
 from llmtrain.data.rows import Row
+from llmtrain.errors import UserError
 from llmtrain.model.batch import Batch
 from llmtrain.model.transformer import Transformer
 from llmtrain.objectives import make_batches
@@ -27,6 +30,7 @@ from llmtrain.training.replay import Replay
 
 # Scalars on the device, the same on every rank: loss, grad_norm, lr, taken, attended, and the model's statistics.
 Report = dict[str, Tensor]
+CUSTOM_STATE = "optimizer"  # The key, in a manifest's state, of a custom optimizer's state dict.
 
 
 class Stepper:
@@ -37,7 +41,9 @@ class Stepper:
     ) -> None:
         self.config, self.mesh, self.choices, self.bos_id, self.world = config, mesh, choices, bos_id, world
         self.model: Transformer = build(config, mesh, choices, world.device, draw)
-        self.optimizer = Optimizer(self.model, config.optim, mesh, world.device, config.parallel.offload)
+        self.optimizer = Optimizer(
+            self.model, config.optim, mesh, world.device, config.parallel.offload, config.run.seed
+        )
         # From the loss and the gradient norm to 1 if the step is to be taken, else 0. The guard puts in its own.
         self.judge: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()
         self.pairs, self.tokens = torch.zeros(2, dtype=torch.float64, device=world.device)
@@ -103,3 +109,34 @@ class Stepper:
         if self.model.balance:
             groups["balance"] = {"loads": shard_of(self.model.balance.loads)}
         return {f"{group}.{name}": shard for group, shards in groups.items() for name, shard in shards.items()}
+
+    def custom_state(self) -> dict[str, str | None]:
+        """What a checkpoint holds of a custom optimizer, beside its tensors. All ranks must ask."""
+        if not (custom := self.optimizer.custom):
+            return {}
+        text, tensors = self.world.together(custom.state)
+        digest = xxhash.xxh3_64((text or "").encode())
+        if self.mesh and self.mesh.replica.size() > 1:
+            for shard in tensors.values():
+                if not shard.placement:  # Only one rank's copy is saved.
+                    digest.update(shard.local.double().cpu().numpy().tobytes())
+        if len(set(self.world.gather(digest.intdigest()))) > 1:
+            raise UserError(
+                f"optim.name: {self.config.optim.name} cannot be checkpointed, because its state differs between "
+                "ranks. Give each tensor of its state its parameter's shape, or train on one rank."
+            )
+        return {CUSTOM_STATE: text}
+
+    def restore(self, checkpoint: Path) -> None:
+        """Load the weights and the optimizer's state."""
+        self.forget_custom_state()
+        manifest = restore(checkpoint, self.tensors())
+        if custom := self.optimizer.custom:
+            custom.load(
+                manifest.state[CUSTOM_STATE],
+                lambda tensors: restore(checkpoint, {f"optim.{name}": shard for name, shard in tensors.items()}),
+            )
+
+    def forget_custom_state(self) -> None:
+        if self.optimizer.custom:
+            self.optimizer.custom.optimizer = None
