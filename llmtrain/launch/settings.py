@@ -9,6 +9,7 @@ from llmtrain.config.own_file import find_yaml
 from llmtrain.config.plugins import load_optimizer, load_plugins, optimizer_class
 from llmtrain.config.resume import changes_between, to_saved
 from llmtrain.config.schema import Config
+from llmtrain.data.discovery import require_readers
 from llmtrain.errors import UserError
 from llmtrain.launch.real_urls import with_real_urls
 from llmtrain.runs.folder import RunFolder
@@ -55,6 +56,7 @@ def read_jobs(
             load_optimizer(job.optim.name)
         elif "." in job.optim.name:  # Only the run's own file names it. This refuses all but torch's.
             optimizer_class(job.optim.name)
+        require_readers(job.data)
     return kept_apart(jobs)
 
 
