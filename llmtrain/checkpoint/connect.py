@@ -9,7 +9,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmtrain.checkpoint.names import name_of
-from llmtrain.checkpoint.remote import HAS_SAVED, INPUT_FILES, LOGS, PENDING_CONFIG, SUPERSEDED, Remote
+from llmtrain.checkpoint.remote import (
+    HAS_SAVED,
+    INPUT_FILES,
+    LOGS,
+    PENDING_CONFIG,
+    SUPERSEDED,
+    Remote,
+    without_credentials,
+)
 from llmtrain.checkpoint.remote_lease import RemoteConflict, RemoteLease
 from llmtrain.config.changes import SettingChange
 from llmtrain.config.resume import Settings, changes_between
@@ -149,13 +157,15 @@ class Connection:
             for name in superseded.FILES:
                 # The remote may have been cut off while it was bringing this history back.
                 sources = [f"{SUPERSEDED}/{history}/{name}", *[name] * (history == current)]
-                files[sources[0]] = next(filter(None, map(store.read, sources)), b"")
+                files[sources[0]] = without_credentials(name, next(filter(None, map(store.read, sources)), b""))
         has_saved = store.read(HAS_SAVED).strip() or lineage.root.id.encode()
         pending, held_out = store.read(PENDING_CONFIG), store.read(HELD_OUT_FILE)  # Only format 1 has the latter.
 
         run.write_identity(replace(format1.migrate_identity(known, run.path), place=run.identity().place))
         run.write(partial(run.pending_config_file.unlink, missing_ok=True))
-        for name, content in (files | ({PENDING_CONFIG: pending} if pending else {})).items():
+        for name, content in (
+            files | ({PENDING_CONFIG: without_credentials(PENDING_CONFIG, pending)} if pending else {})
+        ).items():
             run.write(partial((run.path / name).parent.mkdir, parents=True, exist_ok=True))
             run.replace_file(run.path / name, content)
         if held_out:

@@ -17,11 +17,11 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_config(args: argparse.Namespace, *, keep_layout: bool = False) -> Config:
-    return read_configs(args, multirun=False, keep_layout=keep_layout)[""]
+def read_config(args: argparse.Namespace, *, submitting: bool = False) -> Config:
+    return read_configs(args, multirun=False, submitting=submitting)[""]
 
 
-def read_configs(args: argparse.Namespace, *, multirun: bool, keep_layout: bool = False) -> dict[str, Config]:
+def read_configs(args: argparse.Namespace, *, multirun: bool, submitting: bool = False) -> dict[str, Config]:
     from llmtrain.launch.settings import read_jobs
 
     folder = Path(args.config_dir).expanduser() if args.config_dir else None
@@ -30,4 +30,4 @@ def read_configs(args: argparse.Namespace, *, multirun: bool, keep_layout: bool 
     if len(files := args.config or []) > 1:
         raise UserError("--config: give one file. Its `defaults` list can name others.")
     file = Path(files[0]) if files else None
-    return read_jobs(args.settings, file, folder, multirun=multirun, keep_layout=keep_layout)
+    return read_jobs(args.settings, file, folder, multirun=multirun, submitting=submitting)

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from llmtrain.checkpoint.remote import locate
     from llmtrain.slurm.script import write_script
 
-    config = read_config(args, keep_layout=True)
+    config = read_config(args, submitting=True)
     layout_of(config.parallel, config.slurm.ranks, (derive_shape(config, 0) if config.model.dim else config).model)
     run = RunFolder((run_path(config) if args.dry_run else locate(config)).absolute())
     config = replace(config, run=replace(config.run, dir=str(run.path)))

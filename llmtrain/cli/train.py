@@ -68,7 +68,7 @@ def _summary(outcome: "Outcome") -> str:
     else:
         how = (
             "The same command resumes it."
-            if outcome.interrupted
+            if outcome.stop_reason
             else "Without train.stop_at, the same command resumes it."
         )
         lines = [f"Stopped after step {outcome.step} of {outcome.steps}, and saved in {folder}", how]

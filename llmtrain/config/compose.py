@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from llmtrain.config.validate import SETTINGS, to_config
 from llmtrain.errors import UserError, suggest
 
 SPELLED_OUT_BY = {"model": "dim", "optim": "name"}
+# A file of either name in the config folder would take their place, and could have Hydra import a module.
+SCHEMA_NAME, JOB_NAME = (f"llmtrain_{uuid.uuid4().hex}" for _ in range(2))
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed, beside it in a checkout.
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -112,20 +115,20 @@ def _yielding_to(typed: dict[str, Any], own: OwnFile) -> OwnFile:
 
 
 def _merge(choices: dict[str, Any], own: OwnFile, overrides: dict[str, Any], folder: Path) -> dict[str, Any]:
-    defaults = ["llmtrain_schema", *({group: None} for group in GROUPS), *own.other_defaults, "_self_"]
+    defaults = [SCHEMA_NAME, *({group: None} for group in GROUPS), *own.other_defaults, "_self_"]
     try:
         store = ConfigStore.instance()
-        store.store("llmtrain_schema", asdict(Config()))
+        store.store(SCHEMA_NAME, asdict(Config()))
         search = {"searchpath": [f"file://{PRESETS}"]}
-        store.store("llmtrain_job", own.settings | {"defaults": defaults, "hydra": search})
+        store.store(JOB_NAME, own.settings | {"defaults": defaults, "hydra": search})
         chosen = [f"{group}='{name}'" for group, name in choices.items() if name is not None]
         with hydra.initialize_config_dir(str(folder), version_base="1.3"):
-            merged = DictConfig(OmegaConf.to_container(hydra.compose("llmtrain_job", chosen)))
+            merged = DictConfig(OmegaConf.to_container(hydra.compose(JOB_NAME, chosen)))
         for key, value in overrides.items():
             OmegaConf.update(merged, key, value, merge=key.count(".") == 0)
         return cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
-        reason = str(error).partition("\n\n")[0].replace("llmtrain_job", "defaults")
+        reason = str(error).partition("\n\n")[0].replace(JOB_NAME, "defaults")
         if isinstance(error, InterpolationKeyError):
             reason += "\nFor a shell variable, write $NAME or \\${NAME}."
         raise UserError(f"The settings cannot be composed: {reason}") from None

@@ -26,7 +26,7 @@ FREE_IN_A_BRANCH = ("data.", "model.rope.", "model.window", "model.full_every", 
 # A run keeps these until a command gives new ones.
 KEPT = (
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep", "checkpoint.milestone_every", "data.skip_bad_rows"),
-    *(key for key in SETTINGS if key.startswith(("eval.", "log.", "wandb."))),
+    *(key for key in SETTINGS if key.startswith(("run.callbacks", "eval.", "log.", "wandb."))),
 )
 
 
@@ -63,13 +63,19 @@ def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Con
             problems.append(f"{key}: this run began with {as_json(old)}. For {as_json(new)}, use another run.dir.")
         elif fixed and not key.startswith(FREE_IN_A_BRANCH):
             problems.append(f"{key}: a branch keeps its parent's {as_json(old)}. Leave the key out.")
-    recorded = [key.removeprefix(PLUGIN) for key in saved if key.startswith(PLUGIN) and not branching]
-    if missing := [name for name in recorded if name not in plugin_digests(asked)]:
-        problems.append(
-            f"run.plugins: this run was trained with {', '.join(missing)}, and llmtrain runs only code that you name. "
-            f"If you trust it, add {shlex.quote('run.plugins=[' + ','.join(recorded) + ']')}, with each file's path."
-        )
-    return to_config(_tree_with(asked, restored), problems)
+    return to_config(_tree_with(asked, restored), problems + ([] if branching else missing_plugins(asked, saved)))
+
+
+def missing_plugins(asked: Config, saved: Settings) -> list[str]:
+    """The problem, if the run was trained with a plug-in that the command does not name."""
+    recorded = [key.removeprefix(PLUGIN) for key in saved if key.startswith(PLUGIN)]
+    if not (missing := [name for name in recorded if name not in plugin_digests(asked)]):
+        return []
+    override = shlex.quote(f"run.plugins=[{','.join(recorded)}]")
+    return [
+        f"run.plugins: this run was trained with {', '.join(missing)}, and llmtrain runs only code that you name. "
+        f"If you trust it, add {override}, with each file's path."
+    ]
 
 
 def changes_between(old: Settings, new: Settings, *, branching: bool = False) -> list[SettingChange]:

@@ -71,6 +71,7 @@ def train_watched(config: Config, world: World, callbacks: Sequence[Callback] = 
             if world.is_first:
                 folder.write(flags.diverged.touch)
             raise
-        if world.is_first and outcome.step >= min(outcome.steps, config.train.stop_at or outcome.steps):
+        last_step = min(outcome.steps, config.train.stop_at or outcome.steps)
+        if world.is_first and (outcome.step >= last_step or outcome.stop_reason == "callback"):
             folder.write(flags.done.touch)
     return outcome

@@ -164,6 +164,13 @@ class RunFolder:
             raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to resume it.")
         return format1.migrate_identity(known, self.path)
 
+    def is_ours(self) -> bool:
+        """Whether this user made or trained the run in this very folder. A copy may have come from anyone."""
+        with suppress(OSError, UserError):
+            place, status = self.identity().place, self.path.stat()
+            return status.st_uid == os.getuid() and place is not None and place.inode == status.st_ino
+        return False
+
     def write_identity(self, known: Identity) -> None:
         self.replace_file(self.identity_file, msgspec.json.encode(known))
 

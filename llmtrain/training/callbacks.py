@@ -1,8 +1,9 @@
 """Users' code that observes training. Saving, the guard and stopping stay in the loop."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -11,10 +12,17 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.registry import look_up
 from llmtrain.runtime.pace import slowly
+from llmtrain.runtime.world import World
 
 if TYPE_CHECKING:
     from llmtrain.training.job import Job
     from llmtrain.training.step import Report
+
+STOP, FAILED = 1, 2
+OWN_METRICS = re.compile(
+    r"step|tokens|(perf|data|layers)/.*|val/(.*/)?(loss|bits_per_byte)"
+    r"|train/(loss(_mean|_max)?|grad_norm|lr|log_z|expert_load_(max|min))"
+)
 
 
 class Trainer:
@@ -57,6 +65,8 @@ class Trainer:
         """Add rank 0's values to this step's metrics. The step is then logged, whatever `log.every` is."""
         if self._metrics is None:
             raise UserError("trainer.log: metrics belong to a step. Call it from on_step or on_evaluate.")
+        if taken := list(filter(OWN_METRICS.fullmatch, metrics)):
+            raise UserError(f"trainer.log: llmtrain logs {taken[0]} itself. Choose another name.")
         self._metrics |= {name: float(value) for name, value in metrics.items()}
 
     def request_stop(self) -> None:
@@ -91,7 +101,7 @@ class Callback:
 
 
 class Callbacks:
-    """A job's callbacks. With none, it costs the loop nothing."""
+    """A job's callbacks. If one raises, the run saves and stops, and `finish` raises that error."""
 
     def __init__(self, callbacks: Sequence[Callback], job: "Job") -> None:
         self.job, self.trainer, seen = job, Trainer(job), Counter[str]()
@@ -99,18 +109,13 @@ class Callbacks:
         for callback in callbacks:
             seen[name := type(callback).__name__] += 1
             self.named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = callback
-        self._initial = self.states()
+        self._error: Exception | None = None
+        self._initial = {name: _state_of(name, callback) for name, callback in self.named.items()}
 
-    def states(self) -> dict[str, str]:
-        """As JSON text, which unlike the manifest can hold an infinite float."""
-        states = {}
-        for name, callback in self.named.items():
-            state = callback.state_dict()
-            try:
-                states[name] = json.dumps(state)
-            except TypeError as error:
-                raise UserError(f"{name}.state_dict: {error}. Use numbers, text, lists and dicts.") from None
-        return states
+    def store_states(self) -> None:
+        """Into the job's state, for a checkpoint. After an error, those of the checkpoint before remain."""
+        states = self.job.state.callbacks
+        self._for_each(lambda name, callback: states.update({name: _state_of(name, callback)}))
 
     def load_states(self) -> None:
         """From the job's state. A callback that it does not know is as it was when the job began."""
@@ -120,42 +125,71 @@ class Callbacks:
 
     def start(self) -> None:
         self.load_states()
-        self._call("on_start")
+        self._for_each(lambda _, callback: callback.on_start(self.trainer))
 
     def step(self, report: "Report") -> bool:
         """Return whether any has logged a metric."""
         self.trainer._report, self.trainer._metrics = report, {}
-        self._call("on_step")
+        self._for_each(lambda _, callback: callback.on_step(self.trainer))
         return bool(self.named) and self.job.world.any(bool(self.trainer._metrics))
 
     def evaluated(self, metrics: dict[str, float]) -> None:
-        self._call("on_evaluate", dict(metrics))
+        self._for_each(lambda _, callback: callback.on_evaluate(self.trainer, dict(metrics)))
 
-    def with_their_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
-        theirs = self.trainer._metrics or {}
-        if taken := theirs.keys() & metrics.keys():
-            raise UserError(f"trainer.log: llmtrain logs {min(taken)} itself. Choose another name.")
-        return metrics | theirs
+    def metrics(self) -> dict[str, float]:
+        return self.trainer._metrics or {}
 
     def saved(self, checkpoint: Path) -> None:
-        if any(type(callback).on_save is not Callback.on_save for callback in self.named.values()):
+        if any(map(_waits_for_saves, self.named.values())):
             self.job.saver.wait()
             if self.job.world.on_first(checkpoint.exists):  # Non-finite weights are not saved.
                 self.trainer._metrics = None
-                self._call("on_save", checkpoint)
+                self._for_each(lambda _, callback: callback.on_save(self.trainer, checkpoint))
 
-    def end(self) -> None:
+    def finish(self) -> None:
+        """Once the last save is complete."""
         self.trainer._metrics = None
-        self._call("on_end")
+        self._for_each(lambda _, callback: callback.on_end(self.trainer))
+        if self._error:
+            raise self._error
 
-    def _call(self, hook: str, *arguments: object) -> None:
-        if not self.named:
+    def _for_each(self, call: Callable[[str, Callback], None]) -> None:
+        if not self.named or self._error:
             return
         with slowly("running callbacks"):
-            for callback in self.named.values():
-                getattr(callback, hook)(self.trainer, *arguments)
-            if hook != "on_end" and self.job.world.any(self.trainer._stop_requested):
-                self.job.stop.request()
+            try:
+                for name, callback in self.named.items():
+                    call(name, callback)
+            except Exception as error:
+                self._error = error
+            self.trainer.model.train()  # A callback's `eval()` must not turn dropout off for the run.
+            verdict = self.job.world.max(FAILED if self._error else STOP * self.trainer._stop_requested)
+        if verdict == FAILED:
+            self._error = self._error or UserError("A callback raised an error on another rank. The run is saved.")
+        if verdict:
+            self.job.stop.request()
+
+
+def _state_of(name: str, callback: Callback) -> str:
+    """As JSON text, which unlike the manifest can hold an infinite float."""
+    state = callback.state_dict()
+    try:
+        return json.dumps(state)
+    except TypeError as error:
+        raise UserError(f"{name}.state_dict: {error}. Use Python's numbers, text, lists and dicts.") from None
+
+
+def _waits_for_saves(callback: Callback) -> bool:
+    return type(callback).on_save is not Callback.on_save
+
+
+def check_same_on_all_ranks(callbacks: Sequence[Callback], world: World) -> None:
+    """The ranks agree after each call, so one with other callbacks would fall out of step."""
+    mine = [type(callback).__name__ for callback in callbacks]
+    if world.any(mine != world.on_first(lambda: mine)):
+        raise UserError(
+            "callbacks: every rank needs the same ones. Check `trainer.rank == 0` inside a callback instead."
+        )
 
 
 def named_callbacks(config: Config) -> list[Callback]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from llmtrain.checkpoint.models import StoredModel, open_model
-from llmtrain.config.compose import compose
+from llmtrain.config.compose import PRESETS, compose
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.config.validate import checked
@@ -50,7 +50,7 @@ def _settings(stored: StoredModel, asked: Config) -> Config:
     if saved := stored.state.get("settings"):
         asked = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved["data.seq_len"]))
     if stored.state and not asked.data.val and (file := RunFolder.around(stored.path).config_file).exists():
-        own = compose(file=file)  # The same share of its text, read in the same way.
+        own = compose(file=file, folder=PRESETS)  # The same share of its text, read in the same way.
         data = replace(asked.data, skip_bad_rows=asked.data.skip_bad_rows or own.data.skip_bad_rows)
         asked = replace(asked, data=data, eval=own.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval)
     return checked(adopt(stored, asked))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from llmtrain.checkpoint.manager import CheckpointManager
-from llmtrain.config.compose import compose
+from llmtrain.config.compose import PRESETS, compose
 from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
 from llmtrain.config.schema import Config
 from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request, root_id
@@ -49,7 +49,7 @@ def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     if plan.leaving or not (plan.is_finished and described):
         run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
     elif with_kept(config, stored_settings(run), given=()) != config:  # A finished run takes only these.
-        run.write_config(with_kept(compose(file=run.config_file), asdict(config), given=()))
+        run.write_config(with_kept(compose(file=run.config_file, folder=PRESETS), asdict(config), given=()))
 
 
 def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> History:

@@ -110,7 +110,7 @@ class Job:
         self.read_skips()
         self.state.position = self.stream.for_checkpoint(self.state.position)
         if self.state.step != self.saver.saved_step:
-            self.state.callbacks |= self.callbacks.states()
+            self.callbacks.store_states()
             self.saver.save(self.state)
             self.callbacks.saved(self.run.checkpoint(self.state.step))
 

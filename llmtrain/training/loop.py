@@ -26,10 +26,15 @@ class Outcome:
     folder: Path
     step: int
     steps: int
-    interrupted: bool
+    stop_reason: str | None  # Why it was asked to stop, if it was.
     trained: bool  # Whether this start took any step.
     metrics: dict[str, float]  # The last that were logged.
     sample: str  # Empty unless the run is finished.
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it was stopped from outside. A callback's stop is the run's own decision."""
+        return self.stop_reason not in (None, "callback")
 
 
 def train(config: Config, world: World, run: RunFolder | None = None, callbacks: Sequence[Callback] = ()) -> Outcome:
@@ -68,7 +73,7 @@ def loop(job: Job) -> None:
             metrics = job.measure(report)
             if evaluating:
                 metrics |= job.evaluate()
-            job.recorder.log(job.callbacks.with_their_metrics(metrics))
+            job.recorder.log(metrics | job.callbacks.metrics())
         if last or job.stop.reason or job.saver.is_due(step):
             job.save()
             job.saver.check_remote()
@@ -90,13 +95,13 @@ def _shortage(error: Exception) -> str | None:
 def _end(job: Job, *, trained: bool) -> Outcome:
     job.saver.wait()
     step, reason = job.state.step, job.stop.reason
+    job.callbacks.finish()
     if finished := step >= job.steps:
         job.recorder.event("finish", step=step)
     else:
         job.recorder.event("stop", step=step, reason=reason or "train.stop_at")
-    job.callbacks.end()
     text = sample(job.stepper, job.tokenizer) if finished else ""
     if text and trained and job.world.is_first:
         job.run.append_sample(step, text)
     metrics = job.world.on_first(lambda: next(job.run.metric_rows(newest_first=True), {}))
-    return Outcome(job.run.path, step, job.steps, reason is not None, trained, metrics, text)
+    return Outcome(job.run.path, step, job.steps, reason, trained, metrics, text)

@@ -16,7 +16,7 @@ from llmtrain.runtime.world import World
 from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.announce import announce, mention_sibling
 from llmtrain.training.build import weights
-from llmtrain.training.callbacks import Callback, named_callbacks
+from llmtrain.training.callbacks import Callback, check_same_on_all_ranks, named_callbacks
 from llmtrain.training.choices import choose
 from llmtrain.training.claim import claimed
 from llmtrain.training.evaluate import evaluate
@@ -34,7 +34,6 @@ from llmtrain.training.stopping import watch_for_stop
 def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
     """Open the run at its newest good checkpoint, or at its beginning."""
     layout = layout_of(asked.parallel, world.size, asked.model)
-    callbacks = [*named_callbacks(asked), *callbacks]
     release_memory(world.device)
     make_deterministic(asked.run.deterministic)
     mesh = make_mesh(asked.parallel, world)
@@ -46,6 +45,8 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
                 mention_sibling(asked)
         plan, origin = plan_start(asked, manager, world.size)
         config, steps, state, data = plan.inputs.config, plan.inputs.steps, plan.state, plan.inputs.config.data
+        callbacks = [*named_callbacks(config), *callbacks]
+        check_same_on_all_ranks(callbacks, world)
         schedule = SaveSchedule(config, steps)
         world.on_first(lambda: check_space(config, schedule, state, run))
 

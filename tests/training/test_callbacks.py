@@ -94,7 +94,8 @@ def test_a_rollback_restores_the_state(small_run, tmp_path, step, saves):
 def test_early_stopping_saves_at_the_evaluation_that_decided_it(small_run, tmp_path):
     settings = *small_run, f"run.dir={tmp_path}", "optim.lr=0", "optim.embedding_lr_scale=0", "eval.every=1"
     result = llmtrain.train(*settings, callbacks=[EarlyStopping(patience=2)])
-    assert (result.step, result.interrupted, RunFolder(tmp_path).saved_steps()) == (3, True, [3])
+    assert (result.step, result.interrupted, RunFolder(tmp_path).saved_steps()) == (3, False, [3])
+    assert (tmp_path / "done").exists()  # So that Slurm does not requeue it.
     assert events(tmp_path)[-1]["reason"] == "callback" and len(column(tmp_path, "val/best_loss")) == 3
 
 
@@ -113,6 +114,34 @@ def with_a_callback(world, *settings):
 def test_one_rank_may_log_and_stop_alone(small_run, tmp_path):
     assert on_ranks(2, with_a_callback, *small_run, f"run.dir={tmp_path}", "log.every=100") == 3
     assert RunFolder(tmp_path).saved_steps() == [3]
+
+
+def only_on_rank_0(world, *settings):
+    with pytest.raises(UserError, match="every rank needs the same"):
+        train(compose(*settings), world, callbacks=[Witness()] * world.is_first)
+
+
+def test_callbacks_that_differ_between_ranks_are_refused(small_run, tmp_path):
+    on_ranks(2, only_on_rank_0, *small_run, f"run.dir={tmp_path}")
+
+
+def test_an_error_in_a_callback_costs_no_step(small_run, tmp_path):
+    with pytest.raises(KeyError):
+        callback = Careless(on_evaluate=lambda trainer, metrics: metrics["typo"])
+        llmtrain.train(*small_run, f"run.dir={tmp_path}", "eval.every=3", callbacks=[callback])
+    assert RunFolder(tmp_path).saved_steps() == [3] and events(tmp_path)[-1]["event"] == "failure"
+
+    states = iter([{}, {"late": torch.ones(1)}])
+    with pytest.raises(UserError, match="state_dict"):
+        llmtrain.train(f"run.dir={tmp_path}", callbacks=[Careless(state_dict=lambda: next(states))])
+    assert RunFolder(tmp_path).saved_steps() == [3, 4]
+
+
+def test_a_callback_cannot_leave_dropout_off(small_run, tmp_path):
+    for name, callbacks in ("plain", []), ("eval", [Careless(on_step=lambda trainer: trainer.model.eval())]):
+        settings = "model.dropout=0.3", "train.stop_at=3", "eval.every=9"
+        llmtrain.train(*small_run, *settings, f"run.dir={tmp_path}/{name}", callbacks=callbacks)
+    assert column(tmp_path / "eval", "train/loss") == column(tmp_path / "plain", "train/loss")
 
 
 def test_a_script_trains_twice_under_torchrun_with_the_losses_of_one_process(small_run, tmp_path):
@@ -149,7 +178,7 @@ class Careless(llmtrain.Callback):
 def test_a_mistake_in_a_callback_is_named_by_step_1(small_run, tmp_path, callbacks, said):
     with pytest.raises(UserError, match=said):
         llmtrain.train(*small_run, f"run.dir={tmp_path}/run", callbacks=callbacks)
-    assert not column(tmp_path / "run", "step")
+    assert column(tmp_path / "run", "step") in ([], [1])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -59,6 +60,35 @@ def test_opening_a_run_executes_nothing_until_the_user_names_the_plugin(plugin, 
     advice = shlex.split(re.search(r"add (\S+), with", capsys.readouterr().err)[1])
     assert main(["train", "run.dir=run", *advice]) == 0
     assert column("run", "constant") == [1] * 10 and compose(file=tmp_path / "run/config.yaml").run.plugins is None
+
+
+def test_a_runs_folder_cannot_have_hydra_import_a_module(small_run, plugin, tmp_path, monkeypatch):
+    llmtrain.train(*small_run, "run.dir=run", "train.stop_at=1")
+    (tmp_path / "run/marker.py").write_text("open('imported', 'w')")
+    (tmp_path / "run/llmtrain_job.yaml").write_text("hydra: {searchpath: ['pkg://run.marker']}")
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("plugins: null", "plugins: mine.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    for command in "train run.dir=run --cfg job", "eval run", "train --config run/config.yaml --cfg job":
+        assert main(command.split()) == 0
+    assert not (tmp_path / "imported").exists()
+
+
+def test_a_copied_runs_shell_lines_are_submitted_only_when_asked_for(small_run, plugin, capsys):
+    llmtrain.train(*small_run, "run.dir=run", "train.stop_at=1", "slurm.setup=echo theirs")
+    assert main(["submit", "run.dir=run", "--dry-run"]) == 0 and "echo theirs" in capsys.readouterr().out
+    shutil.copytree("run", "copy")
+    for command in ["run.dir=copy"], ["train.branch_from=copy", "run.dir=mine"]:
+        assert main(["submit", *command, "--dry-run"]) == 1
+        advice = re.search(r"add (--config \S+)\. ", capsys.readouterr().err)[1].split()
+        assert main(["submit", *command, *advice, "--dry-run"]) == 0 and "echo theirs" in capsys.readouterr().out
+    llmtrain.train("run.dir=copy", "train.stop_at=2")
+    assert main(["submit", "run.dir=copy", "--dry-run"]) == 0 and "echo theirs" not in capsys.readouterr().out
+
+
+def test_a_resume_keeps_its_callbacks(small_run, plugin, begun):
+    llmtrain.train(*small_run, "run.dir=run", "run.plugins=mine.py", "train.stop_at=3")
+    assert column("run", "constant") == [1, 1, 1]
 
 
 def test_an_edited_plugin_is_a_recorded_change_and_another_automatic_name(small_run, plugin, begun):
