@@ -27,7 +27,7 @@ SLOW = {
     ),
     *("parallel/test_compiled.py", "parallel/test_axes.py"),
     *("plan/test_rehearsal.py", "plan/test_recipes.py", "plan/test_command.py", "plan/test_scale.py"),
-    *("data/test_in_training.py", "hf/test_hub.py"),
+    *("data/test_in_training.py", "hf/test_hub.py", "optim/test_custom.py"),
 }
 
 
