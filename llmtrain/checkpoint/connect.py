@@ -143,8 +143,7 @@ class Connection:
     def _merge_logs(self) -> None:
         """Add what other machines have logged."""
         for name in LOGS:
-            path = self.run.path / name
-            own = set(path.read_bytes().splitlines()) if path.exists() else set()
+            path, own = self.run.path / name, set(self.run.read_if_present(name).splitlines())
             if new := [line for line in self.remote.store.read(name).splitlines() if line not in own]:
                 self.run.write(partial(append_lines, path, b"".join(line + b"\n" for line in new)))
 
@@ -159,13 +158,13 @@ class Connection:
                 sources = [f"{SUPERSEDED}/{history}/{name}", *[name] * (history == current)]
                 files[sources[0]] = without_credentials(name, next(filter(None, map(store.read, sources)), b""))
         has_saved = store.read(HAS_SAVED).strip() or lineage.root.id.encode()
-        pending, held_out = store.read(PENDING_CONFIG), store.read(HELD_OUT_FILE)  # Only format 1 has the latter.
+        if pending := store.read(PENDING_CONFIG):
+            files[PENDING_CONFIG] = without_credentials(PENDING_CONFIG, pending)
+        held_out = store.read(HELD_OUT_FILE)  # Only format 1 has it there.
 
         run.write_identity(replace(format1.migrate_identity(known, run.path), place=run.identity().place))
         run.write(partial(run.pending_config_file.unlink, missing_ok=True))
-        for name, content in (
-            files | ({PENDING_CONFIG: without_credentials(PENDING_CONFIG, pending)} if pending else {})
-        ).items():
+        for name, content in files.items():
             run.write(partial((run.path / name).parent.mkdir, parents=True, exist_ok=True))
             run.replace_file(run.path / name, content)
         if held_out:

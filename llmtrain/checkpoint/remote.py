@@ -22,12 +22,11 @@ from llmtrain.config.secrets import redacted, scrub
 from llmtrain.data.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
-from llmtrain.runs.folder import CHECKPOINT_NAME, OVERWRITTEN, RunFolder, checkpoint_name, steps_among
+from llmtrain.runs.folder import CHECKPOINT_NAME, LAYOUT, OVERWRITTEN, RunFolder, checkpoint_name, steps_among
 from llmtrain.runs.identity import Identity
 from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runs.naming import format1_name, remote_folder, run_path
 
-LAYOUT = RunFolder(Path())  # For the names of its files.
 IDENTITY, LINEAGE, HAS_SAVED = LAYOUT.identity_file.name, LAYOUT.lineage_file.name, LAYOUT.has_saved_file.name
 CONFIG, PENDING_CONFIG = LAYOUT.config_file.name, LAYOUT.pending_config_file.name
 LOGS = LAYOUT.events_file.name, LAYOUT.log_file.name  # Only ever appended to.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
-from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
+from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, as_list, derived, setting
 
 BuiltInFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "code", "tokens"]
 TextSplit = Literal["file", "line", "paragraph"]
@@ -39,7 +39,7 @@ def paths_of(sources: Sources | None) -> list[str]:
     """Every path in a value of `data.train` or `data.val`."""
     if isinstance(sources, dict):
         return [path for source in sources.values() for path in source.paths]
-    return [sources] if isinstance(sources, str) else sources or []
+    return as_list(sources)
 
 
 @dataclass(frozen=True)

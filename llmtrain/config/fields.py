@@ -25,6 +25,11 @@ def derived(kind: Kind, doc: str, **bounds: float) -> Any:
     return field(default=None, metadata={"kind": kind, "doc": doc, "bounds": bounds, "derived": True})
 
 
+def as_list(value: str | list[str] | None) -> list[str]:
+    """For a setting that takes one name or several."""
+    return [value] if isinstance(value, str) else value or []
+
+
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
     """Yield the dotted key, the declaration and the value of every setting in a config."""
     for declared in fields(section):

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
+from llmtrain.config.changes import as_json
 from llmtrain.config.derive import derive_shape
 from llmtrain.config.fields import FIXED, walk
 from llmtrain.config.model import ExpertsConfig, ModelConfig, RopeConfig
@@ -28,7 +27,7 @@ def inherit(asked: ModelConfig, stored: ModelConfig) -> ModelConfig:
         if key.startswith("rope.") and stored.positions != "rope":
             problems.append(f"model.{key}: the model's positions are {stored.positions}, not RoPE. Leave the key out.")
         elif key in computation(stored) and not key.startswith(ADAPTABLE):
-            shown, wanted = (msgspec.json.encode(value).decode() for value in (own, given))
+            shown, wanted = as_json(own), as_json(given)
             problems.append(f"model.{key}: the model has {shown}, not {wanted}. Leave out the key, or its preset.")
     refuse(problems)
     return model_config(settings)

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from llmtrain.config.fields import as_list
 from llmtrain.config.schema import BUILT_IN_OPTIMIZERS, Config
 from llmtrain.errors import UserError, suggest
 from llmtrain.registry import register, registered
@@ -79,10 +80,6 @@ def plugin_digests(config: Config) -> dict[str, str]:
     if len(digests) < len(set(plugins)):
         raise UserError("run.plugins: two files have the same name. Rename one.")
     return digests
-
-
-def as_list(names: str | list[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []
 
 
 def _is_file(plugin: str) -> bool:

@@ -2,7 +2,7 @@
 
 import resource
 import threading
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -65,12 +65,8 @@ def _allow_more_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def every_chunk(source: Source) -> Iterator[tuple[Chunk, bool]]:
-    """The whole source in a fixed order that spreads over its files, and whether each chunk is the very last."""
-    return ((chunk, last) for _, chunk, last in addressed_chunks(source, Order(source, "sample")))
-
-
 def addressed_chunks(source: Source, order: Order) -> Generator[tuple[Address, Chunk, bool], None, None]:
+    """The whole source in this order, and whether each chunk is the very last."""
     place = Place()
     with closing(ChunkReader(source)) as reader:
         while not order.finished(place):

@@ -4,9 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.folder import LAYOUT
 
-LAYOUT = RunFolder(Path())  # For the names of its files.
 IDENTITY = LAYOUT.identity_file.name
 OWN_NAMES = {path.name for path in vars(LAYOUT).values() if isinstance(path, Path)} | {"slurm", "wandb"}
 INPUT_NAME = re.compile(r"data-(listing|tokens|origins|checksums|held-out.*|failure-\w+)\.json|tokenizer\.origin")

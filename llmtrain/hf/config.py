@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
-
+from llmtrain.config.changes import as_json
 from llmtrain.config.fields import walk
 from llmtrain.config.inherit import computation, model_config
 from llmtrain.config.model import ModelConfig
@@ -218,4 +217,4 @@ def _unsupported(settings: Mapping[str, Any]) -> UserError:
 
 
 def _shown(value: Any) -> str:
-    return msgspec.json.encode(value).decode()[:200]
+    return as_json(value)[:200]

@@ -79,12 +79,16 @@ def _with_code_loaded(jobs: dict[str, Config], optimizers: Container[str] | None
 
 
 def _refuse_slurm_code(job: Config, file: Path, overrides: list[str]) -> None:
-    typed = {override.lstrip("+~").partition("=")[0] for override in overrides}
+    typed = _typed_keys(overrides)
     if found := [f"{key}={value!r}" for key, _, value in walk(job) if key in SLURM_CODE and value and key not in typed]:
         raise UserError(
             f"{file} was not written here by you, and would have the job run {', '.join(found)}. "
             f"If you trust that, add --config {shlex.quote(str(file))}. Otherwise set those keys yourself, or to null."
         )
+
+
+def _typed_keys(overrides: list[str]) -> list[str]:
+    return [override.lstrip("+~").partition("=")[0] for override in overrides]
 
 
 def _typed_optimizers(overrides: list[str], multirun: bool) -> list[str]:
@@ -96,7 +100,7 @@ def _asked_for(job: Config, run: RunFolder, settings: list[str]) -> frozenset[st
     """What is typed, or edited in the run's own file. The rest of that file is stale if the remote is ahead."""
     if (lineage := run.lineage()) is None:
         return job.given_keys()
-    named = [setting.lstrip("+~").partition("=")[0] for setting in settings]
+    named = _typed_keys(settings)
     named += [change.key for change in changes_between(lineage.current.settings, to_saved(job))]
     related = (key for key in job.given_keys() for name in named if _is_within(key, name) or _is_within(name, key))
     return frozenset(related)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from llmtrain.config.secrets import scrub
 from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, identity, lease
-from llmtrain.runs.identity import Identity
+from llmtrain.runs.identity import Identity, new_id
 from llmtrain.runs.jsonl import Row, append_row, read_rows
 from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runtime.files import write_atomically
@@ -65,7 +64,7 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder if it is new, and keep other jobs out of it. A run that never began leaves nothing."""
-        self.job = self.job or new_job_id()
+        self.job = self.job or new_id()
         new = not self.path.exists()
         self._check_can_be_used()
         with lease.hold(self.lease_file, self.job):
@@ -265,8 +264,7 @@ class RunFolder:
             self.write(partial(rewind, self.samples_file))
 
 
-def new_job_id() -> str:
-    return uuid.uuid4().hex[:12]
+LAYOUT = RunFolder(Path())  # For the names of a run's files, wherever they are kept.
 
 
 def checkpoint_name(step: int, set_aside_from: str | None = None) -> str:

@@ -22,7 +22,7 @@ class Place(msgspec.Struct, frozen=True):
     def of(cls, folder: Path, last: "Place | None" = None) -> "Place":
         """With the id of `last`, if it is the same folder."""
         inode = folder.stat().st_ino
-        return cls(last.id if last and last.inode == inode else new_run_id(), str(folder.resolve()), inode)
+        return cls(last.id if last and last.inode == inode else new_id(), str(folder.resolve()), inode)
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -36,10 +36,11 @@ class Identity(msgspec.Struct, frozen=True):
 
     @classmethod
     def new(cls, folder: Path) -> "Identity":
-        return cls(FORMAT, new_run_id(), source_digest(), place=Place.of(folder))
+        return cls(FORMAT, new_id(), source_digest(), place=Place.of(folder))
 
 
-def new_run_id() -> str:
+def new_id() -> str:
+    """For a run, a folder or a job."""
     return uuid.uuid4().hex[:12]
 
 

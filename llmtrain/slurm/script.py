@@ -11,8 +11,8 @@ from pathlib import Path
 import jinja2
 
 from llmtrain.config.data import paths_of
+from llmtrain.config.fields import as_list
 from llmtrain.config.launching import SlurmConfig
-from llmtrain.config.plugins import as_list
 from llmtrain.config.schema import Config
 from llmtrain.data.cache import cache_root
 from llmtrain.errors import UserError

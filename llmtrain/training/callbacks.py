@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from llmtrain.config.plugins import as_list
+from llmtrain.config.fields import as_list
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.registry import look_up

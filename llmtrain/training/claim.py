@@ -18,7 +18,7 @@ from llmtrain.config.schema import Config
 from llmtrain.config.secrets import is_redacted, redacted
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.identity import Place, new_run_id, source_digest
+from llmtrain.runs.identity import Place, new_id, source_digest
 from llmtrain.runs.naming import remote_folder
 from llmtrain.runtime.world import World
 from llmtrain.training.resume import resolved
@@ -39,7 +39,7 @@ class Claim:
         if known.source != source_digest():
             log.info("llmtrain's source code has changed since this run last started.")
         remote, name = (redacted(self.remote), run.path.resolve().name) if self.remote else (None, None)
-        run_id = new_run_id() if self.is_copy else known.id
+        run_id = new_id() if self.is_copy else known.id
         run.write_identity(
             replace(known, id=run_id, source=source_digest(), remote=remote, name=name, place=self.place)
         )

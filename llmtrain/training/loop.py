@@ -10,7 +10,8 @@ import torch
 from llmtrain.checkpoint.remote import locate
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import RunFolder, new_job_id
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.identity import new_id
 from llmtrain.runtime.world import World
 from llmtrain.training.callbacks import Callback
 from llmtrain.training.divergence import rolled_back
@@ -52,7 +53,7 @@ def train(config: Config, world: World, run: RunFolder | None = None, callbacks:
 
 
 def folder_for(config: Config, world: World) -> RunFolder:
-    return world.on_first(lambda: RunFolder(locate(config), new_job_id()))
+    return world.on_first(lambda: RunFolder(locate(config), new_id()))
 
 
 def loop(job: Job) -> None:

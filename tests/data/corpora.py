@@ -19,7 +19,8 @@ import zstandard
 from llmtrain.config.data import DataConfig
 from llmtrain.data import Stream, count_tokens, pin_corpus, validation_sets
 from llmtrain.data.discovery import list_sources
-from llmtrain.data.reading import every_chunk
+from llmtrain.data.order import Order
+from llmtrain.data.reading import addressed_chunks
 
 CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then make many pieces and windows.
 EOS = 256
@@ -120,7 +121,8 @@ def read(path, **settings):
     """Every document that the path leads to, sorted."""
     data = DataConfig(train=path if isinstance(path, dict | list) else str(path), **settings)
     (source,) = list_sources(data, "train", Path("no such run")).values()
-    found = [document for chunk, _ in every_chunk(source) for document in source.usable(chunk).documents]
+    read = addressed_chunks(source, Order(source, "sample"))
+    found = [document for _, chunk, _ in read for document in source.usable(chunk).documents]
     return sorted(document if isinstance(document, str) else document.tolist() for document in found)
 
 

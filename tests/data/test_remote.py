@@ -251,9 +251,10 @@ def test_a_server_that_hangs_does_not_hold_up_the_exit(tmp_path, server):
 import pathlib, sys, threading
 from llmtrain.config.data import DataConfig
 from llmtrain.data import load_corpus
-from llmtrain.data.reading import every_chunk
+from llmtrain.data.order import Order
+from llmtrain.data.reading import addressed_chunks
 source = load_corpus(DataConfig(), pathlib.Path({str(run.folder)!r})).train["train"]
-threading.Thread(target=list, args=(every_chunk(source),), daemon=True).start()
+threading.Thread(target=list, args=(addressed_chunks(source, Order(source, 'sample')),), daemon=True).start()
 sys.stdin.read()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
