@@ -17,7 +17,7 @@ import yaml
 
 from llmtrain.cli import main as llmtrain
 from llmtrain.config.compose import compose
-from llmtrain.config.size import count_parameters
+from llmtrain.model.size import count_parameters
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import World
 from llmtrain.training.evaluate import overall

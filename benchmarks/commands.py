@@ -18,11 +18,11 @@ from unittest import mock
 from sweeps import LLMTRAIN, THIS_CHECKOUT, llmtrain
 
 from llmtrain.cli import main as command
+from llmtrain.step.stepper import Stepper
 from llmtrain.training import loop
+from llmtrain.training.guard.spikes import Guard
 from llmtrain.training.job import Job
 from llmtrain.training.saver import Saver
-from llmtrain.training.spike_guard import Guard
-from llmtrain.training.step import Stepper
 
 
 def bookkeeping(settings):

@@ -19,14 +19,16 @@ def llmtrain_step(shape, device, precision, settings):
     import numpy as np
 
     from llmtrain.config.compose import compose
-    from llmtrain.config.derive import derive_recipe, derive_shape
     from llmtrain.data.rows import Row
+    from llmtrain.model.size import count_parameters
+    from llmtrain.recipe import derive_recipe, derive_shape
     from llmtrain.runtime.world import World
-    from llmtrain.training.choices import choose
-    from llmtrain.training.step import Stepper
+    from llmtrain.step.stepper import Stepper
+    from llmtrain.training.auto_settings import choose
 
     config = compose(*shape.settings(), f"train.precision={precision}", "train.steps=100000", "data.train=x", *settings)
-    config, world = derive_recipe(derive_shape(config, 0), shape.vocab_size, 10**12), World(device)
+    config, world = derive_shape(config, 0), World(device)
+    config = derive_recipe(config, shape.vocab_size, 10**12, count_parameters(config.model, shape.vocab_size))
     stepper = Stepper(config, None, choose(config, config.train.steps, world), 0, world)
     random, count = np.random.default_rng(0), itertools.count(1)
 
@@ -87,11 +89,11 @@ def main(name, shape_name, precision, *settings):
     for seconds in sys.stdin:
         if name == "llmtrain" and device.type == "cpu":
             peak = max(peak or 0, product_flops(dtype))
-        pace, _ = run(1)  # Not counted: it takes the memory back.
-        pace, report = run(max(2, round(float(seconds) / pace)))
-        speed, facts = shape.batch_tokens / pace, {}
+        step_s, _ = run(1)  # Not counted: it takes the memory back.
+        step_s, report = run(max(2, round(float(seconds) / step_s)))
+        speed, facts = shape.batch_tokens / step_s, {}
         if name == "llmtrain" and peak:
-            from llmtrain.config.size import training_flops
+            from llmtrain.model.size import training_flops
 
             pairs = speed * report["attended"].item()
             facts["mfu"] = training_flops(config.model, shape.vocab_size, speed, pairs) / peak

@@ -29,10 +29,10 @@ from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.config.watching import EvalConfig
 from llmtrain.data import Stream, count_tokens, load_corpus, pin_corpus, pin_tokenizer, validation_sets
 from llmtrain.data.formats.chunks import CHUNK_BYTES
-from llmtrain.data.order import Order, Place
-from llmtrain.data.position import POSITION_FORMAT, Cursor, Mark, Position
-from llmtrain.data.sample import draw_sample
-from llmtrain.data.shuffle_buffer import MAX_PIECES
+from llmtrain.data.stream.order import Order, Place
+from llmtrain.data.stream.position import POSITION_FORMAT, Cursor, Mark, Position
+from llmtrain.data.stream.shuffle_buffer import MAX_PIECES
+from llmtrain.data.validation.sample import draw_sample
 from llmtrain.tokenizer import load_tokenizer
 
 SEQ_LEN, BATCH_ROWS, RANKS = 256, 16, 2

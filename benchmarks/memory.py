@@ -26,7 +26,7 @@ WIDE = {"cpu": SHAPES["benchmark"], "cuda": SHAPES["125m"]._replace(rows=16, mic
 def ours(shape, device, compiled, recomputation="none"):
     settings = [f"train.compile={compiled}", f"parallel.activation_checkpointing={recomputation}"]
     with mock.patch(
-        "llmtrain.training.choices.LAUNCH_BOUND_FLOPS", 0
+        "llmtrain.training.auto_settings.LAUNCH_BOUND_FLOPS", 0
     ):  # The allocator does not see a CUDA graph's replay.
         return llmtrain_step(shape, device, "auto", settings)[0]
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from sweeps import Ledger, llmtrain, our_code, sweep
+from sweeps import MemoryTracker, llmtrain, our_code, sweep
 
 from llmtrain.runs.folder import RunFolder
 
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/rates"))
     args = parser.parse_intermixed_args()
 
-    ledger = Ledger(args.folder, code=our_code())
+    ledger = MemoryTracker(args.folder, code=our_code())
     for width in args.widths:
         settings = [f"model.dim={width}", *args.settings]
         default = ledger.result(trained, settings=settings)

@@ -15,7 +15,7 @@ import torch
 from llmtrain.config.compose import compose
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import join_world
-from llmtrain.training.start import start
+from llmtrain.training.setup import start
 
 # 105M parameters. AdamW has the larger state, and a step that a CPU can take in a second.
 SETTINGS = (

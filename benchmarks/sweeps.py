@@ -23,7 +23,7 @@ def our_code():
     return digest("llmtrain/**/*.py", "configs/**/*.yaml")
 
 
-class Ledger:
+class MemoryTracker:
     """Results by their arguments, so that a benchmark of hours goes on where it was stopped."""
 
     def __init__(self, folder, **scope):

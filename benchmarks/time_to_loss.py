@@ -27,7 +27,7 @@ import numpy as np
 import sentencepiece
 from peers import PEERS, RECIPES
 from shapes import SHAPES
-from sweeps import Ledger, digest, llmtrain, our_code, sweep
+from sweeps import MemoryTracker, digest, llmtrain, our_code, sweep
 from throughput import entrants, litgpt_python, race
 
 from llmtrain.runs.folder import RunFolder
@@ -141,8 +141,8 @@ def main():
     args = parser.parse_args()
 
     scope = {key: str(getattr(args, key)) for key in ("shape", "train", "val", "tokenizer")}
-    ledger = Ledger(args.folder, **scope, code=digest("benchmarks/peers.py", "benchmarks/learner.py"))
-    our_ledger, runner, seeds = Ledger(args.folder, **scope, code=our_code()), Runner(args), range(args.seeds)
+    ledger = MemoryTracker(args.folder, **scope, code=digest("benchmarks/peers.py", "benchmarks/learner.py"))
+    our_ledger, runner, seeds = MemoryTracker(args.folder, **scope, code=our_code()), Runner(args), range(args.seeds)
     runner.tokenise()
     peer, peers = args.peer or ledger.result(runner.faster_peer), {}
     for recipe in args.recipes:

@@ -23,10 +23,10 @@ SLOW = {
         "training/test_layouts.py",
         "training/test_presets_learn.py",
         "training/test_variants.py",
-        "training/test_fit.py",
+        "memory/test_auto_batch.py",
     ),
     *("parallel/test_compiled.py", "parallel/test_axes.py"),
-    *("plan/test_rehearsal.py", "plan/test_recipes.py", "plan/test_command.py", "plan/test_scale.py"),
+    *("memory/test_estimate.py", "plan/test_recipes.py", "plan/test_command.py", "plan/test_scale.py"),
     *("data/test_in_training.py", "hf/test_hub.py", "optim/test_custom.py"),
 }
 

@@ -20,16 +20,17 @@ from torch.utils._pytree import tree_leaves
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.checkpoint.restore import restore
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_recipe, derive_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.data.rows import Row
+from llmtrain.model.size import count_parameters
 from llmtrain.parallel.mesh import make_mesh
+from llmtrain.recipe import derive_recipe, derive_shape
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World, connect
-from llmtrain.training.choices import choose
+from llmtrain.step.stepper import Stepper
+from llmtrain.training.auto_settings import choose
 from llmtrain.training.loop import train
-from llmtrain.training.step import Stepper
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = World(torch.device("cpu"))
@@ -52,7 +53,12 @@ SMALL = (
 @cache
 def settings(*overrides, vocab_size=VOCAB):
     """A complete config for a small model, with no corpus behind it."""
-    return derive_recipe(derive_shape(compose("data.train=none", *SMALL, *overrides), 0), vocab_size, 10**6)
+    return derived(compose("data.train=none", *SMALL, *overrides), vocab_size)
+
+
+def derived(config, vocab_size, epoch_tokens=10**6):
+    config = derive_shape(config, 0)
+    return derive_recipe(config, vocab_size, epoch_tokens, count_parameters(config.model, vocab_size, active=True))
 
 
 def make_stepper(config, world=CPU):

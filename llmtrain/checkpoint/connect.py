@@ -23,15 +23,15 @@ from llmtrain.config.changes import SettingChange
 from llmtrain.config.resume import Settings, changes_between
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import redacted
-from llmtrain.data.holdout import HELD_OUT_FILE
+from llmtrain.data.validation.holdout import HELD_OUT_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import RunFolder, steps_among
 from llmtrain.runs.identity import Identity, Place
 from llmtrain.runs.jsonl import append_lines
 from llmtrain.runs.lineage import CheckpointId, Lineage, Progress
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
+from llmtrain.storage.redaction import redacted
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from llmtrain.hf.card import model_card
 from llmtrain.hf.config import Described, family_of, write_config
 from llmtrain.hf.export_tokenizer import check_tokenizer_files, tokenizer_files
 from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
-from llmtrain.hf.pieces import parameters, skeleton
+from llmtrain.hf.tensor_map import parameters, skeleton
 from llmtrain.hf.writing import write_weights
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.superseded import logs_of
-from llmtrain.runtime.files import sync
+from llmtrain.storage.atomic import sync
 from llmtrain.tokenizer.interface import MODEL_FILE
 
 SHARD_BYTES = 4 * 10**9

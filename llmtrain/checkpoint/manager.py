@@ -18,15 +18,15 @@ from llmtrain.checkpoint.restore import damage, unreadable
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.checkpoint.save import delete, new_partial
 from llmtrain.checkpoint.upload import Uploader
-from llmtrain.data.remote import UnreachableError
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import RunFolder, checkpoint_name, set_aside_among
 from llmtrain.runs.identity import Place
 from llmtrain.runs.lineage import CheckpointId, History, Lineage, Progress, Reason, SetAside
-from llmtrain.runtime.files import sync
-from llmtrain.runtime.retry import patiently
 from llmtrain.runtime.world import World
+from llmtrain.storage.atomic import sync
+from llmtrain.storage.remote_files import UnreachableError
+from llmtrain.storage.retry import with_retries
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class CheckpointManager:
 
     def recover(self) -> None:
         """For the job that has the folder's lease: finish whatever a kill cut short."""
-        self.lineage = self.world.on_first(self._recover)
+        self.lineage = self.world.on_rank_zero(self._recover)
 
     def _recover(self) -> Lineage | None:
         run = self.run
@@ -74,7 +74,7 @@ class CheckpointManager:
     def _state(self, name: str) -> dict[str, Any] | None:
         path = self.run.checkpoints_folder / name
         try:
-            return patiently(partial(read_manifest, path)).state
+            return with_retries(partial(read_manifest, path)).state
         except Damaged:
             return None
         except OSError as error:
@@ -99,8 +99,8 @@ class CheckpointManager:
             return self._recover() if restored else self.lineage, connection.is_guest
 
         try:
-            self.remote = self.world.together(partial(Remote, url))
-            self.lineage, self.is_guest = self.world.on_first(connect)
+            self.remote = self.world.on_all_ranks(partial(Remote, url))
+            self.lineage, self.is_guest = self.world.on_rank_zero(connect)
             yield
         finally:
             if self._connection:
@@ -108,7 +108,7 @@ class CheckpointManager:
 
     def steps(self, history: History | None = None) -> list[int]:
         """Of all its checkpoints, verified or not."""
-        return self.world.on_first(partial(self.known_steps, history))
+        return self.world.on_rank_zero(partial(self.known_steps, history))
 
     def known_steps(self, history: History | None = None) -> list[int]:
         """The same, on rank 0 only."""
@@ -130,13 +130,13 @@ class CheckpointManager:
         world, lineage = self.world, self.lineage
         wanted = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
         path = self.run.checkpoints_folder / (name_of(wanted, lineage) if wanted and lineage else checkpoint_name(step))
-        if path not in self.damaged and world.on_first(path.exists):
+        if path not in self.damaged and world.on_rank_zero(path.exists):
             if not (found := damage(path, world, tensors=self.verify_tensors)):
                 return path
             self.damaged[path] = found
-            if world.is_first:
+            if world.is_rank_zero:
                 log.warning("%s is damaged: %s.", path, found)
-        name = world.on_first(lambda: self._name_at_remote(wanted))
+        name = world.on_rank_zero(lambda: self._name_at_remote(wanted))
         return path if self.remote and name and self._download(self.remote, name, path) else None
 
     def _name_at_remote(self, wanted: CheckpointId | None) -> str | None:
@@ -145,24 +145,24 @@ class CheckpointManager:
 
     def _download(self, remote: Remote, name: str, path: Path) -> bool:
         run, world = self.run, self.world
-        if not (files := world.on_first(lambda: remote.files(name))):
+        if not (files := world.on_rank_zero(lambda: remote.files(name))):
             return False
         log.info("Downloading %s from %s.", name, remote.shown)
-        partial_folder = world.on_first(lambda: run.write(lambda: new_partial(path.parent)))
+        partial_folder = world.on_rank_zero(lambda: run.write(lambda: new_partial(path.parent)))
 
         def download_my_share() -> None:
             for file in files[world.rank :: world.size]:
                 remote.download(name, file, partial_folder)
                 sync(partial_folder / file)
 
-        world.together(download_my_share)
+        world.on_all_ranks(download_my_share)
         if found := damage(partial_folder, world):
             self._damaged_at_remote.append(name)
-            if world.is_first:
+            if world.is_rank_zero:
                 log.warning("%s at %s is damaged: %s.", name, remote.shown, found)
             return False
-        world.on_first(partial(self._set_aside_damaged, path))
-        world.on_first(partial(self._rename, partial_folder, path.name))
+        world.on_rank_zero(partial(self._set_aside_damaged, path))
+        world.on_rank_zero(partial(self._rename, partial_folder, path.name))
         self.damaged.pop(path, None)
         return True
 
@@ -178,7 +178,7 @@ class CheckpointManager:
                 there = self._connection.checkpoints
                 self._connection.checkpoints = {other: there[other] for other in there if other != name}
 
-        self.world.on_first(set_aside)
+        self.world.on_rank_zero(set_aside)
         self.damaged, self._damaged_at_remote = {}, []
 
     def _set_aside_damaged(self, path: Path) -> None:
@@ -210,12 +210,12 @@ class CheckpointManager:
                     self._uploader.follow(None)
                 return self._recover(), set_aside
 
-        self.lineage, set_aside = self.world.on_first(switch)
+        self.lineage, set_aside = self.world.on_rank_zero(switch)
         return set_aside
 
     def write_lineage(self, lineage: Lineage) -> None:
         """With the same current history."""
-        self.world.on_first(partial(self.run.write_lineage, lineage))
+        self.world.on_rank_zero(partial(self.run.write_lineage, lineage))
         self.lineage = lineage
 
     def prune(self, retention: Retention) -> None:

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from llmtrain.errors import UserError
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -12,14 +12,14 @@ import torch
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.manifest import NAME, read_manifest
 from llmtrain.checkpoint.restore import damage, restore
-from llmtrain.config.inherit import model_config
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
 from llmtrain.hf.config import read_config
 from llmtrain.hf.folder import CONFIG, download, has_weights, read_json
-from llmtrain.hf.pieces import parameters, skeleton
 from llmtrain.hf.reading import Weights
+from llmtrain.hf.tensor_map import parameters, skeleton
 from llmtrain.hf.tokenizer import read_tokenizer
+from llmtrain.model.inherit import model_config
 from llmtrain.model.linear import Parts
 from llmtrain.model.transformer import Transformer
 from llmtrain.runs.folder import CHECKPOINT_NAME, RunFolder
@@ -56,10 +56,10 @@ def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
     """On all ranks together. A checkpoint is verified first; a run gives its newest good one. Nothing is changed."""
     path = Path(name).expanduser()
     if checkpoint := _checkpoint(path, world):
-        return world.together(lambda: _from_checkpoint(checkpoint))
+        return world.on_all_ranks(lambda: _from_checkpoint(checkpoint))
     try:
-        folder = path if world.on_first(lambda: _is_local(str(name))) else _from_hub(str(name), world)
-        return world.together(lambda: _from_hugging_face(folder))
+        folder = path if world.on_rank_zero(lambda: _is_local(str(name))) else _from_hub(str(name), world)
+        return world.on_all_ranks(lambda: _from_hugging_face(folder))
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
 
@@ -67,9 +67,9 @@ def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
 def _checkpoint(path: Path, world: World) -> Path | None:
     """The one that `path` names, if it names a checkpoint or a run."""
     run = RunFolder(path.parent if path.name == "checkpoints" else path)
-    if world.on_first(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
+    if world.on_rank_zero(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
         return None
-    if world.on_first(lambda: (path / NAME).exists() or (path.is_dir() and bool(CHECKPOINT_NAME.match(path.name)))):
+    if world.on_rank_zero(lambda: (path / NAME).exists() or (path.is_dir() and bool(CHECKPOINT_NAME.match(path.name)))):
         damaged = {path: found} if (found := damage(path, world)) else {}
         checkpoint = None if damaged else path
     else:
@@ -78,7 +78,7 @@ def _checkpoint(path: Path, world: World) -> Path | None:
     if damaged and not checkpoint:
         path, found = next(iter(damaged.items()))
         raise UserError(f"{path} is damaged: {found}. Use another checkpoint, or restore this one from a copy.")
-    if not checkpoint and world.on_first(run.identity_file.exists):
+    if not checkpoint and world.on_rank_zero(run.identity_file.exists):
         raise UserError(f"{path}: this run has no checkpoint yet.")
     return checkpoint
 
@@ -126,8 +126,8 @@ def _is_local(name: str) -> bool:
 def _from_hub(name: str, world: World) -> Path:
     """The first rank asks the Hub. A node that does not share its cache then fetches the same commit."""
     name, _, revision = name.partition("@")
-    folder = world.on_first(lambda: download(name, revision or None))
-    return world.together(lambda: folder if has_weights(folder) else download(name, folder.name))
+    folder = world.on_rank_zero(lambda: download(name, revision or None))
+    return world.on_all_ranks(lambda: folder if has_weights(folder) else download(name, folder.name))
 
 
 def _from_hugging_face(folder: Path) -> StoredModel:

@@ -15,17 +15,17 @@ import yaml
 from llmtrain.checkpoint.manifest import NAME as MANIFEST
 from llmtrain.checkpoint.manifest import Damaged, decode_manifest, encode_manifest
 from llmtrain.checkpoint.names import identify
-from llmtrain.checkpoint.store import Store, absolute
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import redacted, scrub
-from llmtrain.data.listing import LISTING_FILE
+from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import CHECKPOINT_NAME, LAYOUT, OVERWRITTEN, RunFolder, checkpoint_name, steps_among
 from llmtrain.runs.identity import Identity
 from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runs.naming import format1_name, remote_folder, run_path
+from llmtrain.storage.redaction import redacted, scrub
+from llmtrain.storage.store import Store, absolute
 
 IDENTITY, LINEAGE, HAS_SAVED = LAYOUT.identity_file.name, LAYOUT.lineage_file.name, LAYOUT.has_saved_file.name
 CONFIG, PENDING_CONFIG = LAYOUT.config_file.name, LAYOUT.pending_config_file.name

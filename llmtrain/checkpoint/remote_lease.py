@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 
 import msgspec
 
-from llmtrain.checkpoint.store import Store
 from llmtrain.errors import UserError
 from llmtrain.runs import lease
+from llmtrain.storage.store import Store
 
 FOLDER = "leases"
 

@@ -10,9 +10,9 @@ from safetensors import safe_open
 
 from llmtrain.checkpoint.manifest import Box, Damaged, Manifest, checksum, read_manifest
 from llmtrain.errors import UserError
-from llmtrain.runtime.retry import patiently
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
+from llmtrain.storage.retry import with_retries
 
 
 def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
@@ -20,11 +20,11 @@ def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
 
     def check_my_share() -> str | None:
         try:
-            checksums = patiently(partial(read_manifest, path)).checksums
+            checksums = with_retries(partial(read_manifest, path)).checksums
             for name, expected in list(checksums.items())[world.rank :: world.size]:
                 if not tensors and name.endswith(".safetensors"):
                     continue
-                if patiently(partial(checksum, path / name)) != expected:
+                if with_retries(partial(checksum, path / name)) != expected:
                     return f"{name} does not match its checksum"
         except Damaged as found:
             return str(found)
@@ -36,7 +36,7 @@ def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
             raise unreadable(path, error) from None  # The bytes may be fine.
         return None
 
-    return world.complaint(world.together(check_my_share))
+    return world.first_error(world.on_all_ranks(check_my_share))
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
@@ -46,7 +46,7 @@ def unreadable(path: Path, error: OSError) -> UserError:
 def restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
     """Fill `tensors` in place, opening only the files that hold a part of them."""
     try:
-        return patiently(partial(_restore, path, tensors))
+        return with_retries(partial(_restore, path, tensors))
     except OSError as error:
         raise unreadable(path, error) from None
 

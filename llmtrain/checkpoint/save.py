@@ -18,9 +18,9 @@ from llmtrain.checkpoint.manifest import Box, Layout, Manifest, write_manifest
 from llmtrain.checkpoint.names import damaged_name
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime.files import sync, write_atomically
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
+from llmtrain.storage.atomic import sync, write_atomically
 
 PARTIAL = ".partial-"
 CHUNK_ELEMENTS = 2**18  # Hashed and written while it is still in the cache.
@@ -63,7 +63,7 @@ class Snapshot:
 
         def writing(action: Callable[[], T]) -> T:
             try:
-                return run.write(action) if world.is_first else run.retry(action)
+                return run.write(action) if world.is_rank_zero else run.retry(action)
             except OSError as error:
                 raise UserError(
                     f"Cannot save to {path.parent}: {error.strerror or error}. Earlier checkpoints are intact, "
@@ -89,13 +89,13 @@ class Snapshot:
                 path.rename(path.with_name(damaged_name(path.name)))
             partial.rename(path)
 
-        partial = world.on_first(lambda: writing(lambda: new_partial(path.parent)))
+        partial = world.on_rank_zero(lambda: writing(lambda: new_partial(path.parent)))
         try:
-            written = _to_first(world.together(lambda: writing(write)), world)
-            world.on_first(lambda: [writing(complete), writing(publish)])
-            world.on_first(lambda: writing(lambda: sync(path.parent)))
+            written = _to_first(world.on_all_ranks(lambda: writing(write)), world)
+            world.on_rank_zero(lambda: [writing(complete), writing(publish)])
+            world.on_rank_zero(lambda: writing(lambda: sync(path.parent)))
         except UserError:
-            if world.is_first:  # On a full disk, this makes room to say so.
+            if world.is_rank_zero:  # On a full disk, this makes room to say so.
                 shutil.rmtree(partial, ignore_errors=True)
             raise
 
@@ -170,14 +170,14 @@ def _plan(tensors: Mapping[str, Shard], file: str, world: World) -> tuple[list[L
     ]
     mine = duties[:1] or [set()]
     if world.control is not None:
-        dist.scatter_object_list(mine, duties if world.is_first else None, 0, world.control)
+        dist.scatter_object_list(mine, duties if world.is_rank_zero else None, 0, world.control)
     layouts = [Layout(shape, tuple(parts.values())) for (shape, _), parts in zip(boxes, writers, strict=True)]
     return layouts, {name: list(boxes).index(cut) for name, cut in cuts.items()}, mine[0]
 
 
 def _to_first(value: T, world: World) -> list[T]:
     """Every rank's value on the first, and none on the others, whose memory then does not grow with the ranks."""
-    values = [value] * world.size if world.is_first else []
+    values = [value] * world.size if world.is_rank_zero else []
     if world.control is not None:
         dist.gather_object(value, values or None, 0, world.control)
     return values

@@ -11,7 +11,7 @@ from llmtrain.checkpoint.names import renames
 from llmtrain.checkpoint.remote import HAS_SAVED, PENDING_CONFIG, SUPERSEDED, small_files, without_credentials
 from llmtrain.checkpoint.remote_lease import RemoteConflict
 from llmtrain.checkpoint.retention import Retention
-from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
+from llmtrain.data.validation.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import checkpoint_name, set_aside_among, steps_among
 from llmtrain.runs.lineage import CheckpointId, Lineage, Progress

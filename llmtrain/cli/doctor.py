@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     failed = []
     with join_world() as world:
         for finding in examine(world):
-            if world.is_first:
+            if world.is_rank_zero:
                 print(f"{finding.verdict:<5} {finding.subject:<18} {finding.detail}", flush=True)
             failed += [finding.subject] if finding.verdict == "FAIL" else []
     if failed:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     with join_world() as world:
         scores = evaluate_stored(args.model, config, world)
-    if not world.is_first:
+    if not world.is_rank_zero:
         return
     total = overall(scores)
     if args.json:

@@ -84,7 +84,7 @@ def _generate(args: argparse.Namespace) -> None:
             if not args.json:
                 show(f"=== {len(results)}\n{each.prompt if model.continues(each.prompt) else ''}{each.text}\n")
     except BadPrompt as error:
-        raise UserError(f"{list(requests)[error.index]}: the prompt {error.complaint}") from None
+        raise UserError(f"{list(requests)[error.index]}: the prompt {error.problem}") from None
     tokens = sum(result["tokens"] for result in results)
     totals = {"tokens": tokens, "tokens_per_s": tokens / (time.perf_counter() - began)}
     if args.json:

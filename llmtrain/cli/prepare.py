@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
-from llmtrain.config.derive import derive_shape
 from llmtrain.config.describe import counted
 from llmtrain.config.schema import Config
+from llmtrain.recipe import derive_shape
 from llmtrain.runs.naming import run_path
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmtrain.errors import UserError
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

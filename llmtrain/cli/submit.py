@@ -9,18 +9,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
-from llmtrain.config.derive import derive_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.resume import spelled_out
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+from llmtrain.recipe import derive_shape
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import run_path
 from llmtrain.slurm.queue import Submission, check
 
 if TYPE_CHECKING:
-    from llmtrain.training.resume import StartPlan
+    from llmtrain.training.resume.start_point import StartPlan
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ def _describe(config: Config, run: RunFolder) -> None:
 def _preflight(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
     """All of a start that can be refused without its nodes: the remote, the corpus, the tokenizer and the disk."""
     from llmtrain.checkpoint.models import ALONE
-    from llmtrain.training.claim import claimed
-    from llmtrain.training.resume import plan_start
+    from llmtrain.training.resume.leases import claimed
+    from llmtrain.training.resume.start_point import plan_start
     from llmtrain.training.save_schedule import SaveSchedule
     from llmtrain.training.saver import check_space
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from llmtrain.cli.prepare import scratch_run
 from llmtrain.cli.settings import add_settings, read_config
-from llmtrain.config.derive import derive_shape
 from llmtrain.errors import UserError
-from llmtrain.runtime.files import write_atomically
+from llmtrain.recipe import derive_shape
+from llmtrain.storage.atomic import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_configs
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import scrub
 from llmtrain.runtime.imports import large_imports
+from llmtrain.storage.redaction import scrub
 from llmtrain.training.stopping import listening
 
 if TYPE_CHECKING:
@@ -47,14 +47,14 @@ def _train_each(configs: dict[str, Config]) -> None:
 
     with joined(configs.values()) as world:
         for swept, config in configs.items():
-            if swept and world.is_first:
+            if swept and world.is_rank_zero:
                 print(f"\n=== {scrub(swept)}", flush=True)
             outcome = train_watched(config, world)
-            if world.is_first:
+            if world.is_rank_zero:
                 print(_summary(outcome), flush=True)
             if outcome.interrupted:
                 return
-        if world.is_first and outcome.step >= outcome.steps and config.data.train == "demo:shakespeare":
+        if world.is_rank_zero and outcome.step >= outcome.steps and config.data.train == "demo:shakespeare":
             print(AFTER_THE_DEMO)
 
 

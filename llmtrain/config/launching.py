@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from llmtrain.config.fields import OPERATIONAL, setting
-from llmtrain.config.secrets import url_identity
+from llmtrain.storage.redaction import url_identity
 
 SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", re.ASCII)
 # Options that the layout, the launch or the warning depends on.

@@ -8,7 +8,7 @@ from llmtrain.config.fields import CHANGEABLE, OPERATIONAL, setting
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
 
-Recomputation = Literal["none", "selective", "full"]
+ActivationCheckpointing = Literal["none", "selective", "full"]
 
 SUGGESTIONS = 3
 

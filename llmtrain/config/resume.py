@@ -13,8 +13,8 @@ from llmtrain.config.changes import SettingChange, as_json
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
 from llmtrain.config.plugins import plugin_digests
 from llmtrain.config.schema import LENGTH_KEYS, Config
-from llmtrain.config.secrets import redacted
 from llmtrain.config.validate import SETTINGS, to_config
+from llmtrain.storage.redaction import redacted
 
 Settings = dict[str, Any]  # By dotted key.
 

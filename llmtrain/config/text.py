@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import redacted
+from llmtrain.storage.redaction import redacted
 
 
 def to_yaml(config: Config, *, with_secrets: bool = False) -> str:

@@ -11,8 +11,8 @@ import msgspec
 
 from llmtrain.config.fields import walk
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import scrub
 from llmtrain.errors import UserError, suggest
+from llmtrain.storage.redaction import scrub
 
 SETTINGS = {key: declared for key, declared, _ in walk(Config())}
 BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}

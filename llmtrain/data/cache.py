@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from llmtrain.config.data import DataConfig
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 

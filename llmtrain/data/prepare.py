@@ -10,12 +10,12 @@ from rich.progress import Progress
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data.cache import Cache, cache_root
-from llmtrain.data.corpus import Corpus
-from llmtrain.data.documents import tokenising_threads
-from llmtrain.data.downloads import Downloads
-from llmtrain.data.loader import Loader, LoaderContext
-from llmtrain.data.shuffle_buffer import nothing_left
-from llmtrain.data.source import blaming
+from llmtrain.data.corpus.corpus import Corpus
+from llmtrain.data.files.downloads import Downloads
+from llmtrain.data.sources.source import blaming
+from llmtrain.data.stream.documents import tokenising_threads
+from llmtrain.data.stream.loader import Loader, LoaderContext
+from llmtrain.data.stream.shuffle_buffer import nothing_left
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

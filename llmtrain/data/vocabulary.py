@@ -9,11 +9,11 @@ import xxhash
 
 from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data.cache import key_of
-from llmtrain.data.corpus import Corpus
+from llmtrain.data.corpus.corpus import Corpus
 from llmtrain.data.formats import chunks
-from llmtrain.data.sample import SAMPLE_CHUNKS, draw_sample, leading, scan
+from llmtrain.data.validation.sample import SAMPLE_CHUNKS, draw_sample, leading, scan
 from llmtrain.errors import UserError
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 from llmtrain.tokenizer import (
     SentencePieceTokenizer,
     Tokenizer,

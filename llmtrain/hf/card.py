@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from llmtrain import __version__
-from llmtrain.config.size import count_parameters
 from llmtrain.hf.config import Described
+from llmtrain.model.size import count_parameters
 
 USES = {
     "causal": ("text-generation", '"Once upon a time"'),

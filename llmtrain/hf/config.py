@@ -7,10 +7,10 @@ from typing import Any
 
 from llmtrain.config.changes import as_json
 from llmtrain.config.fields import walk
-from llmtrain.config.inherit import computation, model_config
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
 from llmtrain.hf.families import FAMILIES, OWN, STOCK, Family
+from llmtrain.model.inherit import computation, model_config
 
 LLAMA3_ROPE = {
     "factor": "rope.factor",

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from llmtrain.errors import UserError
 from llmtrain.hf.folder import weight_files
-from llmtrain.hf.pieces import Parameter, Piece
+from llmtrain.hf.tensor_map import Parameter, Piece
 from llmtrain.runtime.shards import Shard
 from llmtrain.tokenizer.load import LFS_POINTER
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmtrain.errors import UserError
 from llmtrain.hf.folder import INDEX, WEIGHTS
-from llmtrain.hf.pieces import Parameter
+from llmtrain.hf.tensor_map import Parameter
 from llmtrain.runtime.shards import Shard, shard_of
 
 Fill = Callable[[Mapping[str, Shard]], None]

@@ -32,9 +32,9 @@ MAPPED_TOKENS = 64
 
 
 class BadPrompt(UserError):
-    def __init__(self, index: int, count: int, complaint: str) -> None:
-        super().__init__(f"Prompt {index + 1} {complaint}" if count > 1 else f"The prompt {complaint}")
-        self.index, self.complaint = index, complaint
+    def __init__(self, index: int, count: int, problem: str) -> None:
+        super().__init__(f"Prompt {index + 1} {problem}" if count > 1 else f"The prompt {problem}")
+        self.index, self.problem = index, problem
 
 
 @dataclass(frozen=True)

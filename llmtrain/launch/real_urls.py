@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import redacted, url_identity
 from llmtrain.config.validate import to_config
-from llmtrain.data.listing import LISTING_FILE
+from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.slurm.queue import Submission
+from llmtrain.storage.redaction import redacted, url_identity
 
 
 def with_real_urls(config: Config, run: Path) -> Config:

@@ -13,7 +13,7 @@ from llmtrain.config.plugins import load_optimizer, load_plugins, optimizer_clas
 from llmtrain.config.resume import changes_between, missing_plugins, to_saved
 from llmtrain.config.schema import Config
 from llmtrain.config.validate import refuse
-from llmtrain.data.discovery import require_readers
+from llmtrain.data.sources.discovery import require_readers
 from llmtrain.errors import UserError
 from llmtrain.launch.real_urls import with_real_urls
 from llmtrain.runs.folder import RunFolder

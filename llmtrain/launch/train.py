@@ -68,10 +68,10 @@ def train_watched(config: Config, world: World, callbacks: Sequence[Callback] = 
         try:
             outcome = loop.train(config, world, folder, callbacks)
         except Diverged:
-            if world.is_first:
+            if world.is_rank_zero:
                 folder.write(flags.diverged.touch)
             raise
         last_step = min(outcome.steps, config.train.stop_at or outcome.steps)
-        if world.is_first and (outcome.step >= last_step or outcome.stop_reason == "callback"):
+        if world.is_rank_zero and (outcome.step >= last_step or outcome.stop_reason == "callback"):
             folder.write(flags.done.touch)
     return outcome

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from llmtrain.config.secrets import scrub
+from llmtrain.storage.redaction import scrub
 
 log = logging.getLogger("llmtrain")
 

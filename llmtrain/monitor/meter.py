@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from llmtrain.config.schema import Config
-from llmtrain.config.size import training_flops
+from llmtrain.model.size import training_flops
 from llmtrain.runtime.device import device_name, peak_flops, peak_memory_bytes
 from llmtrain.runtime.world import World
 

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from llmtrain.config.watching import ProfileConfig
 from llmtrain.monitor.breakdown import Seconds, alive_at_peak, time_spent
-from llmtrain.runtime.pace import slowly
+from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,13 @@ NAME_WIDTH = 60
 class Profiler:
     def __init__(self, config: ProfileConfig, run_path: Path, steps_to_come: range, world: World) -> None:
         self.folder, self.world = run_path / "profile", world
-        self.steps, self.captures = config.chosen, world.is_first or config.all_ranks
-        if world.is_first and self.steps and steps_to_come and not any(step in steps_to_come for step in self.steps):
+        self.steps, self.captures = config.chosen, world.is_rank_zero or config.all_ranks
+        if (
+            world.is_rank_zero
+            and self.steps
+            and steps_to_come
+            and not any(step in steps_to_come for step in self.steps)
+        ):
             log.warning(
                 "profile.steps: nothing will be profiled, since this start takes steps %d to %d.",
                 steps_to_come[0],
@@ -39,7 +44,7 @@ class Profiler:
         if step not in self.steps:
             yield
             return
-        with slowly("profiling"):
+        with slow_phase("profiling"):
             with self._capturing(step) if self.captures else nullcontext():
                 yield
             self.world.any(False)  # The others wait here, where the watchdog allows for a large trace.

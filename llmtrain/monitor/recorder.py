@@ -86,8 +86,8 @@ class FirstRankRecorder(Recorder):
 
 
 @contextmanager
-def recording(config: Config, run: RunFolder, steps: int, is_first: bool) -> Iterator[Recorder]:
-    if not is_first:
+def recording(config: Config, run: RunFolder, steps: int, is_rank_zero: bool) -> Iterator[Recorder]:
+    if not is_rank_zero:
         yield Recorder()
         return
     with closing(FirstRankRecorder(config, run, steps)) as recorder:

@@ -6,7 +6,7 @@ import numpy as np
 
 from llmtrain.data.rows import Row
 from llmtrain.model.batch import Batch
-from llmtrain.objectives.sheet import Ids, Sheet
+from llmtrain.objectives.batch_builder import Ids, Sheet
 
 
 def causal_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int) -> Batch:

@@ -9,8 +9,8 @@ import torch
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
+from llmtrain.objectives.batch_builder import Sheet
 from llmtrain.objectives.noise import Noise
-from llmtrain.objectives.sheet import Sheet
 
 # Of the tokens to predict. The rest stay as they are, so that the model learns about tokens that it can see.
 MASKED, RANDOM = 0.8, 0.1

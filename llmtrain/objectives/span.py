@@ -12,9 +12,9 @@ import numpy as np
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
+from llmtrain.objectives.batch_builder import Ids, Sheet, spans
 from llmtrain.objectives.causal import preceding
 from llmtrain.objectives.noise import Noise
-from llmtrain.objectives.sheet import Ids, Sheet, spans
 
 # Each document adds a sentinel or two to what the decoder writes, so its rows have some room to spare.
 SPARE_SHARE, SPARE_TOKENS = 0.125, 16

@@ -63,7 +63,7 @@ class Optimizer:
         return self.config.embedding_lr_scale if name.endswith("embedding") else self.config.head_lr_scale
 
     def schedule(self, step: int, steps: int) -> None:
-        self.scheduled = self.config.lr * schedule.rate_fraction(self.config, step, steps), step
+        self.scheduled = self.config.lr * schedule.lr_multiplier(self.config, step, steps), step
         self.lr.fill_(self.scheduled[0])
         self.momentum.fill_(schedule.momentum(self.config, step))
 

@@ -8,7 +8,7 @@ FIRST_MOMENTUM = 0.85
 MOMENTUM_WARMUP_STEPS = 300
 
 
-def rate_fraction(optim: OptimConfig, step: int, steps: int) -> float:
+def lr_multiplier(optim: OptimConfig, step: int, steps: int) -> float:
     """The fraction of the peak learning rate at a step. The decay would reach its end one step after the last."""
     if optim.schedule == "cosine":
         progress = max(0, step - 1 - optim.warmup_steps) / max(1, steps - optim.warmup_steps)

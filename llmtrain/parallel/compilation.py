@@ -20,7 +20,7 @@ def compile_model(model: Transformer, compiler: Callable[..., Any] = torch.compi
     model.score = compiler(model.score, dynamic=False)
 
 
-def compiler_obstacle(device: torch.device) -> str | None:
+def why_no_compiler(device: torch.device) -> str | None:
     """What `torch.compile` lacks on this machine, if anything."""
     if device.type == "cuda":
         if importlib.util.find_spec("triton") is None:

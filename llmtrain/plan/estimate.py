@@ -9,13 +9,13 @@ import torch
 from llmtrain.config.describe import describe_shape
 from llmtrain.config.parallel import ParallelConfig, layout_of, valid_layouts
 from llmtrain.config.schema import Config
-from llmtrain.config.size import count_parameters, state_bytes
 from llmtrain.errors import UserError
+from llmtrain.memory.auto_batch import GIB, Machine, host_bytes_per_node, rows_per_group
+from llmtrain.memory.tracker import PARTS, PEAK
+from llmtrain.model.size import count_parameters, state_bytes
 from llmtrain.plan.inputs import complete
 from llmtrain.plan.layouts import AXES, Trial, as_set, fastest
 from llmtrain.plan.speed import flops_a_second, flops_a_token, gpus_a_node
-from llmtrain.training.fit import GIB, Machine, host_bytes_a_node, rows_a_group
-from llmtrain.training.ledger import PARTS, PEAK
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def estimate(asked: Config, held: Collection[str] = ()) -> Estimate:
     layouts = [layout.applied_to(config.parallel) for layout in valid_layouts(config.model, gpus)]
     own = _arrangement(config.parallel) not in (_arrangement(best.config.parallel), _arrangement(ParallelConfig()))
     rows, groups = config.train.batch_tokens // config.data.seq_len, layout_of(best.config.parallel, gpus).data_ranks
-    busy = rows / (groups * rows_a_group(best.config, gpus))
+    busy = rows / (groups * rows_per_group(best.config, gpus))
     if busy < MOSTLY_BUSY:
         assumed.append(
             f"The GPUs wait {1 - busy:.0%} of the time, because a step's {rows:,} sequences go to {groups:,} groups of "
@@ -138,5 +138,5 @@ def _describe(trial: Trial, asked: Config, machine: Machine) -> Arrangement:
         micro_batch_size=trial.micro_batch_size,
         memory_gib={part: usage[part] / GIB for part in PARTS},
         peak_gib=usage[PEAK] / GIB,
-        host_gib=host_bytes_a_node(trial.config, machine.ranks, node) / GIB,
+        host_gib=host_bytes_per_node(trial.config, machine.ranks, node) / GIB,
     )

@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 
 from llmtrain.checkpoint.models import ALONE
-from llmtrain.config.derive import BYTES_PER_TOKEN, derive_recipe, derive_shape, total_steps
 from llmtrain.config.schema import Config
 from llmtrain.data import pin_corpus
 from llmtrain.errors import UserError
+from llmtrain.model.size import count_parameters
+from llmtrain.recipe import BYTES_PER_TOKEN, derive_recipe, derive_shape, total_steps
 from llmtrain.tokenizer import load_tokenizer
-from llmtrain.training.pretrained import adopt, branch_off, open_origin, open_parent
+from llmtrain.training.resume.pretrained import adopt, branch_off, open_origin, open_parent
 from llmtrain.training.state import TrainState, read_saved
 
 ENDLESS = 10**18
@@ -24,7 +25,7 @@ def complete(asked: Config) -> tuple[Config, int, list[str]]:
         load_tokenizer(tokenizer.path).vocab_size if tokenizer.path else config.model.default_vocab_size
     )
     epoch_tokens = max(1, text_bytes // BYTES_PER_TOKEN)
-    config = derive_recipe(config, vocab_size, epoch_tokens)
+    config = derive_recipe(config, vocab_size, epoch_tokens, count_parameters(config.model, vocab_size, active=True))
     return config, max(0, total_steps(config, epoch_tokens, begun.step, begun.tokens) - begun.step), assumed
 
 

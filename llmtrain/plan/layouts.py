@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from llmtrain.config.parallel import ParallelConfig, Recomputation, layout_of, valid_layouts
+from llmtrain.config.parallel import ActivationCheckpointing, ParallelConfig, layout_of, valid_layouts
 from llmtrain.config.schema import Config
-from llmtrain.config.size import count_parameters, state_bytes
+from llmtrain.memory.auto_batch import Machine, micro_batch_sizes, recomputations, rows_per_group, search
+from llmtrain.memory.estimate import MemoryEstimator
+from llmtrain.memory.tracker import PEAK, Usage
+from llmtrain.model.size import count_parameters, state_bytes
 from llmtrain.optim.elementwise import needs_whole_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.speed import step_seconds
-from llmtrain.training.fit import Machine, micro_batch_sizes, recomputations, rows_a_group, search
-from llmtrain.training.ledger import PEAK, Usage
-from llmtrain.training.rehearsal import Rehearsal
 
 AXES = ("replicate", "tensor", "context")
 WORTH_HAVING = 0.97  # The speeds are too rough to tell a smaller gain.
@@ -23,7 +23,7 @@ CAUTION = 0.5  # The loss, which is part of what is in flight, is smaller in a s
 @dataclass(frozen=True)
 class Trial:
     config: Config
-    recomputation: Recomputation
+    recomputation: ActivationCheckpointing
     micro_batch_size: int
     usage: Usage
     fits: bool
@@ -31,7 +31,7 @@ class Trial:
 
 def as_set(config: Config, machine: Machine) -> Trial:
     """What `train` would choose on the layout in the settings."""
-    rehearsal = Rehearsal(config, machine)
+    rehearsal = MemoryEstimator(config, machine)
     mode, size, peak = search(
         recomputations(config), micro_batch_sizes(config, machine), machine.usable, rehearsal.peak
     )
@@ -70,14 +70,14 @@ def _with_most_recomputation(config: Config) -> ParallelConfig:
 def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelConfig) -> Trial | None:
     """Go by the speed that each would have if memory were no object, until none could beat the best so far."""
 
-    def seconds_of(config: Config, mode: Recomputation, size: int) -> float:
+    def seconds_of(config: Config, mode: ActivationCheckpointing, size: int) -> float:
         benefit_of_the_doubt = WORTH_HAVING if config.parallel == asked else 1
         return benefit_of_the_doubt * step_seconds(config, machine.ranks, mode, size)
 
     options = [
         (rehearsal, mode, {size: seconds_of(config, mode, size) for size in sizes})
         for config in configs
-        for rehearsal, sizes in [(Rehearsal(config, machine), micro_batch_sizes(config, machine))]
+        for rehearsal, sizes in [(MemoryEstimator(config, machine), micro_batch_sizes(config, machine))]
         for mode in recomputations(config)
     ]
     best, to_beat, floor = None, math.inf, Floor(machine)
@@ -98,15 +98,17 @@ class Floor:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.a_row: dict[Recomputation, list[float]] = defaultdict(list)  # Activations, over the ranks that share it.
+        self.a_row: dict[ActivationCheckpointing, list[float]] = defaultdict(
+            list
+        )  # Activations, over the ranks that share it.
         self.in_flight: list[float] = []  # Gathered weights, their gradients and the loss, over the tensor axis.
 
-    def __call__(self, config: Config, mode: Recomputation, size: int) -> float:
+    def __call__(self, config: Config, mode: ActivationCheckpointing, size: int) -> float:
         parallel = config.parallel
         activations = size * min(self.a_row[mode], default=0) / (parallel.tensor * parallel.context)
         return self._at_rest(config, size) + activations + min(self.in_flight, default=0) / parallel.tensor
 
-    def learn(self, config: Config, mode: Recomputation, size: int, usage: Usage) -> None:
+    def learn(self, config: Config, mode: ActivationCheckpointing, size: int, usage: Usage) -> None:
         parallel, activations = config.parallel, usage["activations"]
         self.a_row[mode].append(activations * parallel.tensor * parallel.context / size)
         rest = usage[PEAK] - activations - self._at_rest(config, size)
@@ -115,6 +117,6 @@ class Floor:
     def _at_rest(self, config: Config, size: int) -> float:
         if config.parallel.offload:
             return 0
-        accumulates = size < rows_a_group(config, self.machine.ranks)
+        accumulates = size < rows_per_group(config, self.machine.ranks)
         gradients = 4 * count_parameters(config.model, config.tokenizer.vocab_size) * accumulates
         return (state_bytes(config) + gradients) * config.parallel.replicate / self.machine.ranks

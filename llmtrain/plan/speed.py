@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 
 from llmtrain.config.model import ModelConfig
-from llmtrain.config.parallel import Recomputation, layout_of
+from llmtrain.config.parallel import ActivationCheckpointing, layout_of
 from llmtrain.config.schema import Config
-from llmtrain.config.size import count_parameters, training_flops
 from llmtrain.data.rows import Row
+from llmtrain.memory.auto_batch import rows_per_group
+from llmtrain.model.size import count_parameters, training_flops
 from llmtrain.objectives.attended import attended_pairs
-from llmtrain.training.fit import rows_a_group
 
 USUAL_NODE = 8
 HOST_BYTES_S = 25e9
@@ -45,7 +45,7 @@ def gpus_a_node(config: Config, gpus: int) -> int:
     return max(count for count in range(1, most + 1) if gpus % count == 0)
 
 
-def step_seconds(config: Config, gpus: int, recomputation: Recomputation, size: int) -> float:
+def step_seconds(config: Config, gpus: int, recomputation: ActivationCheckpointing, size: int) -> float:
     """Sharding's traffic hides behind arithmetic. That of the other axes adds to it."""
     model, layout = config.model, layout_of(config.parallel, gpus)
     node = gpus_a_node(config, gpus)
@@ -74,10 +74,10 @@ def step_seconds(config: Config, gpus: int, recomputation: Recomputation, size: 
     replicas = ring(8 * parameters / a_replica, layout.replicate, a_replica)
     longest = max(busy, sharding, offloading)
     a_pass = longest + UNHIDDEN * (busy + sharding + offloading - longest)
-    return math.ceil(rows_a_group(config, gpus) / size) * a_pass + replicas
+    return math.ceil(rows_per_group(config, gpus) / size) * a_pass + replicas
 
 
-def _repeated(config: Config, recomputation: Recomputation) -> float:
+def _repeated(config: Config, recomputation: ActivationCheckpointing) -> float:
     """The share of the arithmetic that is done twice. Backward has no need of a feed-forward layer's result."""
     model = config.model
     experts = model.experts.top_k if model.experts.count else 1

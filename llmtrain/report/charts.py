@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from llmtrain.config.secrets import scrub
 from llmtrain.monitor.layers import PREFIX
 from llmtrain.report.history import History, rounded
 from llmtrain.report.run import Run
+from llmtrain.storage.redaction import scrub
 
 TITLES = {
     "val/bits_per_byte": "Validation bits per byte",

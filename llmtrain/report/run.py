@@ -7,13 +7,13 @@ from typing import Any
 import yaml
 
 from llmtrain.config.data import DataConfig
-from llmtrain.config.secrets import redacted
 from llmtrain.config.validate import SETTINGS
 from llmtrain.data import cache, load_corpus
 from llmtrain.errors import UserError
 from llmtrain.report.history import History
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import ENDINGS, is_live, open_run
+from llmtrain.storage.redaction import redacted
 from llmtrain.tokenizer import fingerprint, load_tokenizer
 
 

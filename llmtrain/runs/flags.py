@@ -7,7 +7,7 @@ import xxhash
 
 from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 
 class Flags:

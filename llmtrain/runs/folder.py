@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import scrub
 from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, identity, lease
 from llmtrain.runs.identity import Identity, new_id
 from llmtrain.runs.jsonl import Row, append_row, read_rows
 from llmtrain.runs.lineage import CheckpointId, Lineage
-from llmtrain.runtime.files import write_atomically
-from llmtrain.runtime.retry import patiently
+from llmtrain.storage.atomic import write_atomically
+from llmtrain.storage.redaction import scrub
+from llmtrain.storage.retry import with_retries
 
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 SET_ASIDE_NAME = re.compile(r"step-(\d{8,})\.superseded-(\w+)")
@@ -131,7 +131,7 @@ class RunFolder:
             self.wait_until_present()
             return action()
 
-        return patiently(once_present, final=(PermissionError,))
+        return with_retries(once_present, final=(PermissionError,))
 
     def wait_until_present(self) -> None:
         deadline = time.monotonic() + ABSENCE_SECONDS

@@ -15,10 +15,10 @@ from llmtrain.config.plugins import plugin_digests
 from llmtrain.config.resume import to_saved
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
-from llmtrain.config.secrets import scrub, url_identity
 from llmtrain.runs.format1 import UNRECORDED_SETTINGS, unrecorded_among, unrecorded_in
 from llmtrain.runs.identity import NAME as IDENTITY
 from llmtrain.runs.identity import short_digest
+from llmtrain.storage.redaction import scrub, url_identity
 
 RUNS = Path("runs")
 PATHS = ("data.train", "data.val", "tokenizer.path", "path", "train.init_from", "train.branch_from")

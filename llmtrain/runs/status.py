@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import yaml
 
-from llmtrain.config.derive import total_steps
 from llmtrain.config.schema import LENGTH_KEYS, Config, TrainConfig
 from llmtrain.errors import UserError
+from llmtrain.recipe import total_steps
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.lease import is_held

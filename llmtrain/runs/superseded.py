@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmtrain.runs.folder import RunFolder, set_aside_among
 from llmtrain.runs.lineage import History, Lineage
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl")
 

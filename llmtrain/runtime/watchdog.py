@@ -23,10 +23,10 @@ import msgspec
 import torch.distributed as dist
 
 from llmtrain.config.launching import JobConfig
-from llmtrain.config.secrets import scrub
 from llmtrain.errors import UserError
-from llmtrain.runtime import pace
+from llmtrain.runtime import phase
 from llmtrain.runtime.world import World
+from llmtrain.storage.redaction import scrub
 
 TICK_S = 1.0
 ROLL_CALL_TICKS = 3
@@ -73,7 +73,7 @@ def joining(job: JobConfig) -> Iterator[None]:
 @contextmanager
 def watched(job: JobConfig, world: World, record: Callable[[str], None]) -> Iterator[None]:
     """`record` keeps the cause of a failure that no exception told."""
-    pace.begin("setting up")
+    phase.begin("setting up")
     dog = Watchdog(job, world, record)
     try:
         yield
@@ -124,16 +124,16 @@ class Watchdog:
 
     def _watch(self) -> None:
         neighbour = (self.world.rank + 1) % self.world.size
-        pulse, stretch = None, pace.current
+        pulse, stretch = None, phase.current
         silent = stuck = warned = 0
         with suppress(dist.DistError):  # Left to `_watch_the_store`.
             while not self.closed.wait(TICK_S):
                 self._beat()
                 before, pulse = pulse, self._pulses([neighbour])[0]
                 silent = silent + 1 if pulse == before else 0
-                stuck, stretch = stuck + 1 if pace.current is stretch else 0, pace.current
+                stuck, stretch = stuck + 1 if phase.current is stretch else 0, phase.current
                 # A rank that is finishing may have a checkpoint to see out.
-                warned += stretch.slow != pace.FINISHING and self._known_cause() is not None
+                warned += stretch.slow != phase.FINISHING and self._known_cause() is not None
                 self.ticks_without_store = 0
                 if self._being_debugged():
                     silent = stuck = warned = 0
@@ -143,7 +143,7 @@ class Watchdog:
                     # During the roll call, a rank may have reached a breakpoint or made progress.
                     if self._being_debugged():
                         silent = stuck = warned = 0
-                    elif pace.current is stretch or silent:
+                    elif phase.current is stretch or silent:
                         self._end(self._settle(cause))
 
     def _watch_the_store(self) -> None:
@@ -184,7 +184,7 @@ class Watchdog:
             )
         return None
 
-    def _hang(self, stretch: pace.Stretch, ticks: int) -> str:
+    def _hang(self, stretch: phase.Stretch, ticks: int) -> str:
         """The ranks by where they are. Those at fault are likely to be the few that wait for nobody."""
         ranks = defaultdict(list)
         for rank, pulse in enumerate(self._pulses(list(range(self.world.size)))):
@@ -210,7 +210,7 @@ class Watchdog:
     def _settle(self, cause: str) -> str:
         """The job's first cause, which may be this one."""
         first = self.store.compare_set("cause", "", cause).decode()
-        if self.store.add("recorders", 1) == 1 or self.world.is_first:
+        if self.store.add("recorders", 1) == 1 or self.world.is_rank_zero:
             self._recorded(first)
         time.sleep(2 * TICK_S)  # For the others to read it, before the launcher or the store goes.
         return first

@@ -32,7 +32,7 @@ class World:
     store: dist.Store | None = None
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -60,24 +60,24 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
-    def complaint(self, mine: str | None) -> str | None:
+    def first_error(self, mine: str | None) -> str | None:
         """The lowest rank's complaint, if any has one."""
         return next(filter(None, self.gather(mine))) if self.any(bool(mine)) else None
 
-    def together(self, work: Callable[[], T]) -> T:
+    def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Do some work on every rank. If it raises a `UserError` on any, raise that on all."""
         try:
             result = work()
         except UserError as error:
-            self.complaint(str(error))
+            self.first_error(str(error))
             raise
-        if theirs := self.complaint(None):
+        if theirs := self.first_error(None):
             raise UserError(theirs)
         return result
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do some work on the first rank, and give its result or its `UserError` to all."""
-        result: list[Any] = [self.together(work if self.is_first else lambda: None)]
+        result: list[Any] = [self.on_all_ranks(work if self.is_rank_zero else lambda: None)]
         if self.control is not None:
             dist.broadcast_object_list(result, 0, self.control)
         return result[0]  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from pathlib import Path
 from llmtrain.config.schema import Config
 from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 
 @dataclass(frozen=True)

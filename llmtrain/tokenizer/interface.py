@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 
 MODEL_FILE = "tokenizer.model"
 JSON_FILE = "tokenizer.json"

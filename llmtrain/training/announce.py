@@ -10,16 +10,16 @@ from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.describe import counted, describe_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
-from llmtrain.config.size import count_parameters, state_bytes
 from llmtrain.data import Stream
-from llmtrain.data.listing import DEMO
+from llmtrain.data.sources.listing import DEMO
 from llmtrain.hf.config import exports_as
-from llmtrain.optim.schedule import rate_fraction
+from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import siblings
 from llmtrain.runtime.device import device_name
-from llmtrain.training.choices import Choices
-from llmtrain.training.resume import StartPlan
+from llmtrain.step.settings import RuntimeSettings
+from llmtrain.training.resume.start_point import StartPlan
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ SCHEDULE_KEYS = ("lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_f
 CLIMB = 2  # A smaller rise of the rate is not worth a warning.
 
 
-def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: CheckpointManager) -> None:
+def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager: CheckpointManager) -> None:
     run, world = manager.run, manager.world
     config, state, model = plan.inputs.config, plan.state, plan.inputs.config.model
     vocab_size, batch = config.tokenizer.vocab_size, config.train.batch_tokens
@@ -41,11 +41,11 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
     ranks = f"{world.size} ranks ({layout_of(config.parallel, world.size)}) on " if world.size > 1 else ""
     begins = f", resuming after step {state.step}" if plan.history else f", branching from {plan.checkpoint}"
     speed = [
-        str(choices.dtype).removeprefix("torch."),
-        f"{choices.attention} attention",
-        "compiled" if choices.compile else "eager",
-        *(["CUDA graphs"] if choices.cuda_graphs else []),
-        *([f"{choices.recomputation} activation checkpointing"] if choices.recomputation != "none" else []),
+        str(runtime.dtype).removeprefix("torch."),
+        f"{runtime.attention} attention",
+        "compiled" if runtime.compile else "eager",
+        *(["CUDA graphs"] if runtime.cuda_graphs else []),
+        *([f"{runtime.recomputation} activation checkpointing"] if runtime.recomputation != "none" else []),
         *(["FP8"] if config.parallel.fp8 else []),
         *(["CPU offload"] if config.parallel.offload else []),
     ]
@@ -56,8 +56,8 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
         "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
         "recipe": f"{config.optim.name} with learning rate {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(repeats),
-        "layout": f"{ranks}{device_name(world.device)}, micro-batch {choices.micro_batch_size}, "
-        + counted(choices.passes, "accumulation step"),
+        "layout": f"{ranks}{device_name(world.device)}, micro-batch {runtime.micro_batch_size}, "
+        + counted(runtime.accumulation_steps, "accumulation step"),
         "compute": ", ".join(speed),
         "export": exports_as(model),
         "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(run.free_bytes())} free",
@@ -71,7 +71,7 @@ def announce(plan: StartPlan, stream: Stream, choices: Choices, manager: Checkpo
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
     _warn_of_a_climbing_rate(plan)
-    if choices.compile and state.step < plan.inputs.steps:
+    if runtime.compile and state.step < plan.inputs.steps:
         log.info("The first step compiles, which can take a minute.")
 
 
@@ -81,8 +81,8 @@ def _warn_of_a_climbing_rate(plan: StartPlan) -> None:
     if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.inputs.steps):
         return
     earlier = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
-    before = earlier.lr * rate_fraction(earlier, step, saved.steps)
-    if (after := optim.lr * rate_fraction(optim, step + 1, plan.inputs.steps)) > CLIMB * before:
+    before = earlier.lr * lr_multiplier(earlier, step, saved.steps)
+    if (after := optim.lr * lr_multiplier(optim, step + 1, plan.inputs.steps)) > CLIMB * before:
         advice = "To avoid that, begin from a checkpoint before the decay, or lower optim.lr."
         log.warning(
             "The learning rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice

@@ -11,12 +11,12 @@ from llmtrain.config.fields import as_list
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.registry import look_up
-from llmtrain.runtime.pace import slowly
+from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
 
 if TYPE_CHECKING:
+    from llmtrain.step.stepper import Report
     from llmtrain.training.job import Job
-    from llmtrain.training.step import Report
 
 STOP, FAILED = 1, 2
 OWN_METRICS = re.compile(
@@ -142,7 +142,7 @@ class Callbacks:
     def saved(self, checkpoint: Path) -> None:
         if any(map(_waits_for_saves, self.named.values())):
             self.job.saver.wait()
-            if self.job.world.on_first(checkpoint.exists):  # Non-finite weights are not saved.
+            if self.job.world.on_rank_zero(checkpoint.exists):  # Non-finite weights are not saved.
                 self.trainer._metrics = None
                 self._for_each(lambda _, callback: callback.on_save(self.trainer, checkpoint))
 
@@ -156,7 +156,7 @@ class Callbacks:
     def _for_each(self, call: Callable[[str, Callback], None]) -> None:
         if not self.named or self._error:
             return
-        with slowly("running callbacks"):
+        with slow_phase("running callbacks"):
             try:
                 for name, callback in self.named.items():
                     call(name, callback)
@@ -186,7 +186,7 @@ def _waits_for_saves(callback: Callback) -> bool:
 def check_same_on_all_ranks(callbacks: Sequence[Callback], world: World) -> None:
     """The ranks agree after each call, so one with other callbacks would fall out of step."""
     mine = [type(callback).__name__ for callback in callbacks]
-    if world.any(mine != world.on_first(lambda: mine)):
+    if world.any(mine != world.on_rank_zero(lambda: mine)):
         raise UserError(
             "callbacks: every rank needs the same ones. Check `trainer.rank == 0` inside a callback instead."
         )

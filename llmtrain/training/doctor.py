@@ -11,10 +11,10 @@ import torch.distributed as dist
 from rich.filesize import decimal
 
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_shape
 from llmtrain.kernels.attention.backends import BACKENDS
-from llmtrain.kernels.attention.probe import obstacle
-from llmtrain.parallel.compilation import compiler_obstacle
+from llmtrain.kernels.attention.probe import why_unusable
+from llmtrain.parallel.compilation import why_no_compiler
+from llmtrain.recipe import derive_shape
 from llmtrain.runtime.device import compute_dtype, device_name, memory_bytes
 from llmtrain.runtime.world import World, connect
 
@@ -42,7 +42,7 @@ def _attention(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     model = derive_shape(compose("model=125m"), text_bytes=0).model
     chosen = None
     for name in BACKENDS:
-        reason = world.complaint(obstacle(name, model, dtype, world.device))
+        reason = world.first_error(why_unusable(name, model, dtype, world.device))
         chosen = chosen or (None if reason else name)
         passed = "matches the reference" + (", and is the default" if chosen == name else "")
         yield Finding("no" if reason else "ok", f"attention {name}", reason or passed)
@@ -64,7 +64,7 @@ def _collectives(world: World) -> Finding:
 
 
 def _compiler(device: torch.device) -> Finding:
-    if reason := compiler_obstacle(device):
+    if reason := why_no_compiler(device):
         return Finding("no", "compiler", f"{reason}; training runs eagerly, and slower")
     x = torch.linspace(-1, 1, 64, device=device)
     try:

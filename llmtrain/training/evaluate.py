@@ -14,7 +14,7 @@ from llmtrain.model.transformer import Transformer
 from llmtrain.objectives import make_batch
 from llmtrain.parallel.sharding import forward_only
 from llmtrain.runtime.world import World
-from llmtrain.training.step import Stepper
+from llmtrain.step.stepper import Stepper
 
 
 class Score(NamedTuple):
@@ -41,7 +41,7 @@ class Score(NamedTuple):
 
 def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, float]:
     """`val/loss` and `val/bits_per_byte` over all sources, and for each if there are several."""
-    how = stepper.config, stepper.choices.micro_batch_size, stepper.bos_id, stepper.world
+    how = stepper.config, stepper.runtime.micro_batch_size, stepper.bos_id, stepper.world
     scores = {f"val/{name}": score(stepper.model, held, *how) for name, held in sets.items()}
     metrics = {}
     for prefix, each in ({"val": overall(scores)} | (scores if len(scores) > 1 else {})).items():

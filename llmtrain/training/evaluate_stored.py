@@ -12,17 +12,18 @@ from llmtrain.config.schema import Config
 from llmtrain.config.validate import checked
 from llmtrain.config.watching import EvalConfig
 from llmtrain.data import ValidationSet, load_corpus, validation_sets
-from llmtrain.data.corpus import validation_corpus, with_files_skipped
-from llmtrain.data.listing import LISTING_FILE
+from llmtrain.data.corpus.corpus import validation_corpus, with_files_skipped
+from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.device import compute_dtype
 from llmtrain.runtime.world import World
-from llmtrain.training.build import assemble, weights
-from llmtrain.training.choices import Choices, choose_attention
+from llmtrain.step.build import assemble, weights
+from llmtrain.step.settings import RuntimeSettings
+from llmtrain.training.auto_settings import choose_attention
 from llmtrain.training.evaluate import Score, score
-from llmtrain.training.pretrained import adopt
+from llmtrain.training.resume.pretrained import adopt
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +33,19 @@ MICRO_BATCH_TOKENS = 4096
 def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     """By source. A run brings its own context and validation text, where the settings name none."""
     stored = open_model(name, world)
-    config = world.on_first(lambda: _settings(stored, asked))
+    config = world.on_rank_zero(lambda: _settings(stored, asked))
     layout_of(config.parallel, world.size, config.model)  # It says what is wrong, before any text is read.
-    sets = world.on_first(lambda: _validation(stored, config))
+    sets = world.on_rank_zero(lambda: _validation(stored, config))
 
     size = config.train.micro_batch_size or max(1, MICRO_BATCH_TOKENS // config.data.seq_len)
-    dtype = world.on_first(lambda: compute_dtype(config.train.precision, world.device))
+    dtype = world.on_rank_zero(lambda: compute_dtype(config.train.precision, world.device))
     attention = choose_attention(config.model, dtype, world)
-    choices = Choices("", attention, "none", size, dtype, compile=False, passes=1, cuda_graphs=False)
-    model = assemble(config, make_mesh(config.parallel, world), choices, world.device, held=dtype)
+    runtime = RuntimeSettings(
+        "", attention, "none", size, dtype, compile=False, accumulation_steps=1, cuda_graphs=False
+    )
+    model = assemble(config, make_mesh(config.parallel, world), runtime, world.device, held=dtype)
     model.fill_buffers()
-    world.together(lambda: stored.fill(weights(model)))
+    world.on_all_ranks(lambda: stored.fill(weights(model)))
     return {source: score(model, held, config, size, stored.tokenizer.bos_id, world) for source, held in sets.items()}
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmtrain.config.changes import FileChange
-from llmtrain.config.derive import derive_recipe, derive_shape, total_steps
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.data import Corpus, count_tokens, pin_tokenizer
+from llmtrain.model.size import count_parameters
+from llmtrain.recipe import derive_recipe, derive_shape, total_steps
 from llmtrain.training.state import TrainState
 
 
@@ -30,6 +31,7 @@ def complete_inputs(
     wanted = replace(config.tokenizer, path=None) if config.train.branch_from else config.tokenizer
     tokenizer = pin_tokenizer(wanted, config.model.default_vocab_size, corpus, folder, resuming=has_tokenizer)
     epoch_tokens = count_tokens(corpus, tokenizer, config.data, folder)
-    config = derive_recipe(config, tokenizer.vocab_size, sum(epoch_tokens.values()))
+    parameters = count_parameters(config.model, tokenizer.vocab_size, active=True)
+    config = derive_recipe(config, tokenizer.vocab_size, sum(epoch_tokens.values()), parameters)
     steps = total_steps(config, sum(epoch_tokens.values()), state.step, state.tokens)
     return Inputs(config, steps, epoch_tokens, corpus.shares, corpus.amendments)

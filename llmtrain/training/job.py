@@ -13,17 +13,17 @@ from llmtrain.monitor.meter import Meter
 from llmtrain.monitor.profiler import Profiler
 from llmtrain.monitor.recorder import Recorder
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime.pace import slowly
+from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
+from llmtrain.step.stepper import Report, Stepper
 from llmtrain.tokenizer import Tokenizer
 from llmtrain.training.callbacks import Callback, Callbacks
 from llmtrain.training.evaluate import evaluate
-from llmtrain.training.guard_state import Position
+from llmtrain.training.guard.spikes import Guard
+from llmtrain.training.guard.state import Position
 from llmtrain.training.inputs import Inputs
 from llmtrain.training.saver import Saver
-from llmtrain.training.spike_guard import Guard
 from llmtrain.training.state import TrainState
-from llmtrain.training.step import Report, Stepper
 from llmtrain.training.stopping import Stop
 
 EVALUATIONS = 10
@@ -50,7 +50,7 @@ class Job:
         self.config, self.steps = self.inputs.config, self.inputs.steps
         self.guard = Guard(self.config.guard, self.state, self.world.device)
         self.stepper.judge = self.guard.judge
-        self.meter = Meter(self.config, self.stepper.choices.dtype, self.state.tokens, self.world)
+        self.meter = Meter(self.config, self.stepper.runtime.dtype, self.state.tokens, self.world)
         self.last_step = min(self.steps, self.config.train.stop_at or self.steps)
         to_come = range(self.state.step + 1, self.last_step + 1)
         self.profiler = Profiler(self.config.profile, self.run.path, to_come, self.world)
@@ -63,14 +63,14 @@ class Job:
     def rows_per_step(self) -> int:
         return self.config.train.batch_tokens // self.config.data.seq_len
 
-    @slowly("waiting for data")
+    @slow_phase("waiting for data")
     def fetch(self) -> list[Row] | None:
         """None if the job was asked to stop while it waited."""
         if position := self.guard.detour():
             self.stream = self.stream_at(position)
         try:
             with self.meter.waiting_for_data(), torch.profiler.record_function("data"):
-                return self.world.together(lambda: self.stream.take(self.rows_per_step, give_up=self.stop.asked))
+                return self.world.on_all_ranks(lambda: self.stream.take(self.rows_per_step, give_up=self.stop.asked))
         except UserError:
             self.save()
             if self.stop.agreed():
@@ -93,14 +93,14 @@ class Job:
         self.read_skips()
         values = {name: value.item() for name, value in report.items() if name != "taken"}
         speed = self.meter.read(self.state.tokens, attended=values.pop("attended"))
-        if self.world.is_first and self.meter.readings == 2:  # The first reading includes compiling.
+        if self.world.is_rank_zero and self.meter.readings == 2:  # The first reading includes compiling.
             self.stream.warn_if_slower_than(speed["perf/tokens_per_s"])
         progress = {"step": self.state.step, "tokens": self.state.tokens}
         train = {f"train/{name}": value for name, value in values.items()} | self.guard.summarise_losses()
         layers = layer_metrics(self.state.step, self.config.log.every, self.stepper.layer_norms)
         return progress | train | speed | self.stream.progress() | layers
 
-    @slowly("evaluating")
+    @slow_phase("evaluating")
     def evaluate(self) -> dict[str, float]:
         metrics = evaluate(self.stepper, self.validation)
         self.callbacks.evaluated(metrics)

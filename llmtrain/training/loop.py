@@ -14,10 +14,10 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.identity import new_id
 from llmtrain.runtime.world import World
 from llmtrain.training.callbacks import Callback
-from llmtrain.training.divergence import rolled_back
+from llmtrain.training.guard.divergence import rolled_back
 from llmtrain.training.job import Job
 from llmtrain.training.sample import sample
-from llmtrain.training.start import start
+from llmtrain.training.setup import start
 
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -53,7 +53,7 @@ def train(config: Config, world: World, run: RunFolder | None = None, callbacks:
 
 
 def folder_for(config: Config, world: World) -> RunFolder:
-    return world.on_first(lambda: RunFolder(locate(config), new_id()))
+    return world.on_rank_zero(lambda: RunFolder(locate(config), new_id()))
 
 
 def loop(job: Job) -> None:
@@ -102,7 +102,7 @@ def _end(job: Job, *, trained: bool) -> Outcome:
     else:
         job.recorder.event("stop", step=step, reason=reason or "train.stop_at")
     text = sample(job.stepper, job.tokenizer) if finished else ""
-    if text and trained and job.world.is_first:
+    if text and trained and job.world.is_rank_zero:
         job.run.append_sample(step, text)
-    metrics = job.world.on_first(lambda: next(job.run.metric_rows(newest_first=True), {}))
+    metrics = job.world.on_rank_zero(lambda: next(job.run.metric_rows(newest_first=True), {}))
     return Outcome(job.run.path, step, job.steps, reason, trained, metrics, text)

@@ -4,8 +4,8 @@ from llmtrain.inference.decoding import write_uncached
 from llmtrain.inference.drafts import Draft
 from llmtrain.inference.sampling import Sampling
 from llmtrain.parallel.sharding import forward_only
+from llmtrain.step.stepper import Stepper
 from llmtrain.tokenizer import Tokenizer
-from llmtrain.training.step import Stepper
 
 
 def sample(stepper: Stepper, tokenizer: Tokenizer) -> str:
@@ -15,7 +15,7 @@ def sample(stepper: Stepper, tokenizer: Tokenizer) -> str:
         return ""
 
     def agree(token: int) -> int:
-        return int(world.max(token if world.is_first else 0))
+        return int(world.max(token if world.is_rank_zero else 0))
 
     draft = Draft([tokenizer.bos_id], config.eval.sample_tokens, tokenizer.stop_ids, config.data.seq_len)
     with forward_only(stepper.model):

@@ -5,7 +5,7 @@ import math
 from llmtrain.checkpoint.retention import Retention
 from llmtrain.config.resume import Settings, to_saved
 from llmtrain.config.schema import Config
-from llmtrain.training.spike_guard import REVIEW_EVERY
+from llmtrain.training.guard.spikes import REVIEW_EVERY
 from llmtrain.training.state import TrainState
 
 ANCHORS_PER_RUN = 10

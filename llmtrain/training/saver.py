@@ -18,17 +18,17 @@ from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.save import Snapshot, clear_leftovers
 from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
-from llmtrain.config.size import state_bytes
 from llmtrain.errors import UserError
+from llmtrain.model.size import state_bytes
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.lineage import CheckpointId, root_id
 from llmtrain.runs.superseded import list_superseded
-from llmtrain.runtime.pace import slowly
+from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
+from llmtrain.step.stepper import Stepper
 from llmtrain.training.save_schedule import SaveSchedule
 from llmtrain.training.state import Saved, TrainState
-from llmtrain.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Saver:
             schedule,
             background,
         )
-        self.run_id = stepper.world.on_first(manager.run.identity).id
+        self.run_id = stepper.world.on_rank_zero(manager.run.identity).id
         self.saved_step = max(manager.steps(), default=0)
         self.saved_at = time.monotonic()
         self.parent: CheckpointId | None = None  # Of the next checkpoint.
@@ -74,7 +74,7 @@ class Saver:
         self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)
-        elif state.step and self.background.is_first:
+        elif state.step and self.background.is_rank_zero:
             self.prune(state)
 
     def follow(self, parent: Saved | None) -> None:
@@ -94,10 +94,10 @@ class Saver:
 
     def check_remote(self) -> None:
         """End a job that may no longer write to its remote, after the save that `is_due` asked for."""
-        if self.remote_lost and (conflict := self.stepper.world.on_first(lambda: self.manager.conflict)):
+        if self.remote_lost and (conflict := self.stepper.world.on_rank_zero(lambda: self.manager.conflict)):
             raise conflict
 
-    @slowly("saving")
+    @slow_phase("saving")
     def save(self, state: TrainState) -> None:
         """Return once the state is copied."""
         if state.step == self.saved_step:
@@ -113,7 +113,7 @@ class Saver:
             self.snapshot = None
         self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.background)
         snapshot.take(tensors)
-        settings, fitted = to_saved(stepper.config), stepper.choices.fitted()
+        settings, fitted = to_saved(stepper.config), stepper.runtime.to_save()
         saved = Saved(
             copy.deepcopy(state),
             settings,
@@ -145,11 +145,11 @@ class Saver:
             message = f"Step {step} was not saved: the weights or the optimizer's state are not finite."
             if step == saved.steps or not self.stepper.config.guard.enabled:
                 raise Diverged(f"The run has diverged. {message} Lower optim.lr, with guard.enabled=true.")
-            if self.background.is_first:
+            if self.background.is_rank_zero:
                 log.warning(message)
             return
         snapshot.save(run, run.checkpoint(step), self.files, msgspec.to_builtins(saved) | custom_state)
-        if self.background.is_first:
+        if self.background.is_rank_zero:
             run.note_save(saved.history)
             run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))
             self.prune(saved.train)
@@ -160,7 +160,7 @@ class Saver:
             self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.shared_steps())
         )
 
-    @slowly("saving")
+    @slow_phase("saving")
     def wait(self) -> None:
         writing, self.writing = self.writing, None
         if writing is not None:

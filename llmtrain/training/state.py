@@ -8,8 +8,8 @@ import msgspec
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.model.linear import Parts
 from llmtrain.runs.lineage import CheckpointId
-from llmtrain.training.choices import Fitted
-from llmtrain.training.guard_state import GuardState, Position
+from llmtrain.step.settings import AutoSettings
+from llmtrain.training.guard.state import GuardState, Position
 
 
 class TrainState(msgspec.Struct):
@@ -30,7 +30,7 @@ class Saved(msgspec.Struct):
     train: TrainState
     settings: dict[str, Any]
     parts: dict[str, Parts]  # The order of rows in each fused matrix, which its shape does not show.
-    fitted: Fitted
+    fitted: AutoSettings
     run_id: str
     version: str  # Of llmtrain.
     steps: int | None = None  # The length of the run.

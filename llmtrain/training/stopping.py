@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from llmtrain.config.launching import JobConfig
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime import pace
+from llmtrain.runtime import phase
 
 if TYPE_CHECKING:  # The command line listens before it imports torch.
     from llmtrain.runtime.world import World
@@ -71,11 +71,11 @@ class Stop:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         self.listener.catch(*SIGNALS)
-        pace.begin("taking the first step")
+        phase.begin("taking the first step")
         try:
             yield
         finally:
-            pace.begin(pace.FINISHING)
+            phase.begin(phase.FINISHING)
 
     def asked(self, look_for_files: bool = True) -> bool:
         """Whether this rank knows of a reason to stop."""
@@ -91,9 +91,9 @@ class Stop:
 
     def agreed(self) -> bool:
         """Whether any rank does. All call this at the end of each step."""
-        self.asked(look_for_files=self.world.is_first)
+        self.asked(look_for_files=self.world.is_rank_zero)
         self.reason = REASONS[int(self.world.max(self._mine))]
-        pace.step_ended()
+        phase.step_ended()
         return self.reason is not None
 
 
@@ -101,7 +101,7 @@ class Stop:
 def watch_for_stop(job: JobConfig, run: RunFolder, world: "World") -> Iterator[Stop]:
     """For the job that has just claimed `run`."""
     flags = Flags(run.path)
-    if world.is_first:
+    if world.is_rank_zero:
         flags.clear()
     with listening() as listener:
         yield Stop(listener, listener.began + 60 * (job.minutes or float("inf")), flags, world)

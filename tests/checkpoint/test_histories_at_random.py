@@ -14,11 +14,11 @@ import pytest
 import yaml
 
 from llmtrain.checkpoint.manifest import read_manifest
-from llmtrain.checkpoint.store import Store
 from llmtrain.errors import UserError
 from llmtrain.optim.optimizer import Optimizer
 from llmtrain.runs import lease
 from llmtrain.runs.folder import RunFolder
+from llmtrain.storage.store import Store
 from llmtrain.training.job import Job
 from tests.helpers import CPU, assert_same_bits, files_in, run, saved_tensors
 

@@ -10,10 +10,10 @@ from fsspec.implementations.local import LocalFileSystem
 from llmtrain.checkpoint import remote as store
 from llmtrain.checkpoint.connect import Connection
 from llmtrain.config.compose import compose, compose_jobs
-from llmtrain.data import remote as network
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import kept_apart
+from llmtrain.storage import remote_files as network
 from llmtrain.training.saver import Saver
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
 

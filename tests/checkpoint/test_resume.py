@@ -9,10 +9,10 @@ from llmtrain.checkpoint.restore import restore
 from llmtrain.config.compose import compose
 from llmtrain.errors import UserError
 from llmtrain.model import feed_forward
-from llmtrain.optim.schedule import rate_fraction
+from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime import retry
-from llmtrain.training import choices
+from llmtrain.storage import retry
+from llmtrain.training import auto_settings
 from tests.helpers import (
     CPU,
     PeakMemory,
@@ -34,7 +34,7 @@ def test_three_resumes_give_the_bits_and_the_log_of_one_run(small_run, reference
     assert column(tmp_path, "step") == list(range(1, 11))
     assert column(tmp_path, "train/loss") == column(reference, "train/loss")
     optim = compose(file=tmp_path / "config.yaml").optim
-    assert column(tmp_path, "train/lr") == pytest.approx([optim.lr * rate_fraction(optim, i, 10) for i in range(1, 11)])
+    assert column(tmp_path, "train/lr") == pytest.approx([optim.lr * lr_multiplier(optim, i, 10) for i in range(1, 11)])
     assert [event["step"] for event in events(tmp_path) if event["event"] == "start"] == [0, 1, 4, 5]
 
 
@@ -133,8 +133,8 @@ def test_another_order_of_fused_rows_is_refused(small_run, copy, monkeypatch):
 
 def test_a_resume_on_the_same_layout_repeats_the_automatic_choices(small_run, reference, tmp_path, monkeypatch):
     run(CPU, *small_run, f"run.dir={tmp_path}", "train.stop_at=3")
-    monkeypatch.setattr(choices, "fit", lambda *_: ("full", 2))
-    monkeypatch.setattr(choices, "BACKENDS", dict(reversed(choices.BACKENDS.items())))
+    monkeypatch.setattr(auto_settings, "fit", lambda *_: ("full", 2))
+    monkeypatch.setattr(auto_settings, "BACKENDS", dict(reversed(auto_settings.BACKENDS.items())))
     run(CPU, *small_run, f"run.dir={tmp_path}")
     assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))
 

@@ -8,18 +8,17 @@ import pytest
 from llmtrain.checkpoint import restore, save
 from llmtrain.cli.submit import _preflight
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_recipe, derive_shape
 from llmtrain.config.resume import to_saved
-from llmtrain.config.size import state_bytes
 from llmtrain.errors import UserError
-from llmtrain.optim.schedule import rate_fraction
+from llmtrain.model.size import state_bytes
+from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime import retry
+from llmtrain.storage import retry
 from llmtrain.training.job import Job
 from llmtrain.training.save_schedule import SaveSchedule, decay_start
 from llmtrain.training.saver import check_space
 from llmtrain.training.state import TrainState
-from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors, settings
+from tests.helpers import CPU, assert_same_bits, column, derived, events, on_ranks, run, saved_tensors, settings
 
 
 @pytest.fixture
@@ -66,10 +65,10 @@ def test_milestones_outlive_the_setting(small_run, tmp_path):
 
 @pytest.mark.parametrize("fraction", [0.05, 0.1, 0.35, 0.7, 1.0])
 def test_the_decay_starts_after_the_last_step_at_the_peak(fraction):
-    config = derive_recipe(derive_shape(compose(f"optim.decay_fraction={fraction}"), 0), 300, 10**6)
+    config = derived(compose(f"optim.decay_fraction={fraction}"), 300, 10**6)
     optim, saved = config.optim, to_saved(config)
     for steps in range(1, 200):
-        last = max(step for step in range(1, steps + 1) if rate_fraction(optim, step, steps) > 1 - 1e-12)
+        last = max(step for step in range(1, steps + 1) if lr_multiplier(optim, step, steps) > 1 - 1e-12)
         assert decay_start(saved, steps) == (last if last < steps else None)
 
 

@@ -10,14 +10,14 @@ import time
 import pytest
 
 from llmtrain.checkpoint.remote_lease import RemoteLease
-from llmtrain.checkpoint.store import Store
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.data.remote import UnreachableError
 from llmtrain.errors import UserError
 from llmtrain.runs import folder as folders
 from llmtrain.runs import lease
 from llmtrain.runs.folder import RunFolder
+from llmtrain.storage.remote_files import UnreachableError
+from llmtrain.storage.store import Store
 from llmtrain.training.job import Job
 from tests.helpers import CPU, assert_same_bits, column, files_in, run, saved_tensors
 

@@ -56,7 +56,7 @@ def test_a_run_dir_alone_resumes_and_its_config_file_starts_another(small_run, t
 def test_a_run_with_a_relative_path_resumes_from_another_folder(small_run, tmp_path, monkeypatch, path):
     (texts := tmp_path / "began/my/texts").mkdir(parents=True)
     shutil.copy(compose(*small_run).data.train, texts)
-    monkeypatch.delattr("llmtrain.data.listing._remote")
+    monkeypatch.delattr("llmtrain.data.sources.listing._remote")
     monkeypatch.chdir(tmp_path / "began")
     assert main(["train", *small_run, f"data.train={path}", "run.dir=run", "train.stop_at=1"]) == 0
     monkeypatch.chdir(tmp_path)

@@ -2,10 +2,10 @@ import pytest
 import yaml
 
 from llmtrain.config.compose import compose, compose_jobs
-from llmtrain.config.derive import derive_shape
 from llmtrain.config.text import to_yaml
 from llmtrain.config.validate import to_config
 from llmtrain.errors import UserError
+from llmtrain.recipe import derive_shape
 from llmtrain.runs.naming import kept_apart, run_path
 
 

@@ -7,13 +7,13 @@ import pytest
 
 from llmtrain.config.compose import compose
 from llmtrain.config.resume import to_saved
-from llmtrain.config.secrets import has_secrets, redacted, scrub, url_identity
 from llmtrain.config.text import to_yaml
-from llmtrain.data import remote
 from llmtrain.errors import UserError
 from llmtrain.launch.real_urls import with_real_urls
 from llmtrain.monitor.console import keep_log
 from llmtrain.runs.naming import run_path
+from llmtrain.storage import remote_files as remote
+from llmtrain.storage.redaction import has_secrets, redacted, scrub, url_identity
 
 URLS = [
     "https://me:SECRET@host/a.jsonl?id=SECRET&X-Amz-Signature=SECRET",

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from llmtrain.data import remote
 from llmtrain.data.formats import chunks
+from llmtrain.storage import remote_files as remote
 from tests.data.corpora import CHUNK_BYTES, write
 
 

@@ -18,9 +18,9 @@ import zstandard
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import Stream, count_tokens, pin_corpus, validation_sets
-from llmtrain.data.discovery import list_sources
-from llmtrain.data.order import Order
-from llmtrain.data.reading import addressed_chunks
+from llmtrain.data.sources.discovery import list_sources
+from llmtrain.data.stream.order import Order
+from llmtrain.data.stream.reading import addressed_chunks
 
 CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then make many pieces and windows.
 EOS = 256

@@ -17,13 +17,16 @@ import pytest
 from llmtrain.config.changes import FileChange
 from llmtrain.config.compose import compose
 from llmtrain.config.data import SourceConfig
-from llmtrain.config.secrets import redacted
-from llmtrain.data import checksums, listing, load_corpus, old_sample, remote, sample, splits
-from llmtrain.data.branch import carried_over, pin_branch
-from llmtrain.data.corpus import with_files_skipped
-from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE
-from llmtrain.data.order import seeded
+from llmtrain.data import load_corpus
+from llmtrain.data.corpus.branch import carried_over, pin_branch
+from llmtrain.data.corpus.corpus import with_files_skipped
+from llmtrain.data.sources import checksums, listing, splits
+from llmtrain.data.stream.order import seeded
+from llmtrain.data.validation import old_sample, sample
+from llmtrain.data.validation.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
+from llmtrain.storage import remote_files as remote
+from llmtrain.storage.redaction import redacted
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, serialised, write
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -196,7 +199,7 @@ def test_no_file_of_a_partly_read_bundle_is_lost(tmp_path, val):
     for name, some in texts.items():
         write(tmp_path / f"corpus/{name}.jsonl.zst", "\n".join(json.dumps({"text": text}) for text in some).encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("llmtrain.data.source.MIN_FILE_COST", 1)
+        patch.setattr("llmtrain.data.sources.source.MIN_FILE_COST", 1)
         run = Run(tmp_path / "run", tmp_path / "corpus", val=val, tokenizer=tokenizer, seq_len=500)
         assert run.corpus.train["train"].is_bundle(0)
         taken, position, _ = train(run, None, 40)
@@ -258,7 +261,7 @@ def test_a_repaired_run_equals_the_run_on_intact_files(tmp_path, val, kind):
 @pytest.mark.usefixtures("short_scan")
 @pytest.mark.parametrize(("kind", "rows"), [("jsonl.gz", 12), ("parquet", 12), ("jsonl", 2), ("bin", 12)])
 def test_the_printed_override_skips_one_bad_file_after_another_for_good(tmp_path, val, monkeypatch, kind, rows):
-    monkeypatch.setattr("llmtrain.data.source.MIN_FILE_COST", 1)  # So that the files of 2 rows are bundled.
+    monkeypatch.setattr("llmtrain.data.sources.source.MIN_FILE_COST", 1)  # So that the files of 2 rows are bundled.
     monkeypatch.setattr(sample, "SAMPLE_CHUNKS", 0.1)
     _, run, bad = corpus_with_damage(tmp_path, val, kind, rows, bad_files=2, files=40 if rows > 2 else 120)
     position = None
@@ -545,7 +548,7 @@ def test_a_branch_needs_validation_text_if_its_parent_held_nothing_out(tmp_path,
 
 
 def test_a_remote_file_that_is_replaced_while_it_is_open_is_not_taken_for_damaged(tmp_path, server, val, monkeypatch):
-    monkeypatch.setattr("llmtrain.data.files.REQUEST_BYTES", 1000)
+    monkeypatch.setattr("llmtrain.data.files.file.REQUEST_BYTES", 1000)
     write(server.folder / "a.jsonl.gz", documents(1500))
     run = Run(tmp_path / "run", f"{server.url}/a.jsonl.gz", val=val, seq_len=1000)
     with run.stream() as stream:

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data import loader
 from llmtrain.data.cache import Cache
-from llmtrain.data.loader import Loader, LoaderContext
-from llmtrain.data.source import Source
+from llmtrain.data.sources.source import Source
+from llmtrain.data.stream import loader
+from llmtrain.data.stream.loader import Loader, LoaderContext
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

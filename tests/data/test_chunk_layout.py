@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data import files, source
-from llmtrain.data.discovery import list_sources
+from llmtrain.data.files import file as files
 from llmtrain.data.formats import chunks, text
+from llmtrain.data.sources import source
+from llmtrain.data.sources.discovery import list_sources
 from tests.data.corpora import serialised, write, write_megatron
 
 MIB = 1 << 20

@@ -8,8 +8,9 @@ import pytest
 
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_shape
-from llmtrain.data import Stream, loader, pin_corpus, pin_tokenizer, vocabulary
+from llmtrain.data import Stream, pin_corpus, pin_tokenizer, vocabulary
+from llmtrain.data.stream import loader
+from llmtrain.recipe import derive_shape
 from llmtrain.runs.naming import run_path
 from llmtrain.tokenizer import load_tokenizer
 from tests.data.corpora import write

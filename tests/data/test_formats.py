@@ -515,7 +515,7 @@ FLIP_FOOTER_BITS = """
 import sys
 from pathlib import Path
 import pyarrow as pa, pyarrow.parquet as pq
-from llmtrain.data.files import local_file
+from llmtrain.data.files.file import local_file
 from llmtrain.data.formats import parquet
 from llmtrain.data.formats.chunks import ReadOptions
 from llmtrain.errors import UserError

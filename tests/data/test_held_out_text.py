@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 
 from llmtrain.data import load_corpus, validation_sets
-from llmtrain.data.discovery import list_sources
-from llmtrain.data.holdout import HELD_OUT_FILE, LOCATIONS_FILE, load_held_out, refresh_held_out, save_held_out
+from llmtrain.data.sources.discovery import list_sources
+from llmtrain.data.validation.holdout import (
+    HELD_OUT_FILE,
+    LOCATIONS_FILE,
+    load_held_out,
+    refresh_held_out,
+    save_held_out,
+)
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, plain, write
 

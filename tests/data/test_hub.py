@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.hub import dataset_name
+from llmtrain.data.sources.hub import dataset_name
 from llmtrain.errors import UserError
 from tests.data.conftest import Handler
 from tests.data.corpora import read, write

@@ -7,8 +7,8 @@ import pytest
 import zstandard
 
 from llmtrain.config.data import DataConfig, SourceConfig
-from llmtrain.data.discovery import list_sources
-from llmtrain.data.order import Order, Place
+from llmtrain.data.sources.discovery import list_sources
+from llmtrain.data.stream.order import Order, Place
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, documents, read, serialised, tokens_of, write
 

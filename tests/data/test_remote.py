@@ -14,12 +14,15 @@ import xxhash
 from rich.progress import Progress
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data import files, listing, load_corpus, remote
-from llmtrain.data.discovery import list_sources
-from llmtrain.data.downloads import Downloads
+from llmtrain.data import load_corpus
+from llmtrain.data.files import file as files
+from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.prepare import download
+from llmtrain.data.sources import listing
+from llmtrain.data.sources.discovery import list_sources
 from llmtrain.errors import UserError
 from llmtrain.monitor.console import keep_log
+from llmtrain.storage import remote_files as remote
 from tests.data.conftest import Handler
 from tests.data.corpora import EOS, Run, documents, plain, read, serialised, write, write_megatron
 
@@ -251,8 +254,8 @@ def test_a_server_that_hangs_does_not_hold_up_the_exit(tmp_path, server):
 import pathlib, sys, threading
 from llmtrain.config.data import DataConfig
 from llmtrain.data import load_corpus
-from llmtrain.data.order import Order
-from llmtrain.data.reading import addressed_chunks
+from llmtrain.data.stream.order import Order
+from llmtrain.data.stream.reading import addressed_chunks
 source = load_corpus(DataConfig(), pathlib.Path({str(run.folder)!r})).train["train"]
 threading.Thread(target=list, args=(addressed_chunks(source, Order(source, 'sample')),), daemon=True).start()
 sys.stdin.read()

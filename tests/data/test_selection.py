@@ -11,9 +11,9 @@ import pytest
 
 from llmtrain.config.compose import compose
 from llmtrain.config.data import DataConfig, SourceConfig
-from llmtrain.data.downloads import Downloads
-from llmtrain.data.files import local_file
-from llmtrain.data.listing import list_files
+from llmtrain.data.files.downloads import Downloads
+from llmtrain.data.files.file import local_file
+from llmtrain.data.sources.listing import list_files
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, documents, listed, read, write
 

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from llmtrain.data.boundaries import with_file_edges
-from llmtrain.data.files import local_file
+from llmtrain.data.files.file import local_file
 from llmtrain.data.formats import chunks
+from llmtrain.data.stream.boundaries import with_file_edges
 from llmtrain.errors import UserError
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, listed, read, write, write_megatron
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data import sample
-from llmtrain.data.sample import draw_sample, hash_of
-from llmtrain.data.source import Source
+from llmtrain.data.sources.source import Source
+from llmtrain.data.validation import sample
+from llmtrain.data.validation.sample import draw_sample, hash_of
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, tokens_of, write
 
 

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_recipe, derive_shape
 from llmtrain.data.rows import Row
-from tests.helpers import ROOT, make_stepper
+from tests.helpers import ROOT, derived, make_stepper
 
 FILE = Path(__file__).with_name("curves.json")
 METRICS = ("loss", "grad_norm")
@@ -40,7 +39,7 @@ CASES = {
 
 
 def configure(*overrides):
-    return derive_recipe(derive_shape(compose(*COMMON, *overrides), 0), VOCAB, 10**6)
+    return derived(compose(*COMMON, *overrides), VOCAB, 10**6)
 
 
 def scaled_down(*overrides):

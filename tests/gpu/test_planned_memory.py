@@ -27,7 +27,7 @@ def within(_, config, gib):
     torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1])
     stepper = make_stepper(config, GPU)
     take_steps(stepper, [1, 2])
-    return stepper.choices.passes
+    return stepper.runtime.accumulation_steps
 
 
 def test_the_fit_keeps_within_a_limit_that_torch_enforces():

@@ -12,10 +12,10 @@ import transformers
 from safetensors.torch import load_file
 
 from llmtrain.checkpoint.models import open_model
-from llmtrain.hf.pieces import skeleton
+from llmtrain.hf.tensor_map import skeleton
 from llmtrain.model.transformer import Transformer
-from llmtrain.objectives.sheet import Sheet
-from llmtrain.training.build import weights
+from llmtrain.objectives.batch_builder import Sheet
+from llmtrain.step.build import weights
 from tests.tokenizer.texts import scenes
 
 TOKENS = 300

@@ -8,8 +8,8 @@ import transformers
 
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import StoredModel, open_model
-from llmtrain.config.inherit import computation
 from llmtrain.hf.config import exports_as
+from llmtrain.model.inherit import computation
 from llmtrain.tokenizer import SentencePieceTokenizer, train_tokenizer
 from tests.helpers import VOCAB, assert_same_bits, make_stepper, settings
 from tests.hf.folders import load, logits_of, no_warning, randomise

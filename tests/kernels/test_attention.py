@@ -9,8 +9,8 @@ from llmtrain.errors import UserError
 from llmtrain.kernels.attention import blocked, sdpa
 from llmtrain.kernels.attention.backends import BACKENDS, Backend
 from llmtrain.kernels.attention.interface import Spans
-from llmtrain.kernels.attention.probe import obstacle, reference
-from llmtrain.training.choices import choose_attention
+from llmtrain.kernels.attention.probe import reference, why_unusable
+from llmtrain.training.auto_settings import choose_attention
 from tests.helpers import CPU, settings
 from tests.kernels.cases import CASES, worst_error
 
@@ -25,7 +25,7 @@ def test_outputs_and_gradients(name, case):
 
 @pytest.mark.parametrize("name", ON_CPU)
 def test_bf16_passes_the_probe(name):
-    assert obstacle(name, settings().model, torch.bfloat16, CPU.device) is None
+    assert why_unusable(name, settings().model, torch.bfloat16, CPU.device) is None
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -102,4 +102,4 @@ def test_auto_passes_over_a_faulty_backend_and_a_forced_one_fails(monkeypatch, c
 def test_a_missing_package_comes_with_the_way_to_install_it(monkeypatch):
     monkeypatch.setitem(BACKENDS, "flash2", replace(BACKENDS["flash2"], devices=("cpu",), fused_on=None))
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert "pip install" in obstacle("flash2", settings().model, torch.float32, CPU.device)
+    assert "pip install" in why_unusable("flash2", settings().model, torch.float32, CPU.device)

@@ -28,7 +28,7 @@ def test_equals_float64_and_padding_gets_no_probability(monkeypatch, tokens, dty
 def test_in_a_step_logits_exist_one_chunk_at_a_time():
     tokens, vocab_size = 4096, 16384
     stepper = make_stepper(settings(f"train.batch_tokens={tokens}", vocab_size=vocab_size))
-    assert stepper.choices.passes == 1
+    assert stepper.runtime.accumulation_steps == 1
     with PeakMemory() as memory:
         stepper.step(random_rows(tokens // 32, 32), 1, 1)
     assert memory.largest == 4 * loss.CPU_LOGITS

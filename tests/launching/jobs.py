@@ -13,7 +13,7 @@ import pytest
 
 from llmtrain.cli import main
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runtime.files import write_atomically
+from llmtrain.storage.atomic import write_atomically
 from tests.helpers import ROOT
 
 

@@ -12,10 +12,10 @@ from functools import partial
 import pytest
 
 from llmtrain.cli import main
-from llmtrain.data.stream import _Feed
+from llmtrain.data.stream.stream import _Feed
 from llmtrain.runs import lease
 from llmtrain.runs.folder import RunFolder
-from llmtrain.training.step import Stepper
+from llmtrain.step.stepper import Stepper
 from tests.helpers import CPU, ROOT, column, command, run
 from tests.launching.jobs import ending, forked_ranks, happened, wait_for_steps, wait_until
 from tests.launching.test_watchdog import before_call

@@ -21,8 +21,8 @@ import llmtrain.data.vocabulary
 from llmtrain.data import Stream
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import read_status
-from llmtrain.runtime import pace, watchdog
-from llmtrain.training.step import Stepper
+from llmtrain.runtime import phase, watchdog
+from llmtrain.step.stepper import Stepper
 from tests.helpers import assert_same_bits, on_ranks, run, saved_tensors
 from tests.launching.jobs import Disturbance, ending, forked_ranks, happened, wait_until
 
@@ -123,15 +123,15 @@ def test_slow_set_up_compiling_saving_and_data_are_not_hangs(small_run, tmp_path
 
 def test_a_slow_phase_within_a_step_leaves_the_steps_own_time(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(pace, "time", clock)
-    monkeypatch.setattr(pace, "current", pace.current)
+    monkeypatch.setattr(phase, "time", clock)
+    monkeypatch.setattr(phase, "current", phase.current)
     now = 0
-    pace.begin(None)
+    phase.begin(None)
     now = 400
-    with pace.slowly("rolling back"):
+    with phase.slow_phase("rolling back"):
         now = 1400
-    pace.step_ended()
-    assert pace.current.expected_s == 400
+    phase.step_ended()
+    assert phase.current.expected_s == 400
 
 
 def stop_in_pdb(folder):

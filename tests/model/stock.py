@@ -3,7 +3,7 @@
 from transformers import AutoConfig
 
 from llmtrain.hf.config import Described, family_of, write_config
-from llmtrain.hf.pieces import parameters
+from llmtrain.hf.tensor_map import parameters
 
 
 def stock_config(model, vocab_size):

@@ -10,7 +10,7 @@ from transformers import BertConfig, GPT2Config, GPT2LMHeadModel
 from transformers.models.bert.modeling_bert import BertSelfAttention
 
 from llmtrain.model.attention import Attention
-from llmtrain.objectives.sheet import spans
+from llmtrain.objectives.batch_builder import spans
 from tests.helpers import VOCAB
 from tests.model.family import assert_close_gradient, scrambled
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from llmtrain.config.size import training_flops
 from llmtrain.data.rows import Row
 from llmtrain.kernels.attention.probe import reference
+from llmtrain.model.size import training_flops
 from llmtrain.monitor import meter
 from llmtrain.runtime.device import peak_flops
 from tests.helpers import make_stepper, on_ranks, random_rows, settings

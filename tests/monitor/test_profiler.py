@@ -11,7 +11,7 @@ from llmtrain.config.watching import ProfileConfig
 from llmtrain.errors import UserError
 from llmtrain.monitor.breakdown import kind_of
 from llmtrain.monitor.profiler import Profiler
-from llmtrain.runtime import pace
+from llmtrain.runtime import phase
 from llmtrain.runtime.world import World
 from tests.helpers import CPU, column, run
 
@@ -55,7 +55,7 @@ def test_steps_that_will_not_come_and_a_folder_that_cannot_be_written_are_warnin
 
 def test_a_rank_that_is_not_profiled_waits_as_slowly(tmp_path, monkeypatch):
     waits = []
-    monkeypatch.setattr(World, "any", lambda *_: waits.append(pace.current.slow))
+    monkeypatch.setattr(World, "any", lambda *_: waits.append(phase.current.slow))
     profiler = Profiler(ProfileConfig(2), tmp_path, range(1, 5), World(CPU.device, rank=1, size=2))
     for step in (1, 2):
         with profiler.watching(step):

@@ -20,17 +20,17 @@ from llmtrain.cli import main
 from llmtrain.config.compose import compose
 from llmtrain.config.plugins import load_plugins
 from llmtrain.config.schema import OptimConfig
-from llmtrain.config.size import matrix_parameters
 from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.launch.settings import read_jobs
-from llmtrain.optim.schedule import rate_fraction
+from llmtrain.memory.auto_batch import Machine, in_another_process
+from llmtrain.memory.estimate import MemoryEstimator
+from llmtrain.model.size import matrix_parameters
+from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.layouts import fastest
 from llmtrain.runs.naming import run_path
-from llmtrain.training.choices import choose
-from llmtrain.training.fit import Machine, in_another_process
-from llmtrain.training.rehearsal import Rehearsal
+from llmtrain.training.auto_settings import choose
 from tests.helpers import (
     CPU,
     ROOT,
@@ -152,7 +152,7 @@ def test_updates_equal_a_plain_training_loop_and_a_skipped_step_changes_nothing(
         if math.isnan(size):
             assert_same_bits(whole(stepper.tensors(), CPU), before)
             continue
-        sgd.param_groups[0]["lr"] = lr = 0.5 * rate_fraction(config.optim, step, 5)
+        sgd.param_groups[0]["lr"] = lr = 0.5 * lr_multiplier(config.optim, step, 5)
         for matrix in matrices:
             matrix.data *= 1 - 0.1 * lr
         sgd.step()
@@ -214,7 +214,7 @@ def test_what_cannot_work_is_refused_by_name(given, said):
 def test_cuda_graphs_are_off(monkeypatch):
     for name, backend in BACKENDS.items():
         monkeypatch.setitem(BACKENDS, name, replace(backend, fused_on=backend.fused_on or (8,)))
-    monkeypatch.setattr("llmtrain.training.choices.choose_attention", lambda *_: "sdpa")
+    monkeypatch.setattr("llmtrain.training.auto_settings.choose_attention", lambda *_: "sdpa")
     graphs = [choose(settings(f"optim.name={name}"), 10, CPU).cuda_graphs for name in ("adamw", "torch.optim.SGD")]
     assert graphs == [True, False]
 
@@ -310,7 +310,7 @@ def test_the_memory_estimate_counts_its_state_and_a_plan_does_not_shard_whole_ma
         settings(*small, *each)
         for each in (["optim.name=torch.optim.SGD"], ["optim.name=torch.optim.Adam", "optim.args.amsgrad=true"])
     )
-    less, more = (Rehearsal(config, machine).passes("none", 1)["optimizer"] for config in (sgd, amsgrad))
+    less, more = (MemoryEstimator(config, machine).passes("none", 1)["optimizer"] for config in (sgd, amsgrad))
     assert more - less == pytest.approx(3 * 4 * matrix_parameters(sgd.model) / 2, rel=0.01)
     assert fastest(settings(*small, "optim.name=normalised"), machine).config.parallel.replicate == 2
     # This optimizer is registered only in this process.

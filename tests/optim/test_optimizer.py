@@ -7,7 +7,7 @@ import torch
 from llmtrain.config.schema import OptimConfig
 from llmtrain.model.linear import Linear
 from llmtrain.optim.orthogonalise import orthogonalise, steps_for
-from llmtrain.optim.schedule import momentum, rate_fraction
+from llmtrain.optim.schedule import lr_multiplier, momentum
 from tests.helpers import CPU, assert_same_bits, make_stepper, settings, take_steps, whole
 
 
@@ -60,7 +60,7 @@ def test_updates_equal_torchs_adamw_and_muon_written_out(name):
         stepper.optimizer.schedule(step, 10)
         stepper.optimizer.step(torch.tensor(7.0), norm, torch.tensor(1.0))
 
-        lr, beta = optim.lr * rate_fraction(optim, step, 10), momentum(optim, step)
+        lr, beta = optim.lr * lr_multiplier(optim, step, 10), momentum(optim, step)
         for group in adamw.param_groups:
             group["lr"] = lr * group["scale"]
         adamw.step()
@@ -86,7 +86,7 @@ def test_a_non_finite_gradient_changes_nothing(name, poison):
 
 def test_schedules():
     def rates(**options):
-        return [rate_fraction(OptimConfig(**options), step, 10) for step in range(1, 11)]
+        return [lr_multiplier(OptimConfig(**options), step, 10) for step in range(1, 11)]
 
     assert rates(warmup_steps=2, decay_fraction=0.4) == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
     assert rates(warmup_steps=0, decay_fraction=0) == [1] * 10

@@ -7,8 +7,8 @@ import torch
 
 from llmtrain.config.parallel import ParallelConfig, layout_of
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.training.choices import Choices
-from llmtrain.training.step import Stepper
+from llmtrain.step.settings import RuntimeSettings
+from llmtrain.step.stepper import Stepper
 from tests.helpers import random_rows, settings
 
 # Grouped heads, tied embeddings and an odd vocabulary. No matrix starts at zero, so the first step tests them all.
@@ -33,8 +33,10 @@ def stepper_for(world, *overrides):
     size = math.ceil(ROWS / layout.data_ranks / PASSES)
     recomputation = config.parallel.activation_checkpointing.replace("auto", "none")
     dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-    choices = Choices("", "blocked", recomputation, size, dtype, config.train.compile, PASSES, cuda_graphs=False)
-    return Stepper(config, shared_mesh(layout, world), choices, 1, world)
+    runtime = RuntimeSettings(
+        "", "blocked", recomputation, size, dtype, config.train.compile, PASSES, cuda_graphs=False
+    )
+    return Stepper(config, shared_mesh(layout, world), runtime, 1, world)
 
 
 def my_rows(stepper, seed):

@@ -6,25 +6,26 @@ import pytest
 import torch
 
 from llmtrain.config.compose import compose
-from llmtrain.config.derive import derive_recipe, derive_shape
 from llmtrain.optim.optimizer import Optimizer
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.runtime.device import cpu_standing_for
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.runtime.shards import local
-from llmtrain.training.build import build
-from llmtrain.training.choices import Choices
-from llmtrain.training.step import Stepper
-from tests.helpers import CPU, settings
+from llmtrain.step.build import build
+from llmtrain.step.settings import RuntimeSettings
+from llmtrain.step.stepper import Stepper
+from tests.helpers import CPU, derived, settings
 from tests.parallel.axes import parallel
 
-CHOICES = Choices("", "varlen", "full", 1, torch.bfloat16, compile=False, passes=1, cuda_graphs=False)
+CHOICES = RuntimeSettings(
+    "", "varlen", "full", 1, torch.bfloat16, compile=False, accumulation_steps=1, cuda_graphs=False
+)
 
 
 def test_llama_70b_takes_a_step_under_all_axes_at_once():
     layout = parallel(replicate=2, context=4, tensor=8, offload=True, fp8=True)
     config = compose("data.train=x", "model=llama3_70b", "model.layers=2", "data.seq_len=16384", *layout)
-    config = derive_recipe(derive_shape(config, 0), 128256, 10**13)
+    config = derived(config, 128256, 10**13)
     with fake_world(1024, rank=700) as world, cpu_standing_for("cuda"):  # So FP8 calls the real operator.
         mesh = make_mesh(config.parallel, world)
         with FakeTensors():

@@ -63,7 +63,9 @@ def observe(world, overrides, checkpoint=None):
         snapshot.take(stepper.tensors())
         snapshot.save(RunFolder(checkpoint.parent), checkpoint, {}, {})
     with forward_only(stepper.model):
-        losses = [stepper.model(batch) for batch in stepper.batches(my_rows(stepper, 0), stepper.choices.passes)]
+        losses = [
+            stepper.model(batch) for batch in stepper.batches(my_rows(stepper, 0), stepper.runtime.accumulation_steps)
+        ]
         seen["validation"] = world.sum(sum(torch.stack([part.total, part.targets]) for part in losses)).tolist()
         if stepper.config.model.objective != "span":
             prompts = (causal_batch([Row(np.arange(n), np.array([n]), None)], 1, n, 1) for n in (1, 7))
@@ -149,7 +151,7 @@ def shares(world, layouts):
     found = []
     for layout in layouts:
         stepper = stepper_for(world, "data.seq_len=256", "train.batch_tokens=512", "model.layers=4", *layout)
-        stepper.choices = replace(stepper.choices, micro_batch_size=2)
+        stepper.runtime = replace(stepper.runtime, micro_batch_size=2)
         [batch] = stepper.batches(random_rows(2, 256, vocab_size=VOCAB), 1)
         kept = {}
 

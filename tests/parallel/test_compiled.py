@@ -8,7 +8,7 @@ from tests.parallel.axes import parallel, reports, stepper_for
 def compiled(world, backend, *overrides):
     counters = torch._dynamo.utils.counters
     # Generating code takes most of the time, and is the same work on every rank.
-    with torch.compiler.set_stance(force_backend=backend if world.is_first else "aot_eager"):
+    with torch.compiler.set_stance(force_backend=backend if world.is_rank_zero else "aot_eager"):
         taken = reports(stepper_for(world, "train.compile=true", *overrides))
     return taken, dict(counters["graph_break"]), counters["stats"]["unique_graphs"]
 

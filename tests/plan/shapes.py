@@ -1,9 +1,9 @@
 """Steps whose peaks are made by different things, for the tests with and without a GPU."""
 
 from benchmarks.allocator import peak_of_a_step
-from llmtrain.training.fit import Machine
-from llmtrain.training.ledger import PEAK
-from llmtrain.training.rehearsal import Rehearsal
+from llmtrain.memory.auto_batch import Machine
+from llmtrain.memory.estimate import MemoryEstimator
+from llmtrain.memory.tracker import PEAK
 from tests.helpers import make_stepper, settings, take_steps
 
 
@@ -42,4 +42,4 @@ def real_peak(world, config):
 def planned_peak(config, device_type, dtype, ranks=1):
     machine = Machine(device_type, ranks, 0, dtype, config.train.compile is not False)
     choices = config.parallel.activation_checkpointing, config.train.micro_batch_size
-    return Rehearsal(config, machine).usage(*choices)[PEAK]
+    return MemoryEstimator(config, machine).usage(*choices)[PEAK]

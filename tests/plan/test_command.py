@@ -7,12 +7,12 @@ import pytest
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
 from llmtrain.config.parallel import valid_layouts
+from llmtrain.memory.estimate import MemoryEstimator
+from llmtrain.memory.tracker import PEAK
 from llmtrain.plan.estimate import machine_of
 from llmtrain.plan.inputs import complete
 from llmtrain.plan.layouts import WORTH_HAVING, fastest
 from llmtrain.plan.speed import step_seconds
-from llmtrain.training.ledger import PEAK
-from llmtrain.training.rehearsal import Rehearsal
 from tests.helpers import CPU, SMALL, run
 
 SHALLOW = ("model=llama3_8b", "model.layers=2", "train.tokens=1e9")
@@ -65,7 +65,7 @@ def test_the_search_finds_what_trying_every_layout_does():
     for layout, mode in product(valid_layouts(config.model, 2), ("none", "selective", "full")):
         each = replace(config, parallel=layout.applied_to(config.parallel))
         seconds[each.parallel, mode] = step_seconds(each, 2, mode, 1)
-        if Rehearsal(each, machine).passes(mode, 1)[PEAK] <= machine.usable:
+        if MemoryEstimator(each, machine).passes(mode, 1)[PEAK] <= machine.usable:
             fitting.append(seconds[each.parallel, mode])
     best = fastest(config, machine)
     assert min(seconds.values()) < min(fitting) and best.usage[PEAK] <= machine.usable

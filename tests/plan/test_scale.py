@@ -15,10 +15,10 @@ from llmtrain.config.compose import compose
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.plan.inputs import complete
 from llmtrain.runtime.fake import FakeTensors, fake_world
-from llmtrain.training import start as starting
-from llmtrain.training.choices import Choices
+from llmtrain.step.settings import RuntimeSettings
+from llmtrain.step.stepper import Stepper
+from llmtrain.training import setup as starting
 from llmtrain.training.loop import folder_for
-from llmtrain.training.step import Stepper
 from tests.helpers import ROOT
 
 # The mesh, a process group's members, and the sizes that an all-to-all must be given: a few numbers a rank.
@@ -63,7 +63,7 @@ def talking(world, cost, said):
         return pickle.loads(message)
 
     def broadcast(values, *_):
-        if world.is_first:
+        if world.is_rank_zero:
             said.append(pickle.dumps(values))
         else:
             values[:] = hear(said.pop(0))
@@ -73,7 +73,7 @@ def talking(world, cost, said):
             values[:] = [hear(pickle.dumps(value)) for _ in values]
 
     def scatter(mine, values, *_):
-        mine[0] = values[0] if world.is_first else hear(pickle.dumps(set()))
+        mine[0] = values[0] if world.is_rank_zero else hear(pickle.dumps(set()))
 
     replacements = {
         "broadcast_object_list": broadcast,
@@ -116,11 +116,11 @@ def test_nor_do_the_70bs_blocks_and_their_snapshot():
     config, *_ = complete(compose("experiment=llama3_70b", "model.layers=8"))
 
     def cost_of_a_build(ranks):
-        cost, choices = Cost(), Choices("", "varlen", "full", 1, torch.bfloat16, False, 1, False)
+        cost, runtime = Cost(), RuntimeSettings("", "varlen", "full", 1, torch.bfloat16, False, 1, False)
         with fake_world(ranks, rank=9) as world, talking(world, cost, []):
             mesh = make_mesh(config.parallel, world)
             with FakeTensors(), cost.counted():
-                stepper = Stepper(config, mesh, choices, 1, world)
+                stepper = Stepper(config, mesh, runtime, 1, world)
                 snapshot = Snapshot(stepper.tensors(), world)
         assert not any(layout.boxes for layout in snapshot.layouts)
         return cost

@@ -169,7 +169,7 @@ def test_a_queued_run_is_pinned_shown_not_submitted_twice_and_stopped(small_run,
 
     tokenizer.unlink()
     (corpus / "later.jsonl").write_text("not even JSON")
-    monkeypatch.setattr("llmtrain.training.claim.source_digest", lambda: "edited")
+    monkeypatch.setattr("llmtrain.training.resume.leases.source_digest", lambda: "edited")
     assert main(["train", "--config", str(Submission(folder).config_file)]) == 0
     assert column(folder, "step")[-1] == 10
 

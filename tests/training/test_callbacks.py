@@ -118,7 +118,7 @@ def test_one_rank_may_log_and_stop_alone(small_run, tmp_path):
 
 def only_on_rank_0(world, *settings):
     with pytest.raises(UserError, match="every rank needs the same"):
-        train(compose(*settings), world, callbacks=[Witness()] * world.is_first)
+        train(compose(*settings), world, callbacks=[Witness()] * world.is_rank_zero)
 
 
 def test_callbacks_that_differ_between_ranks_are_refused(small_run, tmp_path):

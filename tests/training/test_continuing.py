@@ -8,11 +8,11 @@ import transformers
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import open_model
 from llmtrain.config.compose import compose
-from llmtrain.config.inherit import inherit
 from llmtrain.errors import UserError
+from llmtrain.model.inherit import inherit
 from llmtrain.training.evaluate import overall
 from llmtrain.training.evaluate_stored import evaluate_stored
-from llmtrain.training.pretrained import adopt
+from llmtrain.training.resume.pretrained import adopt
 from tests.helpers import CPU, ROOT, assert_same_bits, column, on_ranks, run, saved_tensors, settings
 from tests.hf.folders import TOKENS, load, logits_of, no_warning, tensors_in, write_stock
 

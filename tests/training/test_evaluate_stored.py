@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from llmtrain.checkpoint.models import open_model
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.training.build import weights
+from llmtrain.step.build import weights
 from llmtrain.training.evaluate_stored import evaluate_stored
 from tests.helpers import CPU, column, on_ranks, run
 from tests.hf.folders import write_stock

@@ -11,7 +11,7 @@ from llmtrain.data.rows import Row
 from llmtrain.errors import UserError
 from llmtrain.optim import muon
 from llmtrain.runtime.shards import shard_of
-from llmtrain.training.build import weights
+from llmtrain.step.build import weights
 from tests.helpers import (
     CPU,
     PeakMemory,

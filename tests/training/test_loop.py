@@ -12,8 +12,8 @@ import torch
 from llmtrain.data import Stream
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
+from llmtrain.step.stepper import Stepper
 from llmtrain.tokenizer import load_tokenizer
-from llmtrain.training.step import Stepper
 from tests.helpers import CPU, column, events, on_ranks, run
 
 
@@ -94,6 +94,6 @@ def test_running_out_of_memory_says_which_keys_to_change(small_run, tmp_path, mo
 
 def test_weights_that_are_about_to_be_loaded_are_not_drawn(small_run, tmp_path, monkeypatch):
     first = run(CPU, *small_run, f"run.dir={tmp_path}/first", "train.stop_at=1").folder
-    monkeypatch.delattr("llmtrain.training.build.initialise")
+    monkeypatch.delattr("llmtrain.step.build.initialise")
     assert run(CPU, *small_run, f"run.dir={first}", "train.stop_at=2").step == 2
     assert run(CPU, *small_run, f"run.dir={tmp_path}/second", f"train.init_from={first}", "train.steps=1").step == 1

@@ -15,9 +15,9 @@ from llmtrain.config.guard import GuardConfig
 from llmtrain.data import Stream
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.training.divergence import Losses, weights_are_to_blame
-from llmtrain.training.guard_state import GuardState
-from llmtrain.training.spike_guard import Guard, Trouble
+from llmtrain.training.guard.divergence import Losses, weights_are_to_blame
+from llmtrain.training.guard.spikes import Guard, Trouble
+from llmtrain.training.guard.state import GuardState
 from llmtrain.training.state import TrainState
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from llmtrain.config.size import count_parameters
 from llmtrain.errors import UserError
+from llmtrain.model.size import count_parameters
 from llmtrain.parallel.sharding import forward_only
 from tests.helpers import (
     CPU,

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import Protocol, cast, get_args
 
 from llmtrain.config.data import BuiltInFormat
-from llmtrain.data.extensions import FORMATS, extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.extensions import FORMATS, extensions_of
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
 from llmtrain.data.formats.plugin import PluginReader
 from llmtrain.registry import look_up, register

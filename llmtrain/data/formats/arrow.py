@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blocks, chunks, columns
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blank, chunks
 
 # Past these offsets, counting lines would hold up an error for too long.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.config.data import Quoted, TextSplit, TokenDtype
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.errors import UserError
 
 # Saved positions count chunks, so another size needs another listing format.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Record
 from llmtrain.data.formats.column_names import MASK_COLUMN, ColumnError, find_column, may_hold_ids

@@ -12,8 +12,8 @@ from typing import IO
 import msgspec
 
 from llmtrain.config.data import Quoted
-from llmtrain.data.extensions import extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.extensions import extensions_of
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blank, blocks, chunks, ids
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.data.formats.column_names import IDS_COLUMN, MASK_COLUMN, ColumnError, find_column, matching

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Chunk, Record
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blank, blocks, chunks, ids
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.data.formats.column_names import MASK_COLUMN, ColumnError, find_column, may_hold_ids

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from llmtrain.data.extensions import DECOMPRESSORS
-from llmtrain.data.files import USUAL_COMPRESSION, DataFile
+from llmtrain.data.files.extensions import DECOMPRESSORS
+from llmtrain.data.files.file import USUAL_COMPRESSION, DataFile
 from llmtrain.data.formats import blocks, ids
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
 from llmtrain.errors import UserError

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import pyarrow.parquet as pq
 
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks, columns
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record
 

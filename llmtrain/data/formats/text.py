@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 from llmtrain.config.data import TextSplit
-from llmtrain.data.credentials import has_private_key
-from llmtrain.data.extensions import MARKUP, extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.credentials import has_private_key
+from llmtrain.data.files.extensions import MARKUP, extensions_of
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blocks, chunks, format_for
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record, not_utf8
 from llmtrain.errors import UserError

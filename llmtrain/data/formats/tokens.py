@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from llmtrain.data.extensions import extensions_of
-from llmtrain.data.files import DataFile
+from llmtrain.data.files.extensions import extensions_of
+from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import blocks, ids, indexes, litdata
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
 from llmtrain.errors import UserError

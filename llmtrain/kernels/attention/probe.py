@@ -70,7 +70,7 @@ def _error(
     return torch.stack(errors).max()
 
 
-def obstacle(name: str, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> str | None:
+def why_unusable(name: str, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why a backend cannot be used here, or None if it passes."""
     backend = BACKENDS[name]
     if reason := backend.unsuited(device, dtype, model):

@@ -1,0 +1,1 @@
+"""A run's sources as its folder records them, and how they change between starts."""

@@ -1,0 +1,1 @@
+"""Single data files: what they are, and how to open them."""

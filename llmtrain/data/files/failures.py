@@ -1,0 +1,37 @@
+"""Files whose content stopped a run. The run folder remembers them, so that a resume accepts their repair unasked."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from llmtrain.errors import UserError
+from llmtrain.storage.atomic import write_atomically
+
+FAILURE_FILE = "data-failure-{}.json"  # One for each file, so that ranks need no lock.
+
+
+class BadFileError(UserError):
+    """A file's content cannot be used."""
+
+    name: str
+    version: str  # From `Source.version`.
+
+
+@contextmanager
+def recorded(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFileError as error:
+        with suppress(OSError):  # A resume then asks before it accepts the repair.
+            write_atomically(folder / FAILURE_FILE.format(error.version), json.dumps({"file": error.name}).encode())
+        raise
+
+
+def has_failed(version: str, folder: Path) -> bool:
+    return (folder / FAILURE_FILE.format(version)).exists()
+
+
+def forget_failures(folder: Path) -> None:
+    for path in folder.glob(FAILURE_FILE.format("*")):
+        path.unlink()

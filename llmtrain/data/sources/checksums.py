@@ -1,0 +1,86 @@
+"""Checksums of complete local files, which tell an edit that keeps the size from a copy or a `touch`.
+
+They are computed in the background, so that the first step does not wait for them.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from llmtrain.data.files.file import DataFile, local_file
+from llmtrain.data.sources.source import Source
+from llmtrain.errors import UserError
+from llmtrain.storage.atomic import write_atomically
+
+CHECKSUMS_FILE = "data-checksums.json"
+# For each source. After a copy of the corpus, a resume hashes this much again before its first step.
+MAX_BYTES = 8 << 30
+MAX_LONE_FILE_BYTES = 64 << 30  # With no other file to compare it with, its times cannot tell an edit from a copy.
+MAX_FILES = 10_000
+BLOCK_BYTES = 4 << 20
+
+
+def load_checksums(folder: Path) -> dict[str, str]:
+    """By `Source.version`."""
+    try:
+        return dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def checksum(file: DataFile, stop: threading.Event | None = None) -> str | None:
+    """Of a file and its index. None if it was stopped."""
+    digest = xxhash.xxh3_128()
+    for part in file.parts:
+        with part.open_stored() as stored:
+            while block := stored.read(BLOCK_BYTES):
+                if stop and stop.is_set():
+                    return None
+                digest.update(block)
+    return digest.hexdigest()
+
+
+class Checksummer:
+    """Adds the checksums that a run folder lacks."""
+
+    def __init__(self, sources: Iterable[Source], folder: Path) -> None:
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._add, args=(sources, folder), name="checksums", daemon=True)
+        self._thread.start()
+
+    def close(self, deadline: float) -> None:
+        """It may work until the deadline, so that a short run gets its checksums too."""
+        self._thread.join(max(0.0, deadline - time.monotonic()))
+        self._stop.set()
+        self._thread.join(0.2)
+
+    def _add(self, sources: Iterable[Source], folder: Path) -> None:
+        known, added = load_checksums(folder), {}
+        for version, file in (each for source in sources for each in _within_budget(source)):
+            if self._stop.is_set():
+                break
+            with suppress(UserError, OSError):  # Reported where the file is read.
+                if version not in known and (digest := checksum(file, self._stop)) and _is_as_listed(file):
+                    added[version] = digest
+        if added:
+            with suppress(OSError):
+                write_atomically(folder / CHECKSUMS_FILE, json.dumps(known | added).encode())
+
+
+def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:
+    room, count = MAX_LONE_FILE_BYTES if len(source.files) == 1 else MAX_BYTES, 0
+    for slot, file in enumerate(source.slots):
+        if file and file.size <= room and not file.fully_sampled and not file.remote:
+            yield source.version(slot), file
+            room, count = room - file.size, count + 1
+            if count == MAX_FILES:
+                return
+
+
+def _is_as_listed(file: DataFile) -> bool:
+    return all(local_file(part.name, part.location).ctime == part.ctime for part in file.parts)

@@ -1,0 +1,91 @@
+"""Ask `datasets` which files make up a Hub dataset's split, or a folder laid out as one. llmtrain reads them itself."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llmtrain.config.data import SourceConfig
+from llmtrain.data.files.extensions import FORMATS, extensions_of
+from llmtrain.data.files.file import DataFile
+from llmtrain.errors import UserError
+from llmtrain.storage import remote_files as remote
+
+PREFIX = "hf://datasets/"
+
+
+def dataset_name(path: str) -> str | None:
+    """The Hub name that `path` is. What looks like a mistyped local path is not sent to the Hub."""
+    match = re.fullmatch(rf"({PREFIX})?(\w[\w.-]*)/([\w.-]+)", path)
+    if not match or (not match[1] and (Path(match[2]).exists() or extensions_of(path)[0] in FORMATS)):
+        return None
+    return f"{match[2]}/{match[3]}"
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or all(
+        (folder / name).exists() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def saved_files(folder: Path, split: str) -> list[str]:
+    """The Arrow files of a folder made by `save_to_disk`."""
+    with _datasets(str(folder)) as datasets:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    dataset = _choose(saved, split, str(folder)) if isinstance(saved, dict) else saved
+    return [file["filename"] for file in dataset.cache_files]
+
+
+def split_files(path: str, source: SourceConfig, split: str, commit: str | None = None) -> list[str]:
+    with _datasets(path) as datasets:
+        builder = datasets.load_dataset_builder(path, source.config, revision=commit)
+    return [str(file) for file in _choose(builder.config.data_files, split, path)]
+
+
+def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> list[DataFile]:
+    """Their addresses hold the commit, so the run's listing pins it."""
+    from huggingface_hub import HfApi
+
+    try:
+        info = remote.retried(
+            PREFIX + name,
+            lambda: HfApi().dataset_info(name, revision=source.revision, expand=["sha"], timeout=remote.SILENCE_S),
+            attempts,
+        )
+    except UserError as error:
+        raise type(error)(f"there is no file or folder {name}, and as a Hub dataset: {error}") from error
+    root = f"{PREFIX}{name}@{info.sha}/"
+    urls = split_files(name, source, split, info.sha)
+    files = []
+    for url in urls:
+        # `datasets` has just listed these folders, and the filesystem remembers them.
+        details = remote.retried(url, lambda url=url: remote.filesystem(url).info(url), attempts)  # type: ignore[misc]
+        files.append(DataFile(url.removeprefix(root), url, details["size"], remote.stamp_of(details)))
+    return files
+
+
+@contextmanager
+def _datasets(path: str) -> Iterator[Any]:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        yield datasets
+    except Exception as error:  # It raises ValueError, OSError and errors of its own.
+        reason = " ".join(str(error).split("Example of usage")[0].split())
+        raise UserError(
+            f"cannot resolve the dataset {path}: {reason} A config and a split are given as in "
+            "data.train='{web: {path: NAME, config: CONFIG, split: SPLIT}}'."
+        ) from error
+
+
+def _choose(splits: dict[str, Any], split: str, path: str) -> Any:
+    if split not in splits:
+        raise UserError(
+            f"{path} has no split '{split}', only {', '.join(map(str, splits))}. "
+            "Name one, as in '{web: {path: NAME, split: SPLIT}}'."
+        )
+    return splits[split]

@@ -1,0 +1,1 @@
+"""From files to shuffled, packed and mixed sequences of tokens."""

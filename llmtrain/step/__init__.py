@@ -1,0 +1,1 @@
+"""One training step: build the model and its optimizer, and update the weights."""

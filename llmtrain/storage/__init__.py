@@ -1,0 +1,1 @@
+"""Local and remote files, for both data and checkpoints: atomic writes, retries and redacted URLs."""

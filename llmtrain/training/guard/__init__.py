@@ -1,0 +1,1 @@
+"""Skip gradient spikes, and roll back after a divergence."""

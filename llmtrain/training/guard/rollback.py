@@ -1,0 +1,70 @@
+"""Take a run with damaged weights back to its last good checkpoint."""
+
+import logging
+from pathlib import Path
+
+from llmtrain.checkpoint.restore import restore
+from llmtrain.config.resume import as_trained, to_saved
+from llmtrain.monitor.recorder import Diverged
+from llmtrain.runs.lineage import Reason
+from llmtrain.runtime.shards import Shard
+from llmtrain.step.build import weights
+from llmtrain.step.initialise import initialise
+from llmtrain.training.guard.state import Rollback
+from llmtrain.training.job import Job
+from llmtrain.training.resume.history import fork
+from llmtrain.training.resume.pretrained import open_origin
+from llmtrain.training.resume.start_point import catch_up
+from llmtrain.training.state import TrainState, read_saved
+
+log = logging.getLogger(__name__)
+
+
+def last_good(job: Job) -> tuple[int | None, Path | None]:
+    """Step 0 needs no checkpoint."""
+    manager = job.saver.manager
+    for step in job.saver.schedule.anchors(job.state.guard.sound, manager.steps()):
+        if (checkpoint := manager.get(step) if step else None) or step == 0:
+            manager.set_aside_damaged()
+            return step, checkpoint
+    return None, None
+
+
+def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -> None:
+    if checkpoint:
+        job.world.on_all_ranks(lambda: restore(checkpoint, tensors))
+        return
+    for shard in tensors.values():
+        shard.local.zero_()
+    shards = weights(job.stepper.model)
+    if origin := open_origin(job.config, job.world):
+        job.world.on_all_ranks(lambda: origin.fill(shards))
+    else:
+        initialise(job.stepper.model, shards, job.config.run.seed)
+
+
+def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, giving_up: str | None) -> None:
+    """A run that gives up goes back too, so that no later start resumes from its damaged weights."""
+    bad, saver, run, sound = job.state, job.saver, job.run, job.state.guard.sound
+    saved = job.world.on_rank_zero(lambda: read_saved(checkpoint) if checkpoint else None)
+    state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), to_saved(job.config))
+    state.guard.include([*bad.guard.rollbacks, Rollback(bad.step, step, sound, job.stream.position)])
+    catch_up(state, trained_with, job.inputs)
+
+    skipped, left = [sound + 1, bad.step], saver.manager.started_lineage.current.id
+    job.recorder.event("rollback", step=bad.step, to=step, passed_over=skipped, reason=reason, set_aside=left)
+    with job.recorder.paused():
+        saver.manager.switch(fork(saver.manager, state, job.inputs), Reason.ROLLED_BACK)
+        job.world.on_rank_zero(lambda: run.rewind_logs(step))
+        job.world.on_rank_zero(lambda: run.write_config(job.config, as_trained(job.config, trained_with)))
+    saver.saved_step = step
+    saver.follow(saved)
+    if giving_up:
+        raise Diverged(f"{giving_up} With run.dir={run.path} the run resumes from step {step}.")
+    job.recorder.rolled_back(bad.step, step, sound, reason)
+    if checkpoint:
+        job.world.on_all_ranks(lambda: job.stepper.restore(checkpoint))
+    else:
+        job.stepper.forget_custom_state()
+        load_weights(job, None, job.stepper.tensors())
+    job.return_to(state)

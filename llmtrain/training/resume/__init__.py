@@ -1,0 +1,1 @@
+"""Where a run starts from: scratch, a model, another run, or its own checkpoint."""

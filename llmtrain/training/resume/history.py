@@ -1,0 +1,85 @@
+"""Write a start or a rollback into the run's lineage, setting aside whatever it leaves behind. On all ranks."""
+
+import logging
+import shlex
+from dataclasses import asdict
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.config.compose import PRESETS, compose
+from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
+from llmtrain.config.schema import Config
+from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request, root_id
+from llmtrain.runs.naming import automatic_name
+from llmtrain.training.inputs import Inputs
+from llmtrain.training.resume.start_point import StartPlan, stored_settings
+from llmtrain.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
+    """Once nothing can refuse the start, make its history the run's current one."""
+    run, world, inputs, step = manager.run, manager.world, plan.inputs, plan.state.step
+    manager.set_aside_damaged()
+    if plan.history is None:
+        root = History(id=root_id(world.on_rank_zero(run.identity).id), settings=to_saved(inputs.config))
+        manager.write_lineage(Lineage.starting_with(root))
+    else:
+        manager.write_lineage(manager.started_lineage)  # A run of format 1 has had none on disk.
+        if plan.history.id != manager.started_lineage.current.id:
+            _leave(manager, plan.history, step, Reason.RETURNED)
+        if plan.leaving:
+            _leave(manager, fork(manager, plan.state, inputs), step, plan.leaving)
+
+    lineage = manager.started_lineage
+    commands = tuple(dict.fromkeys([*lineage.current.commands, automatic_name(asked)]))
+    lineage = lineage.updated(replace(_trained_on(lineage.current, inputs), commands=commands))
+    manager.write_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
+    world.on_rank_zero(partial(_write_files, plan, manager))
+
+
+def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
+    run, config = manager.run, plan.inputs.config
+    run.rewind_logs(plan.state.step or -1)  # A first start evaluates step 0 again.
+    described = run.config_file.exists() and not run.pending_config_file.exists()
+    if plan.leaving or not (plan.is_finished and described):
+        run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
+    elif with_kept(config, stored_settings(run), given=()) != config:  # A finished run takes only these.
+        run.write_config(with_kept(compose(file=run.config_file, folder=PRESETS), asdict(config), given=()))
+
+
+def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> History:
+    """A new history that continues the current one from `state`."""
+    lineage, settings = manager.started_lineage, to_saved(inputs.config)
+    return replace(
+        _trained_on(manager.world.on_rank_zero(partial(lineage.new_history, state.step, settings)), inputs),
+        commands=() if changes_between(lineage.current.settings, settings) else lineage.current.commands,
+        rollbacks=tuple(msgspec.to_builtins(state.guard.rollbacks)),
+    )
+
+
+def _trained_on(history: History, inputs: Inputs) -> History:
+    return replace(history, settings=to_saved(inputs.config), steps=inputs.steps, amendments=len(inputs.amendments))
+
+
+def _leave(manager: CheckpointManager, to: History, step: int, reason: Reason) -> None:
+    """Switch to another history at `step`, and say what that has set aside."""
+    left, run = manager.started_lineage.current.id, manager.run
+    set_aside = manager.switch(to, reason)
+    if not (set_aside and manager.world.is_rank_zero and reason in LEFT_BY_COMMAND):
+        return
+    run.record("rewind", step=set_aside.last_step, to=step, reason=reason, history=to.id, set_aside=left)
+    opening = {
+        Reason.LENGTHENED: f"The run is longer now, and resumes from step {step}",
+        Reason.WENT_BACK: f"Going back to step {step}",
+        Reason.RETURNED: f"Returning to history {to.id}, at step {step}",
+    }
+    command = shlex.join([f"run.dir={run.path}", f"checkpoint.history={left}"])
+    log.info(
+        f"{opening[reason]}. History {left} is kept as it was at step {set_aside.last_step}. "
+        f"To return to it: llmtrain train {command}"
+    )

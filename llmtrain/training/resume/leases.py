@@ -1,0 +1,104 @@
+"""Take the leases of a run's folder and of its remote, and bring the folder up to date."""
+
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from llmtrain.checkpoint.connect import Command
+from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.config.saving import NO_REMOTE
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.identity import Place, new_id, source_digest
+from llmtrain.runs.naming import remote_folder
+from llmtrain.runtime.world import World
+from llmtrain.storage.redaction import is_redacted, redacted
+from llmtrain.storage.store import absolute
+from llmtrain.training.resume.start_point import resolved
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What `run.json` is to say, if this start is not refused."""
+
+    place: Place
+    remote: str | None
+    is_copy: bool  # Of a folder that is still there, so from now on a run of its own.
+
+    def write_identity(self, run: RunFolder) -> None:
+        known = run.identity()
+        if known.source != source_digest():
+            log.info("llmtrain's source code has changed since this run last started.")
+        remote, name = (redacted(self.remote), run.path.resolve().name) if self.remote else (None, None)
+        run_id = new_id() if self.is_copy else known.id
+        run.write_identity(
+            replace(known, id=run_id, source=source_digest(), remote=remote, name=name, place=self.place)
+        )
+
+
+@contextmanager
+def claimed(
+    asked: Config, run: RunFolder, world: World, *, verify_tensors: bool = True
+) -> Iterator[tuple[CheckpointManager, Claim]]:
+    with ExitStack() as stack:
+        world.on_rank_zero(lambda: stack.enter_context(run.claim()))
+        _check_shared(run, world)
+        claim = world.on_rank_zero(lambda: _claim(asked.checkpoint.remote, run))
+        manager = CheckpointManager(run, world, verify_tensors=verify_tensors)
+        manager.recover()
+        if claim.remote:
+            url = remote_folder(claim.remote, run.path)
+            stack.enter_context(manager.connected(url, claim.place, Command(asked, partial(resolved, asked))))
+        yield manager, claim
+
+
+def _claim(asked: str | None, run: RunFolder) -> Claim:
+    """A run remembers its remote, so that a shorter command does not end the uploads. A copy of the run does not."""
+    known = run.identity()
+    assert known.place
+    place, original = Place.of(run.path, known.place), RunFolder(Path(known.place.path))
+    is_copy = False
+    with suppress(OSError, UserError):
+        is_copy = (
+            place.id != known.place.id and not original.path.samefile(run.path) and original.identity().id == known.id
+        )
+    if is_copy and run.checkpoints_folder.resolve() == original.checkpoints_folder.resolve():
+        raise UserError(
+            f"run.dir: {run.path} is a copy of {original.path}, and their checkpoints/ link to the same folder. "
+            "Copy the run again with `cp -rL`."
+        )
+    if is_copy and known.remote and not asked:
+        log.warning(
+            f"{run.path} is a copy of {original.path}, so it will not upload to that run's remote. "
+            f"If it replaces the original, add checkpoint.remote={known.remote}"
+        )
+    remote = asked or (None if is_copy else known.remote)
+    if remote and is_redacted(remote):
+        raise UserError(f"checkpoint.remote: this run uploads to {remote}. Give the complete URL, or {NO_REMOTE}.")
+    remote = absolute(remote) if remote and remote != NO_REMOTE else None
+    takes_its_place = remote is not None and redacted(remote) == known.remote
+    return Claim(place, remote, is_copy and not takes_its_place)
+
+
+def _check_shared(run: RunFolder, world: World) -> None:
+    """By a file with a new name, since a node may have an old copy of the folder."""
+
+    def make() -> Path:
+        (path := run.path / f".shared-{uuid.uuid4().hex}").touch()
+        return path
+
+    sign = world.on_rank_zero(make)
+    unseen = world.any(not sign.exists())
+    if world.is_rank_zero:
+        sign.unlink()
+    if unseen:
+        raise UserError(f"run.dir: not every node sees the same {run.path}. Put it on a shared filesystem.")

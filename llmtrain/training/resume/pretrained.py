@@ -1,0 +1,136 @@
+"""The settings of a run that begins from a stored model: by `train.init_from`, or by `train.branch_from`."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmtrain.checkpoint.models import StoredModel, open_model, saved_model
+from llmtrain.config.changes import SettingChange
+from llmtrain.config.fields import walk
+from llmtrain.config.model import ModelConfig
+from llmtrain.config.resume import changes_between, reconcile, to_saved
+from llmtrain.config.schema import Config
+from llmtrain.data.sources.listing import LISTING_FILE
+from llmtrain.errors import UserError
+from llmtrain.model.inherit import inherit
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runtime.world import World
+from llmtrain.storage.remote_files import is_url
+from llmtrain.tokenizer import fingerprint, load_tokenizer
+from llmtrain.training.guard.state import GuardState
+from llmtrain.training.state import Saved, TrainState
+
+log = logging.getLogger(__name__)
+
+LONGEST_DEFAULT_CONTEXT = 4096  # Stock models declare up to a million, which few can afford to train at.
+
+
+def open_origin(asked: Config, world: World) -> StoredModel | None:
+    """On all ranks, and only for a run that has no checkpoint yet."""
+    try:
+        return open_model(asked.train.init_from, world) if asked.train.init_from else None
+    except UserError as error:
+        raise UserError(f"train.init_from: {error}") from None
+
+
+def open_parent(asked: Config, world: World) -> StoredModel | None:
+    """The same, for a branch."""
+    if not (name := asked.train.branch_from):
+        return None
+    try:
+        world.on_rank_zero(lambda: _check_is_in_a_run(name))
+        return open_model(name, world)
+    except UserError as error:
+        raise UserError(f"train.branch_from: {error}") from None
+
+
+def _check_is_in_a_run(name: str) -> None:
+    if is_url(name):
+        raise UserError("it is a URL. Copy the run to a folder here, and give that.")
+    if not (path := Path(name).expanduser()).exists():
+        raise UserError(f"there is no {name}. Give a run folder, or one of its checkpoints.")
+    if not (RunFolder.around(path).path / LISTING_FILE).exists():
+        raise UserError(
+            f"{name} is not in a run folder, whose list of files its data position refers to. "
+            "To take only the weights, use train.init_from."
+        )
+
+
+def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config, TrainState, list[SettingChange]]:
+    """The settings and the state of the first start, and how the settings differ from the parent's."""
+    config = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved.settings["data.seq_len"]))
+    if asked.tokenizer.path == saved.settings["tokenizer.path"]:  # That file may be long gone.
+        config = replace(config, tokenizer=replace(config.tokenizer, path=None))
+    config, old = reconcile(adopt(parent, config), saved.settings, branching=True), saved.train
+    state = TrainState(old.step, old.tokens, old.position, guard=GuardState(sound=old.step))
+    idle = ("model.max_context", *["model.rope.original_context"] * (config.model.rope.factor == 1))  # Set by `adopt`.
+    changes = changes_between(saved.settings, to_saved(config), branching=True)
+    return config, state, [change for change in changes if change.key not in idle]
+
+
+def continue_from(origin: StoredModel, asked: Config) -> Config:
+    """The settings of the first start."""
+    config = adopt(origin, asked)
+    taken = [
+        f"model.{key}={json.dumps(value)}"
+        for (key, declared, value), (*_, given) in zip(walk(config.model), walk(asked.model), strict=True)
+        if value != given and not declared.metadata["derived"] and not key.endswith("_context")
+    ]
+    log.info("Continuing from %s, with %s.", asked.train.init_from, ", ".join(["its shape and tokenizer", *taken]))
+    saved = origin.state.get("settings", {})
+    if all(saved.get(key) == to_saved(config)[key] for key in ("data.train", "run.seed")):
+        log.warning(
+            "With the same data.train and run.seed, this run reads first what that model has just learned. "
+            "Set another run.seed, or resume from its data position with train.branch_from."
+        )
+    return config
+
+
+def as_it_began(asked: Config, saved: Mapping[str, Any]) -> Config:
+    """For a resume: what the first start took from the model is now taken from the checkpoint."""
+    if not asked.train.init_from:
+        return asked
+    model = inherit(asked.model, saved_model(saved))
+    return replace(asked, model=model, tokenizer=replace(asked.tokenizer, path=None))
+
+
+def adopt(stored: StoredModel, asked: Config) -> Config:
+    """These settings with the model's shape and vocabulary, and a context that suits it."""
+    tokenizer, path = stored.tokenizer, asked.tokenizer.path
+    if path and not _same_tokens(path, stored):
+        raise UserError(f"tokenizer.path: {path} is not the model's own tokenizer. Leave the key out.")
+    if asked.tokenizer.vocab_size not in (None, tokenizer.vocab_size):
+        raise UserError(
+            f"tokenizer.vocab_size={asked.tokenizer.vocab_size}, but the model has {tokenizer.vocab_size} tokens. "
+            "Leave the key out."
+        )
+    seq_len = asked.data.seq_len or min(stored.seq_len, LONGEST_DEFAULT_CONTEXT)
+    own = _with_its_context(stored)
+    model = inherit(asked.model, own)
+    if seq_len > stored.seq_len and model.positions == "rope" and model.rope == own.rope:
+        log.warning(
+            f"data.seq_len={seq_len} is beyond the model's context of {stored.seq_len}, where its loss is high until "
+            f"it has learned those positions. model.rope.factor={model.rope.factor * seq_len / stored.seq_len:g} "
+            "stretches the ones that it knows."
+        )
+    return replace(
+        asked,
+        model=model,
+        data=replace(asked.data, seq_len=seq_len),
+        tokenizer=replace(asked.tokenizer, path=None, vocab_size=tokenizer.vocab_size),
+    )
+
+
+def _with_its_context(stored: StoredModel) -> ModelConfig:
+    """So that a shorter run does not shorten it, and `model.rope.factor` alone extends it."""
+    model = replace(stored.config, max_context=stored.seq_len)
+    if model.rope.factor > 1 or model.positions != "rope":
+        return model
+    return replace(model, rope=replace(model.rope, original_context=stored.seq_len))
+
+
+def _same_tokens(path: str, stored: StoredModel) -> bool:
+    return fingerprint(load_tokenizer(path)) == fingerprint(load_tokenizer(stored.path))

@@ -1,0 +1,294 @@
+"""Where a run starts: fresh, from a model (`train.init_from`), as a branch, or from one of its own checkpoints.
+
+`plan_start` decides, and may refuse. The run's history changes only in `history.commit`.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.checkpoint.models import StoredModel
+from llmtrain.config.changes import Change
+from llmtrain.config.resume import LENGTH, Settings, changes_between, reconcile, to_saved, with_kept
+from llmtrain.config.schema import Config
+from llmtrain.data import pin_corpus
+from llmtrain.data.corpus.branch import carried_over, pin_branch
+from llmtrain.data.vocabulary import check_tokenizer
+from llmtrain.errors import UserError
+from llmtrain.runs.flags import Flags
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.format1 import unrecorded_among
+from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request
+from llmtrain.runs.naming import automatic_name
+from llmtrain.storage.redaction import redacted
+from llmtrain.tokenizer import load_tokenizer, save_tokenizer
+from llmtrain.training.guard.state import Rollback
+from llmtrain.training.inputs import Inputs, complete_inputs
+from llmtrain.training.resume.pretrained import as_it_began, branch_off, continue_from, open_origin, open_parent
+from llmtrain.training.save_schedule import decay_start
+from llmtrain.training.state import Saved, TrainState, read_saved
+
+
+@dataclass(frozen=True)
+class StartPlan:
+    inputs: Inputs
+    state: TrainState
+    checkpoint: Path | None = None  # The run's own, or at a branch's first start its parent's.
+    saved: Saved | None = None  # What that checkpoint holds.
+    changes: tuple[Change, ...] = ()  # Since that checkpoint.
+    history: History | None = None  # The one that is resumed. None at the first start.
+    leaving: Reason | None = None  # Why it starts a new history from there, if it does.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state.step >= self.inputs.steps
+
+    @property
+    def has_nothing_to_do(self) -> bool:
+        return self.is_finished and not self.leaving and not (self.history and self.history.set_aside)
+
+
+def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
+    """On all ranks. Also return the model whose weights the run begins with, if it has no checkpoint for that."""
+    run, world = manager.run, manager.world
+    if manager.lineage is None:
+        if asked.checkpoint.from_step or asked.checkpoint.history:
+            key = "from_step" if asked.checkpoint.from_step else "history"
+            raise UserError(f"checkpoint.{key}: {run.path} has no checkpoint. Set run.dir to the run that has it.")
+        origin = open_parent(asked, world) or open_origin(asked, world)
+        return world.on_rank_zero(partial(_first_start, asked, origin, run, ranks)), origin
+    plan = _resume(asked, manager, manager.lineage, ranks)
+    return plan, None if plan.checkpoint else open_origin(asked, world)
+
+
+def _first_start(asked: Config, origin: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:
+    submitted = Flags(run.path).is_pinned(asked)  # `llmtrain submit` has listed the data and made the tokenizer.
+    if origin:
+        save_tokenizer(origin.tokenizer, run.path)  # So that the run never needs that model again.
+    if origin and asked.train.branch_from:
+        return _branch(asked, origin, run, ranks, submitted)
+    config, state = continue_from(origin, asked) if origin else asked, TrainState()
+    corpus = pin_corpus(config.data, run.path, resuming=submitted)
+    if origin and not submitted:
+        check_tokenizer(config.tokenizer, origin.tokenizer, corpus)
+    has_tokenizer = submitted or origin is not None
+    return StartPlan(complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=has_tokenizer), state)
+
+
+def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, submitted: bool) -> StartPlan:
+    saved = read_saved(parent.path)
+    config, state, changes = branch_off(parent, saved, asked)
+    if submitted:
+        corpus = pin_corpus(config.data, run.path, resuming=True)
+    else:
+        corpus = pin_branch(config.data, run.path, RunFolder.around(parent.path).path)
+        if to_saved(config)["data.train"] != redacted(saved.settings["data.train"]):
+            check_tokenizer(config.tokenizer, parent.tokenizer, corpus)
+    state.position = state.position and carried_over(state.position, run.path)
+    state.amendments = len(corpus.amendments)
+    inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
+    if inputs.steps <= state.step:
+        raise UserError(
+            f"train.branch_from: {parent.path} is at step {state.step}, and a branch counts on from there. "
+            f"Give a length that ends later, such as train.steps={state.step + max(1, state.step // 5)}."
+        )
+    return StartPlan(inputs, state, parent.path, saved, (*changes, *corpus.amendments))
+
+
+def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: int) -> StartPlan:
+    run, world, request = manager.run, manager.world, _new_request(asked, lineage)
+    history = _choose_history(asked, request, manager, lineage)
+    kept = world.on_rank_zero(lambda: with_kept(asked, stored_settings(run), asked.given_keys()))
+
+    def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
+        return world.on_rank_zero(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
+
+    # Once a history has finished, another command that still carries the key can only mean to go back again.
+    again = history is lineage.current and automatic_name(asked) not in history.commands
+    again = again and manager.steps()[-1:] == [history.steps]
+    if (step := asked.checkpoint.from_step if again else request.from_step) is not None:
+        if not (checkpoint := manager.get(step, history)):
+            others = ", ".join(str(other) for other in manager.steps(history) if other != step) or "none"
+            raise UserError(
+                f"checkpoint.from_step: {run.path} has no usable checkpoint of step {step}. It has {others}."
+            )
+        return resumed(checkpoint, Reason.WENT_BACK if step < manager.steps(history)[-1] else None)
+
+    plan = resumed(_newest(manager, lineage, history))
+    before_decay = plan.state.decay_start
+    if plan.leaving is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
+        if checkpoint := manager.get(before_decay, history):
+            return resumed(checkpoint, Reason.LENGTHENED)
+        raise UserError(
+            f"train.steps: a longer run resumes from step {before_decay}, where the decay began, and that checkpoint "
+            f"is not in {run.checkpoints_folder}. Restore it, or make the run's remote reachable. To resume from step "
+            f"{plan.state.step} at a higher learning rate instead, add checkpoint.from_step={plan.state.step}."
+        )
+    return plan
+
+
+def _new_request(asked: Config, lineage: Lineage) -> Request:
+    """`checkpoint.from_step` and `checkpoint.history`, unless the start before has acted on them."""
+    given, last = asked.checkpoint, lineage.last_request
+    return Request(
+        None if given.from_step == last.from_step else given.from_step,
+        None if given.history == last.history else given.history,
+    )
+
+
+def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
+    """The current one, unless the command names one that is set aside.
+
+    A history's own command also returns to it, if it had finished, or if that undoes the user's last change.
+    """
+    current, set_aside = lineage.current, lineage.set_aside()
+    if request.history:
+        return _named_history(asked, request.history, lineage)
+    if request.from_step:
+        return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
+    left = [each for each in set_aside if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND]
+    for earlier in [] if manager.is_guest else left:
+        assert earlier.set_aside
+        successor = lineage.successor(earlier)
+        finished = earlier.set_aside.last_step == earlier.steps
+        undoes_the_last_change = earlier is left[0] and not changes_between(successor.settings, current.settings)
+        had_another_command = changes_between(earlier.settings, successor.settings)
+        if (finished or undoes_the_last_change) and had_another_command and _is_command_of(earlier, asked, current):
+            return current if _has_nothing_to_return_to(earlier, manager, lineage) else earlier
+    return current
+
+
+def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
+    """A command that has changed the named history before resumes the result, and does not change it again."""
+    current, named = lineage.current, lineage.histories.get(name)
+    if named is None or not (named.set_aside or named in lineage.ancestry(current)):
+        choices = ", ".join(each.id for each in (current, *lineage.set_aside()))
+        raise UserError(f"checkpoint.history: this run has no {name}. It has {choices}.")
+
+    def would_change(history: History) -> bool:
+        return bool(changes_between(history.settings, resolved(asked, history.settings)))
+
+    return current if not named.set_aside or (would_change(named) and not would_change(current)) else named
+
+
+def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
+    if not changes_between(earlier.settings, current.settings):
+        return False
+    if (command := automatic_name(asked)) in earlier.commands:  # It may leave out the very key that has changed.
+        return command not in current.commands
+    return not changes_between(earlier.settings, resolved(asked, current.settings))
+
+
+def _has_nothing_to_return_to(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
+    """Its last checkpoint is gone, or the current history differs only in a length that has had no effect yet."""
+    assert earlier.set_aside
+    last, current = earlier.set_aside.last_step, lineage.current
+    if last not in manager.steps(earlier):
+        return True
+    if any(change.key not in LENGTH for change in changes_between(earlier.settings, current.settings)):
+        return False
+    at_peak = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
+    return last in lineage.shared_steps() and manager.steps()[-1] <= at_peak
+
+
+def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> Path | None:
+    """None after a rollback to step 0. Any other run that has saved stops rather than start again."""
+    run = manager.run
+    if checkpoint := manager.newest(history):
+        return checkpoint
+    has_saved = manager.steps(history) or manager.world.on_rank_zero(run.last_saved_history) == history.id
+    if has_saved or history.parent or history.id == lineage.root.id:
+        raise UserError(
+            f"run.dir: this run has saved before, but every checkpoint in {run.checkpoints_folder} is damaged or gone. "
+            "If the run is still being copied, try again when that is done. Otherwise restore a checkpoint from a "
+            "copy, or use another run.dir to start again."
+        )
+    return None
+
+
+def _from_checkpoint(
+    asked: Config,
+    checkpoint: Path | None,
+    lineage: Lineage,
+    history: History,
+    going_back: Reason | None,
+    run: RunFolder,
+    ranks: int,
+) -> StartPlan:
+    """On rank 0 only."""
+    saved = read_saved(checkpoint) if checkpoint else None
+    if saved:
+        saved.settings = unrecorded_among(lineage.root.settings) | saved.settings
+    state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
+    if asked.train.branch_from and not trained_with.get("train.branch_from"):
+        raise UserError(f"train.branch_from: {run.path} holds a run already. A branch needs a run.dir of its own.")
+    config = _reconciled(asked, trained_with | history.settings)
+    same_length = not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config)))
+    if saved and saved.steps == state.step and same_length:  # A finished run is refused before its listing is touched.
+        _check_steps_remain(config, saved, state.step, run)
+    if checkpoint:
+        save_tokenizer(load_tokenizer(checkpoint), run.path)  # The checkpoint's copy is the verified one.
+    corpus = pin_corpus(config.data, run.path, resuming=True)
+    inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
+    if saved:
+        _check_steps_remain(config, saved, inputs.steps, run)
+
+    changed = changes_between(history.settings, to_saved(inputs.config))
+    leaving = going_back
+    if any(change.key in LENGTH for change in changed) and inputs.steps > (history.steps or 0):
+        leaving = leaving or Reason.LENGTHENED
+    elif state.step < inputs.steps or changed:
+        differs = changed or state.step < history.fork_step or len(inputs.amendments) != history.amendments
+        leaving = leaving or (Reason.CHANGED if differs else None)
+    if not going_back:
+        state.guard.include(msgspec.convert(history.rollbacks, list[Rollback]))
+    changes = catch_up(state, trained_with, inputs)
+    return StartPlan(inputs, state, checkpoint, saved, changes, history, leaving)
+
+
+def catch_up(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
+    """Tell a checkpoint's state what has changed since it was saved, and return those changes."""
+    settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
+    state.amendments = len(inputs.amendments)
+    other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
+    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH))  # A longer cosine climbs.
+    if other_data or any(not change.key.startswith(harmless) for change in settings):
+        state.guard.settings_changed(data=other_data)
+    return (*settings, *files)
+
+
+def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder) -> None:
+    step, earlier = saved.train.step, [each for each in run.saved_steps() if each < min(steps, saved.train.step)]
+    back = earlier[-1] if earlier else None
+    going_back = f" To train this run again from step {back}, add checkpoint.from_step={back}." if back else ""
+    if steps < step:
+        raise UserError(
+            f"train.steps: the run is already at step {step}. For {steps}, use another run.dir.{going_back}"
+        )
+    changes = [change for change in changes_between(saved.settings, to_saved(config)) if change.key not in LENGTH]
+    if steps == step and changes:
+        raise UserError(
+            f"run.dir: {run.path} has finished, so no step is left to train with other settings "
+            f"({'; '.join(map(str, changes))}). For a new run, use another run.dir.{going_back}"
+        )
+
+
+def _reconciled(asked: Config, saved: Settings) -> Config:
+    return reconcile(as_it_began(asked, saved), saved)
+
+
+def stored_settings(run: RunFolder) -> Settings:
+    file = run.latest_config_file()
+    try:
+        return dict(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UserError(f"{file} is not valid YAML. Correct it, or restore it from a copy.") from None
+
+
+def resolved(asked: Config, saved: Settings) -> Settings:
+    """The settings that this command would resume a run with."""
+    return to_saved(_reconciled(asked, saved))

@@ -1,0 +1,103 @@
+"""From settings to a job that is ready for its next step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from llmtrain.checkpoint.models import StoredModel, check_parts
+from llmtrain.config.parallel import layout_of
+from llmtrain.config.schema import Config
+from llmtrain.data import Stream, load_corpus, validation_sets
+from llmtrain.monitor.console import keep_log
+from llmtrain.monitor.recorder import recording
+from llmtrain.parallel.mesh import make_mesh
+from llmtrain.runs.folder import RunFolder
+from llmtrain.runtime.device import make_deterministic, release_memory
+from llmtrain.runtime.world import World
+from llmtrain.step.build import weights
+from llmtrain.step.stepper import Stepper
+from llmtrain.tokenizer import load_tokenizer
+from llmtrain.training.announce import announce, mention_sibling
+from llmtrain.training.auto_settings import choose
+from llmtrain.training.callbacks import Callback, check_same_on_all_ranks, named_callbacks
+from llmtrain.training.evaluate import evaluate
+from llmtrain.training.guard.state import Position
+from llmtrain.training.job import Job
+from llmtrain.training.resume.history import commit
+from llmtrain.training.resume.leases import claimed
+from llmtrain.training.resume.start_point import StartPlan, plan_start
+from llmtrain.training.save_schedule import SaveSchedule
+from llmtrain.training.saver import check_space, saving
+from llmtrain.training.stopping import watch_for_stop
+
+
+@contextmanager
+def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
+    """Open the run at its newest good checkpoint, or at its beginning."""
+    layout = layout_of(asked.parallel, world.size, asked.model)
+    release_memory(world.device)
+    make_deterministic(asked.run.deterministic)
+    mesh = make_mesh(asked.parallel, world)
+    with claimed(asked, run, world) as (manager, claim), ExitStack() as stack:
+        stop = stack.enter_context(watch_for_stop(asked.job, run, world))
+        if world.is_rank_zero:
+            stack.enter_context(keep_log(run.log_file, run.has_lease))
+            if manager.lineage is None:
+                mention_sibling(asked)
+        plan, origin = plan_start(asked, manager, world.size)
+        config, steps, state, data = plan.inputs.config, plan.inputs.steps, plan.state, plan.inputs.config.data
+        callbacks = [*named_callbacks(config), *callbacks]
+        check_same_on_all_ranks(callbacks, world)
+        schedule = SaveSchedule(config, steps)
+        world.on_rank_zero(lambda: check_space(config, schedule, state, run))
+
+        corpus, tokenizer = world.on_all_ranks(lambda: (load_corpus(data, run.path), load_tokenizer(run.path)))
+        validation = world.on_all_ranks(lambda: validation_sets(corpus, tokenizer, data, run.path, config.eval.tokens))
+        place = {"seed": config.run.seed, "rank": layout.data_rank(world.rank), "ranks": layout.data_ranks}
+        reading = stack.enter_context(ExitStack())
+
+        def stream_at(position: Position | None) -> Stream:
+            reading.close()
+            return world.on_all_ranks(
+                lambda: reading.enter_context(Stream(corpus, tokenizer, data, run.path, position=position, **place))
+            )
+
+        stream = stream_at(state.position)
+        runtime = choose(config, steps, world, plan.saved.fitted if plan.saved and not origin else None)
+        if world.is_rank_zero:
+            announce(plan, stream, runtime, manager)
+        stepper = Stepper(config, mesh, runtime, tokenizer.bos_id, world, draw=not (plan.checkpoint or origin))
+        _load(stepper, plan, origin)
+        world.on_rank_zero(lambda: claim.write_identity(run))
+        commit(asked, plan, manager)
+
+        stack.enter_context(manager.uploading())
+        recorder = stack.enter_context(recording(config, run, steps, world.is_rank_zero))
+        saver = stack.enter_context(saving(stepper, tokenizer.files, manager, schedule))
+        where = {"step": state.step, "steps": steps, "history": manager.started_lineage.current.id}
+        recorder.event("start", **where, ranks=world.size, changes=plan.changes)
+        saver.begin(state, plan.saved)
+        if origin and state.step == 0:
+            recorder.baseline(evaluate(stepper, validation))
+        yield Job(
+            plan.inputs,
+            world,
+            run,
+            tokenizer,
+            stream,
+            stream_at,
+            validation,
+            stepper,
+            state,
+            saver,
+            stop,
+            recorder,
+            callbacks,
+        )
+
+
+def _load(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
+    if (checkpoint := plan.checkpoint) and plan.saved:
+        check_parts(checkpoint, plan.saved.parts, stepper.model)
+        stepper.world.on_all_ranks(lambda: stepper.restore(checkpoint))
+    elif origin:
+        stepper.world.on_all_ranks(lambda: origin.fill(weights(stepper.model)))
