@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from llmtrain.checkpoint.names import name_of
 from llmtrain.checkpoint.remote import (
     HAS_SAVED,
-    INPUT_FILES,
     LOGS,
     PENDING_CONFIG,
     SUPERSEDED,
@@ -26,7 +25,7 @@ from llmtrain.config.schema import Config
 from llmtrain.data.validation.holdout import HELD_OUT_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
-from llmtrain.runs.folder import RunFolder, steps_among
+from llmtrain.runs.folder import INPUT_FILES, RunFolder, steps_among
 from llmtrain.runs.identity import Identity, Place
 from llmtrain.runs.jsonl import append_lines
 from llmtrain.runs.lineage import CheckpointId, Lineage, Progress

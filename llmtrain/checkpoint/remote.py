@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,15 @@ from llmtrain.config.schema import Config
 from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
-from llmtrain.runs.folder import CHECKPOINT_NAME, LAYOUT, OVERWRITTEN, RunFolder, checkpoint_name, steps_among
+from llmtrain.runs.folder import (
+    CHECKPOINT_NAME,
+    INPUT_FILES,
+    LAYOUT,
+    OVERWRITTEN,
+    RunFolder,
+    checkpoint_name,
+    steps_among,
+)
 from llmtrain.runs.identity import Identity
 from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.runs.naming import format1_name, remote_folder, run_path
@@ -31,11 +38,6 @@ IDENTITY, LINEAGE, HAS_SAVED = LAYOUT.identity_file.name, LAYOUT.lineage_file.na
 CONFIG, PENDING_CONFIG = LAYOUT.config_file.name, LAYOUT.pending_config_file.name
 LOGS = LAYOUT.events_file.name, LAYOUT.log_file.name  # Only ever appended to.
 CHECKPOINTS, SUPERSEDED = LAYOUT.checkpoints_folder.name, LAYOUT.superseded_folder.name
-# By name, since the user may keep files of their own in the folder. The held-out text is never among them.
-INPUT_FILES = re.compile(
-    r"data-(listing|tokens|origins|checksums|held-out-locations|failure-\w+)\.json"
-    r"|tokenizer(\.model|\.json|\.origin|_config\.json)"
-)
 
 
 class Remote:

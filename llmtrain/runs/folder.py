@@ -27,6 +27,11 @@ from llmtrain.storage.retry import with_retries
 
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 SET_ASIDE_NAME = re.compile(r"step-(\d{8,})\.superseded-(\w+)")
+# What a run stores about its data and its tokenizer. These are uploaded to the remote. The held-out text is not.
+INPUT_FILES = re.compile(
+    r"data-(listing|tokens|origins|checksums|held-out-locations|failure-\w+)\.json"
+    r"|tokenizer(\.model|\.json|\.origin|_config\.json)"
+)
 OVERWRITTEN = ("config.yaml", "metrics.jsonl", "tokenizer.model", "tokenizer.json", "checkpoints")
 ABSENCE_SECONDS = 60.0  # How long a job waits for its folder, as when a mount is gone for a moment.
 
@@ -265,6 +270,12 @@ class RunFolder:
 
 
 LAYOUT = RunFolder(Path())  # For the names of a run's files, wherever they are kept.
+
+
+def is_run_file(name: str) -> bool:
+    """Whether llmtrain itself writes a file or folder of this name in a run folder."""
+    names = {path.name for path in vars(LAYOUT).values() if isinstance(path, Path)}
+    return name in (*names, "slurm", "wandb", "data-held-out.json") or INPUT_FILES.fullmatch(name) is not None
 
 
 def checkpoint_name(step: int, set_aside_from: str | None = None) -> str:
