@@ -3,7 +3,7 @@
 import itertools
 import math
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
@@ -19,7 +19,7 @@ from llmtrain.config.fields import FIXED
 from llmtrain.config.overrides import MAX_SWEEP, parse_override
 from llmtrain.config.own_file import GROUPS, OwnFile, read_own_file
 from llmtrain.config.schema import LENGTH_KEYS, Config
-from llmtrain.config.validate import SETTINGS, to_config
+from llmtrain.config.validate import SETTINGS, enclosing_setting, leaf_keys, to_config
 from llmtrain.errors import UserError, suggest
 
 SPELLED_OUT_BY = {"model": "dim", "optim": "name"}
@@ -86,18 +86,14 @@ def _compose(overrides: dict[str, Any], own: OwnFile, folder: Path, problems: li
         else:
             tree = _merge(choices | {"experiment": "demo"}, own, overrides, folder)
     config = to_config(tree, problems)
-    config = replace(config, given=config.given_keys().union(_keys(own.settings), _keys(overrides)))
+    keys = [key for name, value in (*own.settings.items(), *overrides.items()) for key in leaf_keys(name, value)]
+    config = replace(config, given=config.given_keys().union(keys, map(enclosing_setting, keys)))
     return _noting_typed(config, overrides) if config.train.init_from or config.train.branch_from else config
-
-
-def _keys(tree: dict[str, Any]) -> Iterator[str]:
-    for name, value in tree.items():
-        yield from (f"{name}.{key}" for key in _keys(value)) if isinstance(value, dict) else [name]
 
 
 def _noting_typed(config: Config, overrides: dict[str, Any]) -> Config:
     """Else a setting typed at its default, such as `model.window=null`, would yield to the stored model's."""
-    typed = {key.removeprefix("model.") for key in overrides if key.startswith("model.")}
+    typed = {enclosing_setting(key).removeprefix("model.") for key in overrides if key.startswith("model.")}
     keys = sorted(typed.union(config.model.not_inherited or ()))
     return replace(config, model=replace(config.model, not_inherited=keys or None))
 

@@ -13,8 +13,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.config.own_file import check_yaml_size
-from llmtrain.config.validate import MAX_DEPTH, SETTINGS, alternatives
+from llmtrain.config.own_file import MAX_DEPTH, check_yaml_size
+from llmtrain.config.validate import SETTINGS, union_members
 from llmtrain.errors import UserError
 
 MAX_SWEEP = 10_000
@@ -86,4 +86,4 @@ def _mapping(text: str, parsed: Override | None) -> Any:
 def _types_of(key: str) -> tuple[Any, ...]:
     of_source = key.startswith(("data.train.", "data.val.")) and key.count(".") > 2
     declared = SOURCE_SETTINGS.get(key.rpartition(".")[2]) if of_source else SETTINGS.get(key)
-    return alternatives(declared.type) if declared else ()
+    return union_members(declared.type) if declared else ()

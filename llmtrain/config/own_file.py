@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmtrain.config.schema import LENGTH_KEYS
-from llmtrain.config.validate import MAX_DEPTH
 from llmtrain.errors import UserError
 
 GROUPS = ("model", "optim", "experiment")
+MAX_DEPTH = 20
 MAX_VALUES = 200_000
 MAX_BYTES = 16 << 20
 

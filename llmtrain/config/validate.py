@@ -1,4 +1,7 @@
-"""From a tree of plain values to a typed `Config`, with every problem reported at once."""
+"""Convert a tree of plain values to a typed `Config`, and report every problem at once.
+
+msgspec checks each value's type. It stops at the first error, so this module calls it one setting at a time.
+"""
 
 import math
 import operator
@@ -15,19 +18,17 @@ from llmtrain.errors import UserError, suggest
 from llmtrain.storage.redaction import scrub
 
 SETTINGS = {key: declared for key, declared, _ in walk(Config())}
-BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
-# Where a setting declares no upper bound: what fits in an int64, and leaves room to compute in fp32.
-LARGEST = {int: 10**18, float: 1e30}
-UNBOUNDED = ("run.seed",)  # It is only ever hashed.
-MAX_DEPTH = 20  # Of lists and mappings in one another.
-HABITS = {  # Keys that other trainers have.
+BOUND_NAMES = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+DEFAULT_MAXIMUM = {int: 10**18, float: 1e30}  # These fit in int64 and fp32, with room for arithmetic.
+UNBOUNDED = ("run.seed",)  # The seed is only hashed.
+OTHER_TRAINERS_KEYS = {
     "batch_size": " Did you mean train.batch_tokens (tokens per step) or train.micro_batch_size (sequences)?",
     "cp": " Did you mean parallel.context?",
-    "dp": " Did you mean parallel.replicate? The remaining ranks shard.",
+    "dp": " Did you mean parallel.replicate? The remaining ranks shard the model.",
     "tp": " Did you mean parallel.tensor?",
     "gpus": " Did you mean slurm.gpus_per_node, or plan.gpus for a plan?",
     "learning_rate": " Did you mean optim.lr?",
-    "resume": " None is needed: the same command resumes.",
+    "resume": " To resume, run the same command again.",
     "split": " It belongs to a named source: data.train='{web: {path: ..., split: ...}}'.",
 }
 TYPE_NAMES = {
@@ -35,47 +36,48 @@ TYPE_NAMES = {
     float: "a number",
     bool: "true or false",
     str: "text",
+    list: "a list",
+    dict: "a mapping",
     NoneType: "null",
 }
 
 
 def to_config(tree: dict[str, Any], earlier_problems: Sequence[str] = ()) -> Config:
     problems = list(earlier_problems)
-    config: Config = _section(Config, tree, "", problems)
+    config: Config = _build_section(Config, tree, "", problems)
     refuse(problems)
     return config
 
 
 def checked(config: Config) -> Config:
+    """Validate a config that was built or changed in code."""
     return to_config(asdict(config))
 
 
 def refuse(problems: Sequence[str]) -> None:
+    """Raise one error that lists all the problems, if there are any."""
     if len(problems) == 1:
         raise UserError(problems[0])
     if problems:
         raise UserError("\n  - ".join([f"{len(problems)} problems with the settings:", *problems]))
 
 
-def alternatives(annotation: Any) -> tuple[Any, ...]:
+def enclosing_setting(key: str) -> str:
+    """`model.losses` for `model.losses.z`. A key that is not inside a mapping is returned unchanged."""
+    return next((setting for setting in SETTINGS if key.startswith(f"{setting}.")), key)
+
+
+def union_members(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
-def words_of(annotation: Any) -> list[str]:
-    return [word for option in alternatives(annotation) if get_origin(option) is Literal for word in get_args(option)]
+def literal_values(annotation: Any) -> list[str]:
+    literals = (member for member in union_members(annotation) if get_origin(member) is Literal)
+    return [value for literal in literals for value in get_args(literal)]
 
 
-def describe(annotation: Any) -> str:
-    def one(option: Any) -> str:
-        if get_origin(option) is Literal:
-            return ", ".join(get_args(option))
-        return TYPE_NAMES.get(option) or ("a list" if get_origin(option) is list else "a mapping")
-
-    return " or ".join(one(option) for option in alternatives(annotation))
-
-
-def _section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
-    """Build one dataclass. A bad value is left at its default, so that the checks after it can still run."""
+def _build_section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
+    """Build one dataclass. An invalid value is left at its default, so that the later checks can still run."""
     if not isinstance(tree, dict | None):
         example = prefix + fields(schema)[0].name
         problems.append(f"{prefix[:-1]}: is a group of settings, such as {example}, so it cannot be {_brief(tree)}.")
@@ -85,77 +87,90 @@ def _section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> Any:
     for name, value in (tree or {}).items():
         key = f"{prefix}{name}"
         if name not in declared:
-            problems += [_unknown(leaf, prefix, list(declared)) for leaf in _leaves(key, value)]
+            problems += [_unknown_key(leaf, prefix, list(declared)) for leaf in leaf_keys(key, value)]
         elif is_dataclass(declared[name].type):
-            values[name] = _section(declared[name].type, value, f"{key}.", problems)
-        else:
+            values[name] = _build_section(declared[name].type, value, f"{key}.", problems)
+        elif value is not None or not declared[name].metadata["derived"]:
             try:
-                values[name] = _value(declared[name], value, key, problems)
+                values[name] = _build_setting(declared[name], value, key, problems)
             except UserError as error:
-                problems.append(f"{key}: {error}")
+                problems.append(str(error))
     section = schema(**values)
     if hasattr(section, "problems"):
         problems += section.problems()
     return section
 
 
-def _value(declared: Field[Any], value: Any, key: str, problems: list[str]) -> Any:
-    if value is None and declared.metadata["derived"]:
-        return None
-    if key == "optim.args" and isinstance(value, dict):
-        return _plain(value, key) or None
-    options = alternatives(declared.type)
-    named_sections = [get_args(option)[1] for option in options if get_origin(option) is dict]
-    if named_sections and isinstance(value, dict):
-        entries = {
-            str(name): {"path": entry} if isinstance(entry, str | list) else entry for name, entry in value.items()
-        }
-        return {name: _section(named_sections[0], entry, f"{key}.{name}.", problems) for name, entry in entries.items()}
+def _build_setting(declared: Field[Any], value: Any, key: str, problems: list[str]) -> Any:
+    bounds = declared.metadata["bounds"]
+    mapping_type = next((member for member in union_members(declared.type) if get_origin(member) is dict), None)
+    if not (mapping_type and isinstance(value, dict)):
+        return _convert(value, declared.type, bounds, key)
+
+    entry_type, entries = get_args(mapping_type)[1], {}
+    for name, entry in value.items():
+        try:
+            if is_dataclass(entry_type):  # A data source, which may be given as just its path.
+                source = {"path": entry} if isinstance(entry, str | list) else entry
+                entries[str(name)] = _build_section(entry_type, source, f"{key}.{name}.", problems)
+            elif entry_type is Any:
+                entries[str(name)] = _as_json_value(entry, f"{key}.{name}")
+            elif entry is not None:  # null removes an entry.
+                entries[str(name)] = _convert(entry, entry_type, bounds, f"{key}.{name}")
+        except UserError as error:
+            problems.append(str(error))
+    return entries if is_dataclass(entry_type) else entries or None
+
+
+def _convert(value: Any, annotation: Any, bounds: dict[str, float], key: str) -> Any:
+    """Undo YAML's wrong guesses at the type, and then check the type and the range."""
+    types, choices = union_members(annotation), literal_values(annotation)
     if key == "slurm.time" and type(value) is int and value >= 60:
-        raise UserError(f"YAML reads a time with colons as a number, here {value}. Put it in quotes, as in '12:00:00'.")
-    if str in options and type(value) is int:
+        raise UserError(
+            f"{key}: YAML reads a time with colons as a number, here {value}. Put it in quotes, as in '12:00:00'."
+        )
+    if str in types and type(value) is int:
         value = str(value)
-    if list[str] in options and (isinstance(value, list) or (str not in options and isinstance(value, str))):
+    if list[str] in types and (isinstance(value, list) or (str not in types and isinstance(value, str))):
         value = [str(item) if type(item) is int else item for item in _items(value)]
-    if int in options and isinstance(value, float) and value.is_integer():
+    if int in types and isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, bool) and "yes" in words_of(declared.type):  # YAML reads a bare yes or no as a boolean.
+    if isinstance(value, bool) and "yes" in choices:
         value = "yes" if value else "no"
     try:
-        value = msgspec.convert(value, declared.type, strict=False)
+        value = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError:
-        words = words_of(declared.type)
-        hint = suggest(str(value), words)
-        raise UserError(f"expected {describe(declared.type)}, not {_brief(value)}.{hint}") from None
+        expected = " or ".join(TYPE_NAMES.get(get_origin(each) or each) or ", ".join(get_args(each)) for each in types)
+        raise UserError(f"{key}: expected {expected}, not {_brief(value)}.{suggest(str(value), choices)}") from None
     for item in _items(value):
-        _check(item, declared.metadata["bounds"], key)
+        _check_range(item, bounds, key)
     return value
 
 
-def _plain(value: Any, key: str) -> Any:
-    """Free-form values, as they will read back from a checkpoint's JSON."""
+def _as_json_value(value: Any, key: str) -> Any:
+    """Return a free-form value as it will be read back from a checkpoint's JSON."""
     if isinstance(value, dict):
-        return {str(name): _plain(item, key) for name, item in value.items()}
+        return {str(name): _as_json_value(item, key) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, key) for item in value]
+        return [_as_json_value(item, key) for item in value]
     if not isinstance(value, bool | int | float | str | None):
-        raise UserError(f"expected numbers, text, lists and mappings, not {_brief(value)}.")
-    _check(value, {}, key)
+        raise UserError(f"{key}: expected numbers, text, lists and mappings, not {_brief(value)}.")
+    _check_range(value, {}, key)
     return value
 
 
-def _check(value: Any, bounds: dict[str, float], key: str) -> None:
+def _check_range(value: Any, bounds: dict[str, float], key: str) -> None:
     if value == "":
-        raise UserError("is empty. Give a value, or leave the key out.")
+        raise UserError(f"{key}: is empty. Give a value, or leave the key out.")
     if isinstance(value, float) and not math.isfinite(value):
-        raise UserError(f"must be a finite number, not {value}.")
+        raise UserError(f"{key}: must be a finite number, not {value}.")
     if isinstance(value, str) and "\0" in value:
-        raise UserError("holds a NUL character. Remove it.")
-    if type(value) in LARGEST and key not in UNBOUNDED:
-        bounds = {"le": LARGEST[type(value)]} | bounds if "lt" not in bounds else bounds
+        raise UserError(f"{key}: contains a NUL character. Remove it.")
+    if type(value) in DEFAULT_MAXIMUM and key not in UNBOUNDED and "lt" not in bounds:
+        bounds = {"le": DEFAULT_MAXIMUM[type(value)]} | bounds
     for relation, bound in bounds.items():
         if value is not None and not getattr(operator, relation)(value, bound):
-            raise UserError(f"must be {BOUNDS[relation]} {_number(bound)}, not {_number(value)}.")
+            raise UserError(f"{key}: must be {BOUND_NAMES[relation]} {_number(bound)}, not {_number(value)}.")
 
 
 def _items(value: Any) -> list[Any]:
@@ -163,30 +178,31 @@ def _items(value: Any) -> list[Any]:
 
 
 def _number(value: float) -> str:
+    """Write a large number with an exponent, if that loses no digit."""
     return f"{value:.6g}" if 1e9 <= abs(value) < 1e308 and float(f"{value:.6g}") == float(value) else _brief(value)
 
 
 def _brief(value: Any) -> str:
-    """Scrubbed before it is cut, since half of a URL could not be told from other text."""
-    text = scrub(repr(value))
+    text = scrub(repr(value))  # Redact first, because a truncated URL might not be recognised.
     return text if len(text) <= 100 else f"{text[:100]}..."
 
 
-def _leaves(key: str, value: Any) -> list[str]:
+def leaf_keys(key: str, value: Any) -> list[str]:
+    """The dotted key of each value nested under `key`."""
     if isinstance(value, dict) and value:
-        return [leaf for name, inner in value.items() for leaf in _leaves(f"{key}.{name}", inner)]
+        return [leaf for name, inner in value.items() for leaf in leaf_keys(f"{key}.{name}", inner)]
     return [key]
 
 
-def _unknown(key: str, prefix: str, siblings: list[str]) -> str:
-    """Suggest the same name in another section, else a near name in this one, else a near key anywhere."""
-    name = key.removeprefix(prefix)
-    same_name = [known for known in SETTINGS if known.endswith("." + key.rpartition(".")[2])]
+def _unknown_key(key: str, prefix: str, siblings: list[str]) -> str:
+    """Suggest the same name in another section, or else a similar name in this one, or else any similar key."""
+    name, last_part = key.removeprefix(prefix), key.rpartition(".")[2]
+    same_name = [known for known in SETTINGS if known.endswith(f".{last_part}")]
     hint = (
-        HABITS.get(key.rpartition(".")[2], "")
+        OTHER_TRAINERS_KEYS.get(last_part)
         or (f" Did you mean {same_name[0]}?" if len(same_name) == 1 else "")
         or (suggest(name, siblings, prefix) if "." not in name else "")
         or suggest(key, SETTINGS)
-        or " `llmtrain train --cfg job` lists them all."
+        or " `llmtrain train --cfg job` lists all the settings."
     )
     return f"{key}: no such setting.{hint}"

@@ -6,11 +6,11 @@ import pytest
 
 from llmtrain.cli import main, stop
 from llmtrain.config.compose import compose, compose_jobs
-from llmtrain.config.validate import SETTINGS, UNBOUNDED, alternatives, to_config
+from llmtrain.config.validate import SETTINGS, UNBOUNDED, to_config, union_members
 from llmtrain.errors import UserError
 from llmtrain.inference.prompt_file import read_prompts
 
-NUMERIC = [key for key, declared in SETTINGS.items() if {int, float} & set(alternatives(declared.type))]
+NUMERIC = [key for key, declared in SETTINGS.items() if {int, float} & set(union_members(declared.type))]
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(10))
 
 
