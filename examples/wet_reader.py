@@ -18,7 +18,7 @@ def read_wet(file):
         length = int(headers["content-length"])
         body = file.read(length)
         if len(body) < length:
-            raise ValueError("the last record is cut short")
+            raise ValueError("the last record is truncated")
         if headers["warc-type"] == "conversion":  # The others describe the crawl.
             yield body.decode(errors="replace")
 

@@ -4,11 +4,20 @@ from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, as_list, derived, setting
+from llmtrain.registry import look_up, register
 
 BuiltInFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "code", "tokens"]
 TextSplit = Literal["file", "line", "paragraph"]
 TokenDtype = Literal["uint16", "uint32"]
 Quoted = Literal["auto", "yes", "no"]
+
+
+class BuiltInReader:
+    """Reserves a built-in format's name in the registry. The readers themselves are in `llmtrain.data.formats`."""
+
+
+for _format in get_args(BuiltInFormat):
+    register("reader", _format)(BuiltInReader)
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class DataConfig:
     cache_gb: float = setting(20.0, OPERATIONAL, "The token cache's size limit in GB. 0 turns it off.", ge=0, le=1e9)
 
     def problems(self) -> list[str]:
-        """What is wrong with these settings taken together."""
+        """The errors that involve more than one value."""
         found = []
         for key, sources in (("data.train", self.train), ("data.val", self.val)):
             if sources is not None and (not sources or (isinstance(sources, list) and not all(sources))):
@@ -82,6 +91,17 @@ class DataConfig:
         if isinstance(self.train, dict) and self.train and not any(source.weight for source in self.train.values()):
             found.append("data.train: every weight is 0. Give at least one source a weight above 0.")
         return found
+
+
+def require_readers(data: DataConfig) -> None:
+    """Check that each format has a reader. Validation does not, because stored runs are opened without plug-ins."""
+    formats = {"data.format": data.format}
+    for role, sources in (("train", data.train), ("val", data.val)):
+        if isinstance(sources, dict):
+            formats |= {f"data.{role}.{name}.format": source.format for name, source in sources.items()}
+    for key, format in formats.items():
+        if format:
+            look_up("reader", format, key)
 
 
 def _mixture_problems(key: str, sources: dict[str, SourceConfig]) -> list[str]:

@@ -22,7 +22,7 @@ from llmtrain.data.sources.discovery import list_sources
 from llmtrain.data.stream.order import Order
 from llmtrain.data.stream.reading import addressed_chunks
 
-CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then make many pieces and windows.
+CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then fill many chunks and shuffle buffers.
 EOS = 256
 WORDS = [
     "the",
@@ -48,7 +48,7 @@ COMPRESSORS = {
 
 
 class ByteTokenizer:
-    """So simple that a test can say what the tokens must be."""
+    """One token per byte, so that a test knows which tokens to expect."""
 
     bos_id = eos_id = EOS
 
@@ -118,7 +118,7 @@ def write_megatron(prefix, sequences_by_document, dtype="<u2"):
 
 
 def read(path, **settings):
-    """Every document that the path leads to, sorted."""
+    """Every document under the path, sorted."""
     data = DataConfig(train=path if isinstance(path, dict | list) else str(path), **settings)
     (source,) = list_sources(data, "train", Path("no such run")).values()
     read = addressed_chunks(source, Order(source, "sample"))
@@ -127,7 +127,7 @@ def read(path, **settings):
 
 
 def listed(path, role="train", **settings):
-    """The names of the files that are chosen."""
+    """The names of the selected files."""
     data = DataConfig(**{role: path if isinstance(path, dict | list) else str(path)}, **settings)
     (source,) = list_sources(data, role, Path("no such run")).values()
     return [file.name for file in source.files]

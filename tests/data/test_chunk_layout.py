@@ -1,7 +1,7 @@
-"""How files are cut, at the real sizes.
+"""How files are split into chunks, at the real chunk size.
 
 A saved data position counts units, segments and chunks. If a number here changes, existing checkpoints resume at
-another place in their data, with no error. So keep the cut, or give the new one a new `LISTING_FORMAT`.
+the wrong position, with no error. So keep these numbers, or introduce a new `LISTING_FORMAT`.
 """
 
 import gzip
@@ -28,7 +28,7 @@ def source_of(path, **settings):
 
 
 def layout(path, measure=len, **settings):
-    """For each segment of the only unit: how many chunks it expects, and a measure of each chunk's records."""
+    """For each segment of the only unit: its estimated number of chunks, and `measure` of each chunk's records."""
     found = source_of(path, **settings)
     assert len(found.units) == 1
     return [
@@ -42,20 +42,20 @@ def lengths(documents):
 
 
 def test_the_constants():
-    assert (chunks.CHUNK_BYTES, text.whole_bytes()) == (2 * MIB, MIB)
-    assert (source.MIN_FILE_COST, files.USUAL_COMPRESSION) == (2048, 3)
+    assert (chunks.CHUNK_BYTES, text.max_unsplit_bytes()) == (2 * MIB, MIB)
+    assert (source.MIN_FILE_COST, files.TYPICAL_COMPRESSION_RATIO) == (2048, 3)
 
 
-def test_json_lines_are_cut_at_the_first_line_end_from_each_2_mib(tmp_path):
-    content = "".join(f'{{"text": "{each}"}}\n' for each in TEXTS).encode()  # 1,013 bytes a line.
+def test_json_lines_are_split_at_the_first_line_break_after_each_2_mib(tmp_path):
+    content = "".join(f'{{"text": "{each}"}}\n' for each in TEXTS).encode()  # 1,013 bytes per line.
     assert layout(write(tmp_path / "a.jsonl", content)) == [(1, [2071]), (1, [2070]), (1, [859])]
-    # Level 0, so that the size does not depend on the zlib at hand.
+    # Level 0, so that the size does not depend on the zlib version.
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(content, compresslevel=0))
     assert layout(tmp_path / "a.jsonl.gz") == [(8, [2071, 2070, 859])]
 
 
 @pytest.mark.parametrize("extension", ["json", "csv", "tsv", "arrow", "feather"])
-def test_rows_that_are_read_in_order_fill_2_mib_of_characters_counting_one_more_a_row(tmp_path, extension):
+def test_sequential_formats_fill_2_mib_counting_one_extra_character_per_row(tmp_path, extension):
     assert layout(write(tmp_path / f"a.{extension}", TEXTS)) == [(3, [2096, 2096, 808])]
 
 
@@ -63,13 +63,13 @@ def test_a_huge_row_counts_as_several_chunks(tmp_path):
     assert layout(write(tmp_path / "a.csv", ["a", "x" * 7 * MIB, "b"])) == [(4, [2, 0, 0, 1])]
 
 
-def test_a_text_file_is_whole_up_to_1_mib(tmp_path):
+def test_a_text_file_of_up_to_1_mib_is_one_document(tmp_path):
     assert layout(write(tmp_path / "a.txt", LINES[:MIB]), lengths) == [(1, [[MIB]])]
     parts = [205_800, 137_600, 139_100, 259_400, 7000, 299_677]
     assert layout(write(tmp_path / "b.txt", LINES[: MIB + 1]), lengths) == [(1, [parts])]
 
 
-def test_a_large_text_file_is_cut_by_the_content_of_its_lines(tmp_path):
+def test_a_large_text_file_is_split_by_the_content_of_its_lines(tmp_path):
     assert layout(write(tmp_path / "a.txt", LINES), lengths) == [
         (1, [[205_800, 137_600, 139_100, 259_400, 7000, 305_100, 345_600, 58_700, 376_700, 255_400, 402_500]]),
         (1, [[124_200, 134_400, 292_100, 61_600, 284_800, 392_300, 42_300, 137_600, 810_400]]),
@@ -77,7 +77,7 @@ def test_a_large_text_file_is_cut_by_the_content_of_its_lines(tmp_path):
     ]
 
 
-def test_text_with_no_line_to_cut_at_runs_over_by_4_mib(tmp_path):
+def test_text_with_no_split_point_overruns_a_chunk_by_4_mib(tmp_path):
     path = write(tmp_path / "a.txt", LINES[:100] * 70_000)
     assert layout(path, lengths) == [(1, [[6_291_500]]), (1, [[708_500]]), (1, [[]]), (1, [[]])]
 
@@ -98,12 +98,12 @@ def test_a_parquet_segment_is_the_row_groups_that_fit_in_2_mib_or_one_large_one(
     assert layout(tmp_path / "a.parquet") == expected
 
 
-def test_a_token_file_is_cut_into_equal_runs(tmp_path):
+def test_a_token_file_is_split_into_equal_ranges(tmp_path):
     path = write(tmp_path / "a.bin", np.full(2_500_001, 7, "<u2").tobytes())
     assert layout(path, lengths) == [(1, [[833_333]]), (1, [[833_334]]), (1, [[833_334]])]
 
 
-def test_a_megatron_file_is_cut_into_equal_numbers_of_documents(tmp_path):
+def test_a_megatron_file_is_split_into_equal_numbers_of_documents(tmp_path):
     path = write_megatron(tmp_path / "a", [[np.full(50 * n, 7)] for n in range(1, 321)])
     assert layout(path) == [(1, [106]), (1, [107]), (1, [107])]
 
@@ -128,7 +128,7 @@ def test_a_bundle_has_at_most_1024_files(tmp_path):
     assert lengths(source_of(tmp_path).units) == [1024, 6]
 
 
-def test_a_bundle_that_unpacks_to_more_than_it_seemed_is_cut_at_3_mib(tmp_path):
+def test_a_bundle_that_is_larger_than_estimated_is_split_at_3_mib(tmp_path):
     for name in ("a.jsonl.gz", "b.jsonl.gz"):
         write(tmp_path / name, serialised(TEXTS[:2000], "jsonl"))
     assert layout(tmp_path) == [(1, [3143, 857])]

@@ -36,7 +36,7 @@ TEXTS = [*documents(120), "  spaces and a newline  \n", "x" * 5 * CHUNK_BYTES, "
 LINES = [f"line {n} " + "é" * random.Random(n).randrange(40) for n in range(1500)]
 
 
-def as_windows_saves(content):
+def with_bom_and_crlf(content):
     return codecs.BOM_UTF8 + content.replace(b"\n", b"\r\n")
 
 
@@ -49,7 +49,7 @@ def test_every_format_gives_the_same_documents(tmp_path, extension, compression)
 @pytest.mark.parametrize("compression", ["", ".gz"])
 @pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "tsv"])
 def test_a_byte_order_mark_crlf_blank_lines_and_odd_names_change_nothing(tmp_path, extension, compression):
-    content = as_windows_saves(b"\n" + serialised(TEXTS, extension) + b"\n\n")
+    content = with_bom_and_crlf(b"\n" + serialised(TEXTS, extension) + b"\n\n")
     path = write(tmp_path / "dätä [1]" / f"a *b? #1.v2.{extension}{compression}".upper(), content)
     assert read(path) == read(path.parent) == sorted(TEXTS)
 
@@ -86,7 +86,7 @@ def test_empty_rows_are_skipped_and_counted(tmp_path, val, extension):
 
 
 @pytest.mark.parametrize("compression", ["", ".zst"])
-@pytest.mark.parametrize("saved", [bytes, as_windows_saves])
+@pytest.mark.parametrize("saved", [bytes, with_bom_and_crlf])
 def test_text_by_line_and_by_paragraph(tmp_path, saved, compression):
     paragraphs = ["\n".join(LINES[start : start + 3]) for start in range(0, 300, 3)] + ["\n".join(LINES[300:600])]
     paragraphs += ["  indented\n\tlines "]
@@ -98,30 +98,30 @@ def test_text_by_line_and_by_paragraph(tmp_path, saved, compression):
 def test_a_small_text_file_is_one_document(tmp_path):
     texts = [f"# Title {n}\n\n{'words ' * n}\n" for n in range(150)]
     for number, text in enumerate(texts):
-        write(tmp_path / f"{number}.md", as_windows_saves(text.encode()) if number % 2 else text.encode())
+        write(tmp_path / f"{number}.md", with_bom_and_crlf(text.encode()) if number % 2 else text.encode())
     assert read(tmp_path) == sorted(texts)
 
 
-def test_a_large_text_file_is_cut_at_the_same_line_ends_however_it_is_saved(tmp_path, caplog):
+def test_a_large_text_file_is_split_at_the_same_lines_however_it_is_saved(tmp_path, caplog):
     content = "".join(line + "\n" for line in LINES)
     with caplog.at_level("INFO"):
         parts = read(write(tmp_path / "a.txt", content.encode()))
-    assert "cut at line ends" in caplog.text
+    assert "split at line breaks" in caplog.text
     assert len(parts) > 30
     assert "".join(sorted(parts, key=content.index)) == content
     assert all(part.endswith("\n") for part in parts)
-    assert read(write(tmp_path / "b.txt", as_windows_saves(content.encode()))) == parts
+    assert read(write(tmp_path / "b.txt", with_bom_and_crlf(content.encode()))) == parts
     assert read(write(tmp_path / "c.txt.xz", content.encode())) == parts
 
 
-def test_a_text_file_of_one_repeated_line_is_cut_too(tmp_path):
+def test_a_text_file_of_one_repeated_line_is_split_too(tmp_path):
     parts = read(write(tmp_path / "a.txt", b"again\n" * 10_000))
     assert "".join(parts) == "again\n" * 10_000
     assert max(map(len, parts)) < 4 * CHUNK_BYTES
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
-def test_archives_joined_end_to_end(tmp_path, compress):
+def test_concatenated_gzip_and_zstd_files(tmp_path, compress):
     path = tmp_path / ("a.jsonl.gz" if compress is gzip.compress else "a.jsonl.zst")
     path.write_bytes(compress(serialised(TEXTS[:50], "jsonl")) + compress(serialised(TEXTS[50:], "jsonl")))
     assert read(path) == sorted(TEXTS)
@@ -138,7 +138,7 @@ def test_archives_joined_end_to_end(tmp_path, compress):
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "a", "deep": ' + b"[" * 5000, "not valid JSON"),
     ],
-    ids=["cut", "number", "column", "latin-1", "surrogate", "deep"],
+    ids=["truncated", "number", "column", "latin-1", "surrogate", "deep"],
 )
 def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_path, line, problem, compression):
     content = serialised(TEXTS[:100], "jsonl") + line + b"\n" + serialised(TEXTS[100:], "jsonl")
@@ -170,7 +170,7 @@ def test_a_broken_row_is_named_by_file_and_line_and_skipping_it_is_opt_in(tmp_pa
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "a.txt is a Git LFS pointer"),
     ],
 )
-def test_other_bad_input_is_named(tmp_path, name, content, message):
+def test_errors_name_the_file_and_the_problem(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(write(tmp_path / name, content))
 
@@ -185,9 +185,9 @@ def read_with(path, **settings):
 
 
 @pytest.mark.parametrize(("later", "last_line"), [({}, 101), ({60: 'He said "hi" twice'}, 62)])
-def test_a_stray_quote_that_runs_over_other_rows_is_never_skipped(tmp_path, later, last_line):
+def test_a_stray_quote_that_spans_other_rows_is_never_skipped(tmp_path, later, last_line):
     path, texts = unquoted_tsv(tmp_path / "a.tsv", {10: '"Well, she began', **later})
-    with pytest.raises(UserError, match=f"a.tsv, line 12: broken quotes, running on to line {last_line}.*quoted=no"):
+    with pytest.raises(UserError, match=f"a.tsv, line 12: broken quotes, continuing to line {last_line}.*quoted=no"):
         read(path, skip_bad_rows=True)
     assert read_with(path, quoted="no") == sorted(texts)
 
@@ -225,7 +225,7 @@ def test_only_the_lines_that_are_not_utf8_are_skipped_and_each_is_counted(tmp_pa
     source = Run(tmp_path / "run", path, val=val, text_split=split, skip_bad_rows=True).corpus.train["train"]
     (usable,) = map(source.usable, source.read(0, 0))
     assert (usable.documents, usable.empty_rows) == (texts, 0)
-    assert [row.place() for row in usable.bad_rows] == ["line 2", "line 5", "line 8"]
+    assert [row.where() for row in usable.bad_rows] == ["line 2", "line 5", "line 8"]
 
 
 def test_a_large_text_file_loses_only_its_bad_line(tmp_path):
@@ -260,7 +260,7 @@ def test_in_a_mixture_an_error_names_the_sources_own_setting(tmp_path, val, name
     assert "code.skip_bad_rows" not in str(error.value)
 
 
-def test_a_sources_settings_are_not_taken_for_sources():
+def test_a_setting_cannot_be_used_as_a_source_name():
     (problem,) = DataConfig(train={"path": SourceConfig(path="splits"), "split": SourceConfig(path="train")}).problems()
     assert problem.endswith("Write data.train='{NAME: {path: ..., split: ...}}'.")
 
@@ -277,10 +277,10 @@ def test_a_missing_parquet_column_lists_the_columns(tmp_path):
 @pytest.mark.parametrize(
     "name", ["jsonl.gz", "jsonl.zst", "jsonl.xz", "jsonl.bz2", "csv.gz", "json.zst", "parquet", "arrow"]
 )
-def test_a_cut_archive_is_an_error_that_names_it(tmp_path, name):
+def test_a_truncated_file_is_an_error_that_names_it(tmp_path, name):
     path = write(tmp_path / f"cut.{name}", TEXTS)
     path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(UserError, match=f"cut.{name} is (cut short|not a complete)"):
+    with pytest.raises(UserError, match=f"cut.{name} is (truncated|not a complete)"):
         read(path, skip_bad_rows=True)
 
 
@@ -293,11 +293,11 @@ def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet"])
-def test_huge_documents_do_not_make_huge_windows(tmp_path, val, name):
+def test_huge_documents_do_not_make_a_huge_shuffle_buffer(tmp_path, val, name):
     texts = [f"{n} " + "x" * 10 * CHUNK_BYTES for n in range(12)]
     run = Run(tmp_path / "run", write(tmp_path / name, texts), val=val)
     run.rows(1)
-    assert run.tokenizer.characters < 3 * len(texts[0])  # Two windows, of 4 and 8 chunks.
+    assert run.tokenizer.characters < 3 * len(texts[0])  # Two shuffle buffers, of 4 and 8 chunks.
 
 
 def table_file(path, **columns):
@@ -354,7 +354,7 @@ def test_a_title_above_the_header_is_skipped(tmp_path, title):
         (b"7,A private sentence from the corpus\n", r"\(the columns: 7, 1 not shown\).*add a header"),
     ],
 )
-def test_a_header_in_doubt_is_named(tmp_path, content, message):
+def test_a_bad_or_ambiguous_header_is_an_error(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(write(tmp_path / "a.csv", content))
 
@@ -370,7 +370,7 @@ def test_a_flipped_bit_fails_a_parquet_page_checksum(tmp_path):
     pq.write_table(pa.table({"text": ["the king"]}), path, write_page_checksum=True, **settings)
     assert read(path) == ["the king"]
     path.write_bytes(path.read_bytes().replace(b"king", b"jing"))
-    with pytest.raises(UserError, match=r"a.parquet is .*damaged.*checksum"):
+    with pytest.raises(UserError, match=r"a.parquet is .*corrupt.*checksum"):
         read(path)
 
 
@@ -410,7 +410,7 @@ STORIES = [f"  Story {n}.\n\n" + "\n".join(LINES[n : n + n % 23 + 1]) + "." for 
 def test_separators_end_the_documents_of_a_text_file(tmp_path, layout, name, count):
     content = "".join(map(layout.format, STORIES[:count])).encode()
     assert read(write(tmp_path / name, content)) == sorted(STORIES[:count])
-    path = write(tmp_path / name, as_windows_saves(content))
+    path = write(tmp_path / name, with_bom_and_crlf(content))
     assert read(path) == sorted(STORIES[:count])
     paragraphs = [paragraph for story in STORIES[:count] for paragraph in story.split("\n\n")]
     assert read(path, text_split="paragraph") == sorted(paragraphs)
@@ -474,11 +474,11 @@ def test_megatron_documents_come_from_the_index(tmp_path, dtype):
     [
         ("a.bin", IDS.astype("<u4").tobytes(), "32-bit ids.*data.token_dtype"),
         ("a.bin", b"odd", "3 bytes do not make"),
-        ("a.npy", npy(IDS)[:-8], "cut short"),
+        ("a.npy", npy(IDS)[:-8], "truncated"),
         ("a.npy", npy(np.zeros(9)), "holds float64"),
         ("a.bin.gz", b"ab", "decompress it first"),
     ],
-    ids=["wide", "odd", "cut", "floats", "compressed"],
+    ids=["wide", "odd", "truncated", "floats", "compressed"],
 )
 def test_bad_token_files(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -491,7 +491,7 @@ def test_an_id_outside_the_tokenizer_is_refused_with_both_numbers(tmp_path, val)
         run.counts()
 
 
-def test_end_tokens_divide_a_token_file_and_none_is_added(tmp_path, val):
+def test_eos_tokens_split_a_token_file_and_none_is_added(tmp_path, val):
     ids = [1, 2, EOS, 3, EOS, 4, 5, 6]
     run = Run(tmp_path / "run", write(tmp_path / "a.npy", npy(np.array(ids))), val=val, seq_len=8)
     ((tokens, lengths, _),) = run.rows(1)
@@ -537,7 +537,7 @@ for at in range(len(good) - 8 - int.from_bytes(good[-8:-4], "little"), len(good)
 """
 
 
-def test_a_damaged_parquet_footer_neither_aborts_the_process_nor_loses_rows(tmp_path):
+def test_a_corrupt_parquet_footer_neither_aborts_the_process_nor_loses_rows(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", FLIP_FOOTER_BITS, tmp_path], capture_output=True, text=True, check=False
     )

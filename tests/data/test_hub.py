@@ -125,7 +125,7 @@ class Hub(Handler):
 
 
 def use_the_hub(folder):
-    """In a process of its own, because the client reads its endpoint at import."""
+    """Runs in a subprocess, because the client reads its endpoint at import."""
     from rich.progress import Progress
 
     from llmtrain.data.prepare import download

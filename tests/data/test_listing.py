@@ -22,7 +22,7 @@ def corpus(tmp_path):
     return tmp_path / "corpus"
 
 
-def test_what_is_not_data_is_left_and_named(tmp_path, caplog):
+def test_files_that_are_not_data_are_skipped_and_logged(tmp_path, caplog):
     for name in ["README.md", "LICENSE.txt", "._a.txt", ".git/x.txt", "sub/readme.txt", "make.py", "a.txt", "sub/b.md"]:
         write(tmp_path / name, name.encode())
     (tmp_path / "sub/loop").symlink_to(tmp_path)
@@ -74,7 +74,7 @@ def test_skipping_every_row_says_why(tmp_path):
         Run(tmp_path / "run", write(tmp_path / "a.jsonl", ["a"]), text_column="body", skip_bad_rows=True)
 
 
-def test_problems_of_the_settings():
+def test_a_source_needs_a_path_and_a_mixture_needs_a_weight():
     assert DataConfig(train="a").problems() == []
     first, second = DataConfig(train={"web": SourceConfig(weight=0)}).problems()
     assert "data.train.web needs a path" in first
@@ -90,7 +90,7 @@ def test_a_copied_corpus_is_accepted_and_added_files_are_reported_and_ignored(tm
     assert "ignoring 0 new.jsonl" in caplog.text
 
 
-def test_a_lone_file_may_be_renamed(tmp_path, corpus):
+def test_a_single_file_may_be_renamed(tmp_path, corpus):
     expected = Run(tmp_path / "run", corpus / "a.jsonl").rows(9)
     assert Run(tmp_path / "run", (corpus / "a.jsonl").rename(tmp_path / "z.jsonl"), resuming=True).rows(9) == expected
 
@@ -130,13 +130,13 @@ def test_a_listing_from_a_newer_version_is_refused(tmp_path, corpus):
         Run(tmp_path / "run", corpus, resuming=True)
 
 
-def test_other_sources_are_named_in_words(tmp_path, corpus):
+def test_a_resume_with_other_sources_lists_both_sets_of_names(tmp_path, corpus):
     Run(tmp_path / "run", {name: SourceConfig(str(corpus)) for name in ("web", "code")})
     with pytest.raises(UserError, match="the run's sources are 'web' and 'code', not 'train'"):
         Run(tmp_path / "run", corpus, resuming=True)
 
 
-def test_only_real_readmes_and_dataset_states_are_left(tmp_path):
+def test_only_real_readmes_and_dataset_states_are_skipped(tmp_path):
     for name in ["README_zh-CN.md", "readme.en.md", "readme_stories.txt"]:
         write(tmp_path / name, name.encode())
     for name in ["saved/state.json", "saved/dataset_info.json", "usa/state.json"]:
@@ -156,7 +156,7 @@ def zstd_stream(content, window_log):
     return compressor.compress(content) + compressor.flush()
 
 
-def test_a_decoders_window_is_read_from_the_header(tmp_path):
+def test_decompressor_memory_is_read_from_the_header(tmp_path):
     contents = {
         "a.txt.zst": zstd_stream(b"a" * 1000, 27),
         "b.txt.zst": zstandard.compress(b"b" * 1000),
@@ -170,7 +170,7 @@ def test_a_decoders_window_is_read_from_the_header(tmp_path):
 
 
 @pytest.mark.parametrize(("window_log", "most_open"), [(20, 6), (27, 2), (30, 1)])
-def test_wide_windows_are_read_a_few_at_a_time(tmp_path, val, window_log, most_open):
+def test_files_that_need_much_decompressor_memory_are_read_a_few_at_a_time(tmp_path, val, window_log, most_open):
     texts = [documents(200, seed) for seed in range(6)]
     (tmp_path / "corpus").mkdir()
     for number, each in enumerate(texts):

@@ -1,4 +1,4 @@
-"""A user's reader, against the same documents as JSON Lines."""
+"""Plug-in readers, compared with the same documents stored as JSON Lines."""
 
 import io
 import json
@@ -35,7 +35,7 @@ EXAMPLE = ROOT / "examples/wet_reader.py"
 def own_registry(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(registry._registered, "reader", registry.registered("reader"))
-    use(read_records)
+    set_reader(read_records)
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def val(val):
     return {"val": SourceConfig(str(val), format="json")}
 
 
-def use(function, name="rec"):
-    """As a new process would after an edit."""
+def set_reader(function, name="rec"):
+    """Register a reader, replacing the old one as a new process would after an edit."""
     registry._registered["reader"].pop(name, None)
     llmtrain.register("reader", name)(function)
 
@@ -74,13 +74,13 @@ def test_compressed_and_remote_files(compression, server, small_chunks):
     assert read(path, format="rec") == read(f"{server.url}/", format="rec") == sorted(TEXTS)
 
 
-def test_it_may_seek_and_see_the_name():
+def test_a_reader_can_seek_and_see_the_file_name():
     def read_zip(file):
         with zipfile.ZipFile(file) as archive:
             return [f"{file.name}: {archive.read(name).decode()}" for name in archive.namelist()]
 
     read_zip.extensions = ".zip"
-    use(read_zip)
+    set_reader(read_zip)
     write(Path("corpus/notes.txt"), b"not this")
     with zipfile.ZipFile("corpus/a.zip", "w") as archive:
         archive.writestr("one", "text")
@@ -119,7 +119,7 @@ def test_an_epoch_has_every_token_once(small_chunks, val):
 def test_the_cache_saves_the_tokenising_and_never_has_stale_tokens(small_chunks, val):
     shards()
     count, replaced = len(tokens_of(TEXTS)), {}  # The reader's own code stays the same, as if a helper were edited.
-    use(lambda file: (text.translate(replaced) for text in read_records(file)))
+    set_reader(lambda file: (text.translate(replaced) for text in read_records(file)))
     assert ord("k") in run_of(val=val).tokens(count)
     again = run_of(folder="again", val=val)
     assert ord("k") in again.tokens(count) and again.tokenizer.characters == 0
@@ -133,7 +133,7 @@ def test_a_resume_with_an_edited_reader_repeats_no_text(val):
     with run_of(val=val).stream() as stream:
         before = [token for row in stream.take(500) for token in row.tokens.tolist()]
         position = stream.for_checkpoint(stream.position)
-    use(lambda file: [*read_records(file), "added"])
+    set_reader(lambda file: [*read_records(file), "added"])
     expected = tokens_of([*TEXTS, *["added"] * 3])
     after = run_of(val=val, resuming=True).tokens(len(expected) - len(before), position=position)
     assert Counter(before + after) == Counter(expected)
@@ -143,17 +143,17 @@ def test_an_edited_reader_does_not_train_on_the_held_out_text(caplog):
     shards()
     held = run_of().corpus.held_out["train"].documents
     assert run_of(resuming=True).corpus.held_out["train"].documents == held
-    use(lambda file: (text.upper() + "!" for text in read_records(file)))
+    set_reader(lambda file: (text.upper() + "!" for text in read_records(file)))
     now = run_of(resuming=True).corpus.held_out["train"].documents
     assert now and all(text.endswith("!") for text in now) and "holding out other documents" in caplog.text
 
 
-def test_the_token_estimate_holds_if_it_reads_whole_files(small_chunks, val, monkeypatch):
+def test_the_token_estimate_is_right_if_a_reader_loads_entire_files(small_chunks, val, monkeypatch):
     monkeypatch.setattr(sample, "READ_CHUNKS", 16)
     texts = documents(3000)
     for index in range(10):
         records(f"corpus/{index}.rec", texts[index::10])
-    use(lambda file: map(json.loads, file.read().splitlines()))
+    set_reader(lambda file: map(json.loads, file.read().splitlines()))
     assert run_of(val=val).counts()["train"] == pytest.approx(len(tokens_of(texts)), rel=0.1)
 
 
@@ -167,7 +167,7 @@ def test_the_token_estimate_holds_if_it_reads_whole_files(small_chunks, val, mon
         ("a.rec b.png c.txt", (), {"include": ["*.rec", "*.png"]}, "a.rec b.png"),
     ],
 )
-def test_which_files_of_a_folder_it_gets(names, extensions, settings, chosen, monkeypatch):
+def test_which_files_of_a_folder_a_reader_gets(names, extensions, settings, chosen, monkeypatch):
     monkeypatch.setattr(read_records, "extensions", extensions, raising=False)
     for name in names.split():
         records(f"corpus/{name}", ["text"])
@@ -179,14 +179,14 @@ def test_the_advice_for_skipped_files_works(names, monkeypatch):
     monkeypatch.setattr(read_records, "extensions", ["rec"], raising=False)
     for name in names:
         records(f"corpus/{name}", TEXTS if "big" in name else ["text"])
-    with pytest.raises(UserError, match="reader 'rec'") as refusal:
+    with pytest.raises(UserError, match="reader 'rec'") as error:
         listed("corpus", format="rec")
-    patterns = re.search(r"data.include='\[(.*)\]'", str(refusal.value))[1].split(",")
+    patterns = re.search(r"data.include='\[(.*)\]'", str(error.value))[1].split(",")
     assert listed("corpus", format="rec", include=patterns) == names
 
 
 @pytest.mark.parametrize(
-    ("function", "said"),
+    ("function", "message"),
     [
         (lambda file: ({}[line] for line in file), r"raised KeyError.* at \S*test_readers.py, line \d+"),
         (lambda file: Path("blocklist").read_text(), "raised FileNotFoundError"),
@@ -201,35 +201,35 @@ def test_the_advice_for_skipped_files_works(names, monkeypatch):
         (lambda file: None, "returned NoneType"),
     ],
 )
-def test_an_error_names_the_file_and_the_reader(function, said, monkeypatch):
+def test_an_error_names_the_file_and_the_reader(function, message, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_DOCUMENT_BYTES", 100)
-    use(function)
-    with pytest.raises(BadFileError, match=rf"a\.rec.*the reader 'rec'.*{said}"):
+    set_reader(function)
+    with pytest.raises(BadFileError, match=rf"a\.rec.*the reader 'rec'.*{message}"):
         read(records("a.rec", ["text"]), format="rec")
 
 
 def test_bad_documents_can_be_skipped_and_a_subclass_of_str_is_text(val):
-    use(lambda file: [b"bytes", type("Node", (str,), {})("x" * 31)])
+    set_reader(lambda file: [b"bytes", type("Node", (str,), {})("x" * 31)])
     assert run_of(records("a.rec", ["text"]), val=val, skip_bad_rows=True).tokens(32) == tokens_of(["x" * 31])
 
 
-def test_it_cannot_hide_a_cut_file_or_an_outage(server):
-    def forgiving(file):
+def test_a_reader_cannot_hide_a_truncated_file_or_an_outage(server):
+    def ignoring_errors(file):
         server.fault = lambda: 503
         with suppress(Exception):
             yield from read_records(file)
 
-    use(forgiving)
+    set_reader(ignoring_errors)
     path = records(server.folder / "a.rec.gz", TEXTS)
     with pytest.raises(UnreachableError):
         read(f"{server.url}/a.rec.gz", format="rec")
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(BadFileError, match="cut short"):
+    with pytest.raises(BadFileError, match="truncated"):
         read(path, format="rec")
 
 
 @pytest.mark.parametrize("fix", ["file", "reader", "skip"])
-def test_a_run_resumes_after_a_damaged_file(fix, small_chunks, val, monkeypatch):
+def test_a_run_resumes_after_a_corrupt_file(fix, small_chunks, val, monkeypatch):
     monkeypatch.setattr(sample, "READ_CHUNKS", 1)
     texts = documents(1500, seed=1)
     records("corpus/good.rec", TEXTS)
@@ -245,7 +245,7 @@ def test_a_run_resumes_after_a_damaged_file(fix, small_chunks, val, monkeypatch)
     if fix == "file":
         records("corpus/long.rec", texts)
     elif fix == "reader":
-        use(lambda file: (json.loads(line) for line in file if line.startswith(b'"')))
+        set_reader(lambda file: (json.loads(line) for line in file if line.startswith(b'"')))
     else:
         settings["skip_files"] = shlex.split(str(failure.value).rpartition("add ")[2])[0].partition("=")[2]
     run = run_of(val=val, resuming=True, **settings)
@@ -260,15 +260,15 @@ def test_a_run_resumes_after_a_damaged_file(fix, small_chunks, val, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("setting", "said"),
+    ("setting", "message"),
     [
         ("data.format=jsonl", r"data.format: there is no reader 'jsonl'. Did you mean json\?"),
         ("data.train={web: {path: a.rec, format: recs}}", r"data.train.web.format: .* Did you mean rec\?.*run.plugins"),
     ],
 )
-def test_a_misspelt_format_is_refused(setting, said, capsys):
+def test_a_misspelt_format_is_refused(setting, message, capsys):
     assert main(["prepare", *["data.train=a.rec"] * ("web" not in setting), setting]) == 1
-    assert re.search(said, " ".join(capsys.readouterr().err.split()))
+    assert re.search(message, " ".join(capsys.readouterr().err.split()))
 
 
 def test_json_lines_do_not_wait_for_pyarrow():
@@ -283,13 +283,13 @@ def wet(texts):
     return b"".join(record % (kind.encode(), len(body), body) for kind, body in bodies)
 
 
-def as_a_new_process():
+def unload_wet_plugin():
     registry._registered["reader"].pop("wet", None)
     plugins._import_file.cache_clear()
 
 
 def test_the_example_trains_like_json_lines_and_its_run_opens_without_it(small_run, capsys):
-    as_a_new_process()
+    unload_wet_plugin()
     texts = [*TEXTS, "a page that quotes\r\n\r\nWARC/1.0\r\n"]
     write(Path("crawl/CC-00000.warc.wet.gz"), wet(texts))
     write(Path("crawl/wet.paths.gz"), b"CC-00000.warc.wet.gz\n")
@@ -297,25 +297,25 @@ def test_the_example_trains_like_json_lines_and_its_run_opens_without_it(small_r
     plugin, own = f"run.plugins={EXAMPLE}", ["data.train=crawl", "data.format=wet"]
     llmtrain.train(*common, f"data.train={write(Path('a.jsonl'), texts)}", "run.dir=reference")
     llmtrain.train(*common, *own, plugin, "run.dir=run", "train.stop_at=4")
-    as_a_new_process()
+    unload_wet_plugin()
     assert main(["train", "run.dir=run"]) == 1 and "run.plugins" in capsys.readouterr().err
     llmtrain.train("run.dir=run", plugin)
     assert_same_bits(saved_tensors("run"), saved_tensors("reference"))
     assert column("run", "val/loss")[-1] == column("reference", "val/loss")[-1]
 
-    as_a_new_process()
+    unload_wet_plugin()
     for command in "status run", "generate run --max-tokens 1", "eval run", "export run out", "report run":
         assert main(command.split()) == 0
     Path("run", HELD_OUT_FILE).unlink()
     capsys.readouterr()
     for command in ["eval", "run"], ["eval", "run", "data.val=crawl", "data.format=wet"], ["prepare", *own]:
         assert main(command) == 1 and "wet" not in registry.registered("reader")
-        said = capsys.readouterr().err
-        assert "run.plugins" in said and "repair" not in said
+        message = capsys.readouterr().err
+        assert "run.plugins" in message and "repair" not in message
         assert main([*command, plugin]) == 0
-        as_a_new_process()
+        unload_wet_plugin()
     assert "301 documents" in capsys.readouterr().out
 
     write(Path("cut.wet"), wet(texts)[:-10])
     assert main(["prepare", "data.train=cut.wet", "data.format=wet", plugin]) == 1
-    assert "cut short" in " ".join(capsys.readouterr().err.split())
+    assert "truncated" in " ".join(capsys.readouterr().err.split())

@@ -29,7 +29,7 @@ CODE = {
     "package.json": '{\n  "name": "app"\n}\n',
     "Makefile": "all:\n\tmake\n",
     "README.md": "# App\n",
-    "src/kept.log": "asked for by the nearer .gitignore\n",
+    "src/kept.log": "included again by the nearer .gitignore\n",
 }
 NOT_CODE = {
     ".git/objects/pack": NOISE,
@@ -55,24 +55,24 @@ NOT_CODE = {
 }
 
 
-def fill(folder, contents):
+def write_all(folder, contents):
     for name, content in contents.items():
         write(folder / name, content.encode() if isinstance(content, str) else content)
     return folder
 
 
-def following_the_advice(path, **settings):
-    """For each override that the refusal prints, the files that it leads to."""
-    with pytest.raises(UserError) as refusal:
+def files_after_advice(path, **settings):
+    """The files that are selected with each override that the error suggests."""
+    with pytest.raises(UserError) as error:
         listed(path, **settings)
-    overrides = re.findall(r"data\.(?:include|exclude)='[^']*'", str(refusal.value))
+    overrides = re.findall(r"data\.(?:include|exclude)='[^']*'", str(error.value))
     configs = [compose(f"data.train={path}", *shlex.split(each)).data for each in overrides]
     return [listed(path, include=each.include, exclude=each.exclude) for each in configs]
 
 
 @pytest.fixture
 def repository(tmp_path):
-    folder = fill(tmp_path / "app", CODE | NOT_CODE)
+    folder = write_all(tmp_path / "app", CODE | NOT_CODE)
     (folder / "broken.py").symlink_to("gone.py")
     return folder
 
@@ -83,12 +83,12 @@ def test_a_repository_gives_its_text_files_as_they_are(repository):
 
 
 def test_a_source_file_that_turns_out_not_to_be_text_does_not_stop_the_run(repository):
-    fill(repository, {"late.py": b"x = 1\n" * 2000 + b"# caf\xe9\n", "later.py": b"x = 1\n" * 2000 + b"\0"})
+    write_all(repository, {"late.py": b"x = 1\n" * 2000 + b"# caf\xe9\n", "later.py": b"x = 1\n" * 2000 + b"\0"})
     assert read(repository) == sorted(CODE.values())
 
 
 def test_source_code_with_a_private_key_in_it_is_not_trained_on(repository):
-    fill(repository, {"settings.py": "x = 1\n" * 2000 + f"KEY = {KEY!r}"})
+    write_all(repository, {"settings.py": "x = 1\n" * 2000 + f"KEY = {KEY!r}"})
     assert read(repository) == sorted(CODE.values())
 
 
@@ -107,32 +107,34 @@ def test_patterns_narrow_a_folder(repository):
 
 
 @pytest.mark.parametrize("scripts", [["clean.py"], ["clean.py", "get.sh", "requirements.txt", "pyproject.toml"]])
-def test_scripts_beside_a_dataset_are_not_trained_on(tmp_path, scripts):
-    fill(tmp_path, {"a.jsonl": documents(200), "metadata.json": "{}"} | dict.fromkeys(scripts, "import os\n" * 100))
+def test_scripts_next_to_a_dataset_are_not_trained_on(tmp_path, scripts):
+    write_all(
+        tmp_path, {"a.jsonl": documents(200), "metadata.json": "{}"} | dict.fromkeys(scripts, "import os\n" * 100)
+    )
     assert listed(tmp_path) == ["a.jsonl"]
     assert listed(tmp_path, include=["*.jsonl", "*.py"]) == ["a.jsonl", "clean.py"]
     assert read(tmp_path, include=["*.jsonl", "*.py"]) == sorted([*documents(200), "import os\n" * 100])
 
 
-def test_a_script_beside_files_that_cannot_be_read_is_not_the_corpus(tmp_path):
+def test_a_script_next_to_unreadable_files_is_not_the_corpus(tmp_path):
     with pytest.raises(UserError, match="no data file"):
-        listed(fill(tmp_path, {"a.tfrecord": NOISE, "get.sh": "wget\n"}))
+        listed(write_all(tmp_path, {"a.tfrecord": NOISE, "get.sh": "wget\n"}))
 
 
 @pytest.mark.parametrize("name", ["b.pdf", "b c.warc.gz", "shard", "sub/b.zip", "corpus_test.jsonl"])
 def test_skipping_most_of_a_folder_needs_a_decision(tmp_path, name):
-    fill(tmp_path, {"a.txt": "text", name: NOISE})
-    assert following_the_advice(tmp_path) == [["a.txt"]]
+    write_all(tmp_path, {"a.txt": "text", name: NOISE})
+    assert files_after_advice(tmp_path) == [["a.txt"]]
 
 
-def test_plain_text_of_unknown_type_can_be_read_beside_the_data(tmp_path):
-    fill(tmp_path, {"a.jsonl": ["a"], "b.pdf": NOISE, "part-00000": "text " * 9000})
-    assert following_the_advice(tmp_path) == [["a.jsonl"], ["a.jsonl", "part-00000"]]
+def test_plain_text_with_an_unknown_extension_can_be_included(tmp_path):
+    write_all(tmp_path, {"a.jsonl": ["a"], "b.pdf": NOISE, "part-00000": "text " * 9000})
+    assert files_after_advice(tmp_path) == [["a.jsonl"], ["a.jsonl", "part-00000"]]
     assert read(tmp_path, include=["*.jsonl", "part-*"]) == ["a", "text " * 9000]
 
 
-def test_doubtful_splits_are_all_named(tmp_path):
-    fill(tmp_path, {f"data{end}.jsonl": documents(300) for end in ("", "_val", "_test")})
+def test_the_advice_lists_every_file_that_may_be_another_split(tmp_path):
+    write_all(tmp_path, {f"data{end}.jsonl": documents(300) for end in ("", "_val", "_test")})
     with pytest.raises(UserError, match=r"exclude='\[/data_val.jsonl,/data_test.jsonl]'.* each file in data.train.$"):
         listed(tmp_path)
 
@@ -140,37 +142,37 @@ def test_doubtful_splits_are_all_named(tmp_path):
 @pytest.mark.parametrize("inside", ["", "copy/"])
 def test_a_runs_own_files_are_not_data(tmp_path, inside):
     own = ["run.json", "lineage.json", "events.jsonl", "data-tokens.json", "checkpoints/step-00000001/manifest.jsonl"]
-    fill(tmp_path, {"a.jsonl": ["a"]} | {inside + name: "{}" for name in own})
+    write_all(tmp_path, {"a.jsonl": ["a"]} | {inside + name: "{}" for name in own})
     assert listed(tmp_path) == ["a.jsonl"]
 
 
 def test_large_data_in_a_repository_needs_a_decision(repository):
     write(repository / "data/corpus.csv", documents(2000))
-    assert following_the_advice(repository) == [sorted(CODE), ["data/corpus.csv", "tests/fixture.csv"]]
+    assert files_after_advice(repository) == [sorted(CODE), ["data/corpus.csv", "tests/fixture.csv"]]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_small_dataset_with_many_scripts_needs_a_decision(tmp_path, name):
     scripts = [f"step{n}.py" for n in range(8)]
-    fill(tmp_path, {name: '{"text": "a"}\n' * 3000} | dict.fromkeys(scripts, "import os\n" * 50))
-    assert following_the_advice(tmp_path) == [scripts, [name]]
+    write_all(tmp_path, {name: '{"text": "a"}\n' * 3000} | dict.fromkeys(scripts, "import os\n" * 50))
+    assert files_after_advice(tmp_path) == [scripts, [name]]
     assert listed(tmp_path, format="code") == [name, *scripts]
 
 
 def test_in_a_mixture_the_advice_names_the_source(tmp_path):
-    fill(tmp_path, {"a.txt": "text", "b.pdf": NOISE, "c.doc": NOISE})
+    write_all(tmp_path, {"a.txt": "text", "b.pdf": NOISE, "c.doc": NOISE})
     with pytest.raises(UserError, match=re.escape("data.train.web.exclude='[*.doc,*.pdf]'")):
         listed({"web": SourceConfig(str(tmp_path), exclude=["*.doc"])})
 
 
-def test_text_beside_the_tokens_made_from_it_needs_a_decision(tmp_path):
-    fill(tmp_path, {"input.txt": "text " * 9000, "train.bin": NOISE, "val.bin": NOISE, "prepare.py": "import os"})
-    assert following_the_advice(tmp_path) == [["train.bin"], ["input.txt"]]
+def test_text_next_to_token_files_needs_a_decision(tmp_path):
+    write_all(tmp_path, {"input.txt": "text " * 9000, "train.bin": NOISE, "val.bin": NOISE, "prepare.py": "import os"})
+    assert files_after_advice(tmp_path) == [["train.bin"], ["input.txt"]]
     assert listed(tmp_path, include=["*.bin", "*.txt"]) == ["input.txt", "train.bin"]
 
 
 def test_a_compressed_copy_is_read_once(tmp_path):
-    fill(tmp_path, {"a.jsonl": ["a"], "a.jsonl.gz": ["a"], "b.jsonl": ["b"], "b.jsonl.gz": ["c"]})
+    write_all(tmp_path, {"a.jsonl": ["a"], "a.jsonl.gz": ["a"], "b.jsonl": ["b"], "b.jsonl.gz": ["c"]})
     assert read(tmp_path) == ["a", "b", "c"]
 
 
@@ -191,13 +193,13 @@ def test_a_compressed_copy_is_read_once(tmp_path):
         ("train/a.py train/b.py train/test/c.py", "test/a.py valid/a.py"),
     ],
 )
-def test_other_splits_are_left_out(tmp_path, training, others):
-    fill(tmp_path, dict.fromkeys(f"{training} {others}".split(), "ab"))
+def test_other_splits_are_skipped(tmp_path, training, others):
+    write_all(tmp_path, dict.fromkeys(f"{training} {others}".split(), "ab"))
     assert listed(tmp_path) == sorted(training.split())
 
 
 def test_one_folder_serves_as_training_and_validation_data(tmp_path):
-    folder = fill(tmp_path / "data", {f"{name}.jsonl": [name] for name in ("train", "valid", "test")})
+    folder = write_all(tmp_path / "data", {f"{name}.jsonl": [name] for name in ("train", "valid", "test")})
     corpus = Run(tmp_path / "run", folder, val=folder).corpus
     assert [file.name for file in (*corpus.train["train"].files, *corpus.val["val"].files)] == [
         "train.jsonl",
@@ -208,7 +210,7 @@ def test_one_folder_serves_as_training_and_validation_data(tmp_path):
 
 def test_a_list_of_paths_is_one_source_that_survives_a_move(tmp_path):
     contents = {f"{name}/a.jsonl": documents(30, seed) for seed, name in enumerate(["en/web", "de/web", "books"])}
-    fill(tmp_path / "old", contents)
+    write_all(tmp_path / "old", contents)
 
     def paths(root):
         return [str(tmp_path / root / each) for each in ("en/web", "de/web/*.jsonl", "books/a.jsonl", "en/web/a.jsonl")]
@@ -224,25 +226,25 @@ def test_a_list_of_paths_is_one_source_that_survives_a_move(tmp_path):
 
 
 def test_a_list_of_urls(server, tmp_path):
-    fill(server.folder, {"en/a.jsonl": ["a"], "de/a.jsonl": ["b"]})
+    write_all(server.folder, {"en/a.jsonl": ["a"], "de/a.jsonl": ["b"]})
     urls = [f"{server.url}/en/a.jsonl?signature=secret", f"{server.url}/de/"]
     assert listed(urls, cache_dir=str(tmp_path)) == ["de/a.jsonl", "en/a.jsonl"]
 
 
-def test_a_run_keeps_files_that_would_not_be_chosen_today(repository, tmp_path):
+def test_a_resume_keeps_files_that_a_new_run_would_skip(repository, tmp_path):
     names = ["node_modules/lib/index.js", "package.json", "tests/fixture.csv"]
-    kept = [local_file(name, str(repository / name)) for name in names]
+    saved = [local_file(name, str(repository / name)) for name in names]
     write(repository / "b.pdf", NOISE)
-    files = list_files(SourceConfig(str(repository)), "train", Downloads(tmp_path), kept).files
-    assert set(kept) <= set(files)
+    files = list_files(SourceConfig(str(repository)), "train", Downloads(tmp_path), saved).files
+    assert set(saved) <= set(files)
 
 
 @pytest.mark.parametrize("path", ["gone", "gone/*.jsonl", "empty", "{url}/gone.jsonl"])
-def test_a_resume_is_left_to_report_missing_files(server, tmp_path, path):
-    kept = [local_file("a.jsonl", str(write(tmp_path / "a.jsonl", ["a"])))]
+def test_on_a_resume_a_missing_path_lists_no_files(server, tmp_path, path):
+    saved = [local_file("a.jsonl", str(write(tmp_path / "a.jsonl", ["a"])))]
     (tmp_path / "empty").mkdir()
     source = SourceConfig(path.format(url=server.url) if "{" in path else str(tmp_path / path))
-    assert list_files(source, "train", Downloads(tmp_path), kept).files == []
+    assert list_files(source, "train", Downloads(tmp_path), saved).files == []
 
 
 @pytest.mark.parametrize("status", [403, 410, 451])

@@ -1,4 +1,4 @@
-"""However token files mark their documents, training must see what it would see from the text."""
+"""Training must see the same tokens as from raw text, however a token file marks its documents."""
 
 import json
 import struct
@@ -29,7 +29,7 @@ MARKERS = {
 }
 
 
-class WithStartToken(ByteTokenizer):
+class TokenizerWithBos(ByteTokenizer):
     bos_id = BOS
 
     def __init__(self):
@@ -91,14 +91,14 @@ def split(row):
 
 def trained_on(folder, val):
     """The documents of one epoch, as the batch builder gets them."""
-    run = Run(folder.parent / "run", folder, val=val, tokenizer=WithStartToken(), seq_len=sum(map(len, EXPECTED)))
+    run = Run(folder.parent / "run", folder, val=val, tokenizer=TokenizerWithBos(), seq_len=sum(map(len, EXPECTED)))
     with run.stream() as stream:
         return split(*stream.take(1))
 
 
 @pytest.mark.parametrize("markers", MARKERS)
 @pytest.mark.parametrize("writer", [write_flat, write_dolma])
-def test_markers_alone_give_the_texts_documents(tmp_path, val, writer, markers):
+def test_bos_and_eos_tokens_alone_give_the_original_documents(tmp_path, val, writer, markers):
     writer(tmp_path / "data", marked(*MARKERS[markers]))
     assert trained_on(tmp_path / "data", val) == EXPECTED
 
@@ -106,38 +106,38 @@ def test_markers_alone_give_the_texts_documents(tmp_path, val, writer, markers):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("markers", [*MARKERS, "text"])
 @pytest.mark.parametrize("writer", [write_indexed, write_datatrove, write_litdata, write_parquet, write_json_lines])
-def test_an_index_gives_the_texts_documents(tmp_path, val, writer, markers):
+def test_an_index_gives_the_original_documents(tmp_path, val, writer, markers):
     writer(tmp_path / "data", marked(*MARKERS.get(markers, ([], []))))
     assert trained_on(tmp_path / "data", val) == EXPECTED
 
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("markers", MARKERS)
-def test_chunks_that_cut_through_documents_leave_no_start_token(tmp_path, val, markers):
+def test_chunks_that_split_documents_leave_no_bos_token(tmp_path, val, markers):
     write_flat(tmp_path / "data", marked(*MARKERS[markers]))
     assert (tmp_path / "data/a.bin").stat().st_size > 5 * chunks.CHUNK_BYTES
     expected = np.concatenate(EXPECTED)
-    run = Run(tmp_path / "run", tmp_path / "data", val=val, tokenizer=WithStartToken(), seq_len=len(expected))
+    run = Run(tmp_path / "run", tmp_path / "data", val=val, tokenizer=TokenizerWithBos(), seq_len=len(expected))
     assert sorted(run.tokens(len(expected))) == sorted(expected)
 
 
 @pytest.mark.parametrize("writer", [write_dolma, write_indexed, write_parquet])
-def test_validation_sees_the_texts_documents_too(tmp_path, val, writer):
+def test_validation_sees_the_original_documents_too(tmp_path, val, writer):
     writer(tmp_path / "data", marked([BOS], [EOS]))
-    run = Run(tmp_path / "run", val, val=tmp_path / "data", tokenizer=WithStartToken(), seq_len=10**5)
+    run = Run(tmp_path / "run", val, val=tmp_path / "data", tokenizer=TokenizerWithBos(), seq_len=10**5)
     assert split(*run.validation()["val"].rows) == EXPECTED
 
 
 @pytest.mark.parametrize("writer", [write_indexed, write_litdata, write_parquet])
-def test_packed_sequences_are_joined_and_divided_at_their_markers(tmp_path, val, writer):
+def test_packed_sequences_are_joined_and_split_at_eos(tmp_path, val, writer):
     stream = np.concatenate(marked([BOS], [EOS])).tolist()
     writer(tmp_path / "data", [stream[start : start + 64] for start in range(0, len(stream), 64)])
     found = trained_on(tmp_path / "data", val)
-    # litdata's two files part in the middle of one document.
+    # One document is split between litdata's two files.
     assert sum(document not in found for document in EXPECTED) <= (writer is write_litdata)
 
 
-def test_a_run_of_0_3_1_keeps_its_tokens_where_the_end_token_is_a_prefix(tmp_path, val):
+def test_a_format_1_run_keeps_its_tokens_if_eos_starts_each_document(tmp_path, val):
     write_flat(tmp_path / "data", [[EOS, 1, 2], [EOS, 3]])
     source = Run(tmp_path / "run", tmp_path / "data", val=val).corpus.train["train"]
     (chunk,) = replace(source, files=[local_file("a.bin", source.files[0].location)]).read(0, 0)
@@ -150,7 +150,7 @@ def test_padding_and_empty_documents_are_dropped(tmp_path, val):
     assert trained_on(tmp_path / "data", val) == EXPECTED
 
 
-def test_an_end_token_inside_an_indexed_document_does_not_divide_it(tmp_path, val):
+def test_an_eos_token_inside_an_indexed_document_does_not_split_it(tmp_path, val):
     rows = [[1, EOS, 2, EOS], [3, 4, EOS], [5, EOS]]
     write_indexed(tmp_path / "data", rows)
     with Run(tmp_path / "run", tmp_path / "data", val=val, seq_len=9).stream() as stream:
@@ -167,7 +167,7 @@ def test_an_end_token_inside_an_indexed_document_does_not_divide_it(tmp_path, va
         {"compressed": True},
     ],
 )
-def test_the_forms_of_litdata(tmp_path, settings):
+def test_litdata_variants(tmp_path, settings):
     write_litdata(tmp_path, IDS, **settings)
     assert read(tmp_path) == read(tmp_path / "*.bin") == sorted(IDS)
 
@@ -181,16 +181,16 @@ def test_litdata_that_holds_no_tokens_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("writer", "name"), [(write_litdata, "chunk-0-1.bin"), (write_datatrove, "00000_unshuffled.ds")]
 )
-def test_a_cut_token_file_is_named(tmp_path, writer, name):
+def test_a_truncated_token_file_is_an_error_that_names_it(tmp_path, writer, name):
     writer(tmp_path, IDS)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-8])
-    with pytest.raises(UserError, match=f"{name}.* is cut short"):
+    with pytest.raises(UserError, match=f"{name}.* is truncated"):
         read(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["<u2", "<u4"])
 @pytest.mark.parametrize("writer", [write_dolma, write_datatrove])
-def test_side_files_are_not_data_even_with_a_format(tmp_path, writer, dtype):
+def test_sidecar_files_are_not_data_even_with_a_format(tmp_path, writer, dtype):
     writer(tmp_path, IDS, dtype)
     assert len(listed(tmp_path)) == len(listed(tmp_path, format="tokens")) == 1
     assert sum(map(len, read(tmp_path))) == sum(map(len, IDS))

@@ -1,1 +1,1 @@
-"""Single data files: what they are, and how to open them."""
+"""A single data file: opening it, downloading it, and noticing that it has changed."""

@@ -1,4 +1,7 @@
-"""How much memory a compressed file takes to read, from its header. Only zstd and xz can take much."""
+"""How much memory a zstd or xz file needs to be decompressed. It limits how many files are read at once.
+
+The headers are parsed here because neither `lzma` nor `compression.zstd` reports the size.
+"""
 
 from msgspec.structs import replace
 
@@ -9,24 +12,24 @@ HEADER_BYTES = 256
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
 XZ_MAGIC = b"\xfd7zXZ\x00"
-MAX_ASKED_URLS = 16
+MAX_URLS_CHECKED = 16
 
 
 def with_windows(files: list[DataFile]) -> list[DataFile]:
     compressed = [file for file in files if file.compression in ("zst", "zstd", "xz")]
     if not compressed:
         return files
-    if compressed[0].remote:  # Each is a round trip, so the largest speak for the rest.
-        asked = sorted(compressed, key=lambda file: -file.size)[:MAX_ASKED_URLS]
-        widest = max(remote.in_parallel(_window_of, asked))
-        windows = {file.name: widest for file in compressed}
+    if compressed[0].remote:  # Each header costs a request, so check only the largest files.
+        largest = sorted(compressed, key=lambda file: -file.size)[:MAX_URLS_CHECKED]
+        most = max(remote.in_parallel(_decompressor_bytes, largest))
+        needed = {file.name: most for file in compressed}
     else:
-        windows = {file.name: _window_of(file) for file in compressed}
-    return [replace(file, window=windows.get(file.name, 0)) for file in files]
+        needed = {file.name: _decompressor_bytes(file) for file in compressed}
+    return [replace(file, window=needed.get(file.name, 0)) for file in files]
 
 
-def _window_of(file: DataFile) -> int:
-    """0 for a damaged file, which is reported when it is read."""
+def _decompressor_bytes(file: DataFile) -> int:
+    """Returns 0 for a corrupt file. Its reader reports the error."""
     with file.open_stored(request_bytes=1) as stored:
         header = stored.read(HEADER_BYTES).ljust(HEADER_BYTES, b"\0")
     if header[1:4] == ZSTD_SKIPPABLE:  # pzstd puts 12 bytes of its own before each frame.
@@ -42,14 +45,14 @@ def _zstd_window(frame: bytes) -> int:
     if not flags & 0x20:
         exponent, eighths = divmod(frame[1], 8)
         return (8 + eighths) << (7 + exponent)
-    # A single segment: the window is the whole content, whose size follows a dictionary's id.
+    # Single_Segment_Flag is set, so the window is Frame_Content_Size, which follows Dictionary_ID.
     start, length = 1 + (0, 1, 2, 4)[flags & 3], 1 << (flags >> 6)
     return int.from_bytes(frame[start : start + length], "little") + 256 * (length == 2)
 
 
-def _xz_dictionary(block: bytes) -> int:
-    """A block's header ends with the LZMA2 filter (0x21, 1, its dictionary's size), padding and a checksum."""
-    _, found, rest = block[: 4 * block[0]].rpartition(b"\x21\x01")
+def _xz_dictionary(header: bytes) -> int:
+    """An xz Block Header ends with the LZMA2 filter (0x21, 1, the dictionary size), padding and a checksum."""
+    _, found, rest = header[: 4 * header[0]].rpartition(b"\x21\x01")
     if not found or not rest or rest[0] > 40:
         return 0
     return (2 | rest[0] & 1) << (rest[0] // 2 + 11)

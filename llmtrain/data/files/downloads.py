@@ -1,4 +1,4 @@
-"""Copies of remote files, kept beside the cache so that a run needs no network. They are never evicted."""
+"""Local copies of remote files, so that a run needs no network. They live in the cache folder and are never evicted."""
 
 import json
 import re
@@ -20,12 +20,13 @@ class Downloads:
         self.folder = cache_root / "downloads"
 
     def attach(self, file: DataFile) -> DataFile:
-        """Tell a remote file where its copy would be."""
+        """Set the path of a remote file's local copy, whether or not it has been downloaded."""
         if not file.remote:
             return file
-        # A Hub file that a new commit left alone is still the same file.
+        # Drop the commit from a Hub URL, so that a new commit does not download unchanged files again.
         address = re.sub(r"@[0-9a-f]{40}/", "/", url_identity(file.location))
-        keys = re.findall(r"(?i)[?&]key=([^&]*)", file.location)  # It may be no credential, but the file's name.
+        # `url_identity` drops `key=` as a credential, but some servers use it for the file's name.
+        keys = re.findall(r"(?i)[?&]key=([^&]*)", file.location)
         copy = str(self.folder / key_of(address, file.size, file.stamp, *keys))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
@@ -34,26 +35,27 @@ class Downloads:
         return [self.attach(file) for file in msgspec.convert(saved, list[DataFile])]
 
     def fetch(self, file: DataFile) -> DataFile:
-        """Download a file unless it is here."""
-        if file.size < 0:  # The size is a part of the copy's name.
-            unnamed = replace(file, copy=str(self.folder / f".{uuid.uuid4().hex}.partial")).download()
-            file = self.attach(replace(file, size=unnamed.stat().st_size))
-            unnamed.replace(file.copy)
+        """Download a file, unless it has been downloaded already."""
+        if file.size < 0:  # The copy's name depends on the size, which is known only after the download.
+            temporary = replace(file, copy=str(self.folder / f".{uuid.uuid4().hex}.partial")).download()
+            file = self.attach(replace(file, size=temporary.stat().st_size))
+            temporary.replace(file.copy)
         file = self.attach(file)
         file.download()
         return file
 
     def keep_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
+        """Save a downloaded source's list of files, for use when its server is unreachable."""
         private = any(has_secrets(file.location) for file in files)
-        write_atomically(self._listing(source), json.dumps(to_saved(files)).encode(), private=private)
+        write_atomically(self._listing_path(source), json.dumps(to_saved(files)).encode(), private=private)
 
-    def kept_listing(self, source: SourceConfig) -> list[DataFile] | None:
+    def load_listing(self, source: SourceConfig) -> list[DataFile] | None:
         try:
-            return self.attached(json.loads(self._listing(source).read_bytes()))
+            return self.attached(json.loads(self._listing_path(source).read_bytes()))
         except (OSError, ValueError, msgspec.ValidationError):
             return None
 
-    def _listing(self, source: SourceConfig) -> Path:
+    def _listing_path(self, source: SourceConfig) -> Path:
         patterns = [source.include, source.exclude] if source.include or source.exclude else []
         addresses = map(url_identity, source.paths)
         key = key_of(*addresses, source.config, source.split, source.revision, source.format, *patterns)

@@ -20,7 +20,7 @@ EXTENSIONS: dict[BuiltInFormat, tuple[str, ...]] = {
     "tokens": ("bin", "npy", "ds"),
 }
 MARKUP = {"md", "markdown", "rst"}
-FORMATS = {extension: kind for kind, extensions in EXTENSIONS.items() for extension in extensions}
+FORMATS = {extension: format for format, extensions in EXTENSIONS.items() for extension in extensions}
 
 
 @contextmanager
@@ -48,6 +48,6 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 def extensions_of(name: str) -> tuple[str, str | None]:
-    """The extension that names the format, and the one that names the compression."""
+    """The format and compression extensions: ("jsonl", "gz") for a.jsonl.gz, and ("txt", None) for a.txt."""
     *_, before, last = "", "", *name.lower().split(".")[1:]
     return (before, last) if last in DECOMPRESSORS else (last, None)

@@ -1,4 +1,4 @@
-"""Files whose content stopped a run. The run folder remembers them, so that a resume accepts their repair unasked."""
+"""Record which files stopped a run, so that a resume accepts their repaired versions without `data.accept_changes`."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 
-FAILURE_FILE = "data-failure-{}.json"  # One for each file, so that ranks need no lock.
+FAILURE_FILE = "data-failure-{}.json"  # One record per data file, so that ranks need no lock.
 
 
 class BadFileError(UserError):
@@ -20,10 +20,11 @@ class BadFileError(UserError):
 
 @contextmanager
 def recorded(folder: Path) -> Iterator[None]:
+    """Record any `BadFileError` in the run folder, and raise it again."""
     try:
         yield
     except BadFileError as error:
-        with suppress(OSError):  # A resume then asks before it accepts the repair.
+        with suppress(OSError):  # Without the record, a resume asks the user to confirm the repair.
             write_atomically(folder / FAILURE_FILE.format(error.version), json.dumps({"file": error.name}).encode())
         raise
 

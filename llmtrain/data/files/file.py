@@ -1,4 +1,4 @@
-"""One data file: how to open it, and how to recognise it later."""
+"""A data file: how to open it, and how to tell whether it has changed."""
 
 import lzma
 import os
@@ -20,29 +20,32 @@ from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
 from llmtrain.tokenizer.load import LFS_POINTER
 
-USUAL_COMPRESSION = 3
-REQUEST_BYTES = 1 << 20
+TYPICAL_COMPRESSION_RATIO = 3
+REQUEST_BYTES = 1 << 20  # The smallest range to request from a server.
 
 
 class FileAccessError(UserError):
-    """A file is gone, closed to this user, or no longer the one that was listed. Its content is not at fault."""
+    """A file is missing, unreadable for this user, or has changed since it was listed. Compare `BadFileError`."""
 
 
 class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """Saved listings hold the fields in this order. A Struct, because a corpus can have a million files."""
+    """A local or remote file, as it was when it was listed.
 
-    name: str  # Relative to its source, so that it survives a move.
+    Saved listings store the fields in this order. It is a Struct for speed: a corpus can have a million files.
+    """
+
+    name: str  # Relative to the source's path, so that it stays the same when the corpus is moved.
     location: str  # An absolute path or a URL.
-    size: int  # Below 0 until it is downloaded, if its server does not tell.
+    size: int  # If a server does not report the size, -1 until the file is downloaded.
     stamp: str  # The mtime or the ETag.
-    sample: str = ""  # The hash of its first, middle and last `sample_bytes`.
+    sample: str = ""  # The fingerprint: a hash of the first, middle and last `sample_bytes` of the file.
     sample_bytes: int = 0
-    index: "DataFile | None" = None  # The .idx of a Megatron .bin.
-    window: int = 0  # The bytes that its decompressor holds.
-    copy: str = ""  # Where a remote file is, if it has been downloaded. Not saved: it follows from the cache's place.
-    format: BuiltInFormat | None = None  # Where the extension does not say, such as "code" for a package.json.
-    dtype: str = ""  # Of a token file's ids, where another file gives it.
-    ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, when it was listed.
+    index: "DataFile | None" = None  # The .idx of a Megatron .bin, or the .ds.index of a datatrove .ds.
+    window: int = 0  # The memory needed to decompress it.
+    copy: str = ""  # The download path of a remote file. Not saved, because it depends on `data.cache_dir`.
+    format: BuiltInFormat | None = None  # Overrides the extension, such as "code" for a package.json.
+    dtype: str = ""  # The dtype of a litdata file's token ids, from its index.json.
+    ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, the time of the listing.
 
     def __str__(self) -> str:
         shown = remote.shown(self.location)
@@ -72,23 +75,23 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     @property
     def likely_size(self) -> int:
-        """A guess at its size once decompressed."""
-        return self.size * USUAL_COMPRESSION if self.compression else self.size
+        """An estimate of the size after decompression."""
+        return self.size * TYPICAL_COMPRESSION_RATIO if self.compression else self.size
 
     @contextmanager
     def open_stored(self, request_bytes: int | None = None) -> Iterator[IO[bytes]]:
-        """Its bytes as stored. Any failure to read them becomes an error that names the file."""
+        """Open the file without decompressing it. Any read error becomes a `UserError` that names the file."""
         try:
             with self._open_bytes(request_bytes or REQUEST_BYTES) as stored:
                 yield stored
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             if isinstance(error, OSError) and error.errno:
                 raise FileAccessError(f"cannot read {self}: {error.strerror}. Restore it.") from error
-            raise UserError(f"{self} is cut short or damaged ({error}). Fetch it again.") from error
+            raise UserError(f"{self} is truncated or corrupt ({error}). Download or copy it again.") from error
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """Its content, and the stored bytes beneath it, whose position tells how far reading has come."""
+        """Yields the decompressed content and the stored file, whose `tell()` measures progress through the file."""
         with self.open_stored() as stored:
             self.require_unchanged()
             if self.compression:
@@ -99,10 +102,10 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     def take_sample(self, sample_bytes: int) -> str:
         with self.open_stored(request_bytes=1) as stored:
-            return self._hash_sample(stored, sample_bytes)
+            return self._hash_ranges(stored, sample_bytes)
 
     def sample_of(self, sample_bytes: int) -> str:
-        """Taken only if the listed one is of another size."""
+        """The listed fingerprint if it covers this many bytes, or else a new one."""
         return self.sample if self.sample_bytes == sample_bytes else self.take_sample(sample_bytes)
 
     def download(self) -> Path:
@@ -111,13 +114,13 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
             try:
                 make_folder(copy.parent)
                 if not remote.download(self.location, self.size, self.stamp, copy):
-                    raise self._changed()
+                    raise self._changed_error()
             except OSError as error:
                 message = f"cannot download {self} to {copy.parent}: {error}. Set data.cache_dir."
                 raise FileAccessError(message) from error
         return copy
 
-    def _hash_sample(self, stored: IO[bytes], sample_bytes: int) -> str:
+    def _hash_ranges(self, stored: IO[bytes], sample_bytes: int) -> str:
         digest = xxhash.xxh3_64()
         if self.size <= 3 * sample_bytes:
             digest.update(content := stored.read(self.size))
@@ -138,41 +141,41 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         return self._open_copy() or remote.open_url(self.location, self.size, request_bytes, download)
 
     def _open_copy(self) -> IO[bytes] | None:
-        """A copy that does not match the listing is as good as none."""
+        """The downloaded copy, or None if it is missing or does not match the listing."""
         with suppress(OSError):
             if self.copy and (path := Path(self.copy)).stat().st_size == self.size:
                 with path.open("rb") as copy:
-                    intact = not self.sample or self._hash_sample(copy, self.sample_bytes) == self.sample
+                    intact = not self.sample or self._hash_ranges(copy, self.sample_bytes) == self.sample
                 return path.open("rb") if intact else None
         return None
 
     def require_unchanged(self) -> None:
         if not self.remote:
             now = local_file(self.name, self.location)
-            # Each node's own copy of a corpus has its own times.
+            # Different times alone are not a change, because each node may have its own copy of the corpus.
             touched = (now.stamp, now.ctime) != (self.stamp, self.ctime)
-            changed = now.size != self.size or (touched and _differs_at(self, now.ctime))
+            changed = now.size != self.size or (touched and _differs_cached(self, now.ctime))
         elif self.downloaded:
             changed = False
         else:
             changed = remote.has_changed(self.location, self.size, self.stamp)
-            changed = changed or (not self.stamp and self._sample_differs())
+            changed = changed or (not self.stamp and self._fingerprint_differs())
         if changed:
-            raise self._changed()
+            raise self._changed_error()
 
-    def _sample_differs(self) -> bool:
+    def _fingerprint_differs(self) -> bool:
         return bool(self.sample) and self.take_sample(self.sample_bytes) != self.sample
 
-    def _changed(self) -> FileAccessError:
+    def _changed_error(self) -> FileAccessError:
         return FileAccessError(
             f"{self} has changed since the run listed it. Restore it, or run again to see how to accept the change."
         )
 
 
 @lru_cache(maxsize=1024)
-def _differs_at(file: DataFile, ctime: int) -> bool:
-    """Once for each ctime, since a large file is opened for each of its segments."""
-    return file._sample_differs()
+def _differs_cached(file: DataFile, ctime: int) -> bool:
+    """Cached by ctime, because a large file is opened again for each of its segments."""
+    return file._fingerprint_differs()
 
 
 def local_file(name: str, location: str) -> DataFile:
@@ -181,9 +184,9 @@ def local_file(name: str, location: str) -> DataFile:
 
 
 def to_saved(files: list[DataFile]) -> Any:
-    """The files as a listing keeps them, ready for JSON."""
+    """The files as JSON values for a saved listing."""
 
-    def detached(file: DataFile) -> DataFile:
-        return replace(file, copy="", index=file.index and detached(file.index)) if file.copy else file
+    def without_copy(file: DataFile) -> DataFile:
+        return replace(file, copy="", index=file.index and without_copy(file.index)) if file.copy else file
 
-    return msgspec.to_builtins([detached(file) for file in files])
+    return msgspec.to_builtins([without_copy(file) for file in files])

@@ -1,5 +1,11 @@
-"""What every format's reader returns, and the limits that they share."""
+"""What every reader returns, and the limits that all readers share.
 
+- A *chunk* is about 2 MiB of consecutive documents. It is tokenised and cached as one.
+- A *segment* is a part of a file that can be read without reading what comes before it, such as a byte range or a
+  parquet row group. It has one or more chunks. A compressed file is a single segment.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +17,13 @@ from llmtrain.config.data import Quoted, TextSplit, TokenDtype
 from llmtrain.data.files.file import DataFile
 from llmtrain.errors import UserError
 
-# Saved positions count chunks, so another size needs another listing format.
+# Saved data positions count chunks, so changing this size needs a new `LISTING_FORMAT`.
 CHUNK_BYTES = 2 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
 
 Document = str | NDArray[np.integer[Any]]
+# Returns a row's position, such as "line 7". It is lazy because counting lines is slow, and a skipped row needs none.
+Where = Callable[[], str]
 
 
 @dataclass(frozen=True)
@@ -30,12 +38,12 @@ class ReadOptions:
 @dataclass(frozen=True)
 class BadRow:
     file: DataFile
-    place: Callable[[], str]  # Finding a line's number can be slow, and skipped rows do not need one.
+    where: Where
     problem: str
     fix: str = "Fix it"
 
     def __str__(self) -> str:
-        return f"{self.file}, {self.place()}: {self.problem}. {self.fix}"
+        return f"{self.file}, {self.where()}: {self.problem}. {self.fix}"
 
 
 Record = Document | BadRow | None  # None is an empty row.
@@ -43,12 +51,17 @@ Record = Document | BadRow | None  # None is an empty row.
 
 @dataclass(frozen=True)
 class Chunk:
-    records: Iterable[Record]  # Lazy where possible: a rank passes over the chunks that other ranks tokenise.
-    stored_bytes: float  # How much of the file it stands for.
-    last: bool  # Of its segment.
-    undivided: bool = False  # A stretch of a token file, in which only start and end tokens separate the documents.
-    starts_file: bool = False  # Set only for undivided tokens.
-    first_id_of_file: int | None = None  # Set only for the undivided tokens that end a file.
+    records: Iterable[Record]  # Lazy where possible, because a rank skips the chunks that other ranks tokenise.
+    stored_bytes: float  # How many of the file's stored bytes it accounts for.
+    last: bool  # Whether it ends its segment.
+    # For a token file with no index. The only record is a range of ids, in which BOS or EOS separates the documents.
+    undivided: bool = False
+    starts_file: bool = False  # Whether that range is the file's first.
+    first_id_of_file: int | None = None  # Set if that range is the file's last.
+
+
+def likely_chunks(file: DataFile) -> int:
+    return max(1, math.ceil(file.likely_size / CHUNK_BYTES))
 
 
 def size_of(record: Record) -> int:
@@ -57,26 +70,35 @@ def size_of(record: Record) -> int:
     return record.nbytes if isinstance(record, np.ndarray) else 0
 
 
-def cut(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_bytes: int) -> Iterator[Chunk]:
-    """Group records that can only be read in order."""
-    gathered: list[Record] = []
+def group(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_bytes: int) -> Iterator[Chunk]:
+    """Group records into chunks. `stored_so_far` returns how many of the file's stored bytes have been read."""
+    pending: list[Record] = []
     size, stored = 0, 0.0
     for record in records:
-        gathered.append(record)
+        pending.append(record)
         size += size_of(record) + 1
         if size >= chunk_bytes:
             before, stored = stored, stored_so_far()
-            yield Chunk(gathered, stored - before, last=False)
-            # A huge document counts as several chunks, so that counting chunks bounds a shuffle buffer's size.
+            yield Chunk(pending, stored - before, last=False)
+            # Empty chunks follow a huge document, so that a limit on chunks still limits the shuffle buffer's size.
             yield from [Chunk((), 0, last=False)] * (size // chunk_bytes - 1)
-            gathered, size = [], 0
-    yield Chunk(gathered, stored_so_far() - stored, last=True)
+            pending, size = [], 0
+    yield Chunk(pending, stored_so_far() - stored, last=True)
 
 
-def too_large(file: DataFile, place: str, fix: str = "Split it into smaller documents.") -> UserError:
+def too_large(file: DataFile, where: str, fix: str = "Split it into smaller documents.") -> UserError:
     limit = f"{MAX_DOCUMENT_BYTES >> 20} MiB"
-    return UserError(f"{file}, {place}: a document or a line is over the limit of {limit}. {fix}")
+    return UserError(f"{file}, {where}: a document or a line is over the limit of {limit}. {fix}")
 
 
-def not_utf8(file: DataFile, place: Callable[[], str]) -> BadRow:
-    return BadRow(file, place, "not UTF-8 text", "Save the file as UTF-8")
+def not_utf8(file: DataFile, where: Where) -> BadRow:
+    return BadRow(file, where, "not UTF-8 text", "Save the file as UTF-8")
+
+
+def is_utf8(text: str) -> bool:
+    """False if it has surrogates, which come from undecodable bytes or from a JSON escape."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

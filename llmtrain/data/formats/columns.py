@@ -1,86 +1,83 @@
-"""What parquet and Arrow share: taking the column of text or token ids out of record batches."""
+"""What JSON, CSV, TSV, parquet and Arrow share: finding the documents' column, and reading a cell of token ids."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import msgspec
 import numpy as np
-import pyarrow as pa
+from numpy.typing import NDArray
 
+from llmtrain.config.data import DataConfig
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
-from llmtrain.data.formats.chunks import BadRow, Record
-from llmtrain.data.formats.column_names import MASK_COLUMN, ColumnError, find_column, may_hold_ids
-from llmtrain.data.formats.ids import unpadded
-from llmtrain.errors import UserError
+from llmtrain.data.formats.chunks import BadRow, Record, Where
 
-ROWS_AT_ONCE = 128
-TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null"}
+IDS_COLUMN = "input_ids"
+MASK_COLUMN = "attention_mask"
+PLAUSIBLE_NAME = re.compile(r"[\w.-]{1,40}( [\w.-]{1,20}){0,2}")
+MAX_SHOWN_NAMES = 30
 
 
-@contextmanager
-def explained(file: DataFile, kind: str) -> Iterator[None]:
+class ColumnError(Exception):
+    def __init__(self, problem: str, fix: str) -> None:
+        self.problem, self.fix = problem, fix
+
+
+@lru_cache(maxsize=64)  # The JSON reader may call it for every row.
+def find_column(wanted: str, names: tuple[str, ...]) -> str:
+    """The one column that matches. Raises `ColumnError` if none or several do."""
+    found = matching_columns(wanted, names)
+    if not found:
+        problem = f"there is no column '{wanted}' (the columns: {_safe_to_log(names)})"
+        raise ColumnError(problem, "Set data.text_column to the one with the text")
+    if len(set(found)) < len(found):
+        raise ColumnError(f"{len(found)} columns are named '{found[0]}'", "Rename all but the one with the text")
+    if len(found) > 1:
+        choices = " or ".join(f"'{name}'" for name in found)
+        raise ColumnError(f"the column '{wanted}' could be {choices}", "Set data.text_column to one of them")
+    return found[0]
+
+
+def matching_columns(wanted: str, names: Sequence[str]) -> list[str]:
+    """Tries the exact name, then ignores case and surrounding spaces. `text` falls back to `input_ids`."""
+    found = [name for name in names if name == wanted] or [name for name in names if _folded(name) == _folded(wanted)]
+    return found or (matching_columns(IDS_COLUMN, names) if wanted == DataConfig.text_column else [])
+
+
+def may_hold_ids(column: str) -> bool:
+    """A list of numbers under `text` is a mistake, not a tokenised document."""
+    return _folded(column) != DataConfig.text_column
+
+
+def without_padding(file: DataFile, where: Where, ids: NDArray[Any], mask: NDArray[Any] | None) -> Record:
+    """A row's token ids, without those that its attention mask marks as padding."""
+    if 4 * len(ids) > chunks.MAX_DOCUMENT_BYTES:
+        raise chunks.too_large(file, where())
+    if mask is None:
+        return ids
+    if mask.shape != ids.shape:
+        return BadRow(file, where, f"{len(ids)} token ids with an attention mask of {mask.size}")
+    return np.asarray(ids[mask != 0])
+
+
+def ids_from_json(file: DataFile, where: Where, ids: object, mask: object) -> Record:
     try:
-        yield
-    except (pa.ArrowException, UnicodeDecodeError, MemoryError) as error:
-        raise UserError(f"{file} is not a complete {kind} file ({error}). Fetch it again.") from error
+        numbers, flags = msgspec.convert((ids, mask), tuple[list[int], list[int | bool] | None])
+        mask_array = None if flags is None else np.array(flags, bool)
+        return without_padding(file, where, np.array(numbers, np.int64), mask_array)
+    except (msgspec.ValidationError, OverflowError):
+        return BadRow(file, where, "the token ids and their attention mask should be flat lists of integers")
 
 
-def chosen(file: DataFile, schema: Any, wanted: str) -> list[str]:
-    """The columns to read: that of the text; or that of the ids, and their attention mask if there is one."""
-    try:
-        column = find_column(wanted, tuple(schema.names))
-    except ColumnError as error:
-        raise UserError(f"{file}: {error.problem}. {error.fix}.") from error
-    kind = schema.field(column).type
-    if _holds_integers(kind) and may_hold_ids(column):
-        masked = schema.names.count(MASK_COLUMN) == 1 and _is_list(schema.field(MASK_COLUMN).type)
-        return [column, MASK_COLUMN] if masked and column != MASK_COLUMN else [column]
-    if str(kind.value_type if pa.types.is_dictionary(kind) else kind) not in TEXT_TYPES:
-        raise UserError(f"{file}: '{column}' holds {kind}. Set data.text_column to a column of text or token ids.")
-    return [column]
+def _safe_to_log(names: Sequence[str]) -> str:
+    """In a CSV file with no header the "names" are corpus text, which must stay out of the logs."""
+    shown = [name for name in names if PLAUSIBLE_NAME.fullmatch(name)][:MAX_SHOWN_NAMES]
+    if hidden := len(names) - len(shown):
+        shown.append(f"{hidden} not shown")
+    return ", ".join(shown) or "none"
 
 
-def records(file: DataFile, batch: Any, names: list[str], first_row: int) -> Iterator[Record]:
-    """The rows of a record batch. `names` are from `chosen`."""
-    read = _ids if _is_list(batch[names[0]].type) else _texts
-    for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-        yield from read(file, first_row + start, *(batch[name].slice(start, ROWS_AT_ONCE) for name in names))
-
-
-def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _holds_integers(kind: Any) -> bool:
-    return _is_list(kind) and pa.types.is_integer(kind.value_type)
-
-
-def _ids(file: DataFile, row: int, cells: Any, masks: Any = None) -> Iterator[Record]:
-    cells.validate(full=True)
-    if masks is not None:
-        masks.validate(full=True)
-    for index, cell in enumerate(cells):
-        place = partial("row {}".format, row + index + 1)
-        mask = None if masks is None else masks[index].values
-        if (values := cell.values) is None:
-            yield None
-        elif values.null_count:
-            yield BadRow(file, place, "a token id is null")
-        else:
-            yield unpadded(file, place, values.to_numpy(), None if mask is None else np.asarray(mask))
-
-
-def _texts(file: DataFile, row: int, cells: Any) -> Iterator[Record]:
-    # As bytes, because writers do not check that a string column holds UTF-8.
-    cells = cells.cast(pa.large_binary())
-    cells.validate(full=True)  # A damaged offset would otherwise crash the process.
-    for content in cells.to_pylist():
-        row += 1
-        if content and len(content) > chunks.MAX_DOCUMENT_BYTES:
-            raise chunks.too_large(file, f"row {row}")
-        try:
-            yield content.decode() if content else None
-        except UnicodeDecodeError:
-            yield chunks.not_utf8(file, partial("row {}".format, row))
+def _folded(name: str) -> str:
+    return name.strip().casefold()

@@ -1,4 +1,4 @@
-"""Parquet: a segment is a few small row groups or one large one, and only the documents' column is read."""
+"""Parquet. A segment is one large row group or several small ones. Only the documents' column is read."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from llmtrain.data.files.file import DataFile
-from llmtrain.data.formats import chunks, columns
+from llmtrain.data.formats import arrow, chunks
 from llmtrain.data.formats.chunks import Chunk, ReadOptions, Record
 
 
@@ -22,31 +22,29 @@ class _Segment:
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
-    _, _, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
-    return [max(1, math.ceil(segment.text_bytes / chunks.CHUNK_BYTES)) for segment in found]
+    _, _, all_segments = _read_footer(file, options.text_column, chunks.CHUNK_BYTES)
+    return [max(1, math.ceil(segment.text_bytes / chunks.CHUNK_BYTES)) for segment in all_segments]
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    metadata, names, found = _footer(file, options.text_column, chunks.CHUNK_BYTES)
-    wanted = found[segment]
-    rows_read = 0
+    metadata, columns, all_segments = _read_footer(file, options.text_column, chunks.CHUNK_BYTES)
+    current, rows_read = all_segments[segment], 0
 
-    def counted(batches: Iterable[Any]) -> Iterator[Record]:
+    def records_of(batches: Iterable[Any]) -> Iterator[Record]:
         nonlocal rows_read
         for batch in batches:
-            for record in columns.records(file, batch, names, wanted.first_row + rows_read):
+            for record in arrow.batch_records(file, batch, columns, current.first_row + rows_read):
                 rows_read += 1
                 yield record
-        if rows_read != wanted.rows:
-            raise EOFError(f"its footer promises {wanted.rows:,} rows where it has {rows_read:,}")
+        if rows_read != current.rows:
+            raise EOFError(f"its footer lists {current.rows:,} rows, but it has {rows_read:,}")
 
-    with file.open() as (content, _), columns.explained(file, "parquet"):
+    with file.open() as (content, _), arrow.as_user_errors(file, "parquet"):
         # pyarrow's own threads can hang the interpreter's exit.
-        batches = _open(content, metadata).iter_batches(
-            columns.ROWS_AT_ONCE, wanted.row_groups, names, use_threads=False
-        )
-        records = counted(batches if wanted.rows else ())
-        yield from chunks.cut(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
+        reader = _open(content, metadata)
+        batches = reader.iter_batches(arrow.ROWS_AT_ONCE, current.row_groups, columns, use_threads=False)
+        records = records_of(batches if current.rows else ())
+        yield from chunks.group(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
 
 
 def _open(content: IO[bytes], metadata: Any = None) -> Any:
@@ -57,32 +55,31 @@ def _open(content: IO[bytes], metadata: Any = None) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _footer(file: DataFile, wanted: str, segment_bytes: int) -> tuple[Any, list[str], list[_Segment]]:
-    with file.open() as (content, _), columns.explained(file, "parquet"):
+def _read_footer(file: DataFile, text_column: str, segment_bytes: int) -> tuple[Any, list[str], list[_Segment]]:
+    """The file's metadata, the columns to read, and the segments."""
+    with file.open() as (content, _), arrow.as_user_errors(file, "parquet"):
         opened = _open(content)
-        metadata, names = opened.metadata, columns.chosen(file, opened.schema_arrow, wanted)
-        paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
-        # The values of a list are one level down, as in input_ids.list.element.
-        leaf = paths.index(
-            names[0] if names[0] in paths else next(path for path in paths if path.startswith(f"{names[0]}."))
-        )
-        # `RowGroupMetaData.column` aborts the process on damaged metadata. Reading no rows raises an error instead.
+        metadata, columns = opened.metadata, arrow.columns_to_read(file, opened.schema_arrow, text_column)
+        name, paths = columns[0], [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+        # The values of a list column have a longer path, such as input_ids.list.element.
+        column = paths.index(name if name in paths else next(path for path in paths if path.startswith(f"{name}.")))
+        # `RowGroupMetaData.column` aborts the process on corrupt metadata. Reading zero rows raises an error instead.
         for index in range(metadata.num_row_groups):
-            next(opened.reader.iter_batches(0, [index], [leaf], use_threads=False), None)
-        found = _segments_of(metadata, leaf, segment_bytes)
-        if (rows := sum(segment.rows for segment in found)) < metadata.num_rows:
-            raise EOFError(f"its footer promises {metadata.num_rows:,} rows where it has {rows:,}")
-    return metadata, names, found
+            next(opened.reader.iter_batches(0, [index], [column], use_threads=False), None)
+        all_segments = _merge_row_groups(metadata, column, segment_bytes)
+        if (rows := sum(segment.rows for segment in all_segments)) < metadata.num_rows:
+            raise EOFError(f"its footer lists {metadata.num_rows:,} rows, but it has {rows:,}")
+    return metadata, columns, all_segments
 
 
-def _segments_of(metadata: Any, leaf: int, segment_bytes: int) -> list[_Segment]:
-    found = [_Segment(0, [])]
+def _merge_row_groups(metadata: Any, column: int, segment_bytes: int) -> list[_Segment]:
+    merged = [segment := _Segment(0, [])]
     for index in range(metadata.num_row_groups):
-        group, segment = metadata.row_group(index), found[-1]
-        size = group.column(leaf).total_uncompressed_size
+        group = metadata.row_group(index)
+        size = group.column(column).total_uncompressed_size
         if segment.rows and segment.text_bytes + size > segment_bytes:
-            found.append(segment := _Segment(segment.first_row + segment.rows, []))
+            merged.append(segment := _Segment(segment.first_row + segment.rows, []))
         segment.row_groups.append(index)
         segment.rows += group.num_rows
         segment.text_bytes += size
-    return found
+    return merged

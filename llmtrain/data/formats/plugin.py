@@ -1,107 +1,109 @@
-"""A user's reader: a function that takes an open binary file and yields its documents."""
+"""Run a plug-in reader: a user's function that takes an open binary file and yields its documents."""
 
 import io
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
 from llmtrain.data.files.file import DataFile
-from llmtrain.data.formats import blocks, chunks
+from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.errors import UserError
+from llmtrain.registry import look_up
 
 BUFFER_BYTES = 64 << 10
-MAX_MESSAGE_CHARACTERS = 300  # An exception may quote a whole file.
+MAX_MESSAGE_CHARACTERS = 300  # An exception may quote an entire file.
 
 
-@dataclass(frozen=True)
 class PluginReader:
-    name: str
-    function: Callable[[IO[bytes]], Any]
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.function: Callable[[IO[bytes]], Any] = look_up("reader", name, "data.format")
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        """Those that the function declares, if any, in lower case and with no leading dot."""
+        """The function's `extensions` attribute, if it has one, in lower case and without leading dots."""
         declared = getattr(self.function, "extensions", ())
         return tuple(each.lower().lstrip("*.") for each in ([declared] if isinstance(declared, str) else declared))
 
     def segments(self, file: DataFile, options: ReadOptions) -> list[int]:
-        return [blocks.likely_chunks(file)]
+        return [chunks.likely_chunks(file)]
 
     def read(self, file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
         with file.open() as (content, stored):
-            stream, left = _Stream(file, content, stored), float(file.size)
-            found = chunks.cut(self._records(file, stream), lambda: stream.stored_bytes, chunks.CHUNK_BYTES)
-            for chunk in found:
-                if chunk.last or stream.stored_bytes >= file.size:
-                    # If the function reads the whole file first, its first chunk would seem to be all of the file,
-                    # and the estimate of the corpus's tokens would be far too low.
-                    yield from _sharing([chunk, *found], left)
+            opened, remaining = _PluginFile(file, content, stored), float(file.size)
+            file_chunks = chunks.group(self._records(file, opened), lambda: opened.stored_bytes, chunks.CHUNK_BYTES)
+            for chunk in file_chunks:
+                if chunk.last or opened.stored_bytes >= file.size:
+                    # If the function reads the entire file before it yields, one chunk would account for all the
+                    # stored bytes, and the estimate of the corpus's tokens would be far too low.
+                    yield from _spread_stored_bytes([chunk, *file_chunks], remaining)
                 else:
-                    left -= chunk.stored_bytes
+                    remaining -= chunk.stored_bytes
                     yield chunk
 
-    def _records(self, file: DataFile, stream: "_Stream") -> Iterator[Record]:
-        for number, document in enumerate(self._documents(file, stream), 1):
-            stream.raise_failure()
+    def _records(self, file: DataFile, opened: "_PluginFile") -> Iterator[Record]:
+        for number, document in enumerate(self._documents(file, opened), 1):
+            opened.raise_failure()
             yield self._record(file, number, document)
-        stream.raise_failure()
+        opened.raise_failure()
 
-    def _documents(self, file: DataFile, stream: "_Stream") -> Iterator[object]:
+    def _documents(self, file: DataFile, opened: "_PluginFile") -> Iterator[object]:
         try:
-            documents = self.function(io.BufferedReader(stream, BUFFER_BYTES))
-            # A string would give its characters, and a set another order in each process.
+            documents = self.function(io.BufferedReader(opened, BUFFER_BYTES))
+            # Iterating over a string would give characters, and a set has a different order in each process.
             if isinstance(documents, Iterable) and not isinstance(documents, str | bytes | Mapping | Set):
                 yield from documents
                 return
         except Exception as error:
-            stream.raise_failure()
+            opened.raise_failure()
             raise UserError(
-                f"{file}: the reader {self.name!r} raised {_described(error)}. Fix the reader or the file."
+                f"{file}: the reader {self.name!r} raised {_describe(error)}. Fix the reader or the file."
             ) from error
-        stream.raise_failure()
+        opened.raise_failure()
         raise UserError(
             f"{file}: the reader {self.name!r} returned {type(documents).__name__}. Make it yield each document."
         )
 
     def _record(self, file: DataFile, number: int, document: object) -> Record:
-        place = partial("document {} from the reader {!r}".format, number, self.name)
+        where = partial("document {} from the reader {!r}".format, number, self.name)
         if not isinstance(document, str):
-            return BadRow(file, place, f"should be text, not {type(document).__name__}", "Make the reader yield a str")
+            return BadRow(file, where, f"should be text, not {type(document).__name__}", "Make the reader yield a str")
         try:
             content = document.encode()
         except UnicodeEncodeError:
-            return BadRow(file, place, "holds half of a surrogate pair", "Make the reader yield valid Unicode")
+            return BadRow(file, where, "holds half of a surrogate pair", "Make the reader yield valid Unicode")
         if len(content) > chunks.MAX_DOCUMENT_BYTES:
-            raise chunks.too_large(file, place())
-        return document if type(document) is str else content.decode()  # A parser's subclass may hold its whole tree.
+            raise chunks.too_large(file, where())
+        # A subclass of str, such as BeautifulSoup's, may keep the entire parse tree in memory.
+        return document if type(document) is str else content.decode()
 
 
-def _sharing(rest: list[Chunk], stored_bytes: float) -> list[Chunk]:
-    """The chunks, with these bytes of the file divided among them by their size."""
+def _spread_stored_bytes(rest: list[Chunk], stored_bytes: float) -> list[Chunk]:
+    """Divide `stored_bytes` among the chunks, in proportion to their sizes."""
     sizes = [1 + sum(map(chunks.size_of, chunk.records)) for chunk in rest]
     per_character = stored_bytes / sum(sizes)
     return [replace(chunk, stored_bytes=size * per_character) for chunk, size in zip(rest, sizes, strict=True)]
 
 
-def _described(error: Exception) -> str:
-    """With the last line that ran in the reader's own file, since no traceback is shown."""
+def _describe(error: Exception) -> str:
+    """Includes the last line that ran in the plug-in's own file, because no traceback is shown."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    in_plugin = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f" at {in_plugin[-1].filename}, line {in_plugin[-1].lineno}" if in_plugin else ""
     message = str(error)[:MAX_MESSAGE_CHARACTERS]
-    return f"{type(error).__name__}{where}" + f" ({message})" * bool(message)
+    return f"{type(error).__name__}{where}" + (f" ({message})" if message else "")
 
 
-class _Stream(io.RawIOBase):
-    """A file's content, as the function sees it. The function may close it, and cannot hide a failure to read it."""
+class _PluginFile(io.RawIOBase):
+    """The file that the plug-in gets and may close. It remembers read errors, even if the plug-in catches them."""
 
     def __init__(self, file: DataFile, content: IO[bytes], stored: IO[bytes]) -> None:
         self.name = file.name
-        self.stored_bytes = 0  # Read so far. Not a position, since the function may seek.
+        self.stored_bytes = 0  # The total read so far. It differs from `tell()` if the plug-in seeks.
         self._file, self._content, self._stored = file, content, stored
         self._failure: Exception | None = None
 
@@ -115,7 +117,7 @@ class _Stream(io.RawIOBase):
         return self._content.tell()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if not self._file.compression:  # Nothing is read, so only a wrong offset can fail.
+        if not self._file.compression:  # This reads nothing, so an error means that the plug-in gave a wrong offset.
             return self._content.seek(offset, whence)
         with self._recording_failure():
             return self._content.seek(offset, whence)

@@ -1,4 +1,4 @@
-"""Files of token ids: those of Megatron, datatrove, litdata, dolma, llm.c and nanoGPT, and any .npy."""
+"""Token files from Megatron, datatrove, litdata, dolma, llm.c and nanoGPT, and any .npy file of integers."""
 
 import math
 import struct
@@ -8,20 +8,26 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llmtrain.data.files.extensions import extensions_of
 from llmtrain.data.files.file import DataFile
-from llmtrain.data.formats import blocks, ids, indexes, litdata
+from llmtrain.data.formats import chunks, litdata
 from llmtrain.data.formats.chunks import Chunk, ReadOptions
+from llmtrain.data.formats.token_arrays import equal_part, guess_dtype, read_array, read_documents
 from llmtrain.errors import UserError
 
-LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # By magic number.
+LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By magic number.
 LLMC_HEADER_BYTES = 1024
 HEAD_BYTES = 1 << 16
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype, number of sequences, number of documents + 1.
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+DocumentOffsets = tuple[np.dtype[Any], NDArray[Any]]  # The arguments of `read_documents`, for one segment.
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _FlatArray:
     dtype: np.dtype[Any]
     offset: int
     count: int
@@ -29,8 +35,8 @@ class _Layout:
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
     if file.compression:
-        raise UserError(f"{file}: token files are read in ranges, so decompress it first.")
-    return [litdata.compressed_parts(file)] if litdata.is_compressed(file) else [1] * blocks.likely_chunks(file)
+        raise UserError(f"{file}: a token file needs random access, so decompress it first.")
+    return [litdata.compressed_chunks(file)] if litdata.is_compressed(file) else [1] * chunks.likely_chunks(file)
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
@@ -40,57 +46,99 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
         return
     with file.open() as (content, _):
         if file.index:
-            bounds = indexes.datatrove_bounds if file.index.name.endswith(".index") else indexes.megatron_bounds
-            yield ids.documents_between(file, content, *bounds(file, file.index, segment, parts))
+            read_index = _datatrove_offsets if file.index.name.endswith(".index") else _megatron_offsets
+            yield read_documents(file, content, *read_index(file, file.index, segment, parts))
         else:
             items = litdata.read(file, content, options, segment, parts)
-            yield items or _undivided(file, content, options, segment, parts)
+            yield items or _read_flat(file, content, options, segment, parts)
 
 
-def _undivided(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, parts: int) -> Chunk:
-    layout = _layout(file, content, options)
-    first = ids.array(content, layout.dtype, layout.offset, min(1, layout.count))
-    start, end = ids.share(layout.count, segment, parts)
-    tokens = ids.array(content, layout.dtype, layout.offset + start * layout.dtype.itemsize, end - start)
+def _read_flat(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, parts: int) -> Chunk:
+    array = _find_array(file, content, options)
+    first = read_array(content, array.dtype, array.offset, min(1, array.count))
+    start, end = equal_part(array.count, segment, parts)
+    tokens = read_array(content, array.dtype, array.offset + start * array.dtype.itemsize, end - start)
     chunk = Chunk([tokens], file.size / parts, last=True, undivided=True)
-    if not file.format:  # Listed by 0.3.1. One token a file is not worth changing that run's batches for.
+    if not file.format:  # A format 1 run listed it. Such a run resumes with the same batches, so fix no file's edges.
         return chunk
-    first_id = first.item() if segment == parts - 1 and layout.count else None
+    first_id = first.item() if segment == parts - 1 and array.count else None
     return replace(chunk, starts_file=start == 0, first_id_of_file=first_id)
 
 
-def _layout(file: DataFile, content: IO[bytes], options: ReadOptions) -> _Layout:
+def _find_array(file: DataFile, content: IO[bytes], options: ReadOptions) -> _FlatArray:
     content.seek(0)
     head = content.read(HEAD_BYTES)
     magic, _, count = struct.unpack_from("<iii", head.ljust(12))
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        layout = _npy_layout(file, content)
-    elif magic in LLMC_TYPES:
-        layout = _Layout(np.dtype(LLMC_TYPES[magic]), LLMC_HEADER_BYTES, count)
+        array = _read_npy_header(file, content)
+    elif magic in LLMC_DTYPES:
+        array = _FlatArray(np.dtype(LLMC_DTYPES[magic]), LLMC_HEADER_BYTES, count)
     else:
         dtype = np.dtype(options.token_dtype) if options.token_dtype else _headerless_dtype(file, head)
-        layout = _Layout(dtype, 0, math.ceil(file.size / dtype.itemsize))
-    if layout.offset + layout.count * layout.dtype.itemsize != file.size:
-        raise EOFError(f"{file.size:,} bytes do not make {layout.count:,} {layout.dtype.name} tokens")
-    return layout
+        array = _FlatArray(dtype, 0, math.ceil(file.size / dtype.itemsize))
+    if array.offset + array.count * array.dtype.itemsize != file.size:
+        raise EOFError(f"{file.size:,} bytes do not make {array.count:,} {array.dtype.name} tokens")
+    return array
 
 
-def _npy_layout(file: DataFile, content: IO[bytes]) -> _Layout:
+def _read_npy_header(file: DataFile, content: IO[bytes]) -> _FlatArray:
     content.seek(0)
     try:
         first_version = np.lib.format.read_magic(content) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = read_header(content)
+        shape, fortran_order, dtype = read_header(content)
     except (ValueError, SyntaxError, TokenError) as error:
         raise EOFError(str(error)) from error
-    if dtype.kind not in "iu" or by_column:
+    if dtype.kind not in "iu" or fortran_order:
         raise UserError(f"{file} holds {dtype} of shape {shape}. Save token ids as a flat integer array.")
-    return _Layout(dtype, content.tell(), math.prod(shape))
+    return _FlatArray(dtype, content.tell(), math.prod(shape))
 
 
 def _headerless_dtype(file: DataFile, head: bytes) -> np.dtype[Any]:
-    dtype = ids.likely_dtype(head)
-    # dolma's .npy and datatrove's .ds are as wide as their vocabulary needs. Any program may have written a .bin.
+    dtype = guess_dtype(head)
+    # dolma (.npy) and datatrove (.ds) choose the dtype by the vocabulary. For any other file, a guess is too risky.
     if dtype.itemsize == 4 and extensions_of(file.name)[0] not in ("npy", "ds"):
         raise UserError(f"{file} seems to hold 32-bit ids. Set data.token_dtype=uint32 or uint16.")
     return dtype
+
+
+def _datatrove_offsets(file: DataFile, index: DataFile, segment: int, parts: int) -> DocumentOffsets:
+    """A .ds.index holds each document's end, in tokens."""
+    count, remainder = divmod(index.size, 8)
+    with index.open() as (content, _):
+        if remainder or not count:
+            raise EOFError("it ends before its last document")
+        total = int(read_array(content, "<i8", index.size - 8, 1)[0])
+        first, last = equal_part(count, segment, parts)
+        ends = read_array(content, "<i8", 8 * max(0, first - 1), last - max(0, first - 1))
+    if file.size not in (2 * total, 4 * total) or ends.min(initial=0) < 0 or ends.max(initial=0) > total:
+        raise EOFError(f"its size does not match {index.name}")
+    width = file.size // total
+    return np.dtype(f"<u{width}"), width * (ends if first else np.append(0, ends))
+
+
+def _megatron_offsets(file: DataFile, index: DataFile, segment: int, parts: int) -> DocumentOffsets:
+    """After its header, an .idx has each sequence's length, each one's offset, and each document's first sequence."""
+    with index.open() as (content, _):
+        header = content.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size)
+        magic, version, code, sequences, bounds = MEGATRON_HEADER.unpack(header)
+        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON_DTYPES:
+            raise UserError(f"{index} is not a Megatron index of integer ids. Rebuild the dataset in the mmap format.")
+        dtype = np.dtype(MEGATRON_DTYPES[code])
+        sizes_at = MEGATRON_HEADER.size
+        offsets_at, bounds_at = sizes_at + 4 * sequences, sizes_at + 12 * sequences
+        if bounds == 0 or bounds_at + 8 * bounds > index.size:
+            raise EOFError("it ends before its last document")
+        first, last = equal_part(bounds - 1, segment, parts)
+        starts = read_array(content, "<i8", bounds_at + 8 * first, last - first + 1)
+        if starts[0] < 0 or starts[-1] > sequences or (np.diff(starts) < 0).any():
+            raise EOFError("its documents are out of order")
+        if starts[0] == starts[-1]:
+            return dtype, np.zeros(1, np.int64)
+        sizes = read_array(content, "<i4", sizes_at + 4 * starts[0], starts[-1] - starts[0])
+        offset = read_array(content, "<i8", offsets_at + 8 * starts[0], 1)[0]
+    offsets = offset + np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]) * dtype.itemsize
+    inside = sizes.min() >= 0 and 0 <= offset <= offsets[-1] <= file.size
+    if not inside or (segment == parts - 1 and offsets[-1] != file.size):
+        raise EOFError(f"its size does not match {index.name}")
+    return dtype, offsets[starts - starts[0]]

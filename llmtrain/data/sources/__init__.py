@@ -1,1 +1,5 @@
-"""From the paths in `data.train` and `data.val` to lists of files."""
+"""Turn the paths in `data.train` and `data.val` into sources, each with its list of files.
+
+`discovery` is the entry point. It calls `listing` to find the files under each path, and `listing` calls `selection` to
+choose which of them are data. The result is a `source.Source`, which reads the files through `llmtrain.data.formats`.
+"""

@@ -1,4 +1,4 @@
-"""Checksums of complete local files, which tell an edit that keeps the size from a copy or a `touch`.
+"""Checksums of entire local files. They distinguish an edit that keeps the size from a copy or a `touch`.
 
 They are computed in the background, so that the first step does not wait for them.
 """
@@ -18,15 +18,15 @@ from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 
 CHECKSUMS_FILE = "data-checksums.json"
-# For each source. After a copy of the corpus, a resume hashes this much again before its first step.
+# Limits per source. If the corpus was copied, a resume hashes this much again before its first step.
 MAX_BYTES = 8 << 30
-MAX_LONE_FILE_BYTES = 64 << 30  # With no other file to compare it with, its times cannot tell an edit from a copy.
+MAX_SINGLE_FILE_BYTES = 64 << 30  # If a source has one file, timestamps cannot tell an edit from a copy.
 MAX_FILES = 10_000
-BLOCK_BYTES = 4 << 20
+READ_BYTES = 4 << 20
 
 
 def load_checksums(folder: Path) -> dict[str, str]:
-    """By `Source.version`."""
+    """The keys come from `Source.version`."""
     try:
         return dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
     except (OSError, ValueError):
@@ -34,19 +34,19 @@ def load_checksums(folder: Path) -> dict[str, str]:
 
 
 def checksum(file: DataFile, stop: threading.Event | None = None) -> str | None:
-    """Of a file and its index. None if it was stopped."""
+    """The checksum of a file and its index, or None if `stop` is set first."""
     digest = xxhash.xxh3_128()
     for part in file.parts:
         with part.open_stored() as stored:
-            while block := stored.read(BLOCK_BYTES):
+            while content := stored.read(READ_BYTES):
                 if stop and stop.is_set():
                     return None
-                digest.update(block)
+                digest.update(content)
     return digest.hexdigest()
 
 
 class Checksummer:
-    """Adds the checksums that a run folder lacks."""
+    """A thread that computes the checksums that a run folder does not have yet."""
 
     def __init__(self, sources: Iterable[Source], folder: Path) -> None:
         self._stop = threading.Event()
@@ -54,7 +54,7 @@ class Checksummer:
         self._thread.start()
 
     def close(self, deadline: float) -> None:
-        """It may work until the deadline, so that a short run gets its checksums too."""
+        """Waits until the deadline, so that a short run also gets its checksums."""
         self._thread.join(max(0.0, deadline - time.monotonic()))
         self._stop.set()
         self._thread.join(0.2)
@@ -64,8 +64,8 @@ class Checksummer:
         for version, file in (each for source in sources for each in _within_budget(source)):
             if self._stop.is_set():
                 break
-            with suppress(UserError, OSError):  # Reported where the file is read.
-                if version not in known and (digest := checksum(file, self._stop)) and _is_as_listed(file):
+            with suppress(UserError, OSError):  # The file's reader reports the error.
+                if version not in known and (digest := checksum(file, self._stop)) and _unchanged_since_listing(file):
                     added[version] = digest
         if added:
             with suppress(OSError):
@@ -73,14 +73,14 @@ class Checksummer:
 
 
 def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:
-    room, count = MAX_LONE_FILE_BYTES if len(source.files) == 1 else MAX_BYTES, 0
+    budget, count = MAX_SINGLE_FILE_BYTES if len(source.files) == 1 else MAX_BYTES, 0
     for slot, file in enumerate(source.slots):
-        if file and file.size <= room and not file.fully_sampled and not file.remote:
+        if file and file.size <= budget and not file.fully_sampled and not file.remote:
             yield source.version(slot), file
-            room, count = room - file.size, count + 1
+            budget, count = budget - file.size, count + 1
             if count == MAX_FILES:
                 return
 
 
-def _is_as_listed(file: DataFile) -> bool:
+def _unchanged_since_listing(file: DataFile) -> bool:
     return all(local_file(part.name, part.location).ctime == part.ctime for part in file.parts)

@@ -1,30 +1,25 @@
-"""From the settings of `data.train` and `data.val` to sources, each with the files that belong to it."""
+"""Build the sources of `data.train` and `data.val` from their settings, and log which files each one uses."""
 
 import logging
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources
+from llmtrain.config.data import require_readers as require_readers
 from llmtrain.data.cache import cache_root
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.formats import format_for, text
 from llmtrain.data.sources.listing import DEMO, list_files, with_samples
 from llmtrain.data.sources.selection import Selection, some
-from llmtrain.data.sources.source import Source, blaming
-from llmtrain.errors import UserError
-from llmtrain.registry import look_up
+from llmtrain.data.sources.source import PER_SOURCE_SETTINGS, Source, blaming
 
 log = logging.getLogger(__name__)
 
 DEFAULT_SPLITS = {"train": "train", "val": "validation"}
-INHERITED = ("text_column", "text_split", "format", "token_dtype", "quoted", "include", "exclude")
 
 
 def discover(data: DataConfig, folder: Path) -> tuple[dict[str, Source], dict[str, Source]]:
@@ -34,53 +29,33 @@ def discover(data: DataConfig, folder: Path) -> tuple[dict[str, Source], dict[st
 
 
 def list_sources(data: DataConfig, role: str, folder: Path) -> dict[str, Source]:
-    """The sources of `data.train` or `data.val`, as their files are now."""
+    """The sources of `data.train` or `data.val`, with the files that they have now. `role` is "train" or "val"."""
     downloads = Downloads(cache_root(data, folder))
-    own = f"{folder.absolute()}/"
+    run_folder = f"{folder.absolute()}/"
     sources = {}
     for name, config in source_configs(data, role).items():
-        with blaming(source_key(role, name)), _advising_for(source_key(role, name)):
+        with blaming(source_key(role, name)):
             listing = list_files(config, DEFAULT_SPLITS[role], downloads)
-            files = with_samples([file for file in listing.files if not file.location.startswith(own)] or listing.files)
+            outside_run = [file for file in listing.files if not file.location.startswith(run_folder)]
+            files = with_samples(outside_run or listing.files)
         sources[name] = Source(name, source_key(role, name), config, files, data.skip_bad_rows)
-        _report(sources[name], listing)
+        _log_files(sources[name], listing)
     return sources
 
 
 def source_configs(data: DataConfig, role: str) -> dict[str, SourceConfig]:
+    """Each source's settings by name, with the defaults from `data` filled in."""
     require_readers(data)
     given: Sources | None = (data.train or DEMO) if role == "train" else data.val
     named = {role: SourceConfig(path=given)} if isinstance(given, str | list) else given or {}
     return {
-        name: replace(config, **{key: getattr(config, key) or getattr(data, key) for key in INHERITED})
+        name: replace(config, **{key: getattr(config, key) or getattr(data, key) for key in PER_SOURCE_SETTINGS})
         for name, config in named.items()
     }
 
 
-def require_readers(data: DataConfig) -> None:
-    """The settings cannot check this themselves, since a stored run's are read without its plug-ins."""
-    formats = {"data.format": data.format}
-    for role, sources in (("train", data.train), ("val", data.val)):
-        if isinstance(sources, dict):
-            formats |= {f"data.{role}.{name}.format": source.format for name, source in sources.items()}
-    for key, format in formats.items():
-        if format:
-            look_up("reader", format, key)
-
-
 def source_key(role: str, name: str) -> str:
     return f"data.{role}" if name == role else f"data.{role}.{name}"
-
-
-@contextmanager
-def _advising_for(key: str) -> Iterator[None]:
-    """In a mixture, `data.include` would apply to every source, or to none if this one has its own."""
-    try:
-        yield
-    except UserError as error:
-        if key.count(".") > 1:
-            error.args = (re.sub(r"(?<= )data(?=\.(in|ex)clude)", lambda _: key, str(error)),)
-        raise
 
 
 def validation_files_in(source: Source, val: dict[str, Source]) -> set[str]:
@@ -95,7 +70,7 @@ def validation_files_in(source: Source, val: dict[str, Source]) -> set[str]:
 
 
 def _without_validation(source: Source, val: dict[str, Source]) -> Source:
-    """A folder often holds the validation file beside the training files."""
+    """A folder often holds the validation file next to the training files."""
     shared = validation_files_in(source, val)
     if len(shared) == len(source.files):
         log.warning(f"{source.key} is in data.val too, so the validation loss is not on unseen text.")
@@ -105,20 +80,22 @@ def _without_validation(source: Source, val: dict[str, Source]) -> Source:
     return source
 
 
-def _report(source: Source, listing: Selection) -> None:
+def _log_files(source: Source, listing: Selection) -> None:
     if source.config.path == DEMO:
         return
-    kinds = [format_for(file, source.options) for file in source.files]
-    used = ", ".join(f"{count:,} {kind} file{'s' * (count > 1)}" for kind, count in Counter(kinds).most_common())
+    formats = [format_for(file, source.options) for file in source.files]
+    used = ", ".join(f"{count:,} {format} file{'s' * (count > 1)}" for format, count in Counter(formats).most_common())
     skipped = f"; skipped {some(listing.skipped)}" if listing.skipped else ""
     log.info(f"{source.key}: using {used}, {decimal(source.stored_bytes)}{skipped}.")
     if listing.other_splits:
-        log.info(f"{source.key}: skipped {some(listing.other_splits)}, which the names assign to another split.")
-    sizes = zip(source.files, kinds, strict=True)
-    large = [file.name for file, kind in sizes if kind == "text" and file.likely_size > text.whole_bytes()]
+        log.info(f"{source.key}: skipped {some(listing.other_splits)}, whose names suggest a different split.")
+    with_format = zip(source.files, formats, strict=True)
+    large = [
+        file.name for file, format in with_format if format == "text" and file.likely_size > text.max_unsplit_bytes()
+    ]
     if large and source.options.text_split == "file":
         log.info(
             f"{source.key}: unless <|endoftext|> separates their documents, text files over "
-            f"{text.whole_bytes() >> 20} MiB are cut at line ends ({some(large)}). "
-            "To cut at every line or blank line, set data.text_split."
+            f"{text.max_unsplit_bytes() >> 20} MiB are split at line breaks ({some(large)}). "
+            "To split at every line or blank line, set data.text_split."
         )

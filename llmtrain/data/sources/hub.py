@@ -1,4 +1,4 @@
-"""Ask `datasets` which files make up a Hub dataset's split, or a folder laid out as one. llmtrain reads them itself."""
+"""Use `datasets` to list the files of a Hub dataset, or of a local folder with the same layout. It never reads them."""
 
 import os
 import re
@@ -17,7 +17,7 @@ PREFIX = "hf://datasets/"
 
 
 def dataset_name(path: str) -> str | None:
-    """The Hub name that `path` is. What looks like a mistyped local path is not sent to the Hub."""
+    """The "owner/name" of a Hub dataset, or None. A likely typo in a local path is not sent to the Hub."""
     match = re.fullmatch(rf"({PREFIX})?(\w[\w.-]*)/([\w.-]+)", path)
     if not match or (not match[1] and (Path(match[2]).exists() or extensions_of(path)[0] in FORMATS)):
         return None
@@ -34,18 +34,18 @@ def saved_files(folder: Path, split: str) -> list[str]:
     """The Arrow files of a folder made by `save_to_disk`."""
     with _datasets(str(folder)) as datasets:
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
-    dataset = _choose(saved, split, str(folder)) if isinstance(saved, dict) else saved
+    dataset = _get_split(saved, split, str(folder)) if isinstance(saved, dict) else saved
     return [file["filename"] for file in dataset.cache_files]
 
 
 def split_files(path: str, source: SourceConfig, split: str, commit: str | None = None) -> list[str]:
     with _datasets(path) as datasets:
         builder = datasets.load_dataset_builder(path, source.config, revision=commit)
-    return [str(file) for file in _choose(builder.config.data_files, split, path)]
+    return [str(file) for file in _get_split(builder.config.data_files, split, path)]
 
 
 def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> list[DataFile]:
-    """Their addresses hold the commit, so the run's listing pins it."""
+    """Each file's URL includes the commit, so saving the listing pins the dataset's revision."""
     from huggingface_hub import HfApi
 
     try:
@@ -60,7 +60,7 @@ def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> lis
     urls = split_files(name, source, split, info.sha)
     files = []
     for url in urls:
-        # `datasets` has just listed these folders, and the filesystem remembers them.
+        # `datasets` has just listed these folders, so fsspec answers from its cache.
         details = remote.retried(url, lambda url=url: remote.filesystem(url).info(url), attempts)  # type: ignore[misc]
         files.append(DataFile(url.removeprefix(root), url, details["size"], remote.stamp_of(details)))
     return files
@@ -77,12 +77,12 @@ def _datasets(path: str) -> Iterator[Any]:
     except Exception as error:  # It raises ValueError, OSError and errors of its own.
         reason = " ".join(str(error).split("Example of usage")[0].split())
         raise UserError(
-            f"cannot resolve the dataset {path}: {reason} A config and a split are given as in "
+            f"cannot resolve the dataset {path}: {reason} Set its config and split as in "
             "data.train='{web: {path: NAME, config: CONFIG, split: SPLIT}}'."
         ) from error
 
 
-def _choose(splits: dict[str, Any], split: str, path: str) -> Any:
+def _get_split(splits: dict[str, Any], split: str, path: str) -> Any:
     if split not in splits:
         raise UserError(
             f"{path} has no split '{split}', only {', '.join(map(str, splits))}. "

@@ -1,4 +1,4 @@
-"""`data.include` and `data.exclude`: applying them, and suggesting them in an error."""
+"""Apply `data.include` and `data.exclude`, and build the patterns that an error suggests for them."""
 
 import re
 import shlex
@@ -15,8 +15,8 @@ from llmtrain.errors import UserError
 MAX_NAMED_FILES = 10
 
 
-def matching(files: list[DataFile], source: SourceConfig) -> list[DataFile]:
-    for key, patterns, wanted in (("include", source.include, True), ("exclude", source.exclude, False)):
+def apply_patterns(files: list[DataFile], source: SourceConfig) -> list[DataFile]:
+    for key, patterns, must_match in (("include", source.include, True), ("exclude", source.exclude, False)):
         if patterns:
             try:
                 spec = GitIgnoreSpec.from_lines(
@@ -24,34 +24,34 @@ def matching(files: list[DataFile], source: SourceConfig) -> list[DataFile]:
                 )
             except (ValueError, re.error) as error:
                 raise UserError(f"data.{key} has a bad pattern ({error}). Write patterns as in .gitignore.") from error
-            files = [file for file in files if spec.match_file(file.name) == wanted]
+            files = [file for file in files if spec.match_file(file.name) == must_match]
     return files
 
 
-def asked_for_by_name(source: SourceConfig) -> Callable[[DataFile], bool]:
-    """Whether an include pattern gives the file's name or type, and not only its folder."""
-    ends = [end for pattern in source.include or () if (end := pattern.rpartition("/")[2]).strip("*")]
-    return lambda file: any(fnmatchcase(file.name.rpartition("/")[2], end) for end in ends)
+def explicitly_included(source: SourceConfig) -> Callable[[DataFile], bool]:
+    """A test of whether an include pattern gives a file's name or extension, and not only its folder."""
+    names = [name for pattern in source.include or () if (name := pattern.rpartition("/")[2]).strip("*")]
+    return lambda file: any(fnmatchcase(file.name.rpartition("/")[2], name) for name in names)
 
 
 def matches(file: DataFile, pattern: str) -> bool:
-    """For the simple patterns that this module makes."""
+    """Supports only the patterns that this module builds."""
     return fnmatchcase(f"/{file.name}" if pattern.startswith("/") else file.name.rpartition("/")[2], pattern)
 
 
 def patterns_for(files: list[DataFile]) -> list[str]:
-    return sorted(set(map(_type_pattern, files)))
+    return sorted(set(map(_extension_pattern, files)))
 
 
-def grouped_by_pattern(files: list[DataFile], sparing: list[DataFile]) -> dict[str, list[DataFile]]:
-    """By type. A few files that share their type with one of `sparing` get a pattern each."""
-    by_type = defaultdict[str, list[DataFile]](list)
+def group_by_pattern(files: list[DataFile], keep: list[DataFile]) -> dict[str, list[DataFile]]:
+    """One pattern per extension. If that would also match a file in `keep`, a few files get one pattern each."""
+    by_extension = defaultdict[str, list[DataFile]](list)
     for file in files:
-        by_type[_type_pattern(file)].append(file)
+        by_extension[_extension_pattern(file)].append(file)
     groups: dict[str, list[DataFile]] = {}
-    for pattern, members in by_type.items():
-        if len(members) <= MAX_NAMED_FILES and "*" in pattern and any(matches(file, pattern) for file in sparing):
-            groups |= {_plain(f"/{file.name}"): [file] for file in members}
+    for pattern, members in by_extension.items():
+        if len(members) <= MAX_NAMED_FILES and "*" in pattern and any(matches(file, pattern) for file in keep):
+            groups |= {_escaped(f"/{file.name}"): [file] for file in members}
         else:
             groups[pattern] = members
     return groups
@@ -61,11 +61,13 @@ def as_override(key: str, patterns: list[str]) -> str:
     return f"data.{key}={shlex.quote('[' + ','.join(patterns) + ']')}"
 
 
-def _type_pattern(file: DataFile) -> str:
-    stem, *ends = file.name.rpartition("/")[2].split(".")
-    return _plain(".".join(["*", *ends[-2 if file.compression else -1 :]]) if ends else re.sub(r"\d+", "*", stem))
+def _extension_pattern(file: DataFile) -> str:
+    stem, *suffixes = file.name.rpartition("/")[2].split(".")
+    if not suffixes:
+        return _escaped(re.sub(r"\d+", "*", stem))
+    return _escaped(".".join(["*", *suffixes[-2 if file.compression else -1 :]]))
 
 
-def _plain(pattern: str) -> str:
-    """With a wildcard for each character that a pattern or an override would misread."""
+def _escaped(pattern: str) -> str:
+    """Replace each character that is special in a pattern or an override with a wildcard."""
     return re.sub(r"[^\w./*-]", "?", pattern)

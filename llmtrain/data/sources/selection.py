@@ -1,5 +1,6 @@
-"""Choose which of the files under a path are the data, and how each is read."""
+"""Choose which of the files under a path are data. If most would be skipped, explain how to decide with an override."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,257 +9,263 @@ from rich.filesize import decimal
 from llmtrain.config.data import SourceConfig
 from llmtrain.data.files.extensions import EXTENSIONS, FORMATS, extensions_of
 from llmtrain.data.files.file import DataFile
-from llmtrain.data.files.file_kinds import ARCHIVE, MARKS_OF_TOOLS, Kind, base_name, kind_of
 from llmtrain.data.formats import is_plugin
-from llmtrain.data.sources import code_trees, splits
-from llmtrain.data.sources.patterns import (
-    as_override,
-    asked_for_by_name,
-    grouped_by_pattern,
-    matches,
-    matching,
-    patterns_for,
-)
-from llmtrain.data.sources.reader_files import files_for_reader
-from llmtrain.data.sources.run_files import written_by_runs
-from llmtrain.data.sources.side_files import is_compressed_copy, is_dataset_state, side_files_of, with_side_files
+from llmtrain.data.formats.plugin import PluginReader
+from llmtrain.data.sources import code_trees, file_kinds, patterns, splits
+from llmtrain.data.sources.file_kinds import ARCHIVE, DATA_KINDS, Kind, base_name, kind_of, starts_as_text
 from llmtrain.errors import UserError
 
-TRIVIAL_BYTES = 16 << 10  # Skipping less than this needs no decision.
-FEW_PATTERNS = 4
-TOKEN_ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS["tokens"])
+TRIVIAL_BYTES = 16 << 10  # Skipping less than this is never an error.
+MEDIA_WEIGHT = 0.1  # Images and executables hold no text, so skipping them counts for less.
+SUGGESTED_PATTERNS = 4
+TOKEN_SUFFIXES = tuple(f".{extension}" for extension in EXTENSIONS["tokens"])
 TEXT_IN_CODE_TREES = (".json", ".md", ".rst", ".txt")
-# Images and programs hide no text, so they call for a decision only if they are nearly all there is.
-MEDIA_WEIGHT = 0.1
+
+Kinds = dict[DataFile, Kind]
 
 
 @dataclass
 class Selection:
     files: list[DataFile] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # Those that matter most come first.
+    skipped: list[str] = field(default_factory=list)  # The most important first.
     other_splits: list[str] = field(default_factory=list)
-    problem: str = ""  # Why a new run cannot start with this selection. A resume has its files already.
+    problem: str = ""  # Why a new run cannot start. A resume ignores it, because the run's files are already chosen.
 
 
-def select(found: list[DataFile], source: SourceConfig, split: str, *, named: bool) -> Selection:
-    """`named` files were given one by one, or by a dataset's own description."""
+def select(found: list[DataFile], source: SourceConfig, split: str, *, explicit: bool) -> Selection:
+    """`explicit` means that the user or a dataset's metadata named each file, instead of a folder or a pattern."""
     by_name = {file.name: file for file in found}
-    sides = {each for name in by_name for each in side_files_of(name) if each in by_name}
-    candidates = [by_name[name] for name in sorted(by_name.keys() - sides)]
-    lone = named and len(candidates) == 1
-    matched = candidates if lone else matching(candidates, source)
-    chosen = _named(matched, source) if named else _unnamed(matched, found, source, split)
-    read = {*(file.name for file in chosen.files), *chosen.other_splits}
-    skipped = [file for file in candidates if file.name not in read]
+    candidates = [by_name[name] for name in sorted(by_name.keys() - set(map(file_kinds.sidecar_name, by_name)))]
+    matched = candidates if explicit and len(candidates) == 1 else patterns.apply_patterns(candidates, source)
+    selection = _select_explicit(matched, source) if explicit else _select_in_folder(matched, found, source, split)
+    accounted_for = {*_names(selection.files), *selection.other_splits}
+    skipped = [file for file in candidates if file.name not in accounted_for]
     skipped.sort(key=lambda file: (kind_of(file.name, file.size) is Kind.IGNORED, -file.size))
-    chosen.skipped = [file.name for file in skipped]
-    if not chosen.files:
-        chosen.problem = _no_data(candidates, matched, source)
-    elif missing := next(filter(is_missing, chosen.files), None):
-        chosen.problem = f"cannot read {missing}: it is missing, or a broken link. Restore it, or remove the link."
+    selection.skipped = _names(skipped)
+    if not selection.files:
+        selection.problem = _no_data_problem(candidates, matched, source)
+    elif missing := next(filter(is_missing, selection.files), None):
+        selection.problem = f"cannot read {missing}: it is missing, or a broken link. Restore it, or remove the link."
     try:
-        chosen.files = [_as_tokens(file, source) for file in with_side_files(chosen.files, by_name)]
+        selection.files = [_mark_tokens(file, source) for file in file_kinds.with_indexes(selection.files, by_name)]
     except UserError as error:
-        chosen.files, chosen.problem = [], str(error)
-    return chosen
+        selection.files, selection.problem = [], str(error)
+    return selection
 
 
 def is_missing(file: DataFile) -> bool:
-    """Whether it is a broken link, or the lost .bin of a Megatron index."""
+    """Whether it is a broken link, or the missing .bin of a Megatron index."""
     return not file.stamp and not file.remote
 
 
 def some(names: list[str], count: int = 3) -> str:
+    """Such as "a, b, c and 7 more"."""
     more = f" and {len(names) - count:,} more" if len(names) > count else ""
     return ", ".join(names[:count]) + more
 
 
-def _as_tokens(file: DataFile, source: SourceConfig) -> DataFile:
-    """Mark token files, so that their reader can tell them from those that 0.3.1 listed."""
-    tokens = source.format == "tokens" or (not source.format and not file.format and _holds_tokens(file))
-    return replace(file, format="tokens") if tokens else file
+def _mark_tokens(file: DataFile, source: SourceConfig) -> DataFile:
+    """The token reader treats a file without this mark as one from a format 1 run."""
+    is_tokens = source.format == "tokens" or (not source.format and not file.format and _has_token_suffix(file))
+    return replace(file, format="tokens") if is_tokens else file
 
 
-def _named(files: list[DataFile], source: SourceConfig) -> Selection:
+def _select_explicit(files: list[DataFile], source: SourceConfig) -> Selection:
     if is_plugin(source.format):
         return Selection(files)
-    taken = []
+    used = []
     for file in files:
         if (source.format and not ARCHIVE.search(file.name)) or extensions_of(file.name)[0] in FORMATS:
-            taken.append(file)
-        elif kind_of(base_name(file.name), file.size) is Kind.SOURCE:
-            taken.append(replace(file, format="code"))
-    return Selection(taken)
+            used.append(file)
+        elif kind_of(base_name(file.name), file.size) is Kind.CODE:
+            used.append(replace(file, format="code"))
+    return Selection(used)
 
 
-def _unnamed(files: list[DataFile], found: list[DataFile], source: SourceConfig, split: str) -> Selection:
-    names = {file.name for file in found}
-    tools = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(MARKS_OF_TOOLS))
-    outputs = written_by_runs(names)
-    kinds: dict[DataFile, Kind] = {
+def _select_in_folder(files: list[DataFile], found: list[DataFile], source: SourceConfig, split: str) -> Selection:
+    outputs = file_kinds.tool_outputs(set(_names(found)))
+    kinds: Kinds = {
         file: kind
         for file in files
-        if (kind := kind_of(file.name, file.size)) is not Kind.IGNORED
-        and not (file.name.startswith(tools) or file.name in outputs or is_dataset_state(file.name, names))
+        if file.name not in outputs and (kind := kind_of(file.name, file.size)) is not Kind.IGNORED
     }
     if source.format == "code" or (not source.format and code_trees.is_code_tree(kinds)):
-        return _of_code_tree(kinds, found, source, split)
-    return _of_dataset(kinds, source, split)
+        return _select_in_code_tree(kinds, code_trees.ignored_by_git(found), source, split)
+    return _select_in_dataset(kinds, source, split)
 
 
-def _of_code_tree(kinds: dict[DataFile, Kind], found: list[DataFile], source: SourceConfig, split: str) -> Selection:
-    asked_for, ignored = asked_for_by_name(source), code_trees.ignored_by_git(found)
-    others = splits.in_other_split_folders([file.name for file in kinds], split)
-    code, data, lost = dict[DataFile, Kind](), list[DataFile](), dict[DataFile, Kind]()
+def _select_in_code_tree(kinds: Kinds, git_ignored: set[str], source: SourceConfig, split: str) -> Selection:
+    included = patterns.explicitly_included(source)
+    other_splits = splits.other_split_folders(_names(kinds), split)
+    code, data, skipped = Kinds(), list[DataFile](), Kinds()
     for file, kind in kinds.items():
-        # Ignored data still counts as skipped, since a project often keeps its corpus out of git.
-        if file.name in others or (file.name in ignored and kind not in code_trees.DATA):
+        # Data that git ignores still counts as skipped, because projects often keep their corpus out of git.
+        if file.name in other_splits or (file.name in git_ignored and kind not in DATA_KINDS):
             continue
-        if code_trees.holds_credentials(file, kind):
+        if kind is not Kind.CODE and file_kinds.holds_credentials(file):  # The text reader checks source code.
             continue
-        is_code = file.name not in ignored and code_trees.is_code(file, kind)
-        if asked_for(file) and kind in code_trees.DATA and not (is_code and file.name.endswith(TEXT_IN_CODE_TREES)):
+        trainable = file.name not in git_ignored and code_trees.is_trainable(file, kind)
+        if included(file) and kind in DATA_KINDS and not (trainable and file.name.endswith(TEXT_IN_CODE_TREES)):
             data.append(file)
-        elif is_code or (asked_for(file) and kind is Kind.OTHER and code_trees.starts_as_text(file)):
+        elif trainable or (included(file) and kind is Kind.OTHER and starts_as_text(file)):
             code[file] = kind
         else:
-            lost[file] = kind
+            skipped[file] = kind
     if not source.format:
-        swamping = code_trees.swamping_kinds(code)
-        lost |= {file: kind for file, kind in code.items() if kind in swamping and not asked_for(file)}
-    others |= splits.other_splits([file.name for file in data], split)
-    taken = [replace(file, format="code") for file in code if file not in lost]
-    taken = sorted([*taken, *(file for file in data if file.name not in others)], key=lambda file: file.name)
-    advice = " This is a code tree, in which binary, non-UTF-8 and data files are skipped."
-    if datasets := [file for file, kind in lost.items() if kind in code_trees.DATA]:
-        advice += f" To read its data files instead, set {as_override('include', patterns_for(datasets))}."
-    problem = _mostly_skipped(taken, lost, source)
-    return Selection(taken, [], sorted(others), problem and problem + advice)
+        oversized = code_trees.oversized_kinds(code)
+        skipped |= {file: kind for file, kind in code.items() if kind in oversized and not included(file)}
+    other_splits |= splits.other_splits(_names(data), split)
+    used = [replace(file, format="code") for file in code if file not in skipped]
+    used = sorted([*used, *(file for file in data if file.name not in other_splits)], key=lambda file: file.name)
+    if problem := _mostly_skipped_problem(used, skipped, source):
+        problem += " This is a code tree, in which binary, non-UTF-8 and data files are skipped."
+        if skipped_data := [file for file, kind in skipped.items() if kind in DATA_KINDS]:
+            problem += f" To read its data files instead, set {_include(skipped_data)}."
+    return Selection(used, [], sorted(other_splits), problem)
 
 
-def _of_dataset(kinds: dict[DataFile, Kind], source: SourceConfig, split: str) -> Selection:
-    asked_for, by_name = asked_for_by_name(source), {file.name: file for file in kinds}
+def _select_in_dataset(kinds: Kinds, source: SourceConfig, split: str) -> Selection:
+    included, by_name = patterns.explicitly_included(source), {file.name: file for file in kinds}
+    kinds = {file: kind for file, kind in kinds.items() if kind is not Kind.PROJECT}
     if is_plugin(source.format):
-        data = files_for_reader(kinds, source)
+        data = {*_files_for_plugin(kinds, source), *filter(included, kinds)}
     else:
-        data = {
-            file
-            for file, kind in kinds.items()
-            if kind is not Kind.PROJECT and not is_missing(file) and _is_data(file, kind, source)
-        }
-    taken, lost = list[DataFile](), dict[DataFile, Kind]()
+        data = {file for file, kind in kinds.items() if _is_data(file, kind, source)}
+    used, skipped = list[DataFile](), Kinds()
     for file, kind in kinds.items():
-        if kind is Kind.PROJECT or is_compressed_copy(file, by_name):
+        if file_kinds.is_compressed_copy(file, by_name):
             continue
-        # A broken link may be a folder of data that is not mounted.
-        if is_missing(file) or file in data:
-            taken.append(file)
-        elif kind in (Kind.SOURCE, Kind.OTHER) and asked_for(file) and code_trees.starts_as_text(file):
-            taken.append(replace(file, format="code"))
+        if is_missing(file) or file in data:  # A broken link may be a data folder that is not mounted.
+            used.append(file)
+        elif kind in (Kind.CODE, Kind.OTHER) and included(file) and starts_as_text(file):
+            used.append(replace(file, format="code"))
         else:
-            lost[file] = kind
-    others = splits.other_splits([file.name for file in taken], split)
-    doubtful = [file for file in taken if file.name in others]
-    taken = [file for file in taken if file.name not in others]
-    # With no training split, a name such as corpus_test.jsonl may be that of the corpus itself.
-    if split != "train" or splits.has_training_split([file.name for file in taken]):
-        doubtful = []
-    if problem := _mostly_skipped(taken, lost | {file: kinds.get(file, Kind.OTHER) for file in doubtful}, source):
-        problem += _how_to_read(taken, lost, doubtful, source)
-    if beside := [file for file in _beside_tokens(taken) if not asked_for(file) and not source.format]:
-        tokens = [file for file in taken if _holds_tokens(file)]
-        if _size(beside) > min(TRIVIAL_BYTES, _size(tokens)):
+            skipped[file] = kind
+    other_splits = splits.other_splits(_names(used), split)
+    uncertain = [file for file in used if file.name in other_splits]
+    used = [file for file in used if file.name not in other_splits]
+    # If no file is named as the training split, corpus_test.jsonl may be the training data itself.
+    if split != "train" or splits.has_training_split(_names(used)):
+        uncertain = []
+    counted = skipped | {file: kinds.get(file, Kind.OTHER) for file in uncertain}
+    if problem := _mostly_skipped_problem(used, counted, source):
+        problem += _how_to_include(used, skipped, uncertain, source)
+    if texts := [file for file in _next_to_token_files(used) if not included(file) and not source.format]:
+        tokens = list(filter(_has_token_suffix, used))
+        if _size(texts) > min(TRIVIAL_BYTES, _size(tokens)):
             problem = (
-                f"{some([file.name for file in beside])} may be the text that {some([file.name for file in tokens])} "
-                f"was made from. Choose with {as_override('include', patterns_for(tokens))} or "
-                f"{as_override('include', patterns_for(beside))}, or list both patterns to read both."
+                f"{some(_names(texts))} may be the text that {some(_names(tokens))} was made from. "
+                f"Choose with {_include(tokens)} or {_include(texts)}, or list both patterns to read both."
             )
-        skipped = set(beside)
-        taken = [file for file in taken if file not in skipped]
-    return Selection(taken, [], sorted(others), problem)
-
-
-def _how_to_read(
-    taken: list[DataFile], lost: dict[DataFile, Kind], other_splits: list[DataFile], source: SourceConfig
-) -> str:
-    advice = ""
-    if other_splits:
-        names = some([file.name for file in other_splits])
-        advice += f" The names of {names} say test or validation: to train on them, list each file in data.train."
-    if lost and is_plugin(source.format):
-        every = as_override("include", patterns_for([*taken, *lost]))
-        return f"{advice} To give the skipped files to the reader {source.format!r} too, set {every}."
-    unknown = [file for file, kind in lost.items() if kind in (Kind.SOURCE, Kind.OTHER)]
-    plain = [file for file in unknown if not (file.compression or file.remote) and code_trees.starts_as_text(file)]
-    if plain:
-        advice += (
-            f" To read {some([file.name for file in plain])} as plain text too, set "
-            f"{as_override('include', patterns_for([*taken, *plain]))}."
-        )
-    if lost:
-        advice += " Unpack archives, convert other formats, and give data files their usual extensions."
-    return advice
+        dropped = set(texts)
+        used = [file for file in used if file not in dropped]
+    return Selection(used, [], sorted(other_splits), problem)
 
 
 def _is_data(file: DataFile, kind: Kind, source: SourceConfig) -> bool:
     if not source.format or kind in (Kind.ROWS, Kind.PROSE):
-        return kind in code_trees.DATA
+        return kind in DATA_KINDS
     if kind is Kind.MEDIA or ARCHIVE.search(file.name):
         return False
-    return b"\0" not in code_trees.start_of(file) if source.format == "text" else kind is not Kind.SOURCE
+    return b"\0" not in file_kinds.first_bytes(file) if source.format == "text" else kind is not Kind.CODE
 
 
-def _beside_tokens(files: list[DataFile]) -> list[DataFile]:
-    folders = {file.name.rpartition("/")[0] for file in files if _holds_tokens(file)}
-    return [file for file in files if file.name.rpartition("/")[0] in folders and not _holds_tokens(file)]
+def _files_for_plugin(kinds: Kinds, source: SourceConfig) -> list[DataFile]:
+    """The files with an extension that the reader declares. If it declares none, its name is taken as one."""
+    assert source.format
+    declared = PluginReader(source.format).extensions
+    suffixes = tuple(f".{extension}" for extension in declared or [source.format.lower()])
+
+    def has_suffix(file: DataFile) -> bool:
+        name = file.name.lower()
+        return name.endswith(suffixes) or (bool(file.compression) and name.rpartition(".")[0].endswith(suffixes))
+
+    if (files := list(filter(has_suffix, kinds))) or declared:
+        return files
+    # The plug-in reads either a new format, or a built-in format in its own way. Assume whichever has more data.
+    unknown = [file for file, kind in kinds.items() if kind is Kind.OTHER and not ARCHIVE.search(file.name)]
+    return max(unknown, [file for file, kind in kinds.items() if kind in DATA_KINDS], key=_size)
 
 
-def _holds_tokens(file: DataFile) -> bool:
-    return file.name.lower().endswith(TOKEN_ENDINGS)
+def _next_to_token_files(files: list[DataFile]) -> list[DataFile]:
+    folders = {file.name.rpartition("/")[0] for file in files if _has_token_suffix(file)}
+    return [file for file in files if file.name.rpartition("/")[0] in folders and not _has_token_suffix(file)]
 
 
-def _mostly_skipped(taken: list[DataFile], lost: dict[DataFile, Kind], source: SourceConfig) -> str:
-    weights = {file: file.size * (MEDIA_WEIGHT if kind is Kind.MEDIA else 1) for file, kind in lost.items()}
-    left = sum(weights.values())
-    if left <= max(_size(taken), TRIVIAL_BYTES):
+def _has_token_suffix(file: DataFile) -> bool:
+    return file.name.lower().endswith(TOKEN_SUFFIXES)
+
+
+def _mostly_skipped_problem(used: list[DataFile], skipped: Kinds, source: SourceConfig) -> str:
+    """Empty unless the skipped files are larger than the used ones. It suggests a `data.exclude` that fixes that."""
+    weights = {file: file.size * (MEDIA_WEIGHT if kind is Kind.MEDIA else 1) for file, kind in skipped.items()}
+    remaining = sum(weights.values())
+    if remaining <= max(_size(used), TRIVIAL_BYTES):
         return ""
-    groups = grouped_by_pattern(list(lost), sparing=taken)
+    groups = patterns.group_by_pattern(list(skipped), keep=used)
     heaviest = sorted(((sum(map(weights.__getitem__, files)), each) for each, files in groups.items()), reverse=True)
-    patterns, read = list[str](), taken
-    for weight, pattern in heaviest:  # A few, or as many as it takes for the rest to pass.
-        still_read = [file for file in read if not matches(file, pattern)]
-        if left <= max(_size(read), TRIVIAL_BYTES) and (len(patterns) >= FEW_PATTERNS or still_read != read):
+    exclude, kept = list[str](), used
+    # Add patterns until the check would pass. Then add a few more, unless they would exclude a used file.
+    for weight, pattern in heaviest:
+        still_kept = [file for file in kept if not patterns.matches(file, pattern)]
+        if remaining <= max(_size(kept), TRIVIAL_BYTES) and (len(exclude) >= SUGGESTED_PATTERNS or still_kept != kept):
             break
-        patterns.append(pattern)
-        left, read = left - weight, still_read
-    largest = [file.name for file in sorted(lost, key=lambda file: -file.size)]
-    excluded = f" To go without them, set {as_override('exclude', [*(source.exclude or ()), *patterns])}." * bool(read)
+        exclude.append(pattern)
+        remaining, kept = remaining - weight, still_kept
+    largest = _names(sorted(skipped, key=lambda file: -file.size))
+    override = patterns.as_override("exclude", [*(source.exclude or ()), *exclude])
+    advice = f" To train without the skipped files, set {override}." if kept else ""
     return (
-        f"most of this folder would be skipped: {decimal(_size(list(lost)))} in {some(largest)}, against "
-        f"{decimal(_size(taken))} in {some([file.name for file in taken])}.{excluded}"
+        f"most of this folder would be skipped: {decimal(_size(skipped))} in {some(largest)}. "
+        f"Only {decimal(_size(used))} in {some(_names(used))} would be used.{advice}"
     )
 
 
-def _no_data(candidates: list[DataFile], matched: list[DataFile], source: SourceConfig) -> str:
-    names = [file.name for file in matched]
+def _how_to_include(used: list[DataFile], skipped: Kinds, other_splits: list[DataFile], source: SourceConfig) -> str:
+    advice = ""
+    if other_splits:
+        names = some(_names(other_splits))
+        advice += (
+            f" The names of {names} suggest test or validation data. To train on them, list each file in data.train."
+        )
+    if skipped and is_plugin(source.format):
+        override = _include([*used, *skipped])
+        return f"{advice} To give the skipped files to the reader {source.format!r} too, set {override}."
+    unknown = [file for file, kind in skipped.items() if kind in (Kind.CODE, Kind.OTHER)]
+    if plain := [file for file in unknown if not (file.compression or file.remote) and starts_as_text(file)]:
+        advice += f" To read {some(_names(plain))} as plain text too, set {_include([*used, *plain])}."
+    if skipped:
+        advice += " Unpack archives, convert other formats, and give data files their usual extensions."
+    return advice
+
+
+def _no_data_problem(candidates: list[DataFile], matched: list[DataFile], source: SourceConfig) -> str:
     if candidates and not matched:
-        every = some([file.name for file in candidates])
-        return f"data.include and data.exclude leave none of its files ({every}). Change the patterns."
+        names = some(_names(candidates))
+        return f"data.include and data.exclude leave none of its files ({names}). Change the patterns."
     readable = [file for file in matched if kind_of(file.name, file.size) not in (Kind.IGNORED, Kind.PROJECT)]
     if readable and is_plugin(source.format):
         return (
-            f"there is no file for the reader {source.format!r} among {some([file.name for file in readable])}. "
-            f"To read those, set {as_override('include', patterns_for(readable))}."
+            f"there is no file for the reader {source.format!r} among {some(_names(readable))}. "
+            f"To read those, set {_include(readable)}."
         )
-    if archives := [name for name in names if ARCHIVE.search(name)]:
-        return f"{archives[0]} is an archive. Unpack it, and give the folder."
-    endings = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
-    seen = f" It has only {some(names)}." if names else ""
+    if archives := [file.name for file in matched if ARCHIVE.search(file.name)]:
+        return f"{archives[0]} is an archive. Unpack it, and use the unpacked folder."
+    suffixes = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
+    seen = f" It has only {some(_names(matched))}." if matched else ""
     return (
-        f"there is no data file.{seen} Data files are source code, or end in {endings}, perhaps compressed; "
-        "for other names set data.format, such as data.format=text."
+        f"there is no data file.{seen} Data files are source code or end in {suffixes}, and may be compressed. "
+        "For other names, set data.format, such as data.format=text."
     )
 
 
-def _size(files: list[DataFile]) -> int:
+def _include(files: list[DataFile]) -> str:
+    return patterns.as_override("include", patterns.patterns_for(files))
+
+
+def _names(files: Iterable[DataFile]) -> list[str]:
+    return [file.name for file in files]
+
+
+def _size(files: Iterable[DataFile]) -> int:
     return sum(max(0, file.size) for file in files)

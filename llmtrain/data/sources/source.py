@@ -1,4 +1,11 @@
-"""A source: its settings, its files, and the address of every chunk in them."""
+"""A source: one entry of `data.train` or `data.val`, with its files.
+
+- A *bundle* is a group of small files that are read together, as one chunk.
+- A *unit* is a single file or a bundle. Each epoch reads the units in a shuffled order. A unit consists of segments,
+  and a segment of chunks (see `llmtrain.data.formats.chunks`).
+- A file's *slot* is its index in the run's first listing. It stays the same when other files are removed.
+- An *amendment* records that a file was repaired, edited, removed or skipped during the run.
+"""
 
 import json
 import math
@@ -7,7 +14,7 @@ import shlex
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -20,13 +27,16 @@ from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, R
 from llmtrain.errors import UserError
 from llmtrain.storage.remote_files import RefusedError, UnreachableError
 
-MIN_FILE_COST = 2048  # So that a unit has a bounded number of files to open.
-READER_SETTING = re.compile(rf"(?<= )data\.({'|'.join(option.name for option in fields(ReadOptions))})\b")
+MIN_FILE_COST = 2048  # A smaller file counts as this many bytes, which limits the number of files in a bundle.
+PER_SOURCE_SETTINGS = ("text_column", "text_split", "format", "token_dtype", "quoted", "include", "exclude")
+SETTING_IN_MESSAGE = re.compile(rf"(?<= )data\.({'|'.join(PER_SOURCE_SETTINGS)})\b")
 
 FileAction = Literal["repaired", "edited", "removed", "skipped"]
 
 
 class Address(NamedTuple):
+    """Identifies a chunk within a source."""
+
     unit: int
     segment: int
     chunk: int
@@ -37,8 +47,8 @@ class Address(NamedTuple):
 
 class Amendment(NamedTuple):
     action: FileAction
-    slot: int  # The file's index in the source's first listing.
-    old: DataFile  # As it was before.
+    slot: int
+    old: DataFile  # The file before the amendment.
 
     @property
     def drops_file(self) -> bool:
@@ -46,7 +56,7 @@ class Amendment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Usable:
+class UsableRows:
     documents: list[Document]
     empty_rows: int
     bad_rows: list[BadRow]
@@ -54,15 +64,15 @@ class Usable:
 
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
-    """Start the message of any error with the setting that led to it."""
+    """Prefix the message of any `UserError` with the source's key, such as `data.train.web`."""
     try:
         yield
     except UserError as error:
         if str(error).startswith(key):
             raise
-        # In a mixture, a change to `data.text_column` would break the other sources.
+        # In a mixture, suggest the source's own setting, because `data.text_column` would affect the other sources.
         owner = key if key.count(".") > 1 else "data"
-        message = READER_SETTING.sub(lambda setting: f"{owner}.{setting[1]}", str(error))
+        message = SETTING_IN_MESSAGE.sub(lambda setting: f"{owner}.{setting[1]}", str(error))
         error.args = (f"{key}: {message}",)
         raise
 
@@ -71,18 +81,18 @@ def blaming(key: str) -> Iterator[None]:
 class Source:
     name: str
     key: str  # Such as "data.train.web".
-    config: SourceConfig  # With the settings of `data` filled in.
+    config: SourceConfig  # With the defaults from `data` filled in.
     files: list[DataFile]  # Without those that were removed or skipped.
     skip_bad_rows: bool = False
     amendments: tuple[Amendment, ...] = ()
-    start_folder: str = ""  # From which a relative path led to the files.
-    skip_files: tuple[str, ...] | None = None  # What `data.skip_files` has so far. None if no more can be skipped.
-    listed_at: int = 0  # If it has a user's reader, the time of this start. See `with_listing_times`.
+    start_folder: str = ""  # The working directory in which a relative path was resolved.
+    skip_files: tuple[str, ...] | None = None  # The entries of `data.skip_files`. None if skipping is impossible.
+    listed_at: int = 0  # With a plug-in reader, the time at which this job started. Otherwise 0.
     _segments: dict[int, list[int]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def label(self) -> str:
-        """Such as "train.web". `data.skip_files` puts it before a file's name, which two sources may share."""
+        """Such as "train.web". It prefixes the names in `data.skip_files`, since two sources may share a file name."""
         return self.key.removeprefix("data.")
 
     @property
@@ -106,7 +116,7 @@ class Source:
 
     @property
     def start_key(self) -> tuple[int, ...]:
-        """Part of the key of whatever is remembered about a file's text, so that an edited reader finds none of it."""
+        """Added to the cache keys of a file's text, so that an edited plug-in reader never gets stale results."""
         return (self.listed_at,) if self.listed_at else ()
 
     @cached_property
@@ -129,7 +139,7 @@ class Source:
         return [listed for slot, file in enumerate(self.slots) if (listed := first.get(slot, file))]
 
     def amended(self, changes: Mapping[int, tuple[FileAction, DataFile | None]]) -> "Source":
-        """With these slots changed: each by an action, to a new version or to none."""
+        """A copy with the changes applied. Each maps a slot to an action and the new file, or None if it is dropped."""
         slots, amendments = list(self.slots), list(self.amendments)
         for slot, (action, new) in sorted(changes.items()):
             old, slots[slot] = slots[slot], new
@@ -138,7 +148,7 @@ class Source:
         return replace(self, files=[file for file in slots if file], amendments=tuple(amendments))
 
     def version(self, slot: int) -> str:
-        """Names a file's content. It survives a move of the corpus, and changes with each amendment of the file."""
+        """An id for a file's content. Moving the corpus keeps it, and each amendment of the file changes it."""
         return key_of(self.key, slot, self.first_listing[slot].size, self._times_amended[slot])
 
     @cached_property
@@ -147,7 +157,7 @@ class Source:
 
     @cached_property
     def unit_slots(self) -> list[list[int]]:
-        """By the sizes of the first listing, so that no amendment changes what a saved position refers to."""
+        """Each unit's slots. It uses the first listing's sizes, so that saved data positions survive amendments."""
         units: list[list[int]] = []
         bundle: list[int] = []
         filled = 0
@@ -167,7 +177,7 @@ class Source:
 
     @cached_property
     def units(self) -> list[list[DataFile]]:
-        """What is shuffled: a file, or a bundle of small files that fill a chunk. Amendments can leave one empty."""
+        """Each unit's files. Amendments can leave a unit empty."""
         slots = self.slots
         return [[file for slot in unit if (file := slots[slot]) and file.size] for unit in self.unit_slots]
 
@@ -188,7 +198,7 @@ class Source:
         return format_for(file, self.options) == "tokens"
 
     def segments(self, unit: int) -> list[int]:
-        """How many chunks each of a unit's segments is likely to have."""
+        """The estimated number of chunks in each of the unit's segments."""
         if self.is_bundle(unit) or not self.units[unit]:
             return [1]
         if unit not in self._segments:
@@ -196,7 +206,7 @@ class Source:
         return self._segments[unit]
 
     def read(self, unit: int, segment: int) -> Generator[Chunk, None, None]:
-        if not self.units[unit] or segment >= len(self.segments(unit)):  # An amendment took it away.
+        if not self.units[unit] or segment >= len(self.segments(unit)):  # An amendment removed the segment.
             yield Chunk((), 0, last=True)
         elif self.is_bundle(unit):
             yield from self._read_bundle(self.units[unit])
@@ -204,27 +214,27 @@ class Source:
             yield from self.read_file(self.units[unit][0], segment)
 
     def file_segments(self, file: DataFile) -> list[int]:
-        reader = reader_for(file, self.options)  # A missing plug-in is no fault of the file.
-        with self._reading(file):
+        reader = reader_for(file, self.options)  # A missing plug-in is not the file's fault.
+        with self._blaming_file(file):
             return reader.segments(file, self.options)
 
     def read_file(self, file: DataFile, segment: int | None = None) -> Generator[Chunk, None, None]:
-        """The chunks of one segment, or of all."""
+        """The chunks of one segment, or by default of the entire file."""
 
-        def lazily(records: Iterable[Record]) -> Iterator[Record]:
-            with self._reading(file):
+        def with_error_context(records: Iterable[Record]) -> Iterator[Record]:
+            with self._blaming_file(file):
                 yield from records
 
         reader = reader_for(file, self.options)
         for each in range(len(self.file_segments(file))) if segment is None else [segment]:
-            with self._reading(file):
+            with self._blaming_file(file):
                 for chunk in reader.read(file, self.options, each):
                     is_lazy = isinstance(chunk.records, Iterator)
-                    yield replace(chunk, records=lazily(chunk.records)) if is_lazy else chunk
+                    yield replace(chunk, records=with_error_context(chunk.records)) if is_lazy else chunk
 
     @contextmanager
-    def _reading(self, file: DataFile) -> Iterator[None]:
-        """Blame this file for any error, and say how to go on without it."""
+    def _blaming_file(self, file: DataFile) -> Iterator[None]:
+        """Turn a reader's error into a `BadFileError`, and add the override that skips the file."""
         try:
             yield
         except (UnreachableError, BadFileError):
@@ -234,7 +244,7 @@ class Source:
             raise
         except UserError as error:
             with suppress(OSError):
-                file.require_unchanged()  # A file that was replaced while it was open only seems damaged.
+                file.require_unchanged()  # A file that was replaced while it was open only looks corrupt.
             raise self.bad_file(file, str(error)) from error
 
     def bad_file(self, file: DataFile, problem: str) -> BadFileError:
@@ -262,20 +272,21 @@ class Source:
                     stored += chunk.stored_bytes
                     yield from chunk.records
 
-        # Cut only if the files turn out much larger than they looked.
-        return chunks.cut(records(), lambda: stored, math.ceil(1.5 * chunks.CHUNK_BYTES))
+        # A bundle is one chunk, unless its files decompress to much more than the estimate.
+        return chunks.group(records(), lambda: stored, math.ceil(1.5 * chunks.CHUNK_BYTES))
 
-    def usable(self, chunk: Chunk) -> Usable:
+    def usable(self, chunk: Chunk) -> UsableRows:
+        """Sort a chunk's records into documents, empty rows and bad rows. Bad rows are an error unless skipped."""
         documents: list[Document] = []
         empty, bad = 0, []
         for record in chunk.records:
             if isinstance(record, BadRow):
                 if not self.skip_bad_rows:
-                    problem = f"{record}, or set data.skip_bad_rows=true to leave such rows out."
+                    problem = f"{record}, or set data.skip_bad_rows=true to skip such rows."
                     raise self.bad_file(record.file, problem)
                 bad.append(record)
             elif record is None or len(record) == 0:
                 empty += 1
             else:
                 documents.append(record)
-        return Usable(documents, empty, bad)
+        return UsableRows(documents, empty, bad)

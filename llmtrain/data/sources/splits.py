@@ -1,4 +1,4 @@
-"""Tell from their names which files of a folder belong to another split than the one being read."""
+"""Use file and folder names to tell which files belong to the training, validation and test splits."""
 
 import re
 
@@ -9,20 +9,20 @@ SPLITS = {
     "val": "validation", "valid": "validation", "validation": "validation", "eval": "validation",
     "heldout": "validation", "holdout": "validation",
 }  # fmt: skip
-EVERYDAY_WORDS = {"dev", "eval", "testing", "valid"}  # These name a split only beside a training split.
-FILLERS = {"of", "set", "data", "split", "shard", "part", "text", "document"}
+AMBIGUOUS_WORDS = {"dev", "eval", "testing", "valid"}  # These name a split only if there is also a training split.
+FILLER_WORDS = {"of", "set", "data", "split", "shard", "part", "text", "document"}
 ANY_SPLIT = re.compile("|".join(SPLITS), re.IGNORECASE)
 JOINED = re.compile(rf"^({ANY_SPLIT.pattern})(?:set|data|split)$")  # As in testset.jsonl.
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
-Words = tuple[tuple[str, ...], ...]  # Of each folder in a path, then of the file's name without its extensions.
+Words = tuple[tuple[str, ...], ...]  # The words of each folder in a path, and then of the file's stem.
 
 
 def other_splits(names: list[str], wanted: str) -> set[str]:
-    """`wanted` is "train" or "validation". If no file would be left, all of them were meant."""
+    """The names outside the `wanted` split, which is "train" or "validation". Empty if that would be every name."""
     words = {name: _words(name) for name in names if ANY_SPLIT.search(name)}
-    patterns = {_pattern(each) for each in words.values() if _mentions_training(each)}
-    splits = {name: _split_of(name, each, patterns) for name, each in words.items()}
+    train_templates = {_template(each) for each in words.values() if _mentions_training(each)}
+    splits = {name: _split_of(name, each, train_templates) for name, each in words.items()}
     if wanted in splits.values() and wanted != "train":
         return {name for name in names if splits.get(name) != wanted}
     unwanted = {"test", "validation"} if wanted == "train" else {"train"}
@@ -34,31 +34,31 @@ def has_training_split(names: list[str]) -> bool:
     return any(_mentions_training(_words(name)) for name in names if ANY_SPLIT.search(name))
 
 
-def in_other_split_folders(names: list[str], wanted: str) -> set[str]:
-    """For source code, where test/ is usually code: only folders that are all named after splits are splits."""
+def other_split_folders(names: list[str], wanted: str) -> set[str]:
+    """For a code tree, where test/ is usually code. Its top folders count as splits only if all are named as splits."""
     splits = {name: SPLITS.get(name.partition("/")[0].lower()) for name in names if "/" in name}
     if None in splits.values() or not {"train", wanted} <= set(splits.values()):
         return set()
     return {name for name, split in splits.items() if split != wanted}
 
 
-def _split_of(name: str, words: Words, train_patterns: set[Words]) -> str | None:
+def _split_of(name: str, words: Words, train_templates: set[Words]) -> str | None:
     extension = extensions_of(name)[0]
-    prose = FORMATS.get(extension) == "text"  # Whose names are titles, such as the-turing-test.txt.
-    named = [part[0] for part in words if len(part) == 1 and part[0] in SPLITS]
+    is_prose = FORMATS.get(extension) == "text"  # Its name may be a title, such as the-turing-test.txt.
+    explicit = [part[0] for part in words if len(part) == 1 and part[0] in SPLITS]
     mentioned = [word for part in words for word in part if word in SPLITS]
     if not mentioned:
         return None
-    if not named and not prose and words[-1] and words[-1][-1] in SPLITS:
-        named = [words[-1][-1]]
-    word = (named or mentioned[::-1])[0]
+    if not explicit and not is_prose and words[-1] and words[-1][-1] in SPLITS:
+        explicit = [words[-1][-1]]
+    word = (explicit or mentioned[::-1])[0]
     if SPLITS[word] == "train":
         return "train"
-    if train_patterns:
-        sure = bool(named) or not prose or _pattern(words) in train_patterns
+    if train_templates:
+        certain = bool(explicit) or not is_prose or _template(words) in train_templates
     else:
-        sure = bool(named) and word not in EVERYDAY_WORDS and extension not in MARKUP
-    return SPLITS[word] if sure else None
+        certain = bool(explicit) and word not in AMBIGUOUS_WORDS and extension not in MARKUP
+    return SPLITS[word] if certain else None
 
 
 def _mentions_training(words: Words) -> bool:
@@ -68,13 +68,13 @@ def _mentions_training(words: Words) -> bool:
 def _words(name: str) -> Words:
     *folders, base = name.split("/")
     extension, compression = extensions_of(base)
-    stem = base.rsplit(".", bool(compression) + (extension not in SPLITS))[0]  # As in ptb.test, it may be the split.
-    if extension in MARKUP:  # A manual's pages are called training.md and testing.md.
+    stem = base.rsplit(".", bool(compression) + (extension not in SPLITS))[0]  # In ptb.test, .test is the split.
+    if extension in MARKUP:  # training.md and testing.md are pages of a manual, not splits.
         stem = ""
     found = ([JOINED.sub(r"\1", word.lower()) for word in WORD.findall(part)] for part in (*folders, stem))
-    return tuple(tuple(word for word in part if word not in FILLERS) for part in found)
+    return tuple(tuple(word for word in part if word not in FILLER_WORDS) for part in found)
 
 
-def _pattern(words: Words) -> Words:
-    """What two splits of one dataset have in common."""
+def _template(words: Words) -> Words:
+    """A name with the split left out, which is the same for all the splits of one dataset."""
     return tuple(tuple("*" if word in SPLITS else word for word in part) for part in words)
