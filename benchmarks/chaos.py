@@ -1,8 +1,8 @@
-"""Seeded faults on real `llmtrain train` processes: none may lose over two save intervals, or change the result.
+"""Inject faults into real `llmtrain train` processes. None may lose over two save intervals, or change the result.
 
 python -m benchmarks.chaos [--seeds 0 60] [--folder FOLDER] [--small-disk FOLDER]      # From the repository's root.
 
-Each seed is five faults. It chooses them and the steps that they wait for; the instant is the machine's.
+Each seed chooses five faults and the steps at which they happen. Their exact timing depends on the machine.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from safetensors.numpy import load_file
 from benchmarks.processes import Processes
 from llmtrain.runs.folder import RunFolder
 
-STEPS, EVERY, FAULTS_A_SEED = 40, 4, 5
+STEPS, EVERY, FAULTS_PER_SEED = 40, 4, 5
 SETTINGS = (
     *("model.dim=32", "model.layers=1", "model.heads=4", "model.ffn_dim=40", "data.seq_len=32"),
     *("tokenizer.vocab_size=300", "train.batch_tokens=224", f"train.steps={STEPS}", f"checkpoint.every={EVERY}"),
@@ -36,7 +36,7 @@ LOSS_TOLERANCE = 1e-3  # Between layouts.
 
 
 class Trial:
-    """A run, and the faults. Each returns whether it struck before the run ended."""
+    """One run, with a method per fault. Each method returns whether it injected its fault before the run ended."""
 
     def __init__(self, settings, folder, log, ranks, rng, small_disk, remote):
         self.corpus = Path(shutil.copy(log.with_name("corpus.jsonl"), log.with_name("in-use.jsonl")))
@@ -79,7 +79,7 @@ class Trial:
         return any(self.run.checkpoints_folder.glob(".partial-*")) and self.saves_are_behind()
 
     def kill_while(self, condition):
-        """The ranks are frozen for a second look, so that it still holds when they die."""
+        """Freeze the ranks and check `condition` again, so that it is still true when they are killed."""
         while self.job.until(condition):
             time.sleep(self.rng.uniform(0, 0.004))
             self.job.send(signal.SIGSTOP)
@@ -91,7 +91,7 @@ class Trial:
         return False
 
     def kill(self):
-        """One rank only, so the others must notice."""
+        """Kill one rank only, so that the others have to notice."""
         if self.train_a_little():
             time.sleep(self.rng.uniform(0, 0.02))
             self.job.send(signal.SIGKILL, [self.rng.choice(self.job.ranks)])
@@ -112,41 +112,41 @@ class Trial:
 
         return self._damage(flip)
 
-    def cut_file(self):
+    def truncated_file(self):
         return self._damage(lambda path: os.truncate(path, self.rng.randrange(path.stat().st_size)))
 
     def missing_file(self):
         return self._damage(Path.unlink)
 
-    def _damage(self, harm):
-        """To the newest checkpoint, between saves: with one in flight as well, it would be two faults."""
+    def _damage(self, corrupt):
+        """Corrupt the newest checkpoint between saves. Losing a save in progress too would count as two faults."""
         if not self.train_a_little(EVERY):
             return False
         if not self.kill_while(lambda: len(self.run.saved_steps()) > 1 and not self.saves_are_behind()):
             return False
         self.job.wait()
-        harm(self.rng.choice(sorted(self.run.checkpoints()[-1].iterdir())))
+        corrupt(self.rng.choice(sorted(self.run.checkpoints()[-1].iterdir())))
         self.damaged += 1
         return True
 
     def full_disk(self):
-        """With no small disk to fill, the kernel refuses to let the processes' files grow."""
+        """Fill the small disk. If there is none, limit the processes' file size instead."""
         if not self.train_a_little():
             return False
-        room, ballast = self.rng.randrange(40_000, 100_000), self.run.path.parent / "ballast"
+        room, filler = self.rng.randrange(40_000, 100_000), self.run.path.parent / "filler"
         if self.small_disk:
-            with suppress(OSError), ballast.open("wb") as file:
-                for _ in range(shutil.disk_usage(ballast).total // 4096):
+            with suppress(OSError), filler.open("wb") as file:
+                for _ in range(shutil.disk_usage(filler).total // 4096):
                     file.write(bytes(4096))
-            os.truncate(ballast, ballast.stat().st_size - self.rng.choice([0, room]))
+            os.truncate(filler, filler.stat().st_size - self.rng.choice([0, room]))
         else:
             for process in self.job.ranks:
                 with suppress(ProcessLookupError):
                     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, room))
         failed = any(self.job.wait())
-        ballast.unlink(missing_ok=True)
-        said = self.log.read_text()
-        assert not failed or "No space left" in said or "File too large" in said, said
+        filler.unlink(missing_ok=True)
+        message = self.log.read_text()
+        assert not failed or "No space left" in message or "File too large" in message, message
         return failed
 
     def other_ranks(self):
@@ -154,13 +154,13 @@ class Trial:
         return self.train_a_little() and self.kill_while(lambda: True)
 
     def stop(self):
-        struck = self.train_a_little()
+        injected = self.train_a_little()
         self.job.send(signal.SIGTERM, [self.rng.choice(self.job.ranks)])
         self.job.wait()
-        return struck
+        return injected
 
     def interrupt(self, saves=1):
-        """Kill the job once it has so many checkpoints, for a slip of the user's to follow."""
+        """Kill the job once it has `saves` checkpoints, to prepare for a user's mistake."""
         if not (self.train_a_little() and self.kill_while(lambda: len(self.run.saved_steps()) >= saves)):
             return False
         self.job.wait()
@@ -169,7 +169,7 @@ class Trial:
         return True
 
     def by_mistake(self, *settings):
-        """Another command is killed or stopped after a few steps. The run's own command follows."""
+        """Run a wrong command for a few steps, and then kill or stop it. The caller restarts the right one."""
         self.start(*settings)
         self.train_a_little()
         self.job.send(self.rng.choice([signal.SIGKILL, signal.SIGTERM]))
@@ -186,30 +186,30 @@ class Trial:
         return self.by_mistake(f"checkpoint.from_step={self.rng.choice(self.run.saved_steps()[:-1])}", "optim.lr=0.01")
 
     def changed_key(self):
-        if struck := self.interrupt():
+        if injected := self.interrupt():
             self.start(self.rng.choice(["model.layers=2", "run.seed=1", "train.steps=1"]))
             assert set(self.job.wait()) == {1}, self.log.read_text()
-        return struck
+        return injected
 
-    def beside_it(self, *settings):
+    def run_experiment(self, *settings):
         other = *self.own_settings, f"run.dir={self.scratch}", "optim.lr=0.01", f"train.steps={STEPS + 1}"
         Processes((*other, *settings, f"train.stop_at={self.reached + EVERY}"), 1, self.log).succeed()
         return True
 
     def branched(self):
-        return self.interrupt() and self.beside_it(f"train.branch_from={self.run.path}")
+        return self.interrupt() and self.run_experiment(f"train.branch_from={self.run.path}")
 
     def copied(self):
-        return self.interrupt() and shutil.copytree(self.run.path, self.scratch) and self.beside_it()
+        return self.interrupt() and shutil.copytree(self.run.path, self.scratch) and self.run_experiment()
 
     def repaired_file(self):
-        if struck := self.interrupt():
-            whole = self.corpus.read_bytes()
-            self.corpus.write_bytes(whole[: self.rng.randrange(len(whole) // 2)])
+        if injected := self.interrupt():
+            original = self.corpus.read_bytes()
+            self.corpus.write_bytes(original[: self.rng.randrange(len(original) // 2)])
             self.start()
             assert set(self.job.wait()) == {1}, self.log.read_text()
-            self.corpus.write_bytes(whole)
-        return struck
+            self.corpus.write_bytes(original)
+        return injected
 
     def empty_disk(self):
         """Uploads may lag without limit, so this waits until the remote is at most one save behind."""
@@ -218,14 +218,14 @@ class Trial:
             there = [int(file.parent.name[-8:]) for file in self.remote.checkpoints_folder.glob("step-????????/m*")]
             return there and max(there) >= self.step() - 2 * EVERY
 
-        if struck := self.train_a_little() and self.kill_while(is_uploaded):
+        if injected := self.train_a_little() and self.kill_while(is_uploaded):
             self.job.wait()
             self.reached, self.lost_its_disk = self.step(), True
             shutil.rmtree(self.run.path)
-        return struck
+        return injected
 
     def frozen_job(self):
-        """Another host takes over, and then the job wakes."""
+        """Freeze the job, let another host take over, and then unfreeze it."""
         if not self.train_a_little():
             return False
         frozen = self.job
@@ -249,14 +249,14 @@ class Trial:
         away.rename(self.run.path)
         return self.train_a_little(EVERY + self.step() - self.events("start")[-1]["step"]) and self.kill()
 
-    def suffer(self, fault):
-        """Return the steps that the fault cost, or None if it came too late. Either way a job is left running."""
-        struck = getattr(self, fault)()
+    def inject(self, fault):
+        """Return the steps that the fault cost, or None if the run ended first. Either way, restart the job."""
+        injected = getattr(self, fault)()
         statuses = self.job.wait()
-        assert struck or not any(statuses), self.log.read_text()
+        assert injected or not any(statuses), self.log.read_text()
         reached, self.reached = self.reached or self.step(), None
         self.start()
-        if not struck:
+        if not injected:
             return None
         self.job.until(self.has_started)
         assert self.has_started(), self.log.read_text()
@@ -271,7 +271,7 @@ class Trial:
 
 
 def _rows(path):
-    """A log that is being written. It is polled, so it is parsed only when it has changed."""
+    """Read a log that is being written. It is polled often, so it is parsed only when it has changed."""
     return _parsed(path.read_bytes() if path.exists() else b"")
 
 
@@ -297,19 +297,30 @@ def write_corpus(path):
     path.write_text("\n".join(json.dumps({"text": text}) for text in texts))
 
 
-FAULTS = ("kill", "kill", "kill_at_start", "kill_mid_save", "flipped_byte", "cut_file", "missing_file", "full_disk")
+FAULTS = (
+    "kill",
+    "kill",
+    "kill_at_start",
+    "kill_mid_save",
+    "flipped_byte",
+    "truncated_file",
+    "missing_file",
+    "full_disk",
+)
 
-SLIPS = (
+MISTAKES = (
     *("stop", "lengthened", "went_back", "changed_key", "branched", "copied", "repaired_file"),
     *("frozen_job", "vanished_folder"),
 )
 
 
 def planned(seed):
-    """The ranks to begin with, and the faults. One seed in eight has two ranks, one changes the layout, and three
-    have a remote."""
+    """A seed's initial number of ranks and its faults.
+
+    Out of every eight seeds, one has two ranks, one changes the layout, and three use a remote.
+    """
     rng = random.Random(seed)
-    faults = ["kill_mid_save", rng.choice(FAULTS), *rng.sample(SLIPS, FAULTS_A_SEED - 2)]
+    faults = ["kill_mid_save", rng.choice(FAULTS), *rng.sample(MISTAKES, FAULTS_PER_SEED - 2)]
     if seed % 8 in (1, 3, 5):
         faults[0] = "empty_disk"
     if seed % 8 == 7:
@@ -339,7 +350,7 @@ def campaign(plans, scratch, small_disk=None):
                     trial.job.send(signal.SIGKILL)
                     trial.job.wait()
                     trial.start()
-                if (lost := trial.suffer(faults[0])) is None:
+                if (lost := trial.inject(faults[0])) is None:
                     break
                 assert lost <= 2 * EVERY, f"Seed {seed}: {faults[0]} cost {lost} steps."
                 yield faults.pop(0), lost
@@ -361,7 +372,7 @@ def main():
     parser.add_argument("--small-disk", type=Path, help="an empty filesystem of about 16 MB, to run on and to fill")
     args = parser.parse_args()
     if args.small_disk and shutil.disk_usage(args.small_disk).total > 2**28:
-        parser.error("--small-disk is filled to the brim, so give a filesystem of its own, of 256 MB at most.")
+        parser.error("--small-disk gets filled up, so give a dedicated filesystem of at most 256 MB.")
     counts, worst = Counter(), Counter()
     with tempfile.TemporaryDirectory() as temporary:
         (scratch := (args.folder or Path(temporary)).absolute()).mkdir(exist_ok=True)
@@ -372,7 +383,9 @@ def main():
             for what, cost in json.loads(result.read_text()):
                 counts[what] += 1
                 worst[what] = max(worst[what], cost)
-    print(f"A save every {EVERY} steps. At worst: steps lost, or for a run the difference in loss.")
+    print(
+        f"Saving every {EVERY} steps. The worst case is in steps lost, or for a finished run, the difference in loss."
+    )
     for what in sorted(counts):
         print(f"{what:16} {counts[what]:4} times, at worst {worst[what]:.2g}")
 

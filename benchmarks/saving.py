@@ -1,4 +1,4 @@
-"""How long a save holds up training, against a blocking, synced `torch.save` of the same state.
+"""How long a save pauses training, compared with a blocking, synced `torch.save` of the same state.
 
 python benchmarks/saving.py [KEY=VALUE ...]
 """
@@ -46,17 +46,17 @@ def measure(job, folder):
     step()
     for number in range(SAVES + 1):
         usual = statistics.mean(step() for _ in range(2))
-        held_up, slowed = timed(job.save), 0.0
+        paused, slowed = timed(job.save), 0.0
         while not job.saver.writing.done():
             slowed += step() - usual
         blocking = timed(lambda: blocking_save(job, folder / "state.pt"))
         (folder / "state.pt").unlink()
         print(
-            f"save {number + 1}: held up {held_up:.3f} s, torch.save {blocking:.3f} s ({held_up / blocking:.1%}); "
-            f"the steps beside the writer took {slowed:+.2f} s more, at {usual:.2f} s each",
+            f"save {number + 1}: paused {paused:.3f} s, torch.save {blocking:.3f} s ({paused / blocking:.1%}); "
+            f"the steps during the write took {slowed:+.2f} s more, at {usual:.2f} s each",
             flush=True,
         )
-        yield held_up / blocking
+        yield paused / blocking
 
 
 def main():

@@ -1,1 +1,1 @@
-"""Sharded checkpoints: safetensors and JSON, checksummed, published by a rename, and readable on any layout."""
+"""Sharded checkpoints: safetensors and JSON files with checksums, saved atomically and loadable on any layout."""

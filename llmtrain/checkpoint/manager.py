@@ -1,4 +1,4 @@
-"""Find, verify, set aside and prune a run's checkpoints, whether they are in its folder or only at its remote."""
+"""Find, verify, set aside and prune a run's checkpoints, both in its folder and on its remote."""
 
 import errno
 import logging
@@ -10,62 +10,60 @@ from pathlib import Path
 from typing import Any
 
 from llmtrain.checkpoint.connect import Command, Connection
+from llmtrain.checkpoint.folders import Retention, damaged_name, delete, identify, name_of, new_partial, renames
 from llmtrain.checkpoint.manifest import Damaged, read_manifest
-from llmtrain.checkpoint.names import damaged_name, identify, name_of, renames
 from llmtrain.checkpoint.remote import Remote
 from llmtrain.checkpoint.remote_lease import RemoteConflict
 from llmtrain.checkpoint.restore import damage, unreadable
-from llmtrain.checkpoint.retention import Retention
-from llmtrain.checkpoint.save import delete, new_partial
 from llmtrain.checkpoint.upload import Uploader
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
-from llmtrain.runs.folder import RunFolder, checkpoint_name, set_aside_among
-from llmtrain.runs.identity import Place
+from llmtrain.runs.folder import RunFolder, checkpoint_name, set_aside_checkpoints
+from llmtrain.runs.identity import Location
 from llmtrain.runs.lineage import CheckpointId, History, Lineage, Progress, Reason, SetAside
 from llmtrain.runtime.world import World
 from llmtrain.storage.atomic import sync
 from llmtrain.storage.remote_files import UnreachableError
-from llmtrain.storage.retry import with_retries
+from llmtrain.storage.retry import retry_disk
 
 log = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    """All ranks call each method together, unless it says otherwise. A `history` of None is the current one.
+    """All ranks call each method together, unless noted. A `history` of None means the current one.
 
-    Until `recover` is called it only reads, so it can also open a run that is live or someone else's.
+    The manager writes nothing until `recover` is called, so it can also open a live run or another user's.
     """
 
     def __init__(self, run: RunFolder, world: World, *, verify_tensors: bool = True) -> None:
         self.run, self.world, self.verify_tensors = run, world, verify_tensors
-        self.lineage: Lineage | None = None  # None for a run that has not begun, and for one that is only read.
+        self.lineage: Lineage | None = None  # None if the run has not saved yet, or is opened read-only.
         self.remote: Remote | None = None
-        self.is_guest = False  # The remote's run was last trained in another folder.
-        self.damaged: dict[Path, str] = {}  # With what is wrong.
+        self.trained_elsewhere = False  # Whether the remote's run was last trained in another folder.
+        self.damaged: dict[Path, str] = {}  # What is wrong with each damaged checkpoint.
         self._damaged_at_remote: list[str] = []
-        self._connection: Connection | None = None  # On rank 0, like the uploader.
+        self._connection: Connection | None = None  # This and the uploader exist only on rank 0.
         self._uploader: Uploader | None = None
         self._lock = threading.Lock()
 
     @property
     def started_lineage(self) -> Lineage:
-        """For a run that has begun."""
+        """The lineage of a run that is known to have one."""
         assert self.lineage
         return self.lineage
 
     def recover(self) -> None:
-        """For the job that has the folder's lease: finish whatever a kill cut short."""
+        """Finish any history switch that a kill interrupted. The caller must hold the folder's lease."""
         self.lineage = self.world.on_rank_zero(self._recover)
 
     def _recover(self) -> Lineage | None:
         run = self.run
         if (lineage := run.lineage()) is None and run.has_begun():
             states = filter(None, (self._state(checkpoint_name(step)) for step in reversed(run.saved_steps())))
-            lineage = format1.lineage_from(run.identity().id, next(states, None), run.read_if_present)
+            lineage = format1.rebuild_lineage(run.identity().id, next(states, None), run.read_if_present)
         if lineage is None or not (run.has_begun() or len(lineage.switches) > 1):
             return None
-        superseded.bring_back_files(run, lineage.current.id)
+        superseded.restore_files(run, lineage.current.id)
         found = identify(run.checkpoint_names(), lineage, self._state)
         for name, target in renames(found, lineage):
             self._rename(run.checkpoints_folder / name, target)
@@ -74,7 +72,7 @@ class CheckpointManager:
     def _state(self, name: str) -> dict[str, Any] | None:
         path = self.run.checkpoints_folder / name
         try:
-            return with_retries(partial(read_manifest, path)).state
+            return retry_disk(partial(read_manifest, path)).state
         except Damaged:
             return None
         except OSError as error:
@@ -83,41 +81,41 @@ class CheckpointManager:
             raise unreadable(path, error) from None
 
     @contextmanager
-    def connected(self, url: str, place: Place, command: Command) -> Iterator[None]:
-        """Hold the remote's lease. A folder that is behind the remote gets its small files."""
+    def connected(self, url: str, location: Location, command: Command) -> Iterator[None]:
+        """Hold the remote's lease. If the folder is behind the remote, restore its metadata."""
 
         def connect() -> tuple[Lineage | None, bool]:
-            self._connection = connection = Connection(url, self.run, place, command)
+            self._connection = connection = Connection(url, self.run, location, command)
             here = Progress(self.lineage, max(self.run.saved_steps(), default=0)) if self.lineage else None
             try:
                 restored = connection.open(here, may_restore=True)
             except UnreachableError as error:
-                if not self.run.checkpoint_names():  # It may hold a run that is far along.
+                if not self.run.checkpoint_names():  # The remote may hold a run that is far ahead.
                     raise
                 log.warning("%s Meanwhile, the run resumes from %s.", error, self.run.path)
                 connection.checkpoints, restored = {}, None
-            return self._recover() if restored else self.lineage, connection.is_guest
+            return self._recover() if restored else self.lineage, connection.trained_elsewhere
 
         try:
             self.remote = self.world.on_all_ranks(partial(Remote, url))
-            self.lineage, self.is_guest = self.world.on_rank_zero(connect)
+            self.lineage, self.trained_elsewhere = self.world.on_rank_zero(connect)
             yield
         finally:
             if self._connection:
                 self._connection.lease.release()
 
     def steps(self, history: History | None = None) -> list[int]:
-        """Of all its checkpoints, verified or not."""
+        """The steps of the history's checkpoints, which are not verified here."""
         return self.world.on_rank_zero(partial(self.known_steps, history))
 
     def known_steps(self, history: History | None = None) -> list[int]:
-        """The same, on rank 0 only."""
+        """Like `steps`, but called only on rank 0."""
         run, lineage = self.run, self.lineage
         run.wait_until_present()
         if lineage is None:
             return run.saved_steps()
         found = [CheckpointId(step, lineage.owner(step).id) for step in run.saved_steps()]
-        found += set_aside_among(run.checkpoint_names()).values()
+        found += set_aside_checkpoints(run.checkpoint_names()).values()
         found += self._connection.checkpoints.values() if self._connection else []
         return sorted({step for step, owner in found if lineage.owner(step, history).id == owner})
 
@@ -126,7 +124,7 @@ class CheckpointManager:
         return next(filter(None, (self.get(step, history) for step in reversed(self.steps(history)))), None)
 
     def get(self, step: int, history: History | None = None) -> Path | None:
-        """A step's checkpoint, verified, and downloaded if need be."""
+        """A step's verified checkpoint, downloaded if necessary. None if there is no valid copy."""
         world, lineage = self.world, self.lineage
         wanted = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
         path = self.run.checkpoints_folder / (name_of(wanted, lineage) if wanted and lineage else checkpoint_name(step))
@@ -167,7 +165,7 @@ class CheckpointManager:
         return True
 
     def set_aside_damaged(self) -> None:
-        """Call it only after finding a good checkpoint. With none, the run may be a copy that is still arriving."""
+        """Call this only after finding a valid checkpoint. If there is none, the run may still be being copied."""
 
         def set_aside() -> None:
             for path in self.damaged:
@@ -191,7 +189,7 @@ class CheckpointManager:
         self.run.write(lambda: path.rename(path.with_name(name)))
 
     def switch(self, to: History, reason: Reason) -> SetAside | None:
-        """Make `to` the current history. The one that was current is set aside, unless `to` simply continues it."""
+        """Make `to` the current history. The old one is set aside, unless `to` just continues it."""
         old = self.started_lineage
 
         def switch() -> tuple[Lineage | None, SetAside | None]:
@@ -207,40 +205,43 @@ class CheckpointManager:
                 if reason is Reason.RETURNED:
                     run.write(partial(run.pending_config_file.unlink, missing_ok=True))
                 if self._uploader:
-                    self._uploader.follow(None)
+                    self._uploader.sync(None)
                 return self._recover(), set_aside
 
         self.lineage, set_aside = self.world.on_rank_zero(switch)
         return set_aside
 
     def write_lineage(self, lineage: Lineage) -> None:
-        """With the same current history."""
+        """The current history must stay the same. Use `switch` to change it."""
         self.world.on_rank_zero(partial(self.run.write_lineage, lineage))
         self.lineage = lineage
 
     def prune(self, retention: Retention) -> None:
-        """And have the remote follow. On rank 0 only, once the newest checkpoint is complete."""
+        """Delete old checkpoints and start an upload. Call this only on rank 0, after a save has completed."""
         run, uploader = self.run, self._uploader
         with self._lock:
-            for step in retention.surplus(run.saved_steps()):
-                if not (uploader and step in uploader.sending):
+            for step in retention.to_delete(run.saved_steps()):
+                if not (uploader and step in uploader.uploading_steps):
                     run.write(partial(delete, run.checkpoint(step)))
             if uploader:
-                uploader.follow(retention)
+                uploader.sync(retention)
 
     @property
     def conflict(self) -> RemoteConflict | None:
-        """On rank 0, why this job may no longer write to its remote."""
+        """Why this job may no longer write to its remote, if that is so. Known only on rank 0."""
         return self._uploader.conflict if self._uploader else None
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """The block ends once the remote has everything, unless it ends in a crash."""
+        """Upload in the background.
+
+        Leaving the block waits for the last upload, except after an unexpected exception.
+        """
         if self._connection is None:
             yield
             return
         self._uploader = uploader = Uploader(self._connection, self._lock)
-        uploader.follow(None)
+        uploader.sync(None)
         try:
             yield
         except UserError as cause:

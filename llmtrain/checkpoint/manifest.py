@@ -1,4 +1,4 @@
-"""`manifest.json`: the format, each file's checksum, and where each part of each tensor lies."""
+"""`manifest.json`: the format version, each file's checksum, and which file holds each shard of each tensor."""
 
 import hashlib
 from pathlib import Path
@@ -15,32 +15,34 @@ NAME = "manifest.json"
 
 
 class Damaged(Exception):
-    """A checkpoint's bytes are not the ones that were written."""
+    """A checkpoint's files differ from what was written."""
 
 
-class Box(msgspec.Struct, frozen=True, array_like=True):
-    """The part of a tensor that one file holds."""
+class StoredShard(msgspec.Struct, frozen=True, array_like=True):
+    """The shard of a tensor that one file holds."""
 
     file: str
     offset: tuple[int, ...]
     size: tuple[int, ...]
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Sharding(msgspec.Struct, frozen=True):
+    """How a tensor is split across files."""
+
     shape: tuple[int, ...]
-    boxes: tuple[Box, ...]
+    boxes: tuple[StoredShard, ...]
 
 
 class Manifest(msgspec.Struct):
     checksums: dict[str, str]  # XXH3-128, by file name.
-    layouts: list[Layout]  # Tensors of one shape are cut alike, so there are few.
-    tensors: dict[str, int]  # An index into `layouts`.
-    state: dict[str, Any]  # What is not a tensor.
+    layouts: list[Sharding]  # Tensors of the same shape are usually sharded alike, so they share an entry.
+    tensors: dict[str, int]  # Each tensor's index into `layouts`.
+    state: dict[str, Any]  # Everything that is not a tensor.
 
 
 class _Envelope(msgspec.Struct):
     format: int
-    checksum: str = ""  # Of the bytes of `manifest`.
+    checksum: str = ""  # Covers the bytes of `manifest`.
     manifest: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
@@ -55,7 +57,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)
-    return msgspec.json.encode(_Envelope(FORMAT, _seal(FORMAT, body), msgspec.Raw(body)))
+    return msgspec.json.encode(_Envelope(FORMAT, _manifest_checksum(FORMAT, body), msgspec.Raw(body)))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -70,13 +72,13 @@ def decode_manifest(content: bytes, folder: Path | str) -> Manifest:
         envelope = msgspec.json.decode(content, type=_Envelope)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Damaged(f"{NAME} is not valid JSON") from None
-    if envelope.checksum != _seal(envelope.format, bytes(envelope.manifest)):
+    if envelope.checksum != _manifest_checksum(envelope.format, bytes(envelope.manifest)):
         raise Damaged(f"{NAME} does not match its checksum")
     if envelope.format > FORMAT:
         raise UserError(f"{folder} has format {envelope.format}, and this llmtrain reads up to {FORMAT}. Upgrade it.")
     return msgspec.json.decode(envelope.manifest, type=Manifest)
 
 
-def _seal(version: int, body: bytes) -> str:
-    """The checksum covers the version, so that a flipped bit there is not taken for a newer format."""
+def _manifest_checksum(version: int, body: bytes) -> str:
+    """This also covers the version, so that a flipped bit there is not mistaken for a newer format."""
     return xxhash.xxh3_128_hexdigest(body, seed=version)

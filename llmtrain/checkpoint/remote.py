@@ -1,4 +1,4 @@
-"""A run's copy in another store, laid out like its folder. A checkpoint there counts once its manifest has arrived."""
+"""A run's copy on its remote, with the same structure as its folder. A checkpoint's manifest is uploaded last."""
 
 import atexit
 import json
@@ -11,28 +11,29 @@ from typing import Any
 import msgspec
 import yaml
 
+from llmtrain.checkpoint.folders import identify
 from llmtrain.checkpoint.manifest import NAME as MANIFEST
 from llmtrain.checkpoint.manifest import Damaged, decode_manifest, encode_manifest
-from llmtrain.checkpoint.names import identify
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
-from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import (
     CHECKPOINT_NAME,
     INPUT_FILES,
     LAYOUT,
-    OVERWRITTEN,
+    LISTING_FILE,
+    RESERVED_NAMES,
     RunFolder,
     checkpoint_name,
-    steps_among,
+    checkpoint_steps,
 )
 from llmtrain.runs.identity import Identity
 from llmtrain.runs.lineage import CheckpointId, Lineage
-from llmtrain.runs.naming import format1_name, remote_folder, run_path
+from llmtrain.runs.naming import old_name, remote_folder, run_path
 from llmtrain.storage.redaction import redacted, scrub
-from llmtrain.storage.store import Store, absolute
+from llmtrain.storage.remote_files import is_url
+from llmtrain.storage.store import Store
 
 IDENTITY, LINEAGE, HAS_SAVED = LAYOUT.identity_file.name, LAYOUT.lineage_file.name, LAYOUT.has_saved_file.name
 CONFIG, PENDING_CONFIG = LAYOUT.config_file.name, LAYOUT.pending_config_file.name
@@ -41,24 +42,26 @@ CHECKPOINTS, SUPERSEDED = LAYOUT.checkpoints_folder.name, LAYOUT.superseded_fold
 
 
 class Remote:
-    def __init__(self, url: str, fence: Callable[[], None] = lambda: None) -> None:
-        self.store = Store(url, fence)
+    def __init__(self, url: str, check_lease: Callable[[], None] = lambda: None) -> None:
+        self.store = Store(url, check_lease)
         self.shown = self.store.shown
 
     def identity(self) -> Identity | None:
-        """Whose copy this is. It refuses a place where an upload would overwrite something else."""
+        """The identity of the run stored here, if any. Refuse a folder where an upload would overwrite other files."""
         if IDENTITY in (names := self.store.names()):
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(self.store.read(IDENTITY), type=Identity)
-        if theirs := [name for name in (IDENTITY, *OVERWRITTEN) if name in names]:
-            raise UserError(f"checkpoint.remote: {self.shown} is not a run's, and holds {theirs[0]}. Choose another.")
+        if existing := [name for name in (IDENTITY, *RESERVED_NAMES) if name in names]:
+            raise UserError(
+                f"checkpoint.remote: {self.shown} is not a run folder, and already holds {existing[0]}. Choose another."
+            )
         return None
 
-    def lineage(self, known: Identity) -> Lineage:
+    def lineage(self, identity: Identity) -> Lineage:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(self.store.read(LINEAGE), type=Lineage)
-        states = (self._state(checkpoint_name(step)) for step in reversed(steps_among(self.complete())))
-        return format1.lineage_from(known.id, next(filter(None, states), None), self.store.read)
+        states = (self._state(checkpoint_name(step)) for step in reversed(checkpoint_steps(self.complete())))
+        return format1.rebuild_lineage(identity.id, next(filter(None, states), None), self.store.read)
 
     def has_saved(self) -> bool:
         return HAS_SAVED in self.store.names()
@@ -70,11 +73,11 @@ class Remote:
         return [name for name in self.folders() if self.files(name)]
 
     def checkpoints(self, lineage: Lineage) -> dict[str, CheckpointId]:
-        """By the names that they have there."""
+        """The complete checkpoints, by their folder names on the remote."""
         return identify(self.complete(), lineage, self._state)
 
     def files(self, checkpoint: str) -> list[str]:
-        """Empty unless the checkpoint is complete."""
+        """The checkpoint's file names. Empty if its upload is incomplete."""
         names = self.store.names(f"{CHECKPOINTS}/{checkpoint}")
         return names if MANIFEST in names else []
 
@@ -84,7 +87,7 @@ class Remote:
         return None
 
     def upload(self, checkpoint: Path) -> bool:
-        """Return whether it had to be sent: a step that was trained again has the name of the one that is there."""
+        """Return False if the remote already has it. Manifests are compared, since a retrained step keeps its name."""
         folder, original = f"{CHECKPOINTS}/{checkpoint.name}", (checkpoint / MANIFEST).read_bytes()
         manifest = _manifest_without_credentials(original)
         if self.store.read(f"{folder}/{MANIFEST}") == manifest:
@@ -107,10 +110,10 @@ class Remote:
         self.store.rename_folder(f"{CHECKPOINTS}/{checkpoint}", f"{CHECKPOINTS}/{name}", marker=MANIFEST)
 
 
-def small_files(run: RunFolder) -> list[Path]:
-    """All that is uploaded beside the checkpoints, in an order that can be cut short anywhere.
+def metadata_files(run: RunFolder) -> list[Path]:
+    """The files to upload besides the checkpoints, in an order that is safe to interrupt.
 
-    A history's files are set aside before the lineage says so, and replaced only afterwards.
+    A history's files are copied to `superseded/` before the lineage refers to them, and overwritten only after that.
     """
     inputs = sorted(path for path in run.path.iterdir() if INPUT_FILES.fullmatch(path.name))
     set_aside = sorted(path for name in superseded.FILES for path in run.superseded_folder.glob(f"*/{name}"))
@@ -119,10 +122,10 @@ def small_files(run: RunFolder) -> list[Path]:
 
 
 def without_credentials(name: str, content: bytes) -> bytes:
-    """A resume lists the corpus again with the credentials in its command, so the copy needs none."""
+    """A file's content as it is uploaded. A resume gets the corpus's credentials from its own command."""
     if name in (LISTING_FILE, IDENTITY, LINEAGE):
         return json.dumps(redacted(json.loads(content))).encode()
-    if name in (CONFIG, PENDING_CONFIG):  # Slurm's set-up lines are shell text, which may hold a token.
+    if name in (CONFIG, PENDING_CONFIG):  # `slurm.setup` is shell code, which may contain a token.
         sections = {key: section for key, section in (yaml.safe_load(content) or {}).items() if key != "slurm"}
         return yaml.safe_dump(redacted(sections), sort_keys=False, allow_unicode=True).encode()
     if name in LOGS:  # Another library's error may quote a URL.
@@ -131,7 +134,7 @@ def without_credentials(name: str, content: bytes) -> bytes:
 
 
 def _manifest_without_credentials(content: bytes) -> bytes:
-    """Versions up to 0.3.1 left some query values in a checkpoint's settings."""
+    """Redact the settings again, in case the version that saved them hid less."""
     with suppress(Damaged):
         manifest = decode_manifest(content, MANIFEST)
         if (state := redacted(manifest.state)) != manifest.state:
@@ -139,18 +142,30 @@ def _manifest_without_credentials(content: bytes) -> bytes:
     return content
 
 
+def absolute_remote(remote: str) -> str:
+    """Return a URL unchanged, or a folder's absolute path. A missing parent folder may be an unmounted disk."""
+    if is_url(remote) and not remote.startswith("file://"):
+        return remote
+    path = Path(remote.removeprefix("file://")).expanduser().absolute()
+    if not path.parent.is_dir():
+        raise UserError(f"checkpoint.remote: there is no folder {path.parent}. Mount it or create it.")
+    if path.is_file():
+        raise UserError(f"checkpoint.remote: {path} is a file. Give a folder or a URL.")
+    return str(path)
+
+
 def locate(config: Config) -> Path:
-    """The run's folder. On an empty disk, only the remote knows an automatic name from format 1."""
+    """Like `run_path`, but also looks on the remote for a run that an older version named differently."""
     path, remote = run_path(config), config.checkpoint.remote
     if config.run.dir or path.exists() or not remote or remote == NO_REMOTE:
         return path
-    names = (store := Store(absolute(remote))).names()
-    return path if path.name in names else path.with_name(format1_name(config, names, store.read) or path.name)
+    names = (store := Store(absolute_remote(remote))).names()
+    return path if path.name in names else path.with_name(old_name(config).find_among(names, store.read) or path.name)
 
 
 def config_of(remote: str, run: Path, history: str | None = None) -> Path | None:
-    """A temporary copy of the remote's settings, for a command that names only a run and its remote."""
-    if remote == NO_REMOTE or not (copy := Remote(remote_folder(absolute(remote), run))).identity():
+    """Download the remote's settings to a temporary file, for a command that gives only a run and its remote."""
+    if remote == NO_REMOTE or not (copy := Remote(remote_folder(absolute_remote(remote), run))).identity():
         return None
     names = *[f"{SUPERSEDED}/{history}/{CONFIG}"] * bool(history), PENDING_CONFIG, CONFIG
     if not (content := next(filter(None, map(copy.store.read, names)), None)):

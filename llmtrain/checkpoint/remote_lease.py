@@ -1,7 +1,7 @@
-"""The fencing lease of a remote.
+"""A lease that lets one job at a time write to a remote.
 
-Object stores have no lock, so each job writes a file of its own, `leases/NUMBER-JOB`, numbered one above the last.
-The highest holds the lease. A job that was replaced can only ever rewrite its own file, which no longer counts.
+Object stores have no locks, so each job writes its own file, `leases/NUMBER-JOB`, numbered one higher than the last.
+The highest number holds the lease. A job that has been replaced can only rewrite its own, outdated file.
 """
 
 import socket
@@ -18,7 +18,7 @@ FOLDER = "leases"
 
 
 class RemoteConflict(UserError):
-    """The remote is not this job's to write to."""
+    """This job must not write to the remote."""
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -29,23 +29,24 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 class RemoteLease:
-    def __init__(self, url: str, job: str, place: str) -> None:
-        self.store, self.job, self.place = Store(url), job, place
-        self.name: str | None = None  # Of this job's file, once it has one.
+    def __init__(self, url: str, job: str, location_id: str) -> None:
+        self.store, self.job, self.location_id = Store(url), job, location_id
+        self.name: str | None = None  # The name of this job's lease file, once it has one.
         self.lost: RemoteConflict | None = None
-        self._last: str | None = None
-        self._beating = ExitStack()
+        self._previous: str | None = None
+        self._heartbeat = ExitStack()
 
     def wait_until_free(self) -> bool:
-        """Refuse a lease that is in use, and write nothing. Return whether this run folder was its last holder."""
+        """Raise if a live job holds the lease. Return whether this run folder held it last. This writes nothing."""
 
         def live_holder() -> Holder | None:
-            self._last, holder = self._newest()
+            self._previous, holder = self._newest()
             return None if holder.released else holder
 
-        self._last, holder = self._newest()
-        own = holder.place == self.place
-        # This job has the folder's lease, so that one is gone. On another host, the folder may be a cloned disk.
+        self._previous, holder = self._newest()
+        own = holder.place == self.location_id
+        # If the holder used this folder on this host, it is dead, since this job now has the folder's lease. On another
+        # host, it may be running on a clone of the disk.
         gone = holder.released or (own and holder.process.partition(" ")[0] == socket.gethostname())
         recent = time.time() - holder.time < lease.CLOCK_SKEW_SECONDS
         if not gone and recent and lease.has_heartbeat(live_holder):
@@ -56,30 +57,30 @@ class RemoteLease:
         return own
 
     def acquire(self) -> None:
-        """After `wait_until_free`. It fails if another job has come in between."""
-        number = int(self._last.partition("-")[0]) + 1 if self._last else 1
+        """Call this after `wait_until_free`. It raises if another job has taken the lease since then."""
+        number = int(self._previous.partition("-")[0]) + 1 if self._previous else 1
         self.name = f"{number:08d}-{self.job}"
-        if self._newest()[0] in (self._last, self.name):
+        if self._newest()[0] in (self._previous, self.name):
             self._write(released=False)
         self.check()
         for name in self.store.names(FOLDER):
             if name < self.name:
                 self.store.remove(f"{FOLDER}/{name}")
-        self._beating.enter_context(lease.heartbeat(self._beat))
+        self._heartbeat.enter_context(lease.heartbeat(self._beat))
 
     def check(self) -> None:
-        """Call this before each write."""
+        """Raise `RemoteConflict` if another job has taken over. Call this before each write."""
         assert self.name
         if not self.lost and max(self.store.names(FOLDER), default=self.name) != self.name:
             self.lost = RemoteConflict(
                 f"checkpoint.remote: another job ({self._newest()[1].process}) has taken over {self.store.shown}, "
-                "so this one stops. Once that job has ended, the same command resumes from where it got to."
+                "so this one stops. When that job has ended, rerun the command to resume from its last checkpoint."
             )
         if self.lost:
             raise self.lost
 
     def release(self) -> None:
-        self._beating.close()
+        self._heartbeat.close()
         if self.name:
             self._beat(released=True)
 
@@ -89,7 +90,7 @@ class RemoteLease:
             self._write(released)
 
     def _write(self, released: bool) -> None:
-        holder = Holder(lease.describe_process(), self.place, time.time(), released)
+        holder = Holder(lease.describe_process(), self.location_id, time.time(), released)
         self.store.write(f"{FOLDER}/{self.name}", msgspec.json.encode(holder))
 
     def _newest(self) -> tuple[str | None, Holder]:

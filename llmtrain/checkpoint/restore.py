@@ -8,23 +8,23 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from llmtrain.checkpoint.manifest import Box, Damaged, Manifest, checksum, read_manifest
+from llmtrain.checkpoint.manifest import Damaged, Manifest, StoredShard, checksum, read_manifest
 from llmtrain.errors import UserError
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
-from llmtrain.storage.retry import with_retries
+from llmtrain.storage.retry import retry_disk
 
 
 def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
-    """What is wrong with a checkpoint, if anything. Each file is read by one rank."""
+    """Describe what is wrong with a checkpoint, or return None if it is valid. Each file is checked by one rank."""
 
     def check_my_share() -> str | None:
         try:
-            checksums = with_retries(partial(read_manifest, path)).checksums
+            checksums = retry_disk(partial(read_manifest, path)).checksums
             for name, expected in list(checksums.items())[world.rank :: world.size]:
                 if not tensors and name.endswith(".safetensors"):
                     continue
-                if with_retries(partial(checksum, path / name)) != expected:
+                if retry_disk(partial(checksum, path / name)) != expected:
                     return f"{name} does not match its checksum"
         except Damaged as found:
             return str(found)
@@ -33,7 +33,7 @@ def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
         except OSError as error:
             if error.errno == errno.EIO:
                 return "the disk cannot read it"
-            raise unreadable(path, error) from None  # The bytes may be fine.
+            raise unreadable(path, error) from None  # This error does not show that the checkpoint is damaged.
         return None
 
     return world.first_error(world.on_all_ranks(check_my_share))
@@ -44,9 +44,9 @@ def unreadable(path: Path, error: OSError) -> UserError:
 
 
 def restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
-    """Fill `tensors` in place, opening only the files that hold a part of them."""
+    """Fill `tensors` in place, opening only the files that overlap this rank's shards."""
     try:
-        return with_retries(partial(_restore, path, tensors))
+        return retry_disk(partial(_restore, path, tensors))
     except OSError as error:
         raise unreadable(path, error) from None
 
@@ -55,12 +55,12 @@ def _restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
     manifest = read_manifest(path)
     reads = defaultdict(list)
     for name, shard in tensors.items():
-        layout = manifest.layouts[manifest.tensors[name]] if name in manifest.tensors else None
-        if layout is None or layout.shape != shard.shape:
+        sharding = manifest.layouts[manifest.tensors[name]] if name in manifest.tensors else None
+        if sharding is None or sharding.shape != shard.shape:
             raise UserError(f"{path} holds no {name} of shape {list(shard.shape)}. It is another model's checkpoint.")
-        for box in layout.boxes:
-            if (overlap := _overlap(box, shard)) is not None:
-                reads[box.file].append((name, *overlap))
+        for stored_shard in sharding.boxes:
+            if (overlap := _overlap(stored_shard, shard)) is not None:
+                reads[stored_shard.file].append((name, *overlap))
     for file, wanted in reads.items():
         with safe_open(path / file, framework="pt") as stored:
             for name, source, destination in wanted:
@@ -68,13 +68,15 @@ def _restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
     return manifest
 
 
-def _overlap(box: Box, shard: Shard) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """What the two have in common, as an index into each."""
+def _overlap(stored: StoredShard, shard: Shard) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """The region that two shards have in common, as an index into each."""
     source, destination = [], []
-    for stored, size, held, length in zip(box.offset, box.size, shard.offset, shard.local.shape, strict=True):
-        start, stop = max(stored, held), min(stored + size, held + length)
+    for offset, size, my_offset, my_size in zip(
+        stored.offset, stored.size, shard.offset, shard.local.shape, strict=True
+    ):
+        start, stop = max(offset, my_offset), min(offset + size, my_offset + my_size)
         if start >= stop:
             return None
-        source.append(slice(start - stored, stop - stored))
-        destination.append(slice(start - held, stop - held))
+        source.append(slice(start - offset, stop - offset))
+        destination.append(slice(start - my_offset, stop - my_offset))
     return tuple(source), tuple(destination)

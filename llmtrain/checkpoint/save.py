@@ -1,9 +1,8 @@
-"""Write a checkpoint and publish it. Training waits only for the copy that the rest works on."""
+"""Write a checkpoint. Training waits only while the tensors are copied to CPU memory."""
 
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,29 +13,28 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from llmtrain.checkpoint.manifest import Box, Layout, Manifest, write_manifest
-from llmtrain.checkpoint.names import damaged_name
+from llmtrain.checkpoint.folders import damaged_name, new_partial
+from llmtrain.checkpoint.manifest import Manifest, Sharding, StoredShard, write_manifest
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.storage.atomic import sync, write_atomically
 
-PARTIAL = ".partial-"
-CHUNK_ELEMENTS = 2**18  # Hashed and written while it is still in the cache.
-# As safetensors names them. Any other type is stored as fp32, which holds its values exactly.
+CHUNK_ELEMENTS = 2**18  # Small enough to hash and write while it is still in the CPU cache.
+# The safetensors name of each dtype. Other dtypes are stored as fp32, which holds their values exactly.
 STORED_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int32: "I32", torch.int64: "I64"}
 
 T = TypeVar("T")
 
 
 class Snapshot:
-    """This rank's share of a checkpoint, in host memory that every save uses again."""
+    """This rank's shards of a checkpoint, in CPU buffers that every save reuses."""
 
     def __init__(self, tensors: Mapping[str, Shard], world: World) -> None:
         self.world, self.file = world, f"rank-{world.rank:05d}.safetensors"
-        self.layouts, self.index, mine = _plan(tensors, self.file, world)
-        self.kinds = _kinds(tensors)
+        self.layouts, self.index, mine = _assign_writers(tensors, self.file, world)
+        self.shapes_and_dtypes = _shapes_and_dtypes(tensors)
         self.copies = {
             name: torch.empty(
                 shard.local.shape, dtype=_stored_type(shard), device="cpu", pin_memory=shard.local.is_cuda
@@ -45,8 +43,8 @@ class Snapshot:
             if self.index[name] in mine
         }
 
-    def fits(self, tensors: Mapping[str, Shard]) -> bool:
-        return self.kinds == _kinds(tensors)
+    def matches(self, tensors: Mapping[str, Shard]) -> bool:
+        return self.shapes_and_dtypes == _shapes_and_dtypes(tensors)
 
     def take(self, tensors: Mapping[str, Shard]) -> None:
         for name, copy in self.copies.items():
@@ -58,7 +56,7 @@ class Snapshot:
         return not self.world.any(not all(np.isfinite(chunk).all() for chunk in _chunks(self.copies)))
 
     def save(self, run: RunFolder, path: Path, files: Mapping[str, bytes], state: dict[str, Any]) -> None:
-        """Each rank writes one file into a hidden folder. Once all are on disk, rank 0 adds the rest and renames."""
+        """Each rank writes one file into a hidden folder. Rank 0 then adds the manifest and renames the folder."""
         world = self.world
 
         def writing(action: Callable[[], T]) -> T:
@@ -66,14 +64,14 @@ class Snapshot:
                 return run.write(action) if world.is_rank_zero else run.retry(action)
             except OSError as error:
                 raise UserError(
-                    f"Cannot save to {path.parent}: {error.strerror or error}. Earlier checkpoints are intact, "
-                    "and once that is fixed the same command resumes."
+                    f"Cannot save to {path.parent}: {error.strerror or error}. Earlier checkpoints are intact. "
+                    "Fix the problem and rerun the command to resume."
                 ) from None
 
         def write() -> dict[str, str]:
             return {self.file: _write_safetensors(partial / self.file, self.copies)} if self.copies else {}
 
-        def complete() -> None:
+        def add_manifest() -> None:
             checksums = {name: digest for each in written for name, digest in each.items()}
             for name in checksums:  # Raises if another node's file has not arrived.
                 (partial / name).stat()
@@ -85,17 +83,17 @@ class Snapshot:
         def publish() -> None:
             if path.exists() and not partial.exists():  # NFS reported an error for a rename that worked.
                 return
-            if path.exists():  # A checkpoint that was damaged or half copied, and has been trained again.
+            if path.exists():  # A damaged or half-copied checkpoint of a step that has been trained again.
                 path.rename(path.with_name(damaged_name(path.name)))
             partial.rename(path)
 
         partial = world.on_rank_zero(lambda: writing(lambda: new_partial(path.parent)))
         try:
-            written = _to_first(world.on_all_ranks(lambda: writing(write)), world)
-            world.on_rank_zero(lambda: [writing(complete), writing(publish)])
+            written = _gather_on_rank_zero(world.on_all_ranks(lambda: writing(write)), world)
+            world.on_rank_zero(lambda: [writing(add_manifest), writing(publish)])
             world.on_rank_zero(lambda: writing(lambda: sync(path.parent)))
         except UserError:
-            if world.is_rank_zero:  # On a full disk, this makes room to say so.
+            if world.is_rank_zero:  # On a full disk, this frees the space to log the error.
                 shutil.rmtree(partial, ignore_errors=True)
             raise
 
@@ -104,44 +102,21 @@ def _stored_type(shard: Shard) -> torch.dtype:
     return shard.local.dtype if shard.local.dtype in STORED_TYPES else torch.float32
 
 
-def _kinds(tensors: Mapping[str, Shard]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _shapes_and_dtypes(tensors: Mapping[str, Shard]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     return {name: (shard.shape, shard.local.dtype) for name, shard in tensors.items()}
 
 
-def new_partial(parent: Path) -> Path:
-    """A hidden folder, in place of any that a kill left."""
-    clear_leftovers(parent)
-    parent.mkdir(exist_ok=True)
-    (folder := _unused_name(parent)).mkdir()
-    return folder
-
-
-def clear_leftovers(parent: Path) -> None:
-    for leftover in parent.glob(f"{PARTIAL}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def delete(checkpoint: Path) -> None:
-    """Renamed first, so that a kill leaves no half-deleted checkpoint under a real name."""
-    shutil.rmtree(checkpoint.rename(_unused_name(checkpoint.parent)), ignore_errors=True)
-
-
-def _unused_name(parent: Path) -> Path:
-    """On NFS, another node may still know an old name as a folder since published."""
-    return parent / (PARTIAL + uuid.uuid4().hex)
-
-
 def _write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Return the checksum of the bytes as they left memory. The library's writer gives no access to them."""
-    described, end = {}, 0
+    """Write the file and return its checksum. The library's writer cannot hash the bytes as it writes them."""
+    entries, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        described[name] = {"dtype": STORED_TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-    header = json.dumps(described).encode()
+        entries[name] = {"dtype": STORED_TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    opening, digest = memoryview(len(header).to_bytes(8, "little") + header), xxhash.xxh3_128()
+    prefix, digest = memoryview(len(header).to_bytes(8, "little") + header), xxhash.xxh3_128()
     with path.open("wb") as file:
-        for content in (opening, *(chunk.data for chunk in _chunks(tensors))):
+        for content in (prefix, *(chunk.data for chunk in _chunks(tensors))):
             digest.update(content)
             file.write(content)
         file.flush()
@@ -155,28 +130,30 @@ def _chunks(tensors: Mapping[str, Tensor]) -> Iterator[np.ndarray]:
         yield from (values[start : start + CHUNK_ELEMENTS] for start in range(0, len(values), CHUNK_ELEMENTS))
 
 
-def _plan(tensors: Mapping[str, Shard], file: str, world: World) -> tuple[list[Layout], dict[str, int], set[int]]:
-    """Of the ranks that hold the same part of a tensor, the first writes it.
+def _assign_writers(
+    tensors: Mapping[str, Shard], file: str, world: World
+) -> tuple[list[Sharding], dict[str, int], set[int]]:
+    """Decide which rank writes each shard. A replicated shard is written by the lowest rank that holds it.
 
-    Return the layouts (on the first rank only), each tensor's index into them, and the indexes that this rank writes.
+    Return the shardings (complete only on rank 0), each tensor's index into them, and the indexes this rank writes.
     """
-    # The ranks send a box for each way of cutting, of which there are few, and not for each tensor.
-    cuts = {name: (shard.shape, shard.placement) for name, shard in tensors.items()}
-    boxes = {cuts[name]: Box(file, shard.offset, tuple(shard.local.shape)) for name, shard in tensors.items()}
-    writers: list[dict[tuple[int, ...], Box]] = [{} for _ in boxes]
-    duties = [
-        {n for n, box in enumerate(held) if all(box.size) and writers[n].setdefault(box.offset, box) is box}
-        for held in _to_first(list(boxes.values()), world)
+    # Ranks send one entry per distinct sharding, which is far less than one per tensor.
+    keys = {name: (shard.shape, shard.placement) for name, shard in tensors.items()}
+    shards = {keys[name]: StoredShard(file, shard.offset, tuple(shard.local.shape)) for name, shard in tensors.items()}
+    writers: list[dict[tuple[int, ...], StoredShard]] = [{} for _ in shards]
+    assigned = [
+        {n for n, shard in enumerate(held) if all(shard.size) and writers[n].setdefault(shard.offset, shard) is shard}
+        for held in _gather_on_rank_zero(list(shards.values()), world)
     ]
-    mine = duties[:1] or [set()]
+    mine = assigned[:1] or [set()]
     if world.control is not None:
-        dist.scatter_object_list(mine, duties if world.is_rank_zero else None, 0, world.control)
-    layouts = [Layout(shape, tuple(parts.values())) for (shape, _), parts in zip(boxes, writers, strict=True)]
-    return layouts, {name: list(boxes).index(cut) for name, cut in cuts.items()}, mine[0]
+        dist.scatter_object_list(mine, assigned if world.is_rank_zero else None, 0, world.control)
+    shardings = [Sharding(shape, tuple(parts.values())) for (shape, _), parts in zip(shards, writers, strict=True)]
+    return shardings, {name: list(shards).index(key) for name, key in keys.items()}, mine[0]
 
 
-def _to_first(value: T, world: World) -> list[T]:
-    """Every rank's value on the first, and none on the others, whose memory then does not grow with the ranks."""
+def _gather_on_rank_zero(value: T, world: World) -> list[T]:
+    """Other ranks get an empty list, so that their memory use does not grow with the number of ranks."""
     values = [value] * world.size if world.is_rank_zero else []
     if world.control is not None:
         dist.gather_object(value, values or None, 0, world.control)

@@ -1,4 +1,4 @@
-"""Keep the remote up to date, on a thread of rank 0. Training never waits for it."""
+"""Keep the remote up to date from a thread on rank 0. Training never waits for an upload."""
 
 import logging
 import threading
@@ -6,35 +6,34 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmtrain.checkpoint.connect import Connection
+from llmtrain.checkpoint.folders import Retention, renames
 from llmtrain.checkpoint.manifest import NAME as MANIFEST
-from llmtrain.checkpoint.names import renames
-from llmtrain.checkpoint.remote import HAS_SAVED, PENDING_CONFIG, SUPERSEDED, small_files, without_credentials
+from llmtrain.checkpoint.remote import HAS_SAVED, PENDING_CONFIG, SUPERSEDED, metadata_files, without_credentials
 from llmtrain.checkpoint.remote_lease import RemoteConflict
-from llmtrain.checkpoint.retention import Retention
-from llmtrain.data.validation.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import checkpoint_name, set_aside_among, steps_among
+from llmtrain.runs import format1
+from llmtrain.runs.folder import checkpoint_name, checkpoint_steps, set_aside_checkpoints
 from llmtrain.runs.lineage import CheckpointId, Lineage, Progress
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_TRIES = 60.0
+RETRY_INTERVAL_S = 60.0
 
 
 class Uploader:
-    """Each round sends the newest checkpoint and the spared ones, so a slow link skips those in between."""
+    """Each sync uploads only the newest checkpoint and the protected ones, so a slow link skips the others."""
 
     def __init__(self, connection: Connection, lock: threading.Lock) -> None:
-        """Whoever deletes or renames the folder's checkpoints, or changes its lineage, holds `lock`."""
+        """Any code that deletes or renames local checkpoints, or changes the lineage, must hold `lock`."""
         self.connection, self.remote, self.run, self._lock = connection, connection.remote, connection.run, lock
-        self.sending: list[int] = []  # Steps that must not be pruned.
+        self.uploading_steps: list[int] = []  # These checkpoints must not be pruned yet.
         self._conflict: RemoteConflict | None = None
         self._retention: Retention | None = None
-        self._sent_files: dict[Path, tuple[int, int, int]] = {}  # Each one's inode, size and time.
+        self._sent_files: dict[Path, tuple[int, int, int]] = {}  # Each file's inode, size and modification time.
         self._sent: set[CheckpointId] = set()
-        self._mirrored: Lineage | None = None  # What the names of the remote's checkpoints follow.
-        self._wake, self._ending = threading.Event(), False
-        # A daemon, so that a server that does not answer cannot hold up a crash.
+        self._synced_lineage: Lineage | None = None  # The lineage that the remote's checkpoint names match.
+        self._wake, self._stopping = threading.Event(), False
+        # A daemon thread, so that a hung server cannot block the exit after a crash.
         self._thread = threading.Thread(target=self._work, name="upload", daemon=True)
         self._thread.start()
 
@@ -42,13 +41,13 @@ class Uploader:
     def conflict(self) -> RemoteConflict | None:
         return self._conflict or self.connection.lease.lost
 
-    def follow(self, retention: Retention | None) -> None:
-        """With the lock held. Without a retention, nothing is pruned."""
+    def sync(self, retention: Retention | None) -> None:
+        """Start a sync, which prunes the remote if `retention` is given. Call this with the lock held."""
         self._retention = retention
         self._wake.set()
 
     def stop(self) -> None:
-        self._ending = True
+        self._stopping = True
         self._wake.set()
 
     def finish(self) -> None:
@@ -58,7 +57,7 @@ class Uploader:
         if self.conflict:
             raise self.conflict
         try:
-            self._round()
+            self._sync_once()
         except RemoteConflict:
             raise
         except (UserError, OSError) as error:
@@ -67,57 +66,58 @@ class Uploader:
     def _work(self) -> None:
         failed = False
         while True:
-            self._wake.wait(SECONDS_BETWEEN_TRIES if failed else None)
+            self._wake.wait(RETRY_INTERVAL_S if failed else None)
             self._wake.clear()
-            if self._ending:
+            if self._stopping:
                 return
-            switches = self._switches()
+            switches = self._switch_count()
             try:
-                self._round()
+                self._sync_once()
                 failed = False
             except RemoteConflict as conflict:
                 self._conflict = conflict
                 return
             except (UserError, OSError) as error:
-                if not failed and switches == self._switches():  # A rollback renames what is being sent.
+                # A rollback renames checkpoints in mid-upload, which needs no warning.
+                if not failed and switches == self._switch_count():
                     reason = str(error).removesuffix(" Run again when it is back.")
                     log.warning("%s Training continues, and the upload will be retried.", reason)
                 failed = True
 
-    def _switches(self) -> int:
+    def _switch_count(self) -> int:
         with suppress(OSError):
             return len(lineage.switches) if (lineage := self.run.lineage()) else 0
         return 0
 
-    def _round(self) -> None:
+    def _sync_once(self) -> None:
         run, connection = self.run, self.connection
-        run.wait_until_present()  # A folder that has vanished would look empty.
+        run.wait_until_present()  # A folder that has disappeared would look empty.
         with self._lock:
             retention, lineage, steps = self._retention, run.lineage(), run.saved_steps()
-            wanted = {retention.newest, *retention.spared} if retention else steps[-1:]
-            self.sending = sorted(set(steps).intersection(wanted), reverse=True)
+            wanted = {retention.newest, *retention.protected} if retention else steps[-1:]
+            self.uploading_steps = sorted(set(steps).intersection(wanted), reverse=True)
             changed = self._changed_files()
         assert lineage
         try:
             if not connection.is_open:
                 connection.open(Progress(lineage, max(steps, default=0)), may_restore=False)
-                self._wake.set()  # For the logs that it has merged.
-            self._send_files(changed, lineage)  # First, so that they are never behind a checkpoint.
+                self._wake.set()  # Sync again, to upload the logs that `open` has merged.
+            self._send_files(changed, lineage)  # The metadata goes first, so that it is never older than a checkpoint.
             self._rename(lineage)
-            for step in self.sending:
+            for step in self.uploading_steps:
                 if self._send(checkpoint_name(step), CheckpointId(step, lineage.owner(step).id), lineage):
                     run.record("upload", step=step)
         finally:
-            self.sending = []
+            self.uploading_steps = []
         if retention:
             self._prune(retention)
-        for name, checkpoint in set_aside_among(reversed(run.checkpoint_names())).items():
+        for name, checkpoint in set_aside_checkpoints(reversed(run.checkpoint_names())).items():
             is_new = checkpoint.history in lineage.histories and name not in connection.checkpoints
-            if is_new and (self._ending or not self._wake.is_set()):  # A newer checkpoint goes first.
+            if is_new and (self._stopping or not self._wake.is_set()):  # A new checkpoint takes priority.
                 self._send(name, checkpoint, lineage)
 
     def _changed_files(self) -> dict[Path, tuple[tuple[int, int, int], bytes]]:
-        versions = {path: path.stat() for path in small_files(self.run)}
+        versions = {path: path.stat() for path in metadata_files(self.run)}
         return {
             path: (version, path.read_bytes())
             for path, status in versions.items()
@@ -130,18 +130,18 @@ class Uploader:
             store.write(path.relative_to(run.path).as_posix(), without_credentials(path.name, content))
             self._sent_files[path] = version
         names = store.names()
-        if LOCATIONS_FILE in names and HELD_OUT_FILE in names:  # Format 1 uploaded the text.
-            store.remove(HELD_OUT_FILE)
+        for name in format1.obsolete_at_remote(names):
+            store.remove(name)
         if PENDING_CONFIG in names and not run.pending_config_file.exists():
             store.remove(PENDING_CONFIG)
-        if lineage != self._mirrored:
+        if lineage != self._synced_lineage:
             store.remove_folder(f"{SUPERSEDED}/{lineage.current.id}")
 
     def _rename(self, lineage: Lineage) -> None:
-        if lineage != self._mirrored:
+        if lineage != self._synced_lineage:
             for name, target in renames(self.remote.checkpoints(lineage), lineage):
                 self.remote.rename(name, target)
-            self.connection.checkpoints, self._mirrored = self.remote.checkpoints(lineage), lineage
+            self.connection.checkpoints, self._synced_lineage = self.remote.checkpoints(lineage), lineage
 
     def _send(self, name: str, checkpoint: CheckpointId, lineage: Lineage) -> bool:
         path = self.run.checkpoints_folder / name
@@ -158,8 +158,8 @@ class Uploader:
         there = self.connection.checkpoints
         if checkpoint_name(retention.newest) not in there:
             return
-        surplus = set(map(checkpoint_name, retention.surplus(steps_among(there))))
+        surplus = set(map(checkpoint_name, retention.to_delete(checkpoint_steps(there))))
         self.connection.checkpoints = {name: each for name, each in there.items() if name not in surplus}
-        for step in steps_among(self.remote.folders()):  # With those whose upload was cut short.
+        for step in checkpoint_steps(self.remote.folders()):  # This includes incomplete uploads.
             if step < retention.newest and checkpoint_name(step) not in self.connection.checkpoints:
                 self.remote.delete(checkpoint_name(step))

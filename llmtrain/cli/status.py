@@ -1,4 +1,4 @@
-"""Say where a run stands: its state, step, loss, speed, time left, last checkpoint and what is set aside."""
+"""Show a run's state, step, loss, speed, time left, last checkpoint and set-aside histories."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Have a run save and stop, from any machine that sees its folder. Its Slurm job does not requeue."""
+"""Tell a run to save and stop, from any machine that sees its folder. Its Slurm job is not requeued."""
 
 import argparse
 import time
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         except OSError as error:
             raise UserError(f"Cannot write to {run.path}: {error.strerror}. Only its owner can stop a run.") from None
     if live:
-        print("The run will save and stop at the end of its step.", flush=True)
+        print("The run will save and stop after the current step.", flush=True)
     elif job := submission.job():
         cancel(job)
         print(f"Cancelled job {job.id}, which was not training.", flush=True)

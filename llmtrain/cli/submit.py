@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
     with _preflight(config, run) as plan:
         if plan.has_nothing_to_do:
-            print(f"The run in {folder} has finished already, at step {plan.state.step}.")
+            print(f"The run in {folder} has already finished, at step {plan.state.step}.")
             return
         flags.clear()
         flags.pin(config)
@@ -65,18 +65,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(config: Config, run: RunFolder) -> None:
-    """In words, what a slip would otherwise show only after the queue."""
+    """Print what is being requested, so that a mistake is seen before the wait in the queue."""
     slurm, limit = config.slurm, config.slurm.limit_minutes
     ranks = f"{slurm.nodes} x {slurm.gpus_per_node} GPUs" if slurm.gpus_per_node else f"{slurm.nodes} x 1 CPU rank"
     time = f", for {limit // 60:.0f} h {limit % 60:.3g} min at a time" if limit else ""
     log.info("%s run in %s, on %s%s.", "The" if run.has_begun() else "A new", run.path, ranks, time)
     if config.data.train == "demo:shakespeare":
-        log.warning("The job trains on the demo's text. For your own, set data.train.")
+        log.warning("The job trains on the demo text. To use your own, set data.train.")
 
 
 @contextmanager
 def _preflight(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
-    """All of a start that can be refused without its nodes: the remote, the corpus, the tokenizer and the disk."""
+    """Run the start-up checks that need no compute nodes: the remote, the corpus, the tokenizer and the disk."""
     from llmtrain.checkpoint.models import ALONE
     from llmtrain.training.resume.leases import claimed
     from llmtrain.training.resume.start_point import plan_start

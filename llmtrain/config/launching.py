@@ -1,4 +1,4 @@
-"""The settings of a job: where it runs, and when it ends."""
+"""The settings for where a job runs and when it ends."""
 
 import re
 import shlex
@@ -9,10 +9,14 @@ from llmtrain.config.fields import OPERATIONAL, setting
 from llmtrain.storage.redaction import url_identity
 
 SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", re.ASCII)
-# Options that the layout, the launch or the warning depends on.
-OWN_KEYS = {"nodes": r"--nodes(=|$)|-N", "time": r"--time(=|$)|-t", "gpus_per_node": r"--gpus(-per-node)?(=|$)|-G"}
+# sbatch options that llmtrain needs to know, so they must be given as `slurm.*` settings.
+RESERVED_OPTIONS = {
+    "nodes": r"--nodes(=|$)|-N",
+    "time": r"--time(=|$)|-t",
+    "gpus_per_node": r"--gpus(-per-node)?(=|$)|-G",
+}
 WARNING_MINUTES = 5.0
-EARLY_MINUTES = 1  # Slurm may send a warning this much before it is due.
+EARLY_MINUTES = 1  # Slurm may send its warning signal this much too early.
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class SlurmConfig:
         return max(1, round(60 * (self.warning_minutes or usual)))
 
     def options(self) -> list[list[str]]:
-        """`directives`, as each option with its arguments."""
+        """Split `directives` into options, each with its arguments."""
         options: list[list[str]] = []
         for word in shlex.split(self.directives or ""):
             if word.startswith("-"):
@@ -119,7 +123,7 @@ class SlurmConfig:
             found.append("slurm.warning_minutes: leaves no time to train. Lower it, or raise slurm.time.")
         if self.container and url_identity(self.container) != self.container:
             found.append(
-                "slurm.container: holds a password. Log in to the registry with the container runtime instead."
+                "slurm.container: contains a password. Log in to the registry with the container runtime instead."
             )
         return found + self._directive_problems()
 
@@ -129,7 +133,7 @@ class SlurmConfig:
                 return [
                     f"slurm.directives: for {option[0]}, set slurm.{key}."
                     for option in self.options()
-                    for key, spelling in OWN_KEYS.items()
-                    if re.match(spelling, option[0])
+                    for key, pattern in RESERVED_OPTIONS.items()
+                    if re.match(pattern, option[0])
                 ]
         return ["slurm.directives: expected options as sbatch takes them, such as `--mem=0 -C h100`."]

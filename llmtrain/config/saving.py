@@ -1,4 +1,4 @@
-"""The settings of checkpoints."""
+"""The checkpoint settings."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Small files in a run folder, by which a job and those outside it tell each other things."""
+"""Marker files in a run folder, through which a job and outside commands signal each other."""
 
 from pathlib import Path
 
@@ -13,22 +13,22 @@ from llmtrain.storage.atomic import write_atomically
 class Flags:
     def __init__(self, folder: Path) -> None:
         self.stop = folder / "stop"  # Save and stop.
-        self.pause = folder / "pause"  # The same, but a Slurm job then requeues itself.
-        self.done = folder / "done"  # The last start trained as far as it was asked to.
-        self.diverged = folder / "diverged"  # It failed in a way that another start would repeat.
+        self.pause = folder / "pause"  # Like `stop`, but a Slurm job then requeues itself.
+        self.done = folder / "done"  # The run reached its last step, or `train.stop_at`.
+        self.diverged = folder / "diverged"  # A restart would fail in the same way.
         self._pinned = folder / "pinned"
 
     def clear(self) -> None:
-        """What was said to one start, or by it, does not hold for the next."""
+        """Remove the flags that the previous job left."""
         for flag in (self.stop, self.pause, self.done, self.diverged):
             flag.unlink(missing_ok=True)
 
     def pin(self, asked: Config) -> None:
-        """Have a first start with these settings keep the listing and the tokenizer that are in the folder."""
+        """Tell a first start with these settings to reuse the corpus listing and the tokenizer in the folder."""
         write_atomically(self._pinned, _digest(asked))
 
     def is_pinned(self, asked: Config) -> bool:
-        """A start with other settings replaces those files, so it also takes the pin away."""
+        """A start with other settings will overwrite the pinned files, so this then removes the pin."""
         if self._pinned.exists() and self._pinned.read_bytes() != _digest(asked):
             self._pinned.unlink()
         return self._pinned.exists()

@@ -1,4 +1,4 @@
-"""The files of a run folder."""
+"""The files in a run folder, and lease-checked writes to them."""
 
 import os
 import re
@@ -17,23 +17,25 @@ import msgspec
 from llmtrain.config.schema import Config
 from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
-from llmtrain.runs import format1, identity, lease
-from llmtrain.runs.identity import Identity, new_id
+from llmtrain.runs import format1, lease
+from llmtrain.runs.identity import FORMAT, IDENTITY_FILE, Identity, new_id
 from llmtrain.runs.jsonl import Row, append_row, read_rows
 from llmtrain.runs.lineage import CheckpointId, Lineage
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.storage.redaction import scrub
-from llmtrain.storage.retry import with_retries
+from llmtrain.storage.retry import retry_disk
 
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 SET_ASIDE_NAME = re.compile(r"step-(\d{8,})\.superseded-(\w+)")
+LISTING_FILE = "data-listing.json"
 # What a run stores about its data and its tokenizer. These are uploaded to the remote. The held-out text is not.
 INPUT_FILES = re.compile(
     r"data-(listing|tokens|origins|checksums|held-out-locations|failure-\w+)\.json"
     r"|tokenizer(\.model|\.json|\.origin|_config\.json)"
 )
-OVERWRITTEN = ("config.yaml", "metrics.jsonl", "tokenizer.model", "tokenizer.json", "checkpoints")
-ABSENCE_SECONDS = 60.0  # How long a job waits for its folder, as when a mount is gone for a moment.
+# A new run would overwrite these, so it refuses a folder that already has one.
+RESERVED_NAMES = ("config.yaml", "metrics.jsonl", "tokenizer.model", "tokenizer.json", "checkpoints")
+MISSING_FOLDER_WAIT_S = 60.0  # How long a job waits for its folder to reappear, for example when a mount drops.
 
 T = TypeVar("T")
 
@@ -42,12 +44,13 @@ class RunFolder:
     def __init__(self, path: Path, job: str | None = None) -> None:
         """With a `job`, every write first checks that this job still has the lease."""
         self.path, self.job = path, job
-        self.identity_file = path / identity.NAME
+        self.identity_file = path / IDENTITY_FILE
         self.lease_file = path / "lease"
         self.lineage_file = path / "lineage.json"
-        self.has_saved_file = path / "has-saved"  # It names the history that saved last.
+        self.has_saved_file = path / "has-saved"  # Holds the id of the history that saved last.
         self.config_file = path / "config.yaml"
-        self.pending_config_file = path / "config.pending.yaml"  # Changed settings that no checkpoint has yet.
+        # Changed settings that no checkpoint has been trained with yet.
+        self.pending_config_file = path / "config.pending.yaml"
         self.log_file = path / "train.log"
         self.metrics_file = path / "metrics.jsonl"
         self.events_file = path / "events.jsonl"
@@ -58,9 +61,9 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder":
-        """The run that `path` names: by its folder, its folder of checkpoints, or one of them.
+        """The run that contains `path`, which is a run folder, its `checkpoints/` folder or one checkpoint.
 
-        Links are followed last, since `checkpoints/` may be a link to another disk.
+        The path is tried as written before links are resolved, because `checkpoints/` may be a link to another disk.
         """
         spellings = Path(os.path.abspath(path.expanduser())), path.expanduser().resolve()  # noqa: PTH100
         nearby = (each for spelling in spellings for each in (spelling, *spelling.parents[:2]))
@@ -68,7 +71,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Make the folder if it is new, and keep other jobs out of it. A run that never began leaves nothing."""
+        """Create the folder if needed, and hold its lease. A new folder is removed again if the start is refused."""
         self.job = self.job or new_id()
         new = not self.path.exists()
         self._check_can_be_used()
@@ -86,9 +89,10 @@ class RunFolder:
         try:
             if self.identity_file.exists():
                 RunFolder(self.path).identity()
-            elif theirs := [name for name in OVERWRITTEN if (self.path / name).exists()]:
+            elif existing := [name for name in RESERVED_NAMES if (self.path / name).exists()]:
                 raise UserError(
-                    f"run.dir: {self.path} holds a {theirs[0]} that is no run's. Choose a new or empty folder."
+                    f"run.dir: {self.path} is not a run folder, and already holds {existing[0]}. "
+                    "Choose a new or empty folder."
                 )
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -105,47 +109,47 @@ class RunFolder:
                 )
 
     def has_lease(self) -> bool:
-        """False only once another job has taken over. It does not wait."""
+        """False only if another job has taken over. Unlike `check_lease`, this never waits or retries."""
         try:
             with suppress(OSError):
-                self._fence()
+                self._check_holder()
         except lease.LeaseLost:
             return False
         return True
 
     def check_lease(self) -> None:
-        self.retry(self._fence)
+        self.retry(self._check_holder)
 
-    def _fence(self) -> None:
+    def _check_holder(self) -> None:
         if self.job:
             lease.check(self.lease_file, self.job)
 
     def write(self, action: Callable[[], T]) -> T:
-        """Change the folder, unless another job has taken it over. On rank 0, whose view of the lease is current."""
+        """Run `action` with retries, unless another job has taken over. Only for rank 0, which holds the lease."""
 
-        def fenced() -> T:
-            self._fence()
+        def checked() -> T:
+            self._check_holder()
             return action()
 
-        return self.retry(fenced)
+        return self.retry(checked)
 
     def retry(self, action: Callable[[], T]) -> T:
-        """Retry a passing error, and wait for a folder that has vanished."""
+        """Retry transient errors, and wait for the folder if it has disappeared."""
 
         def once_present() -> T:
             self.wait_until_present()
             return action()
 
-        return with_retries(once_present, final=(PermissionError,))
+        return retry_disk(once_present, fatal=(PermissionError,))
 
     def wait_until_present(self) -> None:
-        deadline = time.monotonic() + ABSENCE_SECONDS
-        while self.job and not os.path.exists(self.lease_file):  # noqa: PTH110  # It never raises.
+        deadline = time.monotonic() + MISSING_FOLDER_WAIT_S
+        while self.job and not os.path.exists(self.lease_file):  # noqa: PTH110  # `Path.exists` can raise.
             self._is_gone |= time.monotonic() > deadline
             if self._is_gone:
                 raise UserError(
-                    f"run.dir: {self.path} has been gone for {ABSENCE_SECONDS:.0f} s. Mount it again, or give its "
-                    "new place as run.dir, and the run resumes from its newest checkpoint."
+                    f"run.dir: {self.path} has been gone for {MISSING_FOLDER_WAIT_S:.0f} s. To resume from the newest "
+                    "checkpoint, mount it again or give its new path as run.dir."
                 )
             time.sleep(0.1)
 
@@ -158,28 +162,27 @@ class RunFolder:
     def identity(self) -> Identity:
         content = self.retry(self.identity_file.read_bytes) if self.job else self.identity_file.read_bytes()
         try:
-            known = msgspec.json.decode(
-                content,
-                type=Identity,
-            )
+            identity = msgspec.json.decode(content, type=Identity)
         except msgspec.DecodeError:
-            raise UserError(f"run.dir: {self.identity_file} is not llmtrain's. Choose another folder.") from None
-        if known.format > identity.FORMAT:
+            raise UserError(
+                f"run.dir: {self.identity_file} was not written by llmtrain. Choose another folder."
+            ) from None
+        if identity.format > FORMAT:
             raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to resume it.")
-        return format1.migrate_identity(known, self.path)
+        return format1.migrate_identity(identity, self.path)
 
     def is_ours(self) -> bool:
-        """Whether this user made or trained the run in this very folder. A copy may have come from anyone."""
+        """Whether the current user created or trained the run in this same folder. A copy may come from anyone."""
         with suppress(OSError, UserError):
             place, status = self.identity().place, self.path.stat()
             return status.st_uid == os.getuid() and place is not None and place.inode == status.st_ino
         return False
 
-    def write_identity(self, known: Identity) -> None:
-        self.replace_file(self.identity_file, msgspec.json.encode(known))
+    def write_identity(self, identity: Identity) -> None:
+        self.replace_file(self.identity_file, msgspec.json.encode(identity))
 
     def lineage(self) -> Lineage | None:
-        """None before the first start and in format 1. A damaged file is as good as none."""
+        """None if `lineage.json` is missing or damaged."""
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(self.lineage_file.read_bytes(), type=Lineage)
         return None
@@ -192,7 +195,7 @@ class RunFolder:
         return self.pending_config_file if self.pending_config_file.exists() else self.config_file
 
     def write_config(self, config: Config, trained_with: Config | None = None) -> None:
-        """`config.yaml` describes the newest checkpoint. If that was trained with other settings, these are pending."""
+        """`config.yaml` describes the newest checkpoint. If `config` differs from that, it is written as pending."""
         if trained_with and trained_with != config:
             self.replace_file(self.pending_config_file, _config_text(config))
             self.replace_file(self.config_file, _config_text(trained_with))
@@ -200,8 +203,8 @@ class RunFolder:
             self.replace_file(self.config_file, _config_text(config))
             self.write(partial(self.pending_config_file.unlink, missing_ok=True))
 
-    def note_save(self, history: str) -> None:
-        """A checkpoint of this history has been published."""
+    def mark_saved(self, history: str) -> None:
+        """Record that `history` has saved a checkpoint. Any pending settings become the run's `config.yaml`."""
         if self.last_saved_history() != history:
             self.replace_file(self.has_saved_file, history.encode())
         self.write(lambda: self.latest_config_file().replace(self.config_file))
@@ -217,20 +220,20 @@ class RunFolder:
         return [self.checkpoint(step) for step in self.saved_steps()]
 
     def saved_steps(self) -> list[int]:
-        return steps_among(self.checkpoint_names())
+        return checkpoint_steps(self.checkpoint_names())
 
     def checkpoint_names(self) -> list[str]:
-        """With those that are set aside or damaged."""
-        with suppress(FileNotFoundError, NotADirectoryError):  # Not `glob`, which takes a refusal for an empty folder.
+        """All checkpoint folders, including set-aside and damaged ones."""
+        with suppress(FileNotFoundError, NotADirectoryError):  # `glob` would hide a permission error.
             return sorted(path.name for path in self.checkpoints_folder.iterdir() if CHECKPOINT_NAME.match(path.name))
         return []
 
     def free_bytes(self) -> int:
-        """On the disk that the checkpoints go to."""
+        """The free space on the disk that holds the checkpoints."""
         return shutil.disk_usage(self.checkpoints_folder if self.checkpoints_folder.exists() else self.path).free
 
     def has_begun(self) -> bool:
-        """Whether a checkpoint was ever published, even one that has since been damaged or deleted."""
+        """Whether the run has ever saved a checkpoint, even if that was later damaged or deleted."""
         if self.checkpoint_names() or self.has_saved_file.exists():
             return True
         return not self.lineage_file.exists() and format1.has_saved(self.events())
@@ -258,7 +261,7 @@ class RunFolder:
         return list(read_rows(self.samples_file))
 
     def rewind_logs(self, step: int) -> None:
-        """Drop the metrics and samples after `step`. Those steps are set aside, or about to be trained again."""
+        """Drop the metrics and samples after `step`. Those steps have been set aside or will be trained again."""
 
         def rewind(path: Path) -> None:
             kept = (row for row in read_rows(path) if row["step"] <= step)
@@ -269,7 +272,7 @@ class RunFolder:
             self.write(partial(rewind, self.samples_file))
 
 
-LAYOUT = RunFolder(Path())  # For the names of a run's files, wherever they are kept.
+LAYOUT = RunFolder(Path())  # Gives the names of a run's files, for code that has no local folder.
 
 
 def is_run_file(name: str) -> bool:
@@ -282,14 +285,14 @@ def checkpoint_name(step: int, set_aside_from: str | None = None) -> str:
     return f"step-{step:08d}" + (f".superseded-{set_aside_from}" if set_aside_from else "")
 
 
-def steps_among(names: Iterable[str]) -> list[int]:
-    """The steps of those that name a checkpoint of the current history, in order."""
+def checkpoint_steps(names: Iterable[str]) -> list[int]:
+    """The sorted steps of the folder names of the form `step-N`, which belong to the current history."""
     found = ((name, int(match[1])) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
     return sorted(step for name, step in found if name == checkpoint_name(step))
 
 
-def set_aside_among(names: Iterable[str]) -> dict[str, CheckpointId]:
-    """Those that name a set-aside checkpoint."""
+def set_aside_checkpoints(names: Iterable[str]) -> dict[str, CheckpointId]:
+    """The checkpoint that each folder name of the form `step-N.superseded-ID` refers to."""
     matches = filter(None, map(SET_ASIDE_NAME.fullmatch, names))
     return {match[0]: CheckpointId(int(match[1]), match[2]) for match in matches}
 
@@ -299,7 +302,7 @@ def _scrubbed(event: Row) -> Row:
 
 
 def _config_text(config: Config) -> bytes:
-    """Without what belongs to one start or one run, so that `--config` can take the file for another run."""
+    """Leave out the settings that are specific to this run or start, so that `--config` can reuse the file."""
     config = replace(config, run=replace(config.run, dir=None, plugins=None), train=replace(config.train, stop_at=None))
     config = replace(config, checkpoint=replace(config.checkpoint, from_step=None, history=None, remote=None))
     return to_yaml(config).encode()

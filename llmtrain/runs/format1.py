@@ -1,7 +1,13 @@
-"""Read run folders of format 1, which versions up to 0.3.1 wrote. The first start that trains makes them format 2."""
+"""Everything specific to run folders of format 1, which versions up to 0.3.1 wrote.
 
-from collections.abc import Callable, Iterable
+Each function turns a part of such a run into today's form in memory, and leaves a newer run unchanged. The first
+start that trains writes the result back as format 2.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,63 +15,133 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from llmtrain.runs.identity import FORMAT, Identity, Place
+from llmtrain.config.resume import Settings, to_saved
+from llmtrain.config.schema import LENGTH_KEYS, Config, TrainConfig
+from llmtrain.recipe import total_steps
+from llmtrain.runs.identity import FORMAT, IDENTITY_FILE, Identity, Location, short_digest
 from llmtrain.runs.lineage import History, Lineage, Reason, Request, SetAside, root_id
+from llmtrain.storage.atomic import write_atomically
 
-JOURNAL = "journal.json"
-# These change the numbers, but were left out of checkpoints and automatic names.
+# These settings affect the results, but format 1 left them out of checkpoints and automatic names.
 UNRECORDED_SETTINGS = ("train.precision", "parallel.fp8", "guard.")
+# Format 1 uploaded the held-out text to the remote. Format 2 uploads only the documents' locations.
+HELD_OUT_TEXT, HELD_OUT_LOCATIONS = "data-held-out.json", "data-held-out-locations.json"
+
+ReadFile = Callable[[str], bytes]  # Reads a file by its relative path, from a local folder or a remote.
 
 
 class _Journal(msgspec.Struct):
+    """`journal.json`, which `lineage.json` replaced."""
+
     rollbacks: list[dict[str, Any]] = []
     from_step: int | None = None
 
 
-def migrate_identity(known: Identity, folder: Path) -> Identity:
-    """Format 1 kept only the name of the folder that last uploaded."""
-    if known.format > 1:
-        return known
-    place = Place("", str(folder.resolve().parent / (known.name or folder.resolve().name)), 0)
-    return replace(known, format=FORMAT, place=place, named_with=known.source)
+def migrate_identity(identity: Identity, folder: Path) -> Identity:
+    """Format 1 did not record the run's location, only the name of the folder that last uploaded it."""
+    if identity.format > 1:
+        return identity
+    location = Location("", str(folder.resolve().parent / (identity.name or folder.resolve().name)), 0)
+    return replace(identity, format=FORMAT, place=location, named_with=identity.source)
 
 
-def unrecorded_in(config: bytes) -> dict[str, Any]:
-    """Those of `UNRECORDED_SETTINGS` that a `config.yaml` has, by dotted key."""
-    with suppress(yaml.YAMLError, AttributeError):
-        sections = (yaml.safe_load(config) or {}).items()
-        flat = {f"{section}.{name}": value for section, values in sections for name, value in values.items()}
-        return unrecorded_among(flat)
-    return {}
+def migrate_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what the `state` of an old manifest lacks: its history, and the guard's last known good step."""
+    train = {"history": {"sound": state["train"]["step"]}} | state["train"]
+    return {"history": root_id(state["run_id"])} | state | {"train": train}
 
 
-def unrecorded_among(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key.startswith(UNRECORDED_SETTINGS)}
+def migrate_settings(saved: Settings, lineage: Lineage) -> Settings:
+    """Add the `UNRECORDED_SETTINGS` to a checkpoint's settings. `rebuild_lineage` took them from `config.yaml`."""
+    return _unrecorded(lineage.root.settings) | saved
 
 
-def has_saved(events: Iterable[dict[str, Any]]) -> bool:
-    """Whether a checkpoint was published, and no rollback to step 0 deleted them all."""
-    moves = [event.get("to") for event in events if event.get("event") in ("save", "rollback")]
-    return moves[-1:] not in ([], [0])
+def rebuild_lineage(run_id: str, newest: dict[str, Any] | None, read: ReadFile) -> Lineage:
+    """A lineage that ends at the newest checkpoint, whose manifest's `state` is `newest`.
 
-
-def lineage_from(run_id: str, newest: dict[str, Any] | None, read: Callable[[str], bytes]) -> Lineage:
-    """One history that ends at the newest checkpoint, whose manifest's `state` is `newest`.
-
-    `read` gives a file of the run by name, or nothing. This also serves a later run whose `lineage.json` is lost.
+    `read` must return empty bytes for a missing file. This also recovers a newer run that has lost its `lineage.json`.
     """
     journal = _Journal()
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        journal = msgspec.json.decode(read(JOURNAL), type=_Journal)
+        journal = msgspec.json.decode(read("journal.json"), type=_Journal)
     state = newest or {"settings": {}, "train": {"step": 0}}
-    step, known = state["train"]["step"], state["train"].get("history", {}).get("rollbacks", [])
-    settings = state["settings"] and unrecorded_in(read("config.yaml")) | state["settings"]
+    step, completed = state["train"]["step"], state["train"].get("history", {}).get("rollbacks", [])
+    settings = state["settings"] and _unrecorded_in_yaml(read("config.yaml")) | state["settings"]
     root = History(id=root_id(run_id), settings=settings, steps=state.get("steps"))
     later = replace(root, rollbacks=tuple(journal.rollbacks), amendments=state["train"].get("amendments", 0))
-    back_to = min((rollback["to"] for rollback in journal.rollbacks[len(known) :]), default=step)
+    back_to = min((rollback["to"] for rollback in journal.rollbacks[len(completed) :]), default=step)
     if back_to >= step:
         return replace(Lineage.starting_with(later), last_request=Request(journal.from_step))
-    # A kill came between the journal's entry for a rollback and the deletion of the checkpoints that it gave up.
+    # The job was killed after it journalled a rollback, but before it deleted the later checkpoints.
     later = replace(later, id=root_id(run_id[::-1]), parent=root.id if back_to else None, fork_step=back_to)
     lineage = Lineage.starting_with(root).switched(later, step, SetAside(Reason.ROLLED_BACK, (step,)))
     return replace(lineage, last_request=Request(journal.from_step))
+
+
+def has_saved(events: Iterable[dict[str, Any]]) -> bool:
+    """Whether the events show a save that no rollback to step 0 has undone. Format 1 had no `has-saved` file."""
+    targets = [event.get("to") for event in events if event.get("event") in ("save", "rollback")]
+    return targets[-1:] not in ([], [0])
+
+
+def run_length(folder: Path, step: int, tokens: int) -> int | None:
+    """The total number of steps, which the earliest versions did not record in their start events."""
+    with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        train = yaml.safe_load((folder / "config.yaml").read_bytes())["train"]
+        config = Config(train=TrainConfig(**{key: train[key] for key in (*LENGTH_KEYS, "batch_tokens")}))
+        epoch_tokens = json.loads((folder / "data-tokens.json").read_bytes())["tokens"]
+        return total_steps(config, sum(epoch_tokens.values()), step, tokens)
+    return None
+
+
+def restore_held_out_text(text: bytes, folder: Path) -> None:
+    """`text` is the remote's `HELD_OUT_TEXT`, which is empty unless the remote is in format 1."""
+    if text:
+        write_atomically(folder / HELD_OUT_TEXT, text, private=True)
+
+
+def obsolete_at_remote(names: Collection[str]) -> list[str]:
+    """Which of a remote's files can be deleted, because their format 2 replacements have been uploaded."""
+    return [HELD_OUT_TEXT] if HELD_OUT_TEXT in names and HELD_OUT_LOCATIONS in names else []
+
+
+@dataclass(frozen=True)
+class OldName:
+    """Finds the run that a command named automatically in format 1, when the name also hashed llmtrain's code."""
+
+    config: Config
+    prefix: str  # The name without its last hash.
+    changeable: Settings  # The changeable settings that differ from their defaults.
+
+    def find_in(self, runs: Path) -> str | None:
+        # In a sweep over a setting that the name did not cover, each job had a subfolder.
+        patterns = ("-*", *(f"-*/*{key}*=*" for key in UNRECORDED_SETTINGS))
+        folders = [folder for pattern in patterns for folder in runs.glob(self.prefix + pattern)]
+        folders.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
+        names = [str(folder.relative_to(runs)) for folder in folders]
+        return self.find_among(names, lambda name: (runs / name).read_bytes())
+
+    def find_among(self, names: Iterable[str], read: ReadFile) -> str | None:
+        if self.config.run.plugins:
+            return None
+        hashed = {key: value for key, value in self.changeable.items() if not key.startswith(UNRECORDED_SETTINGS)}
+        others = _unrecorded(to_saved(self.config))
+        for name in (name for name in names if name.startswith(self.prefix)):
+            with suppress(OSError, ValueError, KeyError):
+                identity = json.loads(read(f"{name}/{IDENTITY_FILE}"))
+                digest = short_digest([hashed, identity.get("named_with") or identity["source"]])
+                same_name = Path(name).parts[0] == f"{self.prefix}-{digest}"
+                if same_name and others == others | _unrecorded_in_yaml(read(f"{name}/config.yaml")):
+                    return name
+        return None
+
+
+def _unrecorded(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key.startswith(UNRECORDED_SETTINGS)}
+
+
+def _unrecorded_in_yaml(config: bytes) -> Settings:
+    with suppress(yaml.YAMLError, AttributeError):
+        sections = (yaml.safe_load(config) or {}).items()
+        return _unrecorded({f"{section}.{key}": value for section, values in sections for key, value in values.items()})
+    return {}

@@ -1,4 +1,4 @@
-"""`run.json`, which marks a folder as a run's, and tells the folder from a copy of it."""
+"""`run.json`, which marks a run folder and distinguishes it from its copies."""
 
 import uuid
 from functools import cache
@@ -8,39 +8,39 @@ import msgspec
 import xxhash
 
 FORMAT = 2
-NAME = "run.json"
+IDENTITY_FILE = "run.json"
 
 
-class Place(msgspec.Struct, frozen=True):
-    """One folder that holds the run. A rename keeps its inode, and a copy has another."""
+class Location(msgspec.Struct, frozen=True):
+    """One folder that holds the run. A renamed folder keeps its inode, whereas a copy gets a new one."""
 
     id: str
     path: str
     inode: int
 
     @classmethod
-    def of(cls, folder: Path, last: "Place | None" = None) -> "Place":
-        """With the id of `last`, if it is the same folder."""
+    def of(cls, folder: Path, previous: "Location | None" = None) -> "Location":
+        """Keep the id of `previous` if this is the same folder."""
         inode = folder.stat().st_ino
-        return cls(last.id if last and last.inode == inode else new_id(), str(folder.resolve()), inode)
+        return cls(previous.id if previous and previous.inode == inode else new_id(), str(folder.resolve()), inode)
 
 
 class Identity(msgspec.Struct, frozen=True):
     format: int
-    id: str  # Also the wandb run's.
-    source: str  # A digest of the code that last ran here.
-    remote: str | None = None  # Where the run is copied to, without credentials.
-    name: str | None = None  # Of the folder, when it was last copied there.
-    place: Place | None = None  # Where the run last trained.
-    named_with: str | None = None  # For a run begun in format 1, the `source` that went into its automatic name.
+    id: str  # Also used as the wandb run id.
+    source: str  # A hash of the llmtrain source code that last ran here.
+    remote: str | None = None  # `checkpoint.remote`, without credentials.
+    name: str | None = None  # The folder's name at the last upload.
+    place: Location | None = None  # Where the run last trained.
+    named_with: str | None = None  # Used only by `format1.OldName`.
 
     @classmethod
     def new(cls, folder: Path) -> "Identity":
-        return cls(FORMAT, new_id(), source_digest(), place=Place.of(folder))
+        return cls(FORMAT, new_id(), source_digest(), place=Location.of(folder))
 
 
 def new_id() -> str:
-    """For a run, a folder or a job."""
+    """A random id for a run, a location or a job."""
     return uuid.uuid4().hex[:12]
 
 

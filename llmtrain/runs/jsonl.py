@@ -1,4 +1,4 @@
-"""The logs of a run, with one JSON object on each line. They are not synced, so a crash can leave a broken line."""
+"""Logs with one JSON object per line. They are not synced to disk, so a crash can leave an incomplete line."""
 
 import threading
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ import msgspec
 
 Row = dict[str, Any]
 
-_appending = threading.Lock()  # Saves and uploads record their events from threads of their own.
+_appending = threading.Lock()  # The save and upload threads also record events.
 
 
 def append_lines(path: Path, lines: bytes) -> None:
     with _appending, path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
-        after_a_cut_line = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * after_a_cut_line + lines)
+        last_line_incomplete = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * last_line_incomplete + lines)
 
 
 def append_row(path: Path, row: Row) -> None:
@@ -25,7 +25,7 @@ def append_row(path: Path, row: Row) -> None:
 
 
 def read_rows(path: Path, newest_first: bool = False) -> Iterator[Row]:
-    """Broken lines are skipped."""
+    """Skip any line that is not a valid JSON object."""
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in reversed(lines.readlines()) if newest_first else lines:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):

@@ -1,7 +1,7 @@
-"""A fencing lease: one job at a time may write to a run folder, and a job that has been replaced finds out.
+"""A lease that lets one job at a time write to a run folder, and lets a job notice that it has been replaced.
 
-The file names its holder, who refreshes it as a heartbeat. A new holder replaces the file instead of writing into it,
-so a frozen job that wakes in the middle of a heartbeat writes only into the old one.
+The lease file names its holder, which rewrites it as a heartbeat. A new holder replaces the file instead of writing
+into it. So if a frozen job wakes up in the middle of a heartbeat, it writes only to the old file.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ class LeaseLost(UserError):
 
 @contextmanager
 def hold(path: Path, job: str) -> Iterator[None]:
-    """`flock` decides on one host. On many clusters it does not reach other hosts, so they watch the heartbeat."""
+    """Hold the lease. On one host, `flock` is enough. It often does not work across hosts, which use the heartbeat."""
 
     def rewrite(text: str) -> None:
         with suppress(OSError), path.open("r+") as file:
@@ -41,7 +41,7 @@ def hold(path: Path, job: str) -> Iterator[None]:
     def holder() -> str:
         return f"{describe_process()} {time.time():.3f}"
 
-    with _taken_over(path, f"{holder()} {job}\n", job):
+    with _acquired(path, f"{holder()} {job}\n", job):
         try:
             with heartbeat(lambda: rewrite(holder())):
                 yield
@@ -50,36 +50,36 @@ def hold(path: Path, job: str) -> Iterator[None]:
 
 
 @contextmanager
-def _taken_over(path: Path, content: str, job: str) -> Iterator[None]:
-    fresh = path.with_name(f".{path.name}-{job}")
+def _acquired(path: Path, content: str, job: str) -> Iterator[None]:
+    replacement = path.with_name(f".{path.name}-{job}")
     with path.open("a+") as old:
         holder = _holder(path.read_text())
         if (locked := _lock(old, fcntl.LOCK_EX)) is False:
-            time.sleep(0.2)  # `is_held` has the lock for an instant.
+            time.sleep(0.2)  # `is_held` takes the lock for a moment.
             locked = _lock(old, fcntl.LOCK_EX)
-        live = _beats(path) if _needs_heartbeat_check(holder, locked) else locked is False
+        live = _file_has_heartbeat(path) if _needs_heartbeat_check(holder, locked) else locked is False
         if live or not os.path.samestat(os.fstat(old.fileno()), path.stat()):
             raise UserError(
                 f"run.dir: {path.parent} is in use by a live job ({' '.join(_holder(path.read_text())[:3])}). "
                 f"Use another run.dir, or stop that job with `llmtrain stop {shlex.quote(str(path.parent))}`."
             )
-        with fresh.open("w") as new:
+        with replacement.open("w") as new:
             _lock(new, fcntl.LOCK_EX)
             print(content, end="", file=new, flush=True)
-            fresh.replace(path)
+            replacement.replace(path)
             old.close()
             yield
 
 
 def check(path: Path, job: str) -> None:
-    """Call this before each write."""
+    """Raise `LeaseLost` unless `job` holds the lease. Call this before each write."""
     if (words := path.read_text().split())[-1:] != [job]:
         holder = f" ({' '.join(words[:3])})" if _holder(" ".join(words)) else ""
         raise LeaseLost(f"run.dir: another job{holder} has taken over {path.parent}, so this one exits without saving.")
 
 
 def is_held(path: Path) -> bool:
-    """Whether a live job has the lease. Only a heartbeat that is a little late has to be watched for."""
+    """Whether a live job holds the lease. If the last heartbeat is slightly overdue, this waits for the next one."""
     if not path.exists():
         return False
     with path.open() as file:
@@ -87,7 +87,7 @@ def is_held(path: Path) -> bool:
     if not _needs_heartbeat_check(holder, locked):
         return locked is False
     age = abs(time.time() - path.stat().st_mtime)
-    return age < MISSED_HEARTBEATS * HEARTBEAT_SECONDS or (age < CLOCK_SKEW_SECONDS and _beats(path))
+    return age < MISSED_HEARTBEATS * HEARTBEAT_SECONDS or (age < CLOCK_SKEW_SECONDS and _file_has_heartbeat(path))
 
 
 def describe_process() -> str:
@@ -112,7 +112,7 @@ def heartbeat(beat: Callable[[], None]) -> Iterator[None]:
 
 
 def has_heartbeat(read: Callable[[], object]) -> bool:
-    """Watch for a change, rather than compare two hosts' clocks. `read` gives None once the lease is released."""
+    """Whether the value of `read` changes, which avoids comparing two hosts' clocks. It is None once released."""
     seen = read()
     for _ in range(5 * MISSED_HEARTBEATS):
         time.sleep(HEARTBEAT_SECONDS / 5)
@@ -121,12 +121,12 @@ def has_heartbeat(read: Callable[[], object]) -> bool:
     return False
 
 
-def _beats(path: Path) -> bool:
+def _file_has_heartbeat(path: Path) -> bool:
     return has_heartbeat(lambda: _holder(path.read_text()) or None)
 
 
 def _holder(content: str) -> list[str]:
-    """Its host, its process and more. Empty if the lease is released."""
+    """The words of the lease file, starting with the holder's host and process. Empty if the lease is released."""
     return [] if content.startswith(RELEASED) else content.split()
 
 
@@ -140,5 +140,5 @@ def _lock(file: IO[str], kind: int) -> bool | None:
 
 
 def _needs_heartbeat_check(holder: list[str], locked: bool | None) -> bool:
-    """Another host's lock may not show here, or on NFS may outlive that host."""
+    """Another host's lock may be invisible here, and on NFS it may outlive that host."""
     return bool(holder) and (locked is None or holder[0] != socket.gethostname())

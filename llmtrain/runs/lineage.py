@@ -1,8 +1,8 @@
 """`lineage.json`: the tree of a run's histories, and which of them is the current one.
 
-A history is a stretch of steps trained with one set of settings. It continues its parent from the step where it forks.
+A history is a sequence of steps trained with one set of settings. It continues its parent from the step where it forks.
 A plain resume stays in the same history. Changing a setting, lengthening, going back and rolling back each start a new
-one. So a checkpoint is identified by its history and its step, and that is enough to tell what it descends from.
+one. A checkpoint is identified by its history and its step, which is enough to find its ancestors.
 """
 
 import uuid
@@ -18,7 +18,7 @@ ID_LENGTH = 8
 
 class CheckpointId(NamedTuple):
     step: int
-    history: str  # The one that trained that step.
+    history: str  # The id of the history that trained this step.
 
 
 class Reason(StrEnum):
@@ -31,13 +31,13 @@ class Reason(StrEnum):
     CHANGED = "settings changed"
 
 
-# The user left these, perhaps by mistake, so their command returns to them.
-LEFT_BY_COMMAND = (Reason.LENGTHENED, Reason.WENT_BACK, Reason.RETURNED)
+# The user's own command left these histories, perhaps by mistake, so rerunning the earlier command returns to them.
+USER_REASONS = (Reason.LENGTHENED, Reason.WENT_BACK, Reason.RETURNED)
 
 
 class SetAside(Struct, frozen=True):
     reason: Reason
-    saved_steps: tuple[int, ...]  # Of the checkpoints that it had then, in order.
+    saved_steps: tuple[int, ...]  # The steps of its checkpoints when it was set aside, in order.
 
     @property
     def last_step(self) -> int:
@@ -47,22 +47,22 @@ class SetAside(Struct, frozen=True):
 class History(Struct, frozen=True, kw_only=True):
     id: str
     parent: str | None = None
-    fork_step: int = 0  # The steps up to this one are its parent's.
-    settings: dict[str, Any]  # As a checkpoint keeps them.
+    fork_step: int = 0  # The steps up to and including this one belong to the parent.
+    settings: dict[str, Any]  # In the same form as in a checkpoint.
     steps: int | None = None  # The length of the run under these settings.
-    commands: tuple[str, ...] = ()  # The commands that have trained it, by their automatic names.
-    rollbacks: tuple[Any, ...] = ()  # The guard's, which the checkpoint at `fork_step` may not know of.
-    amendments: int = 0  # How many changes to the data files came before it.
+    commands: tuple[str, ...] = ()  # The automatic names of the commands that have trained it.
+    rollbacks: tuple[Any, ...] = ()  # The guard's rollbacks, including any made after the checkpoint at `fork_step`.
+    amendments: int = 0  # The number of changes to the data files before this history.
     set_aside: SetAside | None = None
 
 
 class Switch(Struct, frozen=True):
     to: str  # The history that became the current one.
-    left_at: int = 0  # The newest checkpoint's step just before.
+    left_at: int = 0  # The step of the newest checkpoint just before the switch.
 
 
 class Request(Struct, frozen=True):
-    """The settings that act only once, so that a requeued job may still carry them."""
+    """The settings that take effect only once. They are recorded, because a requeued job repeats them."""
 
     from_step: int | None = None
     history: str | None = None
@@ -91,31 +91,31 @@ class Lineage(Struct, frozen=True):
             yield (history := self.histories[history.parent])
 
     def owner(self, step: int, history: History | None = None) -> History:
-        """The history that trained this step of `history`: itself or an ancestor. By default, of the current one."""
+        """The history that trained `step`: `history` (by default the current one) or one of its ancestors."""
         return next(each for each in self.ancestry(history or self.current) if step > each.fork_step or not each.parent)
 
     def set_aside(self) -> list[History]:
-        """The one that was left last comes first."""
+        """The set-aside histories, most recently left first."""
         order = dict.fromkeys(switch.to for switch in reversed(self.switches))
         return [self.histories[name] for name in order if self.histories[name].set_aside]
 
     def successor(self, history: History) -> History:
-        """The one that the run switched to when it last left `history`."""
+        """The history that the run switched to when it last left `history`."""
         names = [switch.to for switch in reversed(self.switches)]
         return self.histories[names[names.index(history.id) - 1]]
 
     def shared_steps(self) -> set[int]:
-        """The current history's checkpoints that a history which the user left also has. They are never pruned."""
+        """The current history's checkpoints that also belong to a history that the user left. They are never pruned."""
         return {
             step
             for each in self.histories.values()
-            if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND
+            if each.set_aside and each.set_aside.reason in USER_REASONS
             for step in each.set_aside.saved_steps
             if self.owner(step, each) is self.owner(step)
         }
 
     def new_history(self, step: int, settings: dict[str, Any]) -> History:
-        """It forks from the current one. Its id begins with a letter, or YAML might read it as a number."""
+        """A fork of the current history. Its id starts with a letter, so that YAML cannot read it as a number."""
         name, parent = f"h{uuid.uuid4().hex[: ID_LENGTH - 1]}", self.owner(step).id if step else None
         return History(id=name, parent=parent, fork_step=step, settings=settings)
 
@@ -123,19 +123,19 @@ class Lineage(Struct, frozen=True):
         return replace(self, histories=self.histories | {history.id: history})
 
     def switched(self, to: History, left_at: int, set_aside: SetAside | None) -> "Lineage":
-        """With `to` as the current history. Without `set_aside`, it simply continues today's."""
+        """The lineage with `to` as its current history. `set_aside` is None if `to` just continues the old one."""
         lineage = self.updated(replace(self.current, set_aside=set_aside)).updated(replace(to, set_aside=None))
         return replace(lineage, switches=(*self.switches, Switch(to.id, left_at)))
 
 
 class Progress(Struct, frozen=True):
-    """How far one copy of a run has come: a folder, or a remote."""
+    """How far one copy of a run has trained. The copy is a local folder or a remote."""
 
     lineage: Lineage
-    step: int  # Of its newest checkpoint in the current history.
+    step: int  # The step of its newest checkpoint in the current history.
 
     def descends_from(self, other: "Progress") -> bool:
-        """Whether this copy has been where `other` is. If neither descends from the other, the run has forked."""
+        """Whether this copy is equal to `other` or continues it. If neither continues the other, the run has forked."""
         mine, theirs = self.lineage.switches, other.lineage.switches
         reached = mine[len(theirs)].left_at if len(mine) > len(theirs) else self.step
         return mine[: len(theirs)] == theirs and reached >= other.step

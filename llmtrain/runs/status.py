@@ -1,25 +1,20 @@
-"""Where a run stands, from its folder alone."""
+"""Work out a run's status from its folder alone."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
 
-import msgspec
-import yaml
-
-from llmtrain.config.schema import LENGTH_KEYS, Config, TrainConfig
 from llmtrain.errors import UserError
-from llmtrain.recipe import total_steps
+from llmtrain.runs import format1
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.lease import is_held
 from llmtrain.runs.superseded import Superseded, list_superseded
 
 RECENT_ROWS = 20
-# What the last of these events means, once no job is live.
+# The state of a run with no live job, by the last of these events in its log.
 ENDINGS = {"finish": "finished", "stop": "stopped", "failure": "failed", "start": "interrupted"}
 
 
@@ -33,9 +28,9 @@ class Status:
     loss: float | None
     val_loss: float | None
     tokens_per_s: float | None
-    seconds_left: float | None  # Of training, without the time in a queue.
+    seconds_left: float | None  # Training time only, not time in a queue.
     last_checkpoint: str | None
-    history: str | None  # The id of the current one.
+    history: str | None  # The id of the current history.
     set_aside: list[Superseded]
 
 
@@ -43,8 +38,10 @@ def open_run(path: Path) -> RunFolder:
     run = RunFolder(path.expanduser())
     if not run.identity_file.is_file():
         near = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.around(path).path.glob("run.json")]
-        meant = [str(file.parent) for file in near]
-        raise UserError(f"{path} is not a run folder." + f" Did you mean {' or '.join(meant)}?" * bool(meant))
+        suggestions = [str(file.parent) for file in near]
+        raise UserError(
+            f"{path} is not a run folder." + f" Did you mean {' or '.join(suggestions)}?" * bool(suggestions)
+        )
     return run
 
 
@@ -54,17 +51,18 @@ def is_live(run: RunFolder) -> bool:
 
 def read_status(run: RunFolder) -> Status:
     live, events, checkpoints = is_live(run), run.events(), run.checkpoints()
-    history = run.metric_rows(newest_first=True)
-    rows = list(islice(history, RECENT_ROWS + 1))[::-1]  # The oldest stands for all that came before.
+    older_rows = run.metric_rows(newest_first=True)
+    rows = list(islice(older_rows, RECENT_ROWS + 1))[::-1]  # One extra row, to compute differences from.
     ending: dict[str, Any] = next((event for event in reversed(events) if event["event"] in ENDINGS), {})
     if live:
         state, reason = "stopping" if Flags(run.path).stop.exists() else "running", None
     else:
         state, reason = ENDINGS.get(ending.get("event", ""), "not started"), ending.get("reason")
     step, tokens = _last(rows, "step") or 0, _last(rows, "tokens") or 0
-    steps = _last([event for event in events if event["event"] == "start"], "steps") or _steps(run, step, tokens)
-    # A start's first row includes compiling.
-    firsts = {next((row["step"] for row in rows if row["step"] > start), 0) for start in _starts(events)}
+    starts = [event for event in events if event["event"] == "start"]
+    steps = _last(starts, "steps") or format1.run_length(run.path, step, tokens)
+    # The first row after each start includes compile time, so it is left out of the speed.
+    firsts = {next((row["step"] for row in rows if row["step"] > start["step"]), 0) for start in starts[-RECENT_ROWS:]}
     timed = [row for row in rows[-RECENT_ROWS:] if row["step"] > 0]  # Step 0 is only an evaluation.
     recent = [row for row in timed if row["step"] not in firsts] or timed[-1:]
     speed = harmonic_mean([row["perf/tokens_per_s"] for row in recent]) if recent else None
@@ -75,9 +73,11 @@ def read_status(run: RunFolder) -> Status:
         steps=steps,
         tokens=tokens,
         loss=_last(rows[-1:], "train/loss"),
-        val_loss=next((row["val/loss"] for row in chain(rows[::-1], history) if "val/loss" in row), None),
+        val_loss=next((row["val/loss"] for row in chain(rows[::-1], older_rows) if "val/loss" in row), None),
         tokens_per_s=speed,
-        seconds_left=max(0, steps - step) * _batch(rows) / speed if steps and speed and state != "failed" else None,
+        seconds_left=max(0, steps - step) * _tokens_per_step(rows) / speed
+        if steps and speed and state != "failed"
+        else None,
         last_checkpoint=str(checkpoints[-1]) if checkpoints else None,
         history=lineage.current.id if (lineage := run.lineage()) else None,
         set_aside=list_superseded(run),
@@ -88,20 +88,6 @@ def _last(rows: list[dict[str, Any]], key: str) -> Any:
     return next((row[key] for row in reversed(rows) if key in row), None)
 
 
-def _starts(events: list[dict[str, Any]]) -> list[int]:
-    return [event["step"] for event in events if event["event"] == "start"][-RECENT_ROWS:]
-
-
-def _batch(rows: list[dict[str, Any]]) -> float:
+def _tokens_per_step(rows: list[dict[str, Any]]) -> float:
     before, last = [{"step": 0, "tokens": 0}, *rows][-2:]
     return float(last["tokens"] - before["tokens"]) / max(1, int(last["step"] - before["step"]))
-
-
-def _steps(run: RunFolder, step: int, tokens: int) -> int | None:
-    """For a run whose start events do not hold its length."""
-    with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-        train = yaml.safe_load(run.config_file.read_bytes())["train"]
-        config = Config(train=TrainConfig(**{key: train[key] for key in (*LENGTH_KEYS, "batch_tokens")}))
-        epoch_tokens = msgspec.json.decode((run.path / "data-tokens.json").read_bytes())["tokens"]
-        return total_steps(config, sum(epoch_tokens.values()), step, tokens)
-    return None

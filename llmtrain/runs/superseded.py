@@ -1,6 +1,6 @@
-"""Histories that are set aside. Each keeps its settings, metrics and samples in `superseded/ID/`.
+"""Set-aside histories. Each keeps its settings, metrics and samples in `superseded/ID/`.
 
-Its checkpoints stay in `checkpoints/`, which may be on another disk, as `step-N.superseded-ID`.
+Its checkpoints stay in `checkpoints/`, which may be on another disk, and are named `step-N.superseded-ID`.
 """
 
 import shutil
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmtrain.runs.folder import RunFolder, set_aside_among
+from llmtrain.runs.folder import RunFolder, set_aside_checkpoints
 from llmtrain.runs.lineage import History, Lineage
 from llmtrain.storage.atomic import write_atomically
 
@@ -19,19 +19,19 @@ FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl")
 @dataclass(frozen=True)
 class Superseded:
     id: str
-    reason: str | None  # None for checkpoints that the lineage does not know, as those set aside by version 0.3.1.
-    steps: int | None  # The length that the run had.
+    reason: str | None  # None for checkpoints whose history is not in the lineage.
+    steps: int | None  # The run's total length in that history.
     checkpoints: list[str]
     bytes: int
 
 
 def files_of(run: RunFolder, history: str) -> RunFolder:
-    """It reads like a run folder with no checkpoints."""
+    """A set-aside history's files, which can be read like a run folder with no checkpoints."""
     return RunFolder(run.superseded_folder / history)
 
 
 def archive_files(run: RunFolder, history: str) -> None:
-    """Copy the current history's files, before the run leaves it."""
+    """Copy the current history's files into `superseded/`, before the run switches to another."""
 
     def copy() -> None:
         (folder := run.superseded_folder / history).mkdir(parents=True, exist_ok=True)
@@ -41,8 +41,8 @@ def archive_files(run: RunFolder, history: str) -> None:
     run.write(copy)
 
 
-def bring_back_files(run: RunFolder, history: str) -> None:
-    """Make a history's files the run's own. A kill in the middle is harmless, since every start calls this."""
+def restore_files(run: RunFolder, history: str) -> None:
+    """Move a history's files back into the run folder. Every start calls this, so it is safe to interrupt."""
 
     def move() -> None:
         for name in FILES:
@@ -57,22 +57,21 @@ def bring_back_files(run: RunFolder, history: str) -> None:
 
 
 def logs_of(checkpoint: Path) -> RunFolder:
-    """Where the settings and the metrics are that belong to a checkpoint."""
+    """The folder with the settings and metrics that belong to a checkpoint."""
     run = RunFolder.around(checkpoint)
-    if not (found := set_aside_among([checkpoint.name])):
+    if not (found := set_aside_checkpoints([checkpoint.name])):
         return run
     (step, owner), lineage = found[checkpoint.name], run.lineage()
-    holders = (
-        (each.id for each in lineage.set_aside() if lineage.owner(step, each).id == owner) if lineage else iter(())
-    )
+    set_aside = lineage.set_aside() if lineage else []
+    holders = (each.id for each in set_aside if lineage and lineage.owner(step, each).id == owner)
     files = files_of(run, next(holders, owner))
     return files if files.path.exists() or (lineage and owner in lineage.histories) else run
 
 
 def list_superseded(run: RunFolder) -> list[Superseded]:
-    """What is still on the disk of each, the one that was left last first."""
+    """The set-aside histories that still have files on disk, most recently left first."""
     lineage, unclaimed = run.lineage(), defaultdict[str, list[tuple[int, Path]]](list)
-    for name, (step, owner) in set_aside_among(run.checkpoint_names()).items():
+    for name, (step, owner) in set_aside_checkpoints(run.checkpoint_names()).items():
         unclaimed[owner].append((step, run.checkpoints_folder / name))
 
     def claim(lineage: Lineage, history: History) -> list[Path]:
@@ -88,17 +87,17 @@ def list_superseded(run: RunFolder) -> list[Superseded]:
         assert lineage and history.set_aside
         checkpoints, folder = claim(lineage, history), run.superseded_folder / history.id
         if checkpoints or folder.exists():
-            size = _bytes([*checkpoints, folder])
-            found.append(Superseded(history.id, history.set_aside.reason, history.steps, _texts(checkpoints), size))
+            size = _total_bytes([*checkpoints, folder])
+            found.append(Superseded(history.id, history.set_aside.reason, history.steps, _strings(checkpoints), size))
     for name, left in unclaimed.items():
         if checkpoints := [path for _, path in left]:
-            found.append(Superseded(name, None, None, _texts(checkpoints), _bytes(checkpoints)))
+            found.append(Superseded(name, None, None, _strings(checkpoints), _total_bytes(checkpoints)))
     return found
 
 
-def _texts(paths: list[Path]) -> list[str]:
+def _strings(paths: list[Path]) -> list[str]:
     return list(map(str, paths))
 
 
-def _bytes(folders: list[Path]) -> int:
+def _total_bytes(folders: list[Path]) -> int:
     return sum(file.stat().st_size for folder in folders for file in folder.glob("*"))

@@ -1,1 +1,1 @@
-"""Devices, the process group and files. Import the submodules: only some of them need torch."""
+"""Devices, process groups and the watchdog. Import the submodules directly, since only some of them need torch."""

@@ -1,4 +1,4 @@
-"""The device that a rank computes on, and what it is good at."""
+"""Choose a rank's device, and query its memory and speed."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ from llmtrain.runtime.host import free_host_bytes, host_bytes
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
-_standing_for: ContextVar[str] = ContextVar("standing_for", default="cpu")
+_emulated_type: ContextVar[str] = ContextVar("emulated_type", default="cpu")
 
 
 def claim_device() -> torch.device:
@@ -28,20 +28,20 @@ def claim_device() -> torch.device:
         return torch.device("cpu")
     index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= present:
-        raise UserError(f"This machine has {present} GPUs, and more ranks. Start at most --nproc-per-node {present}.")
+        raise UserError(f"This machine has {present} GPUs, too few for its ranks. Use --nproc-per-node {present}.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and every step pays to fault it in again."""
+    """By default, glibc returns each large tensor's memory to the kernel, so every step page-faults it in again."""
     if platform.libc_ver()[0] == "glibc":
         for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 2**30)
 
 
 def release_memory(device: torch.device) -> None:
-    """Free what an earlier run of a sweep left in reference cycles, and forget its peak."""
+    """Free what the previous run of a sweep left in reference cycles, and reset the peak memory counter."""
     gc.collect()
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -56,18 +56,18 @@ def make_deterministic(wanted: bool) -> None:
 
 
 def is_cpu(device: torch.device) -> bool:
-    """Whether to take a CPU's path, where that holds other tensors than a GPU's."""
-    return device.type == _standing_for.get() == "cpu"
+    """Whether to take a CPU-only code path. False while the CPU emulates a GPU for a memory estimate."""
+    return device.type == _emulated_type.get() == "cpu"
 
 
 @contextmanager
 def cpu_standing_for(device_type: str) -> Iterator[None]:
-    """For a rehearsal on fake tensors, which a torch built without CUDA can only place on the CPU."""
-    token = _standing_for.set(device_type)
+    """Take the code paths of `device_type` on the CPU. Without CUDA, torch can put fake tensors only on the CPU."""
+    token = _emulated_type.set(device_type)
     try:
         yield
     finally:
-        _standing_for.reset(token)
+        _emulated_type.reset(token)
 
 
 def device_name(device: torch.device) -> str:
@@ -87,17 +87,17 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def peak_flops(name: str, dtype: torch.dtype) -> float | None:
-    """None where the peak is not known, so that no MFU is made up."""
+    """None if the peak is unknown, in which case no MFU is reported."""
     return next((gpu.tflops * 1e12 for gpu in GPUS.values() if gpu.name == name and dtype == torch.bfloat16), None)
 
 
 def memory_bytes(device: torch.device) -> int:
-    """The memory that is installed, for each rank."""
+    """The total memory per rank."""
     return int(torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else host_bytes()
 
 
 def free_memory_bytes(device: torch.device) -> int:
-    """What this rank may still take of it."""
+    """The memory that this rank can still allocate."""
     if device.type != "cuda":
         return free_host_bytes()
     free, total = torch.cuda.mem_get_info(device)
@@ -112,5 +112,5 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the CPU without waiting for the device."""
+    """Copy a CPU tensor to the device without blocking."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 PROCESS = Path("/proc/self")
 CGROUPS = Path("/sys/fs/cgroup")
-LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # By controller: cgroup v2 names none.
+# By cgroup controller. In cgroup v2 its name is empty.
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def host_bytes() -> int:
@@ -14,16 +15,16 @@ def host_bytes() -> int:
 
 
 def free_host_bytes() -> int:
-    """Less what this process already holds. Only Linux tells of that, and of limits."""
+    """This rank's share minus what it already uses. Only Linux reports the usage and the limits."""
     if not (PROCESS / "cgroup").exists():
         return host_bytes()
-    resident, shared = map(int, (PROCESS / "statm").read_text().split()[1:3])  # Shared pages can be read again.
+    resident, shared = map(int, (PROCESS / "statm").read_text().split()[1:3])  # Shared pages can be evicted.
     allowed = min([host_bytes(), *(limit // ranks_here() for limit in _limits())])
     return max(0, allowed - (resident - shared) * os.sysconf("SC_PAGE_SIZE"))
 
 
 def _limits() -> Iterator[int]:
-    """Of this process's cgroup and those above it. A container sees its own as the root."""
+    """The memory limits of this process's cgroup and its ancestors. A container sees its own cgroup as the root."""
     for line in (PROCESS / "cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)
         if controller in LIMIT_FILES:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def large_imports() -> Iterator[None]:
-    """torch's objects live as long as the process, and searching them for garbage takes a second of a command."""
+    """Skip garbage collection of the imported objects. They are never freed, and scanning torch's takes a second."""
     before = len(sys.modules)
     gc.disable()
     try:
@@ -22,7 +22,7 @@ def large_imports() -> Iterator[None]:
 
 
 def import_quietly(name: str) -> None:
-    """torchao, for one, reports each GPU extension that it cannot load, though llmtrain uses none of them."""
+    """Import with warnings off. torchao, for example, warns about GPU extensions that llmtrain does not use."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

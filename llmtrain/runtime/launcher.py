@@ -1,16 +1,16 @@
-"""Under bare `srun`, give each task the variables that torchrun would have."""
+"""Under plain `srun`, set the environment variables that torchrun would set."""
 
 import os
 import re
 import subprocess
 from contextlib import suppress
 
-FIRST_PORT, PORTS = 20000, 10000  # Below the ports that Linux hands out by itself.
+FIRST_PORT, PORTS = 20000, 10000  # Below Linux's range of ephemeral ports.
 
 
 def adopt_srun() -> None:
     env = os.environ
-    # A batch script has no step. A shell from `srun --pty` has one, but what is typed there runs once.
+    # A batch script is not a job step. A shell from `srun --pty` is one, but its commands run as a single process.
     if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     sees_one_gpu = len(env.get("CUDA_VISIBLE_DEVICES", "all,").split(",")) == 1  # As with --gpus-per-task=1.
@@ -28,17 +28,17 @@ def adopt_srun() -> None:
 
 
 def _tasks_by_node(counts: str) -> list[int]:
-    """From Slurm's `8(x3),4`."""
+    """Expand a Slurm list such as `8(x3),4`."""
     return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(nodes or 1))]
 
 
 def _first_node(nodes: str) -> str:
-    """From Slurm's `gpu[07-09,12],cpu1`."""
+    """The first name in a Slurm list such as `gpu[07-09,12],cpu1`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
 def _address(node: str) -> str:
-    """A node's name need not resolve. In a container there is no scontrol to ask, and the name has to do."""
+    """Ask Slurm, since a node's name may not resolve. Fall back to the name in a container with no scontrol."""
     with suppress(OSError):
         shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True).stdout
         if match := re.search(r"\bNodeAddr=(\S+)", shown):

@@ -1,4 +1,4 @@
-"""What the main thread is doing, so that the watchdog can tell slow from stuck."""
+"""The phase that the main thread is in, so that the watchdog can tell a slow job from a stuck one."""
 
 import time
 from collections.abc import Iterator
@@ -9,32 +9,32 @@ FINISHING = "finishing"
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    """A new one begins whenever the main thread shows that it is getting on."""
+class Phase:
+    """A training step or a slow operation. The start of a new phase shows that the job is making progress."""
 
-    slow: str | None  # What it does that may rightly take long. None in an ordinary step.
+    slow: str | None  # The name of the slow operation, such as "saving". None during an ordinary step.
     expected_s: float
     began: float
 
 
-current = Stretch("setting up", 0.0, time.monotonic())
+current = Phase("setting up", 0.0, time.monotonic())
 
 
 def begin(slow: str | None, expected_s: float = 0.0, spent_s: float = 0.0) -> None:
     global current
-    current = Stretch(slow, expected_s, time.monotonic() - spent_s)
+    current = Phase(slow, expected_s, time.monotonic() - spent_s)
 
 
 def step_ended() -> None:
-    """The next is expected to take as long."""
+    """Begin the next step, which is expected to take as long as this one did."""
     begin(None, time.monotonic() - current.began)
 
 
 @contextmanager
-def slow_phase(doing: str) -> Iterator[None]:
-    """Allow `job.slow_timeout_s` for this. Every rank must say so, since those that wait are as slow."""
+def slow_phase(name: str) -> Iterator[None]:
+    """Allow this block `job.slow_timeout_s`. Every rank must enter it, including those that only wait."""
     before, spent_s = current, time.monotonic() - current.began
-    begin(doing)
+    begin(name)
     try:
         yield
     finally:

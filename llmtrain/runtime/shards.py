@@ -1,4 +1,4 @@
-"""A rank's part of a tensor, whether or not the tensor is sharded."""
+"""A rank's shard of a tensor. An unsharded tensor counts as a single shard."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Shard:
     local: Tensor
-    offset: tuple[int, ...]  # Of `local` in the whole tensor.
-    shape: tuple[int, ...]  # Of the whole tensor.
-    placement: str = ""  # With `shape`, it says how the tensor is cut.
+    offset: tuple[int, ...]  # Where `local` starts in the full tensor.
+    shape: tuple[int, ...]  # The shape of the full tensor.
+    placement: str = ""  # Together with `shape`, this determines how the tensor is sharded.
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
-    """Without importing the class, which takes a second that exporting and generating can do without."""
+    """Avoid importing `DTensor`, which would add a second to exporting and generating."""
     return hasattr(tensor, "_local_tensor")
 
 
@@ -32,7 +32,8 @@ def shard_of(tensor: Tensor) -> Shard:
     if not _is_sharded(tensor):
         return Shard(local(tensor), (0,) * tensor.ndim, tuple(tensor.shape))
     mesh, offset, size = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
-    # FSDP cuts what the tensor axis leaves. torch's own answer lists every row's index, and needs real tensors.
+    # Tensor parallelism shards first, and FSDP shards the result. torch's own function for this builds an index of
+    # every row, and needs real tensors.
     for axis, placement in reversed(list(enumerate(tensor.placements))):
         if (dim := getattr(placement, "dim", None)) is not None:
             chunk = math.ceil(size[dim] / mesh.size(axis))

@@ -1,4 +1,4 @@
-"""The ranks of a job, and how they agree."""
+"""The ranks of a job, and the collectives that they use to agree on decisions."""
 
 import os
 import time
@@ -27,7 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    # Decisions travel over gloo, between hosts, so that no GPU is waited for. A lone process has no groups.
+    # A gloo group for decisions, so that they never wait for a GPU. None in a single process.
     control: dist.ProcessGroup | None = None
     store: dist.Store | None = None
 
@@ -36,7 +36,7 @@ class World:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Add a tensor over all ranks, in place and on the device."""
+        """Sum a device tensor over all ranks, in place."""
         if self.control is not None:
             dist.all_reduce(tensor)
         return tensor
@@ -61,11 +61,11 @@ class World:
         return values
 
     def first_error(self, mine: str | None) -> str | None:
-        """The lowest rank's complaint, if any has one."""
+        """The error message of the lowest rank that has one."""
         return next(filter(None, self.gather(mine))) if self.any(bool(mine)) else None
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
-        """Do some work on every rank. If it raises a `UserError` on any, raise that on all."""
+        """Run `work` on every rank. If it raises a `UserError` on any rank, raise one on all of them."""
         try:
             result = work()
         except UserError as error:
@@ -76,7 +76,7 @@ class World:
         return result
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Do some work on the first rank, and give its result or its `UserError` to all."""
+        """Run `work` on rank 0, and broadcast its result or its `UserError`."""
         result: list[Any] = [self.on_all_ranks(work if self.is_rank_zero else lambda: None)]
         if self.control is not None:
             dist.broadcast_object_list(result, 0, self.control)
@@ -85,20 +85,20 @@ class World:
 
 @contextmanager
 def join_world(timeout: timedelta = TIMEOUT) -> Iterator[World]:
-    """Join the ranks that torchrun or srun started, if one did. `timeout` is that of every collective."""
+    """Join the other ranks if torchrun or srun started any. `timeout` applies to every collective."""
     device = claim_device()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    with connect(dist.PrefixStore(_fresh_name(store, rank, size), store), rank, size, device, timeout) as world:
+    with connect(dist.PrefixStore(_new_key_prefix(store, rank, size), store), rank, size, device, timeout) as world:
         yield world
 
 
-def _fresh_name(store: dist.Store, rank: int, size: int) -> str:
-    """The same on all ranks, and new: after a restart the store still holds the addresses of the dead ones.
+def _new_key_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """Agree on a new prefix for store keys. After a restart, the store still has the dead ranks' addresses.
 
-    torchrun's count of restarts will not do, since each node counts only those that it caused.
+    torchrun's restart count cannot be used, because each node counts only the restarts that it caused.
     """
     mine = uuid.uuid4().hex
     if rank > 0:
@@ -106,7 +106,7 @@ def _fresh_name(store: dist.Store, rank: int, size: int) -> str:
         name = store.get(f"answer/{mine}").decode()
         store.add(f"{name}/answered", 1)
         return name
-    while store.add(f"{mine}/answered", 0) < size - 1:  # Some of those asking may be the dead.
+    while store.add(f"{mine}/answered", 0) < size - 1:  # Some requests may be from dead ranks.
         asking = store.multi_get([f"asking/{other}" for other in range(1, size)])
         keys = [f"answer/{each.decode()}" for each in asking]
         store.multi_set(keys, [mine] * len(keys))  # type: ignore[attr-defined]
@@ -118,10 +118,10 @@ def _fresh_name(store: dist.Store, rank: int, size: int) -> str:
 def connect(
     store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta = TIMEOUT
 ) -> Iterator[World]:
-    # A mesh's groups take torch's defaults, and NCCL's 10 minutes can be too few for a rank that compiles.
+    # A mesh's groups use torch's default timeouts, and NCCL's 10 minutes can be too short for compiling.
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
     yield World(device, rank, size, dist.new_group(backend="gloo"), store)
-    # Not after an exception: the other ranks may be inside a collective, and this would wait for them.
+    # Skipped after an exception, since it would wait for ranks that may be stuck in a collective.
     dist.destroy_process_group()

@@ -1,1 +1,1 @@
-"""A run as a Slurm job: its script, and its place in the queue."""
+"""Run training as a Slurm job: write its script, and manage it in the queue."""

@@ -1,4 +1,4 @@
-"""Put a run in Slurm's queue, find it there, and take it out."""
+"""Submit, find and cancel a run's Slurm job."""
 
 import subprocess
 from contextlib import suppress
@@ -14,7 +14,7 @@ from llmtrain.storage.atomic import write_atomically
 @dataclass(frozen=True)
 class QueuedJob:
     id: str
-    state: str  # Slurm's word.
+    state: str  # As squeue prints it, such as PENDING.
     reason: str
 
 
@@ -38,8 +38,8 @@ class Submission:
         return job_id
 
     def job(self) -> QueuedJob | None:
-        """The run's job, while it waits or runs. The script's path tells it from another that has its number."""
-        with suppress(UserError, FileNotFoundError):  # Slurm soon forgets a job, and this machine may have none.
+        """The run's pending or running job. Job ids are reused, so the script's path must match too."""
+        with suppress(UserError, FileNotFoundError):  # Slurm may have forgotten the job, or may not be installed.
             job_id = self.id_file.read_text()
             for line in _call("squeue", "--noheader", f"--jobs={job_id}", "--format=%T|%r|%o").splitlines():
                 state, reason, script = line.split("|", 2)
@@ -49,8 +49,8 @@ class Submission:
 
 
 def check(script: str) -> None:
-    """Have the shell and Slurm say what they would refuse."""
-    _call("bash", "-n", script=script, fix="Mend slurm.setup.")
+    """Have bash and Slurm validate the script without running it."""
+    _call("bash", "-n", script=script, fix="Fix slurm.setup.")
     _call("sbatch", "--test-only", script=script, fix="Check the slurm.* settings; --dry-run prints the script.")
 
 

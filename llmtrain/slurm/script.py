@@ -1,4 +1,4 @@
-"""The sbatch script. Apart from `slurm.setup`, which is shell, every text in it is quoted."""
+"""Generate the sbatch script. Every user value in it is quoted, except `slurm.setup`, which is shell code."""
 
 import os
 import re
@@ -19,31 +19,31 @@ from llmtrain.errors import UserError
 from llmtrain.runtime.launcher import FIRST_PORT, PORTS
 
 CPUS_PER_GPU = 8
-MOST_GPUS_ON_A_SHARED_NODE = 4
+MAX_GPUS_ON_SHARED_NODE = 4
 
 
 def write_script(config: Config, folder: Path) -> str:
-    """For the run in `folder`, an absolute path, as seen from the current directory."""
+    """The script for the run in `folder`, an absolute path. The job will run in the current directory."""
     if not str(folder).isprintable() or "\\" in str(folder):
-        raise UserError(f"run.dir: Slurm cannot write a log under {str(folder)!r}. Choose a plainer name.")
+        raise UserError(f"run.dir: Slurm cannot write a log under {str(folder)!r}. Choose a simpler name.")
     slurm = config.slurm
     jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     jinja.filters["quote"] = lambda text: shlex.quote(str(text))
     return jinja.from_string(files(__package__).joinpath("job.sbatch.jinja").read_text()).render(
         slurm=slurm,
-        directives=[" ".join(map(_for_sbatch, option)) for option in _options(slurm, folder)],
+        directives=[" ".join(map(_sbatch_quote, option)) for option in _options(slurm, folder)],
         folder=folder,
         cwd=Path.cwd(),
         container=_container(config, folder),
-        python=_at_home(slurm.python or "") or ("python" if slurm.container else sys.executable),
+        python=_expand_home(slurm.python or "") or ("python" if slurm.container else sys.executable),
         first_port=FIRST_PORT,
         ports=PORTS,
     )
 
 
 def _options(slurm: SlurmConfig, folder: Path) -> list[list[str]]:
-    """The user's come last, since of two like options sbatch takes the later."""
-    shares_a_node = slurm.nodes == 1 and 0 < slurm.gpus_per_node <= MOST_GPUS_ON_A_SHARED_NODE
+    """The user's directives come last, because sbatch uses the last value of a repeated option."""
+    shares_a_node = slurm.nodes == 1 and 0 < slurm.gpus_per_node <= MAX_GPUS_ON_SHARED_NODE
     cpus = slurm.cpus_per_node or (CPUS_PER_GPU * slurm.gpus_per_node if shares_a_node else None)
     values = {
         "job-name": slurm.name or folder.name,
@@ -63,13 +63,13 @@ def _options(slurm: SlurmConfig, folder: Path) -> list[list[str]]:
     }
     words = [f"--{name}={value}" for name, value in values.items() if value] + ["--requeue"]
     if not cpus:
-        names_memory = any(re.match(r"--mem(=|$|-per)", option[0]) for option in slurm.options())
-        words += ["--exclusive"] if names_memory else ["--exclusive", "--mem=0"]
+        sets_memory = any(re.match(r"--mem(=|$|-per)", option[0]) for option in slurm.options())
+        words += ["--exclusive"] if sets_memory else ["--exclusive", "--mem=0"]
     return [[word] for word in words] + slurm.options()
 
 
-def _for_sbatch(word: str) -> str:
-    """sbatch reads its own lines by rules that are not quite the shell's."""
+def _sbatch_quote(word: str) -> str:
+    """`#SBATCH` lines have slightly different quoting rules from the shell."""
     if re.fullmatch(r"[\w@%+=:,./-]+", word):
         return word
     name, value = re.split(r"(?<==)", word, maxsplit=1) if re.match(r"--[\w-]+=", word) else ("", word)
@@ -77,17 +77,19 @@ def _for_sbatch(word: str) -> str:
 
 
 def _container(config: Config, folder: Path) -> list[str]:
-    """What goes between srun's own options and the command."""
-    image, cwd = _at_home(config.slurm.container or ""), Path.cwd()
+    """The arguments that go between srun's options and the command, to run it in a container."""
+    image, cwd = _expand_home(config.slurm.container or ""), Path.cwd()
     if not image:
         return []
     needed = {cwd, folder, *map(_nearest_folder, [str(cache_root(config.data, folder)), *_local_paths(config)])}
     needed -= {Path("/")}
     outermost = [str(path) for path in sorted(needed) if needed.isdisjoint(path.parents)]
-    if unfit := [path for path in outermost if re.search("[,:]", path)]:
-        raise UserError(f"slurm.container: {unfit[0]} cannot be mounted, because of its comma or colon. Rename it.")
+    if unmountable := [path for path in outermost if re.search("[,:]", path)]:
+        raise UserError(
+            f"slurm.container: {unmountable[0]} cannot be mounted, because of its comma or colon. Rename it."
+        )
     mounts = ",".join(
-        [f"{path}:{path}" for path in outermost] + list(filter(None, [_at_home(config.slurm.mounts or "")]))
+        [f"{path}:{path}" for path in outermost] + list(filter(None, [_expand_home(config.slurm.mounts or "")]))
     )
     if image.endswith(".sif"):
         gpus = ["--nv"] if config.slurm.gpus_per_node else []
@@ -95,8 +97,8 @@ def _container(config: Config, folder: Path) -> list[str]:
     return [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={cwd}"]
 
 
-def _at_home(paths: str) -> str:
-    """Expand `~/` in a path or a list of mounts, since the shell will not within quotes."""
+def _expand_home(paths: str) -> str:
+    """Expand `~/` in a path or a list of mounts. The shell does not expand it inside quotes."""
     return re.sub(r"(?<![^,:])~(?=/)", lambda _: str(Path.home()), paths)
 
 
@@ -107,6 +109,6 @@ def _local_paths(config: Config) -> list[str]:
 
 
 def _nearest_folder(path: str) -> Path:
-    """Of a file, a pattern or a folder yet to be made. For a Hub name, that is the current directory."""
-    whole = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
-    return list(takewhile(Path.is_dir, [*reversed(whole.parents), whole]))[-1]
+    """The deepest existing folder on the path of a file, a glob or a new folder. For a Hub name, the current one."""
+    absolute = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    return list(takewhile(Path.is_dir, [*reversed(absolute.parents), absolute]))[-1]

@@ -1,1 +1,1 @@
-"""Local and remote files, for both data and checkpoints: atomic writes, retries and redacted URLs."""
+"""Local and remote file access for both data and checkpoints: atomic writes, retries, fsspec and URL redaction."""

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""File writes that a crash cannot leave half done."""
 
 import os
 import uuid
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Replace `path` in one step. `durable` also waits for the disk, so that the file survives a power cut."""
+    """Replace `path` in one step. `durable` makes it survive a power cut; `private` hides it from other users."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.touch(0o600 if private else 0o666)
@@ -21,7 +21,7 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True, privat
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's entries, are on disk."""
+    """Flush a file's bytes, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,27 +1,27 @@
-"""Hide the passwords and query values of URLs. A key can go by any name, so no query value is ever shown."""
+"""Hide the passwords and query values in URLs. A secret parameter can have any name, so all values are hidden."""
 
 import re
 from typing import Any
 
 HIDDEN = "***"
 
-# What ends a URL in free text. A backslash does not, unless it escapes one of these, as in JSON.
+# One character of a URL in free text. Whitespace and quotes end the URL, even when they are escaped as in JSON.
 _CHARACTER = r'(?:[^\s"\\\x00-\x1f]|\\[^\s"n])'
 _USER_INFO = re.compile(
-    # One slash is what pathlib leaves of two. A password may hold a slash, but a port is no password.
+    # pathlib collapses `//` to `/`. A password may contain a slash, but `:80/` is a port and not a password.
     rf"(?P<scheme>(?<=\w)://?)(?!/)[^\s\"/@:?\[]{{0,256}}:(?!\d+[/?])(?:(?!@){_CHARACTER}){{0,2048}}@(?!sha256:)"
     r"(?:[^\s\"/?]{0,256}@)?"
-    r"|(?P<web>(?i:https?)://?)[^\s\"/?]{1,2048}@"  # On the web, a user name alone is often a token.
+    r"|(?P<web>(?i:https?)://?)[^\s\"/?]{1,2048}@"  # In an HTTP URL, a user name alone is often a token.
 )
-# Libraries also quote a path and its query alone. Outside the web, a `?` that starts no `name=` is a wildcard.
+# Libraries also print a path and its query with no host. Outside HTTP, a `?` with no `name=` after it is a wildcard.
 _QUERY = re.compile(
     rf"(?P<address>(?i:https?):/[^\s\"?]{{1,2048}}\?|(?<=\S)\?(?=[\w.%\[\]-]{{1,256}}=))(?P<query>{_CHARACTER}+)"
 )
 _PUNCTUATION = "'`.,:;)]}>"
 
-# These two decide `url_identity`, which is in run names and cache keys, so they cannot change.
+# These two patterns define `url_identity`. It is part of run names and cache keys, so they must not change.
 _PASSWORD = re.compile(r"(?<=://)[^/@:\n]*:[^@\n]*@(?!sha256:)")
-_SIGNING = re.compile(  # The parameters of signed S3, GCS, CloudFront and Azure URLs, and the usual names of a key.
+_SIGNING = re.compile(  # The parameters of signed S3, GCS, CloudFront and Azure URLs, and common names for API keys.
     r"x-(amz|goog)-.*|.*(signature|token|secret|password|accesskeyid|accessid|api_?key).*"
     r"|expires|policy|key-pair-id|key|auth|sig|s[etpvr]|sk[a-z]+|spr|srt|ss",
     re.IGNORECASE,
@@ -29,7 +29,7 @@ _SIGNING = re.compile(  # The parameters of signed S3, GCS, CloudFront and Azure
 
 
 def scrub(text: str) -> str:
-    """Any text, with `***` for the credentials and query values of every URL in it. JSON stays valid."""
+    """Replace the credentials and query values of every URL in `text` with `***`. JSON stays valid."""
 
     def hide_query(match: re.Match[str]) -> str:
         query = match["query"].rstrip(_PUNCTUATION)
@@ -41,9 +41,9 @@ def scrub(text: str) -> str:
 
 
 def redacted(tree: Any) -> Any:
-    """Settings or a listing as they may be stored and shown. Renewing a signature leaves the result the same.
+    """A copy of some settings or a file listing that is safe to store and show.
 
-    To compare a value with one that any release stored, redact both.
+    Renewing a URL's signature does not change the result. To compare a value with a stored one, redact both.
     """
     if isinstance(tree, dict):
         return {key: redacted(value) for key, value in tree.items()}
@@ -51,11 +51,11 @@ def redacted(tree: Any) -> Any:
         return [redacted(value) for value in tree]
     if not isinstance(tree, str) or "://" not in tree:
         return tree
-    if not re.match(r"[\w+]+://", tree):  # Such as shell text.
+    if not re.match(r"[\w+]+://", tree):  # Free text, such as shell commands.
         return scrub(tree)
     if not tree.startswith(("http://", "https://")):
         return scrub(url_identity(tree))
-    # All of it is one URL, so spaces and quotes are a part of its secrets.
+    # The entire string is one URL, so any spaces and quotes in it belong to its secrets.
     address, mark, query = url_identity(_USER_INFO.sub(r"\g<scheme>\g<web>", tree, count=1)).partition("?")
     return address + mark + _hide_values(query)
 
@@ -65,12 +65,12 @@ def has_secrets(location: str) -> bool:
 
 
 def is_redacted(url: str) -> bool:
-    """Whether it was copied from a place that hides its values, and so leads nowhere."""
+    """Whether the URL has `***` in place of its secrets, and so cannot be opened."""
     return re.search(r"[?&=]\*\*\*(&|$)|://\*\*\*@", url) is not None
 
 
 def url_identity(location: str) -> str:
-    """What tells two files apart, and stays the same when a signature is renewed. Never show it: it may hold a key."""
+    """The URL without its password and signature, for comparing files. Never show it: it may still hold a secret."""
     if "://" not in location:
         return location
     address, _, query = location.partition("?")
@@ -83,7 +83,7 @@ def url_identity(location: str) -> str:
 def _hide_values(query: str) -> str:
     def hide(pair: str) -> str:
         name, _, value = pair.partition("=")
-        # With no value, or only base64's padding, the name is the secret.
+        # If there is no value, or only base64 padding, the name itself is the secret.
         return f"{name}={HIDDEN}" if value.strip("=") and re.fullmatch(r"[\w.%\[\]-]+", name) else HIDDEN
 
     return "&".join(hide(pair) for pair in query.split("&") if pair)

@@ -1,7 +1,6 @@
-"""Files behind a URL, through fsspec, with passing failures retried."""
+"""Open, read and download files by URL. All use of fsspec starts here, and transient failures are retried."""
 
 import io
-import logging
 import re
 import threading
 import uuid
@@ -14,11 +13,10 @@ from typing import IO, Any, TypeVar, cast
 
 from llmtrain.errors import UserError
 from llmtrain.storage.redaction import has_secrets, is_redacted, redacted, scrub
+from llmtrain.storage.retry import retry
 
-ATTEMPTS = 10  # About two minutes in all.
-FIRST_WAIT_S = 0.5
-LONGEST_WAIT_S = 30.0
-SILENCE_S = 30.0
+ATTEMPTS = 10  # About two minutes in total.
+SILENCE_S = 30.0  # The timeout for connecting, and for each read.
 PARALLEL_REQUESTS = 16
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
@@ -28,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class UnreachableError(UserError):
-    """The server did not answer, or went on failing."""
+    """The server did not answer, or kept failing."""
 
 
 class RefusedError(UserError):
@@ -36,7 +34,7 @@ class RefusedError(UserError):
 
 
 class NoRangesError(UserError):
-    """The server sends only whole files."""
+    """The server does not support range requests."""
 
 
 def is_url(path: str) -> bool:
@@ -48,66 +46,63 @@ def is_web(url: str) -> bool:
 
 
 def is_pinned(url: str) -> bool:
-    """Whether it names a commit on the Hub, so that the file cannot change."""
+    """Whether the URL names a commit on the Hugging Face Hub, so that the file cannot change."""
     return re.match(r"hf://datasets/[^@]+@[0-9a-f]{40}/", url) is not None
 
 
 def shown(location: str) -> str:
-    """A URL fit for a log: without its password, or its query, where a secret can go by any name."""
+    """The URL without its password and query, which is safe to log."""
     address: str = redacted(location)
     return address.partition("?")[0] if is_web(address) else address
 
 
 def filesystem(url: str) -> Any:
+    """The fsspec filesystem that serves `url`."""
     import fsspec
 
     if is_redacted(url):
         raise UserError(
-            f"{redacted(url)} has hidden values, as in a run's config or its remote copy. "
+            f"{redacted(url)} is redacted, as URLs are in a run's config and on its remote. "
             "Give the complete URL on the command line."
         )
-    protocol = url.split("://")[0]
+    protocol = url.partition("://")[0] if is_url(url) else "file"
     try:
-        if not is_web(url):
-            return fsspec.filesystem(protocol)
+        backend = fsspec.get_filesystem_class(protocol)
+        if not is_web(url):  # As `url_to_fs` does, except that it would split a file name at `::`.
+            return backend(**backend._get_kwargs_from_urls(url))
         from aiohttp import ClientTimeout
 
         timeout = ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
-        # Ranges count stored bytes, so the server must not compress them on the way.
-        client = {"timeout": timeout, "trust_env": True, "headers": {"Accept-Encoding": "identity"}}
-        return fsspec.filesystem(protocol, client_kwargs=client)
+        # Byte ranges refer to the stored file, so the server must not compress it in transit.
+        return backend(
+            client_kwargs={"timeout": timeout, "trust_env": True, "headers": {"Accept-Encoding": "identity"}}
+        )
     except (ImportError, ValueError) as error:
         fix = f"Run `pip install {PACKAGES[protocol]}`." if protocol in PACKAGES else "Check the URL."
         raise UserError(f"cannot open {shown(url)}: {error}. {fix}") from error
 
 
-def retried(url: str, action: Callable[[], Result], attempts: int | None = None) -> Result:
-    import stamina
-
-    logging.getLogger("stamina").setLevel(logging.ERROR)
-    with_retries = stamina.retry(
-        on=_may_pass, attempts=attempts or ATTEMPTS, timeout=None,
-        wait_initial=FIRST_WAIT_S, wait_max=LONGEST_WAIT_S, wait_jitter=FIRST_WAIT_S,
-    )  # fmt: skip
+def retried(url: str, action: Callable[[], Result], attempts: int | None = None, verb: str = "read") -> Result:
+    """Make a request for `url`, with retries. If it fails, raise an `UnreachableError` or a `RefusedError`."""
     try:
-        return with_retries(lambda: action())()
+        return retry(action, _is_transient, attempts or ATTEMPTS)
     except UserError:
         raise
-    except Exception as error:  # Each store's client has errors of its own.
+    except Exception as error:  # Each storage client has its own exception types.
         cause = _cause(error)
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
-        # A traceback quotes the URL, and `scrub` takes a space or a quote in it for its end.
-        shown_cause = None if has_secrets(url) and re.search(r'[\s"]', url) else error
+        # A traceback would print the URL, and `scrub` cannot redact the part after a space or a quote.
+        safe_cause = None if has_secrets(url) and re.search(r'[\s"]', url) else error
         reason = scrub(reason.replace(url, shown(url)))
-        if _may_pass(error):
-            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from shown_cause
+        if _is_transient(error):
+            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from safe_cause
         raise RefusedError(
-            f"cannot read {shown(url)} ({reason}). Check the address and your credentials."
-        ) from shown_cause
+            f"cannot {verb} {shown(url)} ({reason}). Check the address and your credentials."
+        ) from safe_cause
 
 
 def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """On daemon threads. An executor's are joined at exit, which a silent server would hold up for minutes."""
+    """Map `action` over `items` on daemon threads. A `ThreadPoolExecutor` would block the exit on a hung server."""
     results = [Future[Result]() for _ in items]
     jobs = iter(list(zip(items, results, strict=True)))
 
@@ -129,7 +124,7 @@ def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list
 
 
 def _cause(error: BaseException) -> BaseException:
-    # fsspec reports every failed look-up of a web address as a missing file.
+    # fsspec reports every failed HTTP look-up as a missing file.
     return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
 
 
@@ -140,22 +135,23 @@ def _status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(response, "status_code", None)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     cause = _cause(error)
     if status := _status(cause):
         return status >= 500 or status in (408, 429)
-    final = UserError | FileNotFoundError | PermissionError | NotADirectoryError | FileExistsError | ValueError
-    return isinstance(cause, Exception) and not isinstance(cause, final)
+    fatal = UserError | FileNotFoundError | PermissionError | NotADirectoryError | FileExistsError | ValueError
+    return isinstance(cause, Exception) and not isinstance(cause, fatal)
 
 
 def stamp_of(info: dict[str, Any]) -> str:
+    """The file's version, such as its ETag or modification time, from fsspec's `info`. Empty if there is none."""
     version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
-    # A store may give a time as a number in a listing, and as a date for one file.
+    # The same store may give a time as a number in a listing, and as a date for a single file.
     return str(version.timestamp() if isinstance(version, datetime) else version)
 
 
 def has_changed(url: str, size: int, stamp: str) -> bool:
-    """Whether the server now gives another size or version."""
+    """Whether the server now reports a different size or version for the file."""
     if is_pinned(url):
         return False
     store = filesystem(url)
@@ -166,8 +162,8 @@ def has_changed(url: str, size: int, stamp: str) -> bool:
 
 
 def open_url(url: str, size: int, request_bytes: int, download: Callable[[], Path] | None = None) -> IO[bytes]:
-    """If the server turns out to send only whole files, reading goes on in the copy that `download` makes."""
-    return io.BufferedReader(_Ranges(url, size, download), request_bytes)
+    """Open a file for range requests. If the server does not support them, read the copy that `download` makes."""
+    return io.BufferedReader(_RangeReader(url, size, download), request_bytes)
 
 
 def sends_ranges(url: str, size: int) -> bool:
@@ -181,8 +177,8 @@ def sends_ranges(url: str, size: int) -> bool:
     return True
 
 
-class _Ranges(io.RawIOBase):
-    """Each read is a request of its own, so that a failure repeats only that read, even beneath a decompressor."""
+class _RangeReader(io.RawIOBase):
+    """Each read is a separate request, so a failure repeats only that read, even under a decompressor."""
 
     def __init__(self, url: str, size: int, download: Callable[[], Path] | None) -> None:
         self.url, self.size, self.offset = url, size, 0
@@ -229,7 +225,7 @@ class _Ranges(io.RawIOBase):
                 content: bytes = file.read(count)
             except ValueError as error:
                 raise NoRangesError(
-                    f"the server of {shown(self.url)} cannot send parts of files. Download it."
+                    f"the server of {shown(self.url)} does not support range requests. Download the file."
                 ) from error
         if len(content) < count:
             raise ConnectionError(f"got {len(content)} bytes of {count}")
@@ -237,11 +233,11 @@ class _Ranges(io.RawIOBase):
 
 
 def download(url: str, size: int, stamp: str, target: Path) -> bool:
-    """Copy a whole file in one request, which any server can answer. False if it is no longer that version."""
+    """Download a file in one request, with no ranges. Return False if its size or version has changed."""
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
 
     def copy() -> bool:
-        partial.touch(0o600)  # The store may show it to fewer people than this folder does.
+        partial.touch(0o600)  # The file may be private at its source.
         filesystem(url).get_file(url, str(partial))
         if has_changed(url, size, stamp):
             return False

@@ -1,28 +1,28 @@
-"""The steps at which a run saves besides its time-based saves, and the checkpoints that it keeps."""
+"""The steps at which a run saves, apart from its time-based saves, and which checkpoints it keeps."""
 
 import math
 
-from llmtrain.checkpoint.retention import Retention
+from llmtrain.checkpoint.folders import Retention
 from llmtrain.config.resume import Settings, to_saved
 from llmtrain.config.schema import Config
 from llmtrain.training.guard.spikes import REVIEW_EVERY
 from llmtrain.training.state import TrainState
 
-ANCHORS_PER_RUN = 10
-ANCHOR_SPACING = (50, 1000)
+ROLLBACK_POINTS_PER_RUN = 10
+ROLLBACK_SPACING = (50, 1000)  # The smallest and largest automatic interval, in steps.
 
 
 class SaveSchedule:
-    """An anchor is a checkpoint that the guard may roll back to."""
+    """With the guard on, a run also saves at regular rollback points."""
 
     def __init__(self, config: Config, steps: int) -> None:
         self.config, self.steps = config.checkpoint, steps
         self.needs_no_checkpoint = [] if config.train.branch_from else [0]
         self.decay_start = decay_start(to_saved(config), steps)
-        self.anchor_every = _anchor_every(config.checkpoint.every, steps) if config.guard.enabled else None
+        self.rollback_every = _rollback_interval(config.checkpoint.every, steps) if config.guard.enabled else None
 
     def is_due(self, step: int) -> bool:
-        periods = filter(None, (self.config.every, self.anchor_every))
+        periods = filter(None, (self.config.every, self.rollback_every))
         return self.is_milestone(step) or any(step % every == 0 for every in periods)
 
     def is_milestone(self, step: int) -> bool:
@@ -33,35 +33,38 @@ class SaveSchedule:
         every, decay = self.config.milestone_every or last + 1, self.decay_start or 0
         return last // every - step // every + (step < decay <= last and decay % every != 0)
 
-    def anchors(self, sound: int, saved: list[int]) -> list[int]:
-        """Where to go back to, best first. A time-based checkpoint is used only if the step-based one is missing."""
-        planned = self._anchor_before(sound)
-        others = sorted((step for step in saved if step <= sound and step != planned), reverse=True)
+    def anchors(self, last_good: int, saved: list[int]) -> list[int]:
+        """The steps to roll back to, best first.
+
+        A time-based checkpoint is used only if the step-based one is missing.
+        """
+        planned = self._rollback_point_before(last_good)
+        others = sorted((step for step in saved if step <= last_good and step != planned), reverse=True)
         return [planned, *others] if planned in (*self.needs_no_checkpoint, *saved) else others
 
     def retention(self, state: TrainState, saved: list[int], shared: set[int]) -> Retention:
-        spared = {*state.milestones, *shared}
-        if self.anchor_every and state.step < self.steps:
-            sound = state.guard.sound
-            # The guard vouches for a step two reviews later at most, so these two may yet be needed.
-            coming = {self._anchor_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
-            spared |= {*self.anchors(sound, saved)[:1], *(step for step in coming if step > sound)}
-        return Retention(state.step, self.config.keep, frozenset(spared))
+        protected = {*state.milestones, *shared}
+        if self.rollback_every and state.step < self.steps:
+            last_good = state.guard.sound
+            # The guard takes up to two reviews to confirm that a step is good, so these may still be needed.
+            upcoming = {self._rollback_point_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
+            protected |= {*self.anchors(last_good, saved)[:1], *(step for step in upcoming if step > last_good)}
+        return Retention(state.step, self.config.keep, frozenset(protected))
 
-    def _anchor_before(self, step: int) -> int:
-        return step - step % (self.anchor_every or 1)
+    def _rollback_point_before(self, step: int) -> int:
+        return step - step % (self.rollback_every or 1)
 
 
 def decay_start(settings: Settings, steps: int) -> int | None:
-    """The last step at the peak learning rate. A cosine has none worth going back to."""
+    """The last step at the peak learning rate. None if the schedule has no stable phase followed by a decay."""
     last = math.floor(steps + 1 - settings["optim.decay_fraction"] * steps)
     decays = settings["optim.schedule"] == "wsd" and settings["optim.final_lr_fraction"] < 1
     return last if decays and last < steps else None
 
 
-def _anchor_every(every: int | None, steps: int) -> int:
-    """The user's own saves, if they are near enough to each other."""
-    least, most = ANCHOR_SPACING
+def _rollback_interval(every: int | None, steps: int) -> int:
+    """Reuse the saves from `checkpoint.every` if they are frequent enough."""
+    least, most = ROLLBACK_SPACING
     if every is not None and every <= most:
         return every * math.ceil(2 * REVIEW_EVERY / every)
-    return min(most, max(least, steps // ANCHORS_PER_RUN // least * least))
+    return min(most, max(least, steps // ROLLBACK_POINTS_PER_RUN // least * least))

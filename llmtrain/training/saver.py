@@ -1,8 +1,7 @@
-"""Saves in the background, one at a time."""
+"""Save checkpoints in the background, one at a time."""
 
 import copy
 import logging
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -14,16 +13,18 @@ import torch.distributed as dist
 from rich.filesize import decimal
 
 from llmtrain import __version__
+from llmtrain.checkpoint.folders import remove_partials
 from llmtrain.checkpoint.manager import CheckpointManager
-from llmtrain.checkpoint.save import Snapshot, clear_leftovers
+from llmtrain.checkpoint.save import Snapshot
 from llmtrain.config.resume import to_saved
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.model.size import state_bytes
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.lineage import CheckpointId, root_id
+from llmtrain.runs.lineage import CheckpointId
 from llmtrain.runs.superseded import list_superseded
+from llmtrain.runtime.background import in_background
 from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
 from llmtrain.step.stepper import Stepper
@@ -32,11 +33,12 @@ from llmtrain.training.state import Saved, TrainState
 
 log = logging.getLogger(__name__)
 
-LATE, REMOTE_LOST, FAILED = 1, 2, 3
+# What a rank can report in `is_due`. The ranks agree on the highest value.
+TIME_TO_SAVE, REMOTE_LOST, FAILED = 1, 2, 3
 
 
 class Saver:
-    """All ranks call each method together. `background` is the same ranks, with a group that only the saves use."""
+    """All ranks call each method together. `background` has the same ranks, with a process group just for saves."""
 
     def __init__(
         self,
@@ -46,30 +48,27 @@ class Saver:
         schedule: SaveSchedule,
         background: World,
     ) -> None:
-        self.stepper, self.files, self.manager, self.schedule, self.background = (
-            stepper,
-            files,
-            manager,
-            schedule,
-            background,
-        )
+        self.stepper, self.files, self.background = stepper, files, background
+        self.manager, self.schedule = manager, schedule
         self.run_id = stepper.world.on_rank_zero(manager.run.identity).id
         self.saved_step = max(manager.steps(), default=0)
         self.saved_at = time.monotonic()
-        self.parent: CheckpointId | None = None  # Of the next checkpoint.
+        self.parent: CheckpointId | None = None  # The parent of the next checkpoint.
         self.remote_lost = False
         self.snapshot: Snapshot | None = None
         self.writing: Future[None] | None = None
 
     def begin(self, state: TrainState, parent: Saved | None) -> None:
-        """A branch saves what it began with. Any other start does the pruning and the upload that a kill cut short."""
+        """A new branch saves its starting point. A resume finishes any pruning and upload that a kill interrupted."""
         schedule = self.schedule
-        if state.step < (schedule.decay_start or schedule.steps):  # Lengthened: it is at its peak again.
+        # The learning rate is at its peak, perhaps after lengthening.
+        if state.step < (schedule.decay_start or schedule.steps):
             state.decay_start = None
         elif state.decay_start is None and schedule.decay_start and state.step < schedule.steps:
-            state.decay_start = state.step  # Shortened: the learning rate leaves its peak here.
+            state.decay_start = state.step  # The run was shortened, so the decay starts here.
             state.milestones += [state.step] * (state.step not in state.milestones)
-        if not schedule.anchors(state.guard.sound, self.manager.steps()):  # There is nothing earlier to trust.
+        # There is no earlier checkpoint to roll back to.
+        if not schedule.anchors(state.guard.sound, self.manager.steps()):
             state.guard.sound = state.step
         self.follow(parent)
         if state.step > self.saved_step:
@@ -78,28 +77,29 @@ class Saver:
             self.prune(state)
 
     def follow(self, parent: Saved | None) -> None:
-        """Training continues from this checkpoint."""
-        self.parent = CheckpointId(parent.train.step, parent.history or root_id(parent.run_id)) if parent else None
+        """Make this checkpoint the parent of the next one."""
+        self.parent = CheckpointId(parent.train.step, parent.history) if parent else None
 
     def is_due(self, step: int) -> bool:
-        """It raises here if the save in the background has failed."""
+        """Whether to save after this step. This also raises the error of a background save that has failed."""
         minutes, writing = self.schedule.config.minutes, self.writing
-        late = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
+        overdue = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
         failed = writing is not None and writing.done() and writing.exception() is not None
-        agreed = self.stepper.world.max(max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), LATE * late))
+        mine = max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), TIME_TO_SAVE * overdue)
+        agreed = self.stepper.world.max(mine)
         if agreed == FAILED:
             self.wait()
         self.remote_lost = agreed == REMOTE_LOST
-        return agreed in (LATE, REMOTE_LOST) or self.schedule.is_due(step)
+        return agreed in (TIME_TO_SAVE, REMOTE_LOST) or self.schedule.is_due(step)
 
     def check_remote(self) -> None:
-        """End a job that may no longer write to its remote, after the save that `is_due` asked for."""
+        """Raise if the job has lost its remote. `is_due` asks for a local save before that."""
         if self.remote_lost and (conflict := self.stepper.world.on_rank_zero(lambda: self.manager.conflict)):
             raise conflict
 
     @slow_phase("saving")
     def save(self, state: TrainState) -> None:
-        """Return once the state is copied."""
+        """Return as soon as the state has been copied to CPU memory."""
         if state.step == self.saved_step:
             return
         began, stepper = time.monotonic(), self.stepper
@@ -109,7 +109,7 @@ class Saver:
         if state.step == self.schedule.decay_start:
             state.decay_start = state.step
         custom_state, tensors = stepper.custom_state(), stepper.tensors()
-        if self.snapshot and not self.snapshot.fits(tensors):  # A custom optimizer may add state at any step.
+        if self.snapshot and not self.snapshot.matches(tensors):  # A custom optimizer may add state at any step.
             self.snapshot = None
         self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.background)
         snapshot.take(tensors)
@@ -127,21 +127,12 @@ class Saver:
         )
         self.follow(saved)
         self.saved_step, self.saved_at = state.step, time.monotonic()
-        held_up = self.saved_at - began
-        self.writing = writing = Future[None]()
+        paused_s = self.saved_at - began
+        self.writing = in_background(lambda: self._write(snapshot, saved, custom_state, paused_s), "save")
 
-        def work() -> None:
-            try:
-                self._write(snapshot, saved, custom_state, held_up)
-                writing.set_result(None)
-            except BaseException as error:
-                writing.set_exception(error)
-
-        threading.Thread(target=work, name="save", daemon=True).start()
-
-    def _write(self, snapshot: Snapshot, saved: Saved, custom_state: dict[str, str | None], held_up: float) -> None:
+    def _write(self, snapshot: Snapshot, saved: Saved, custom_state: dict[str, str | None], paused_s: float) -> None:
         run, step = self.manager.run, saved.train.step
-        if not snapshot.is_finite():  # It must not push out the healthy ones.
+        if not snapshot.is_finite():  # Saving it would prune a healthy checkpoint.
             message = f"Step {step} was not saved: the weights or the optimizer's state are not finite."
             if step == saved.steps or not self.stepper.config.guard.enabled:
                 raise Diverged(f"The run has diverged. {message} Lower optim.lr, with guard.enabled=true.")
@@ -150,12 +141,12 @@ class Saver:
             return
         snapshot.save(run, run.checkpoint(step), self.files, msgspec.to_builtins(saved) | custom_state)
         if self.background.is_rank_zero:
-            run.note_save(saved.history)
-            run.record("save", step=step, history=saved.history, held_up_s=round(held_up, 4))
+            run.mark_saved(saved.history)
+            run.record("save", step=step, history=saved.history, held_up_s=round(paused_s, 4))
             self.prune(saved.train)
 
     def prune(self, state: TrainState) -> None:
-        """On rank 0 only."""
+        """Called only on rank 0."""
         self.manager.prune(
             self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.shared_steps())
         )
@@ -171,27 +162,28 @@ class Saver:
 def saving(
     stepper: Stepper, files: Mapping[str, bytes], manager: CheckpointManager, schedule: SaveSchedule
 ) -> Iterator[Saver]:
-    """The block ends only once the last save is on disk."""
+    """Leaving the block waits until the last save is on disk."""
     world = stepper.world
     background = replace(world, control=dist.new_group(backend="gloo")) if world.control else world
     saver = Saver(stepper, files, manager, schedule, background)
     try:
         yield saver
     except BaseException:
-        with suppress(Exception):  # The first error is the cause.
+        with suppress(Exception):  # Report the original error.
             saver.wait()
         raise
     saver.wait()
 
 
 def check_space(config: Config, schedule: SaveSchedule, state: TrainState, run: RunFolder) -> None:
-    """Refuse a disk that cannot hold the most checkpoints that will be there at once."""
-    run.write(lambda: clear_leftovers(run.checkpoints_folder))
+    """Refuse to start if the disk cannot hold the largest number of checkpoints that will exist at once."""
+    run.write(lambda: remove_partials(run.checkpoints_folder))
     step, last = state.step, min(schedule.steps, config.train.stop_at or schedule.steps)
-    kept = config.checkpoint.keep + (schedule.anchor_every is not None and schedule.anchor_every < last)
-    rotating = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))  # One is written before one goes.
+    kept = config.checkpoint.keep + (schedule.rollback_every is not None and schedule.rollback_every < last)
+    # A new checkpoint is written before an old one is pruned.
+    rotating = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))
     if config.checkpoint.minutes is None:
-        periods = filter(None, (config.checkpoint.every, schedule.anchor_every))
+        periods = filter(None, (config.checkpoint.every, schedule.rollback_every))
         rotating = min(rotating, 1 + sum((last - 1) // every - step // every for every in periods))
     count = min(last - step, rotating + schedule.milestones_after(step, last))
     size, free = state_bytes(config), run.free_bytes()
@@ -199,6 +191,6 @@ def check_space(config: Config, schedule: SaveSchedule, state: TrainState, run: 
         set_aside = " `llmtrain status` lists set-aside checkpoints that you may no longer need."
         raise UserError(
             f"run.dir: checkpoints will need {decimal(count * size)} more ({count} of {decimal(size)}), and "
-            f"{run.path} has {decimal(free)} free. Make room, choose another run.dir, lower checkpoint.keep, "
+            f"{run.path} has {decimal(free)} free. Free some space, choose another run.dir, lower checkpoint.keep, "
             "or raise checkpoint.milestone_every." + set_aside * bool(list_superseded(run))
         )

@@ -1,4 +1,4 @@
-"""Where a run stands, apart from its tensors. It is the same on every rank, and a checkpoint holds it as JSON."""
+"""The training state other than tensors. It is the same on every rank, and checkpoints store it as JSON."""
 
 from pathlib import Path
 from typing import Any
@@ -7,40 +7,37 @@ import msgspec
 
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.model.linear import Parts
+from llmtrain.runs import format1
 from llmtrain.runs.lineage import CheckpointId
 from llmtrain.step.settings import AutoSettings
 from llmtrain.training.guard.state import GuardState, Position
 
 
 class TrainState(msgspec.Struct):
-    step: int = 0  # Steps done.
+    step: int = 0  # The number of completed steps.
     tokens: int = 0
     position: Position | None = None
-    skipped: list[int] = []  # Steps whose batch was read and whose update was left out.
+    skipped: list[int] = []  # Steps whose batch was read but whose update was skipped.
     guard: GuardState = msgspec.field(default_factory=GuardState, name="history")
     milestones: list[int] = []  # Steps whose checkpoints are never pruned.
-    decay_start: int | None = None  # The one of them after which the learning rate began to fall.
-    amendments: int = 0  # How many changes to the data files the run has seen.
-    callbacks: dict[str, str] = {}  # Each one's state as JSON text, by the name of its class.
+    decay_start: int | None = None  # The milestone after which the learning rate began to decay.
+    amendments: int = 0  # The number of changes to the data files so far.
+    callbacks: dict[str, str] = {}  # Each callback's state as JSON text, by class name.
 
 
 class Saved(msgspec.Struct):
-    """All that a checkpoint holds beside its tensors and its tokenizer."""
+    """Everything in a checkpoint except its tensors and its tokenizer."""
 
     train: TrainState
     settings: dict[str, Any]
     parts: dict[str, Parts]  # The order of rows in each fused matrix, which its shape does not show.
     fitted: AutoSettings
     run_id: str
-    version: str  # Of llmtrain.
+    version: str  # The llmtrain version.
     steps: int | None = None  # The length of the run.
-    history: str = ""  # The id of the one that trained this step. Empty in format 1.
-    parent: CheckpointId | None = None  # The checkpoint before this one: in a branch's first, its parent run's.
+    history: str = ""  # The id of the history that trained this step.
+    parent: CheckpointId | None = None  # The previous checkpoint. For a branch's first, it is in the parent run.
 
 
 def read_saved(checkpoint: Path) -> Saved:
-    stored = read_manifest(checkpoint).state
-    saved = msgspec.convert(stored, Saved)
-    if "history" not in stored["train"]:  # From before there was a guard to doubt it.
-        saved.train.guard.sound = saved.train.step
-    return saved
+    return msgspec.convert(format1.migrate_state(read_manifest(checkpoint).state), Saved)

@@ -1,4 +1,4 @@
-"""A signal, a file or the time budget only sets a flag. The ranks agree on it at the end of a step, save and stop."""
+"""Stop gracefully. A signal, a file or the time budget sets a flag, which the ranks check after each step."""
 
 import os
 import signal
@@ -14,62 +14,64 @@ from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime import phase
 
-if TYPE_CHECKING:  # The command line listens before it imports torch.
+if TYPE_CHECKING:  # The command line installs the signal handlers before it imports torch.
     from llmtrain.runtime.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+# If several reasons apply, the last one is reported.
 REASONS = (None, "callback", "time budget", "signal", "pause file", "stop file")
 
 
 @dataclass
-class Listener:
+class SignalListener:
     began: float = field(default_factory=time.monotonic)
     signalled: bool = False
-    replaced: dict[int, Any] = field(default_factory=dict)  # The handlers from before.
+    old_handlers: dict[int, Any] = field(default_factory=dict)
 
     def catch(self, *numbers: int) -> None:
-        for number in set(numbers) - self.replaced.keys():
+        for number in set(numbers) - self.old_handlers.keys():
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if threading.current_thread() is threading.main_thread() and not under_nohup:
-                self.replaced[number] = signal.signal(number, self._hear)
+                self.old_handlers[number] = signal.signal(number, self._handle)
 
-    def _hear(self, *_: object) -> None:
+    def _handle(self, *_: object) -> None:
         if not self.signalled and os.environ.get("RANK", "0") == "0":
-            with suppress(OSError):  # Not through the log, whose locks the interrupted code may hold.
+            with suppress(OSError):  # The interrupted code may hold the logger's locks.
                 os.write(2, b"\nSaving and stopping at the end of this step.\n")
         self.signalled = True
 
 
-_listeners: list[Listener] = []  # At most one, as a process has one handler for each signal.
+_listeners: list[SignalListener] = []  # At most one, since a process has one handler per signal.
 
 
 @contextmanager
-def listening(*, then_exit: bool = False) -> Iterator[Listener]:
-    """Until the loop begins there is nothing to save, so only USR1, which is a warning, is held back."""
+def listening(*, then_exit: bool = False) -> Iterator[SignalListener]:
+    """Catch SIGUSR1, Slurm's warning. Other signals kill the process until training starts, with nothing to lose."""
     if _listeners:
         yield _listeners[0]
         return
-    _listeners.append(listener := Listener())
+    _listeners.append(listener := SignalListener())
     try:
         listener.catch(signal.SIGUSR1)
         yield listener
     finally:
         _listeners.clear()
-        for number, handler in listener.replaced.items():  # A repeated signal must not spoil a clean exit.
+        for number, handler in listener.old_handlers.items():  # A repeated signal must not interrupt a clean exit.
             signal.signal(number, signal.SIG_IGN if then_exit and listener.signalled else handler)
 
 
 @dataclass
 class Stop:
-    listener: Listener
+    listener: SignalListener
     deadline: float
     flags: Flags
     world: "World"
-    reason: str | None = None  # As all ranks have agreed.
-    _mine: int = 0  # An index into REASONS.
+    reason: str | None = None  # The reason that all ranks have agreed on.
+    _local_reason: int = 0  # An index into REASONS.
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
+        """Wraps the training loop, during which every signal in `SIGNALS` asks for a graceful stop."""
         self.listener.catch(*SIGNALS)
         phase.begin("taking the first step")
         try:
@@ -79,27 +81,31 @@ class Stop:
 
     def asked(self, look_for_files: bool = True) -> bool:
         """Whether this rank knows of a reason to stop."""
-        files = [look_for_files and flag.exists() for flag in (self.flags.pause, self.flags.stop)]
-        holds = [True, False, time.monotonic() >= self.deadline, self.listener.signalled, *files]
-        self._mine = max(self._mine, *(index for index, held in enumerate(holds) if held))
-        return self._mine > 0
+        applies = {
+            "time budget": time.monotonic() >= self.deadline,
+            "signal": self.listener.signalled,
+            "pause file": look_for_files and self.flags.pause.exists(),
+            "stop file": look_for_files and self.flags.stop.exists(),
+        }
+        self._local_reason = max([self._local_reason, *(REASONS.index(name) for name in applies if applies[name])])
+        return self._local_reason > 0
 
     def request(self) -> None:
-        """For a callback, on all ranks together."""
-        self._mine = max(self._mine, REASONS.index("callback"))
+        """Stop at a callback's request. All ranks call this together."""
+        self._local_reason = max(self._local_reason, REASONS.index("callback"))
         self.reason = self.reason or "callback"
 
     def agreed(self) -> bool:
-        """Whether any rank does. All call this at the end of each step."""
+        """Whether any rank has a reason to stop. All ranks call this at the end of each step."""
         self.asked(look_for_files=self.world.is_rank_zero)
-        self.reason = REASONS[int(self.world.max(self._mine))]
+        self.reason = REASONS[int(self.world.max(self._local_reason))]
         phase.step_ended()
         return self.reason is not None
 
 
 @contextmanager
 def watch_for_stop(job: JobConfig, run: RunFolder, world: "World") -> Iterator[Stop]:
-    """For the job that has just claimed `run`."""
+    """Call this after taking the run's lease, since it clears the previous job's flags."""
     flags = Flags(run.path)
     if world.is_rank_zero:
         flags.clear()

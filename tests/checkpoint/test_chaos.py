@@ -4,10 +4,10 @@ from benchmarks.chaos import campaign
 
 
 def test_every_kind_of_fault_on_real_processes(tmp_path):
-    """`campaign` itself asserts on the steps lost and on the final weights."""
+    """`campaign` checks the steps lost and the final weights."""
     plans = {
         0: (1, ["kill_at_start", "flipped_byte", "full_disk", "missing_file"]),
-        1: (2, ["kill_mid_save", "kill", "cut_file"]),
+        1: (2, ["kill_mid_save", "kill", "truncated_file"]),
         2: (1, ["other_ranks"]),
         3: (1, ["lengthened", "went_back", "empty_disk", "copied"]),
         4: (1, ["frozen_job", "vanished_folder", "stop", "repaired_file", "changed_key", "branched"]),

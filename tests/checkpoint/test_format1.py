@@ -17,7 +17,8 @@ COMMAND = (
     *("model.dim=8", "model.layers=1", "model.heads=2", "model.kv_heads=1", "model.ffn_dim=64"),
     *("train.steps=8", "train.batch_tokens=64", "train.compile=false", "wandb.mode=disabled"),
 )
-AUTOMATIC_NAME = "corpus-f6e0731e-9034e7af"  # As version 0.3.1 names that command, given the source digest in run.json.
+# The name that version 0.3.1 gives this command, with the source hash in run.json.
+AUTOMATIC_NAME = "corpus-f6e0731e-9034e7af"
 
 
 @pytest.fixture(autouse=True)
@@ -60,15 +61,14 @@ def test_a_job_of_an_automatically_named_sweep_resumes_too():
     assert main(COMMAND) == 0 and starts(job) == [0, 4]
 
 
-def test_a_setting_that_its_checkpoints_lack_is_compared_with_its_config():
+def test_a_setting_missing_from_its_checkpoints_is_compared_with_its_config():
     assert main(["train", "run.dir=run", "train.precision=auto", "train.stop_at=4"]) == 0
     [change] = [event for event in events("run") if event["event"] == "start"][-1]["changes"]
-    assert (change["old"], change["new"]) == ("fp32", "auto") and "precision: fp32" in Path(
-        "run/config.yaml"
-    ).read_text()
+    assert (change["old"], change["new"]) == ("fp32", "auto")
+    assert "precision: fp32" in Path("run/config.yaml").read_text()
 
 
-def test_a_rollback_that_a_kill_cut_short_is_completed():
+def test_a_rollback_interrupted_by_a_kill_is_completed():
     position = read_manifest(Path("run/checkpoints/step-00000004")).state["train"]["position"]
     rollback = {"step": 4, "to": 0, "sound": 0, "position": position}
     Path("run/journal.json").write_text(json.dumps({"rollbacks": [rollback]}))

@@ -52,7 +52,7 @@ def test_saving_and_logging_are_kept_until_a_command_gives_new_ones(small_run, t
     run(CPU, *command, "checkpoint.every=1", "checkpoint.keep=100", "log.every=2", "train.stop_at=5")
     run(CPU, *command, "train.stop_at=8")
     assert RunFolder(tmp_path).saved_steps() == list(range(1, 9)) and column(tmp_path, "step") == [1, 2, 4, 5, 6, 8]
-    run(CPU, *command, "checkpoint.keep=3")  # Its default.
+    run(CPU, *command, "checkpoint.keep=3")  # The default value.
     assert RunFolder(tmp_path).saved_steps() == [4, 8, 9, 10]
 
 
@@ -60,14 +60,14 @@ def test_a_changeable_setting_stays_until_a_command_gives_another(small_run, tmp
     command = *small_run, f"run.dir={tmp_path}"
     run(CPU, *command, "optim.clip=0.5", "optim.schedule=cosine", "train.stop_at=1")
     run(CPU, *command, "train.stop_at=2")
-    run(CPU, *command, "optim.clip=1", "train.stop_at=3")  # Its default.
+    run(CPU, *command, "optim.clip=1", "train.stop_at=3")  # The default value.
     (config := tmp_path / "config.yaml").write_text(config.read_text().replace("momentum: 0.95", "momentum: 0.9"))
     assert main(["train", f"run.dir={tmp_path}", "train.stop_at=4"]) == 0
     changed = [[change["key"] for change in start["changes"]] for start in starts(tmp_path)]
     assert changed == [[], [], ["optim.clip"], ["optim.momentum"]]
 
 
-def test_a_submitted_job_states_what_its_command_left_to_the_run(small_run):
+def test_a_submitted_job_lists_the_settings_that_it_inherits_from_the_run(small_run):
     resumed = compose(*small_run, "optim.clip=0.5", "checkpoint.keep=9", "optim.lr=0.1", "guard.rollbacks=1")
     job = spelled_out(compose(*small_run, "guard.rollbacks=3"), resumed)
     assert (job.optim.clip, job.checkpoint.keep, job.optim.lr, job.guard.rollbacks) == (0.5, 9, None, 3)
@@ -110,7 +110,7 @@ def test_the_old_command_returns_to_a_run_that_was_lengthened_by_mistake(small_r
     assert column(tmp_path, "step") == list(range(1, 16))
 
 
-def test_a_command_that_leaves_the_length_open_returns_too(small_run, tmp_path):
+def test_a_command_with_no_length_also_returns_to_its_history(small_run, tmp_path):
     (text := tmp_path / "little.txt").write_text("To be, or not to be, that is the question.\n" * 20)
     command = *small_run, f"data.train={text}", f"run.dir={tmp_path}/run", "train.steps=null"
     steps = run(CPU, *command).steps
@@ -125,7 +125,7 @@ def test_a_length_that_made_no_difference_yet_is_simply_changed_back(small_run, 
     assert [each["step"] for each in starts(tmp_path)] == [0, 2, 5]
 
 
-def test_a_shortened_run_is_lengthened_from_where_it_left_its_peak(small_run, tmp_path):
+def test_a_shortened_run_is_lengthened_from_the_start_of_its_decay(small_run, tmp_path):
     for steps, stop_at in (40, 6), (10, 10), (30, 7):
         command = f"run.dir={tmp_path}", f"train.steps={steps}", f"train.stop_at={stop_at}", "checkpoint.keep=1"
         run(CPU, *small_run, *command)
@@ -200,7 +200,7 @@ def test_a_rollback_sets_milestones_and_metrics_aside(small_run, tmp_path):
     assert run(CPU, *small_run, *settings, f"run.dir={tmp_path}/b", f"train.branch_from={milestone}").step == 40
 
 
-def test_a_copy_that_is_still_arriving_is_left_alone(same, copy, reference):
+def test_a_run_that_is_still_being_copied_is_left_alone(same, copy, reference):
     for file in copy.checkpoints_folder.glob("*/rank-*"):
         file.unlink()
     with pytest.raises(UserError, match="still being copied"):

@@ -1,4 +1,4 @@
-"""Seeded sequences of all that users and machines do to a run. After each action, nothing saved may be lost.
+"""Random sequences of user commands and machine failures. No action may lose a saved step.
 
 Set LLMTRAIN_HISTORY_SEEDS for more seeds than CI has time for.
 """
@@ -22,7 +22,7 @@ from llmtrain.storage.store import Store
 from llmtrain.training.job import Job
 from tests.helpers import CPU, assert_same_bits, files_in, run, saved_tensors
 
-ACTIONS = 14
+ACTIONS_PER_SEED = 14
 LEARNING_RATES = (0.01, 0.02, 0.03)
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -48,7 +48,7 @@ def killed_at(write):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(RunFolder, "write", dying(RunFolder.write))
-        patch.setattr(Store, "_change", dying(Store._change))
+        patch.setattr(Store, "_modify", dying(Store._modify))
         try:
             yield
         except Killed:
@@ -93,7 +93,7 @@ class User:
         shutil.copy(next(each for each in small_run if each.startswith("data.train=")).partition("=")[2], self.corpus)
         self.base = *small_run, f"data.train={self.corpus}", "model.layers=1", "eval.every=99", "eval.sample_tokens=0"
         self.remote = RunFolder(root / "remote") if remote else None
-        self.command, self.finished, self.promised, self.others = Command(), {}, set(), 0
+        self.command, self.finished, self.must_survive, self.others = Command(), {}, set(), 0
         self.start("checkpoint.every=2", "checkpoint.keep=2", "train.stop_at=3")
 
     def step(self):
@@ -104,12 +104,12 @@ class User:
         return run(CPU, *self.base, *remote, f"run.dir={self.run.path}", *command.settings(), *settings)
 
     def start(self, *settings, command=None):
-        """One time in four it is killed at some write first, and repeated as a scheduler would."""
+        """A quarter of the starts are first killed at a random write, and then repeated as a scheduler would."""
         command = command or self.command
         if self.rng.random() < 0.25:
             with killed_at(self.rng.randint(1, 40)):
                 self.train_with(command, *settings)
-            self.promised |= saved_traces(self.run)
+            self.must_survive |= saved_traces(self.run)
         outcome = self.train_with(command, *settings)
         self.command = command
         if outcome.step == command.steps:
@@ -122,7 +122,7 @@ class User:
             self.train_with(command, *settings)
         assert files_in(self.root) == before
 
-    def a_little(self, step=None):
+    def stop_soon(self, step=None):
         return f"train.stop_at={(step or self.step()) + self.rng.randint(0, 4)}"
 
     def train(self):
@@ -130,24 +130,24 @@ class User:
 
     def stop(self):
         before = self.step()
-        assert self.start(self.a_little()).step >= before
+        assert self.start(self.stop_soon()).step >= before
 
     def kill(self):
         with killed_at(self.rng.randint(5, 50)):
             self.train_with(self.command)
-        self.promised |= saved_traces(self.run)
+        self.must_survive |= saved_traces(self.run)
         self.stop()
 
     def lengthen(self):
-        self.start(self.a_little(), command=replace(self.command, steps=self.command.steps + self.rng.choice([2, 6])))
+        self.start(self.stop_soon(), command=replace(self.command, steps=self.command.steps + self.rng.choice([2, 6])))
 
     def go_back(self):
         step = self.rng.choice(self.run.saved_steps())
         command = replace(self.command, lr=self.rng.choice(LEARNING_RATES)) if step < self.command.steps else None
-        stop_at = self.a_little(step)
+        stop_at = self.stop_soon(step)
         outcome = self.start(f"checkpoint.from_step={step}", stop_at, command=command)
         assert outcome.step == min(self.command.steps, int(stop_at.partition("=")[2]))
-        self.start("train.stop_at=1")  # Without the key, so that it can act again.
+        self.start("train.stop_at=1")  # Start once without `from_step`, so that it can take effect again.
 
     def repeat_a_finished_command(self):
         if others := [command for command in self.finished if command != self.command]:
@@ -163,32 +163,32 @@ class User:
         if self.step() == command.steps and not returns:
             self.refused(command, "has finished")
         elif self.step() < command.steps:
-            self.start(self.a_little(), command=command)
+            self.start(self.stop_soon(), command=command)
 
     def branch(self):
         parent, before = self.rng.choice(sorted(self.run.checkpoints_folder.glob("step-*"))), files_in(self.run.path)
         step = read_manifest(parent).state["train"]["step"]
-        run(CPU, *self.base, f"train.branch_from={parent}", f"run.dir={self.another()}", f"train.steps={step + 1}")
+        run(CPU, *self.base, f"train.branch_from={parent}", f"run.dir={self.new_folder()}", f"train.steps={step + 1}")
         assert files_in(self.run.path) == before
 
     def experiment_in_a_copy(self):
         before = files_in(self.run.path), self.remote and files_in(self.remote.path)
-        copy = shutil.copytree(self.run.path, self.another())
+        copy = shutil.copytree(self.run.path, self.new_folder())
         run(
             CPU,
             *self.base,
             f"run.dir={copy}",
             f"train.steps={self.command.steps + 1}",
             "optim.lr=0.05",
-            self.a_little(),
+            self.stop_soon(),
         )
         assert (files_in(self.run.path), self.remote and files_in(self.remote.path)) == before
 
     def repair_a_file(self):
-        whole = self.corpus.read_bytes()
-        self.corpus.write_bytes(whole[: len(whole) // 2])
+        original = self.corpus.read_bytes()
+        self.corpus.write_bytes(original[: len(original) // 2])
         self.refused(self.command, r"train\.jsonl")
-        self.corpus.write_bytes(whole)
+        self.corpus.write_bytes(original)
         self.stop()
 
     def restore_on_an_empty_disk(self):
@@ -197,7 +197,7 @@ class User:
             shutil.rmtree(self.run.path)
             assert self.start("train.stop_at=1").step == step
 
-    def another(self):
+    def new_folder(self):
         self.others += 1
         return self.root / f"other-{self.others}"
 
@@ -212,15 +212,15 @@ class User:
 
         saved = saved_traces(folder) | (saved_traces(self.remote) if self.remote else set())
         assert set(self.finished.values()) <= saved
-        for steps in self.promised:
+        for steps in self.must_survive:
             assert any(each[: len(steps)] == steps for each in saved), f"These steps are lost: {steps}"
-        self.promised |= saved
+        self.must_survive |= saved
         if self.remote:
             assert self.remote.metrics() == rows and self.remote.saved_steps()[-1] == step
             assert saved_traces(folder) <= saved_traces(self.remote) | rotating(folder)
 
     def replay(self, monkeypatch):
-        """An uninterrupted run, with each step's settings as the metrics have them."""
+        """Compare with an uninterrupted run that uses each step's logged settings."""
         rows, schedule = self.run.metrics(), Optimizer.schedule
 
         def as_logged(optimizer, step, _):
@@ -229,7 +229,7 @@ class User:
 
         monkeypatch.setattr(Optimizer, "schedule", as_logged)
         folder = run(
-            CPU, *self.base, f"run.dir={self.another()}", "train.steps=99", f"train.stop_at={len(rows)}"
+            CPU, *self.base, f"run.dir={self.new_folder()}", "train.steps=99", f"train.stop_at={len(rows)}"
         ).folder
         assert_same_bits(saved_tensors(folder), saved_tensors(self.run.path))
 
@@ -244,7 +244,7 @@ def rotating(folder):
     return {trace(folder.metrics(), step) for step in folder.saved_steps()[:-1]}
 
 
-MOVES = [
+ACTIONS = [
     *(User.train, User.stop, User.kill, User.lengthen, User.go_back, User.repeat_a_finished_command, User.change_a_key),
     *(User.branch, User.experiment_in_a_copy, User.repair_a_file, User.restore_on_an_empty_disk),
 ]
@@ -261,9 +261,9 @@ def test_no_sequence_of_actions_loses_a_saved_step(small_run, tmp_path, monkeypa
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     rng = random.Random(seed)
     user = User(small_run, tmp_path, rng, remote=seed % 2)
-    moves = MOVES + rng.choices(MOVES[:7], k=ACTIONS - len(MOVES))
-    for move in rng.sample(moves, len(moves)):
-        print(move.__name__, user.command, user.run.checkpoint_names())
-        move(user)
+    actions = ACTIONS + rng.choices(ACTIONS[:7], k=ACTIONS_PER_SEED - len(ACTIONS))
+    for action in rng.sample(actions, len(actions)):
+        print(action.__name__, user.command, user.run.checkpoint_names())
+        action(user)
         user.check()
     user.replay(monkeypatch)

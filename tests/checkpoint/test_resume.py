@@ -27,7 +27,7 @@ from tests.helpers import (
 )
 
 
-def test_three_resumes_give_the_bits_and_the_log_of_one_run(small_run, reference, tmp_path):
+def test_three_resumes_match_an_uninterrupted_run_bit_for_bit(small_run, reference, tmp_path):
     for stop_at in (1, 4, 5, "null"):
         run(CPU, *small_run, f"run.dir={tmp_path}", f"train.stop_at={stop_at}")
     assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))
@@ -40,10 +40,10 @@ def test_three_resumes_give_the_bits_and_the_log_of_one_run(small_run, reference
 
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
 def test_a_resume_on_three_ranks_is_bit_equal(small_run, tmp_path, optim):
-    on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/whole")
+    on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/uninterrupted")
     for stop_at in (4, "null"):
         on_ranks(3, run, *small_run, f"optim={optim}", f"run.dir={tmp_path}/resumed", f"train.stop_at={stop_at}")
-    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "whole"))
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "uninterrupted"))
 
 
 def test_a_resumed_run_peaks_no_higher_than_a_fresh_one(small_run, tmp_path):
@@ -57,7 +57,7 @@ def test_a_resumed_run_peaks_no_higher_than_a_fresh_one(small_run, tmp_path):
 
 
 @pytest.mark.parametrize("wrapped", ["train.compile=true", "parallel.activation_checkpointing=full"])
-def test_compiling_and_recomputing_rename_nothing_in_a_checkpoint(reference, wrapped):
+def test_compiling_and_activation_checkpointing_rename_nothing_in_a_checkpoint(reference, wrapped):
     tensors = make_stepper(settings(wrapped)).tensors()
     restore(RunFolder(reference).checkpoint(10), tensors)
     assert_same_bits({name: shard.local for name, shard in tensors.items()}, saved_tensors(reference))
@@ -71,7 +71,7 @@ def flip(path, at):
 
 DAMAGE = {
     "flipped weight": lambda folder: flip(folder / "rank-00000.safetensors", -9),
-    "cut file": lambda folder: (folder / "rank-00000.safetensors").write_bytes(b"\0" * 100),
+    "truncated file": lambda folder: (folder / "rank-00000.safetensors").write_bytes(b"\0" * 100),
     "missing file": lambda folder: (folder / "rank-00000.safetensors").unlink(),
     "flipped tokenizer": lambda folder: flip(folder / "tokenizer.model", -9),
     "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
@@ -80,9 +80,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(small_run, reference, copy, caplog, damage):
-    DAMAGE[damage](copy.checkpoint(10))
+@pytest.mark.parametrize("fault", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_and_the_previous_one_is_used(small_run, reference, copy, caplog, fault):
+    DAMAGE[fault](copy.checkpoint(10))
     run(CPU, *small_run, f"run.dir={copy.path}")
     assert "step-00000010 is damaged" in caplog.text
     assert len(list(copy.checkpoints_folder.glob("*.damaged-*"))) == 1
@@ -90,16 +90,16 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(small_run, referen
     assert_same_bits(saved_tensors(copy.path), saved_tensors(reference))
 
 
-def test_with_no_whole_checkpoint_the_run_stops_and_keeps_stopping(small_run, copy):
+def test_with_no_valid_checkpoint_every_start_is_refused(small_run, copy):
     for folder in copy.checkpoints():
-        DAMAGE["cut file"](folder)
+        DAMAGE["truncated file"](folder)
     for _ in range(2):
         with pytest.raises(UserError, match="every checkpoint"):
             run(CPU, *small_run, f"run.dir={copy.path}")
     assert len(copy.metrics()) == 10 and copy.saved_steps() == [4, 6, 8, 10]
 
 
-def test_a_run_whose_checkpoints_were_taken_away_does_not_start_again(small_run, copy):
+def test_a_run_whose_checkpoints_were_deleted_does_not_start_again(small_run, copy):
     shutil.rmtree(copy.checkpoints_folder)
     with pytest.raises(UserError, match="saved before"):
         run(CPU, *small_run, f"run.dir={copy.path}")
@@ -112,7 +112,7 @@ def in_own_folder(world, folders, *overrides):
         run(world, *overrides, "run.dir=copy")
 
 
-def test_a_node_with_an_old_copy_of_the_folder_is_refused_before_any_verdict(small_run, copy, tmp_path):
+def test_a_node_with_an_old_copy_of_the_folder_is_refused_before_checkpoints_are_verified(small_run, copy, tmp_path):
     shutil.copytree(copy.path, tmp_path / "node/copy", ignore=shutil.ignore_patterns("step-*"))
     on_ranks(2, in_own_folder, [tmp_path, tmp_path / "node"], *small_run)
     assert len(copy.checkpoints()) == 4
@@ -149,7 +149,7 @@ def test_a_newer_format_is_refused_and_left_alone(small_run, copy, monkeypatch):
     assert copy.checkpoint(10).exists()
 
 
-def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(small_run, copy, monkeypatch):
+def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_resumes(small_run, copy, monkeypatch):
     def full_disk(path, tensors):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
@@ -157,7 +157,7 @@ def test_a_failed_save_leaves_the_earlier_ones_and_the_same_command_goes_on(smal
     longer = (*small_run, f"run.dir={copy.path}", "train.steps=12", "checkpoint.from_step=10", "checkpoint.every=null")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
         patch.setattr(save, "_write_safetensors", full_disk)
-        patch.setattr(retry, "ATTEMPTS", 1)
+        patch.setattr(retry, "DISK_ATTEMPTS", 1)
         run(CPU, *longer)
     assert copy.saved_steps() == [4, 6, 8, 10] and len(list(copy.checkpoints_folder.iterdir())) == 4
     (copy.checkpoints_folder / "step-1-mine").mkdir()
@@ -176,7 +176,7 @@ def test_a_fixed_setting_is_refused_by_key_and_nothing_changes(small_run, copy):
     assert (copy.config_file.read_text(), copy.metrics()) == before
 
 
-def test_saving_by_the_clock(small_run, tmp_path):
+def test_time_based_saves(small_run, tmp_path):
     run(CPU, *small_run, f"run.dir={tmp_path}", "checkpoint.minutes=1e-9", "train.steps=3")
     assert [event["step"] for event in events(tmp_path) if event["event"] == "save"] == [1, 2, 3]
 

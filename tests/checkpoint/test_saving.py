@@ -30,26 +30,24 @@ def contents(checkpoint):
     return (checkpoint / "rank-00000.safetensors").read_bytes()
 
 
-def test_a_slow_save_holds_its_own_step_and_nothing_is_pruned_before_it_is_whole(
-    small_run, reference, tmp_path, monkeypatch
-):
+def test_a_slow_save_stores_the_right_step_and_prunes_only_when_complete(small_run, reference, tmp_path, monkeypatch):
     write, step, folder = save._write_safetensors, Job.step, RunFolder(tmp_path)
-    went_on, seen = threading.Event(), []
+    continued, seen = threading.Event(), []
 
     def slow_write(path, tensors):
         if folder.saved_steps() == [2]:
-            assert went_on.wait(100), "training waits for the writer"
+            assert continued.wait(100), "training waits for the writer"
             seen.append(folder.saved_steps())
         return write(path, tensors)
 
-    def noted_step(job, rows):
+    def spy_step(job, rows):
         report = step(job, rows)
         if job.state.step == 6:
-            went_on.set()
+            continued.set()
         return report
 
     monkeypatch.setattr(save, "_write_safetensors", slow_write)
-    monkeypatch.setattr(Job, "step", noted_step)
+    monkeypatch.setattr(Job, "step", spy_step)
     run(CPU, *small_run, f"run.dir={tmp_path}", "checkpoint.every=2", "checkpoint.keep=1")
     assert seen == [[2]] and folder.saved_steps() == [4, 10]
     for kept in (4, 10):
@@ -72,18 +70,18 @@ def test_the_decay_starts_after_the_last_step_at_the_peak(fraction):
         assert decay_start(saved, steps) == (last if last < steps else None)
 
 
-def test_a_lengthened_run_is_the_longer_run_and_keeps_the_shorter_ones_model(small_run, reference, copy, tmp_path):
+def test_a_lengthened_run_equals_the_longer_run_and_keeps_the_shorter_model(small_run, reference, copy, tmp_path):
     longer = *small_run, "train.steps=16"
     run(CPU, *longer, f"run.dir={copy.path}", "train.stop_at=5")
     run(CPU, *longer, f"run.dir={copy.path}")
-    whole = run(CPU, *longer, f"run.dir={tmp_path}/whole").folder
-    assert_same_bits(saved_tensors(copy.path), saved_tensors(whole))
-    assert column(copy.path, "train/lr") == column(whole, "train/lr")
+    uninterrupted = run(CPU, *longer, f"run.dir={tmp_path}/uninterrupted").folder
+    assert_same_bits(saved_tensors(copy.path), saved_tensors(uninterrupted))
+    assert column(copy.path, "train/lr") == column(uninterrupted, "train/lr")
     [shorter] = copy.checkpoints_folder.glob("step-00000010.superseded-*")
     assert contents(shorter) == contents(RunFolder(reference).checkpoint(10))
 
 
-def test_a_run_that_is_at_its_peak_again_is_lengthened_from_where_it_is(small_run, copy):
+def test_a_run_back_at_its_peak_learning_rate_is_lengthened_from_its_newest_step(small_run, copy):
     for steps, stop_at in (40, 7), (80, 8):
         run(CPU, *small_run, f"run.dir={copy.path}", f"train.steps={steps}", f"train.stop_at={stop_at}")
     assert [event["step"] for event in events(copy.path) if event["event"] == "start"] == [0, 4, 7]
@@ -104,7 +102,7 @@ def test_a_disk_that_was_enough_at_the_start_is_enough_for_a_resume(tmp_path, mo
             check_space(settings("checkpoint.keep=4", "train.steps=200"), SaveSchedule(config, 200), state, folder)
 
 
-def test_going_back_to_a_chosen_step_acts_once(small_run, reference, copy):
+def test_going_back_to_a_chosen_step_takes_effect_once(small_run, reference, copy):
     settings = *small_run, f"run.dir={copy.path}", "checkpoint.from_step=6"
     with pytest.raises(UserError, match=r"model\.layers"):
         run(CPU, *settings, "model.layers=3")
@@ -131,44 +129,44 @@ def failing(function, times, number=errno.EIO):
 
     def flaky(*arguments):
         if next(calls) < times:
-            raise OSError(number, "the disk is unwell")
+            raise OSError(number, "injected disk error")
         return function(*arguments)
 
     return flaky
 
 
-def test_passing_errors_of_the_disk_are_retried(small_run, copy, monkeypatch, no_waiting):
+def test_transient_disk_errors_are_retried(small_run, copy, monkeypatch, no_waiting):
     for module, name in (restore, "checksum"), (restore, "_restore"), (save, "_write_safetensors"):
         monkeypatch.setattr(module, name, failing(getattr(module, name), 2))
     run(CPU, *small_run, f"run.dir={copy.path}", "checkpoint.from_step=8")
     assert copy.saved_steps()[-1] == 10 and not list(copy.checkpoints_folder.glob("*.damaged-*"))
 
 
-def test_only_a_lasting_read_error_is_damage(small_run, copy, monkeypatch, no_waiting):
+def test_only_a_persistent_read_error_is_damage(small_run, copy, monkeypatch, no_waiting):
     checksum = restore.checksum
-    monkeypatch.setattr(restore, "checksum", failing(checksum, retry.ATTEMPTS, errno.ESTALE))
+    monkeypatch.setattr(restore, "checksum", failing(checksum, retry.DISK_ATTEMPTS, errno.ESTALE))
     with pytest.raises(UserError, match="Cannot read"):
         run(CPU, *small_run, f"run.dir={copy.path}")
-    monkeypatch.setattr(restore, "checksum", failing(checksum, retry.ATTEMPTS))
+    monkeypatch.setattr(restore, "checksum", failing(checksum, retry.DISK_ATTEMPTS))
     run(CPU, *small_run, f"run.dir={copy.path}")
     assert [event["step"] for event in events(copy.path) if event["event"] == "start"] == [0, 8]
 
 
 def full_on_the_last_rank(world, *settings):
     if world.rank == world.size - 1:
-        retry.ATTEMPTS, save._write_safetensors = 1, failing(None, 99, errno.ENOSPC)
+        retry.DISK_ATTEMPTS, save._write_safetensors = 1, failing(None, 99, errno.ENOSPC)
     with pytest.raises(UserError) as failure:
         run(world, *settings)
     return world.gather(str(failure.value))
 
 
 def test_one_ranks_failed_save_ends_all_with_its_cause(small_run, copy):
-    said = on_ranks(2, full_on_the_last_rank, *small_run, f"run.dir={copy.path}", "train.steps=40")
-    assert said[0] == said[1] and "the disk is unwell" in said[0]
+    messages = on_ranks(2, full_on_the_last_rank, *small_run, f"run.dir={copy.path}", "train.steps=40")
+    assert messages[0] == messages[1] and "injected disk error" in messages[0]
     assert events(copy.path)[-1]["event"] == "failure" and copy.saved_steps() == [4]
 
 
-def test_a_submission_settles_where_a_start_would(small_run, copy):
+def test_submit_chooses_the_same_checkpoint_as_train(small_run, copy):
     def step(*settings):
         with _preflight(compose(*small_run, *settings), RunFolder(copy.path)) as plan:
             return plan.state.step

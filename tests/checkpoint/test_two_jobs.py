@@ -1,4 +1,4 @@
-"""A second job, a copy, a stale disk, and a folder that is not where it was."""
+"""Conflicts between jobs and folders: a second job, a copy, a stale disk, and a folder that has moved."""
 
 import os
 import re
@@ -29,13 +29,13 @@ def quick_heartbeat(monkeypatch):
 
 @pytest.fixture
 def on(small_run, tmp_path):
-    """The same command, on each machine's own disk."""
+    """The same command on each machine, which has its own disk."""
     remote = f"checkpoint.remote={tmp_path}/remote"
     return lambda machine: (*small_run, "checkpoint.every=2", f"run.dir={tmp_path}/{machine}/run", remote)
 
 
 def before_step(monkeypatch, number, action):
-    """Once, when no save is in flight."""
+    """Call `action` once before that step, when no save is in progress."""
     step, pending = Job.step, [action]
 
     def disturbed(job, rows):
@@ -72,7 +72,7 @@ def test_a_live_remote_is_refused_and_an_expired_one_is_taken_over(on, tmp_path,
     with pytest.raises(UserError, match="in use by a live job"):
         run(CPU, *on("b"))
     assert files_in(tmp_path / "remote") == before and not (tmp_path / "b/run").exists()
-    other._beating.close()  # As when its machine is gone.
+    other._heartbeat.close()  # Its machine has died.
     assert_same_bits(saved_tensors(run(CPU, *on("b")).folder), saved_tensors(reference))
     with pytest.raises(UserError, match="has taken over"):
         other.check()
@@ -127,7 +127,7 @@ def test_a_stale_disk_that_names_only_the_run_takes_the_remotes_settings(on, tmp
     assert (config.optim.lr, config.train.steps, config.checkpoint.keep) == (0.01, 12, 9)
 
 
-def test_a_fork_is_refused_and_both_ways_on_work(on, tmp_path):
+def test_a_fork_is_refused_and_both_suggested_fixes_work(on, tmp_path):
     run(CPU, *on("a"), "train.stop_at=2")
     history = f"checkpoint.history={RunFolder(tmp_path / 'remote').lineage().current.id}"
     run(CPU, *on("b"), "optim.lr=0.01", history, "train.stop_at=4")
@@ -201,18 +201,18 @@ def test_a_renamed_folder_keeps_its_remote(on, tmp_path):
 
 @pytest.mark.parametrize("logs", ["log.every=1", "log.every=100"])
 def test_writes_wait_for_a_folder_that_is_gone_for_a_moment(small_run, tmp_path, reference, monkeypatch, logs):
-    def blink(job):
+    def hide_briefly(job):
         away = job.run.path.rename(tmp_path / "away")
         threading.Timer(0.5, away.rename, [job.run.path]).start()
 
-    before_step(monkeypatch, 4, blink)
+    before_step(monkeypatch, 4, hide_briefly)
     folder = run(CPU, *small_run, f"run.dir={tmp_path}/run", logs).folder
     assert RunFolder(folder).saved_steps() == [4, 10]
     assert_same_bits(saved_tensors(folder), saved_tensors(reference))
 
 
-def test_a_folder_that_stays_away_is_a_clear_error_and_resumes_in_its_new_place(small_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "ABSENCE_SECONDS", 0.2)
+def test_a_folder_that_stays_missing_is_a_clear_error_and_resumes_in_its_new_place(small_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "MISSING_FOLDER_WAIT_S", 0.2)
     before_step(monkeypatch, 6, lambda job: job.run.path.rename(tmp_path / "renamed"))
     with pytest.raises(UserError, match="has been gone"):
         run(CPU, *small_run, f"run.dir={tmp_path}/run")

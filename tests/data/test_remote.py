@@ -36,7 +36,7 @@ def fetch(run):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
-def test_passing_faults_are_retried_with_the_same_rows(tmp_path, server, monkeypatch, name):
+def test_transient_faults_are_retried_with_the_same_rows(tmp_path, server, monkeypatch, name):
     monkeypatch.setattr(files, "REQUEST_BYTES", 1000)  # So that faults come in mid-stream.
     expected = Run(tmp_path / "local", write(server.folder / name, TEXTS), cache_gb=0).rows(500)
     faults = itertools.cycle([502, None, None, 429, None, "cut", None, None])
@@ -44,7 +44,7 @@ def test_passing_faults_are_retried_with_the_same_rows(tmp_path, server, monkeyp
     assert Run(tmp_path / "run", f"{server.url}/{name}", cache_gb=0).rows(500) == expected
 
 
-def test_a_lasting_outage_fails_and_the_position_stays_good(tmp_path, server):
+def test_a_persistent_outage_fails_and_the_position_stays_good(tmp_path, server):
     write(server.folder / "a.jsonl", TEXTS)
     run = Run(tmp_path / "run", f"{server.url}/a.jsonl?signature=secret", cache_gb=0)
     expected = run.rows(2000)
@@ -58,7 +58,7 @@ def test_a_lasting_outage_fails_and_the_position_stays_good(tmp_path, server):
     assert run.rows(1995, position=stream.position) == expected[5:]
 
 
-def test_an_outage_that_only_the_reading_ahead_saw_does_not_end_the_run(tmp_path, server):
+def test_an_outage_during_prefetch_only_does_not_end_the_run(tmp_path, server):
     expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
     run, before = Run(tmp_path / "run", f"{server.url}/a.jsonl", cache_gb=0), set(threading.enumerate())
 
@@ -76,7 +76,7 @@ def test_an_outage_that_only_the_reading_ahead_saw_does_not_end_the_run(tmp_path
         assert plain(first + stream.take(499)) == expected
 
 
-def test_a_server_that_hangs_does_not_hold_up_a_stop(tmp_path, server):
+def test_a_server_that_hangs_does_not_block_a_stop(tmp_path, server):
     write(server.folder / "a.jsonl", TEXTS)
     run, asked = Run(tmp_path / "run", f"{server.url}/a.jsonl"), threading.Event()
     server.fault = lambda: asked.set() or "hang"
@@ -144,21 +144,21 @@ def test_after_a_download_a_run_needs_no_network_and_a_stale_copy_is_not_used(tm
 
 
 class Script(Handler):
-    """Answers `get.jsonl?id=N` with the whole of `N.jsonl`, and gives no version."""
+    """Answers `get.jsonl?id=N` with all of `N.jsonl`, and sends no ETag."""
 
     def do_GET(self):
         content = (self.server.folder / f"{parse_qs(urlsplit(self.path).query)['id'][0]}.jsonl").read_bytes()
         self.send_response(200)
-        if self.server.tells_size:
+        if self.server.sends_size:
             self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(content)
 
 
-@pytest.mark.parametrize("tells_size", [True, False])
-def test_urls_that_differ_in_their_query_are_different_files(tmp_path, server, tells_size):
-    server.RequestHandlerClass, server.tells_size = Script, tells_size
+@pytest.mark.parametrize("sends_size", [True, False])
+def test_urls_that_differ_in_their_query_are_different_files(tmp_path, server, sends_size):
+    server.RequestHandlerClass, server.sends_size = Script, sends_size
     write(server.folder / "1.jsonl", ["t" * 50] * 9)
     write(server.folder / "2.jsonl", ["v" * 50] * 9)
     run = Run(tmp_path / "run", f"{server.url}/get.jsonl?id=1", val=f"{server.url}/get.jsonl?id=2")
@@ -203,7 +203,7 @@ def test_a_resume_takes_a_new_signature_and_refuses_a_new_etag(tmp_path, server)
         Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=newer", resuming=True)
 
 
-def test_unsampled_files_that_moved_are_warned_of_and_get_real_samples(tmp_path, server, monkeypatch, caplog):
+def test_unsampled_files_that_moved_give_a_warning_and_get_real_samples(tmp_path, server, monkeypatch, caplog):
     monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", 1)
     for name in "ab":
         write(server.folder / f"{name}.txt", name.encode() * 500)
@@ -214,7 +214,7 @@ def test_unsampled_files_that_moved_are_warned_of_and_get_real_samples(tmp_path,
 
 
 @pytest.mark.parametrize("sampled_urls", [0, 256])
-def test_a_server_without_ranges_needs_no_copy_to_be_there(tmp_path, server, monkeypatch, sampled_urls):
+def test_a_server_without_ranges_is_downloaded_again_if_the_copy_is_gone(tmp_path, server, monkeypatch, sampled_urls):
     monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", sampled_urls)
     monkeypatch.setattr(files, "REQUEST_BYTES", 1000)
     expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
@@ -238,7 +238,7 @@ def test_a_damaged_copy_is_fetched_again_or_named(tmp_path, server):
         run.rows(900)
 
 
-def test_the_place_of_a_copy_is_not_saved(tmp_path, server):
+def test_the_path_of_a_download_is_not_saved(tmp_path, server):
     write_megatron(server.folder / "a", [[[1, 2]], [[3]]])
     listed = list_sources(DataConfig(train=f"{server.url}/a.bin"), "train", tmp_path / "run")["train"].files
     saved = files.to_saved(listed)
@@ -246,7 +246,7 @@ def test_the_place_of_a_copy_is_not_saved(tmp_path, server):
     assert Downloads(tmp_path / "token-cache").attached(saved) == listed
 
 
-def test_a_server_that_hangs_does_not_hold_up_the_exit(tmp_path, server):
+def test_a_server_that_hangs_does_not_block_the_exit(tmp_path, server):
     write(server.folder / "a.parquet", TEXTS)
     run, asked = Run(tmp_path / "run", f"{server.url}/a.parquet"), threading.Event()
     server.fault = lambda: asked.set() or "hang"

@@ -1,4 +1,4 @@
-"""Real jobs, and ways to disturb them."""
+"""Helpers that start real jobs and inject faults into them."""
 
 import multiprocessing
 import os
@@ -26,27 +26,27 @@ def needs(*programs, root=False):
 def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.2)
     return result
 
 
-def happened(folder, name):
+def events_named(folder, name):
     return [event for event in RunFolder(Path(folder)).events() if event["event"] == name]
 
 
 def wait_for_steps(folder, start, steps=2):
-    """Until the run's `start`-th start has logged that many."""
+    """Wait until start number `start` of the run has logged `steps` steps."""
 
     def taken():
-        starts, rows = happened(folder, "start"), RunFolder(Path(folder)).metrics()
+        starts, rows = events_named(folder, "start"), RunFolder(Path(folder)).metrics()
         return len(starts) >= start and rows and rows[-1]["step"] >= starts[start - 1]["step"] + steps
 
     wait_until(taken)
 
 
 class Disturbance:
-    """Code that the ranks of a job with `env` run after each step. It can be changed as they go."""
+    """Code that each rank runs after every step, if the job has `env`. It can be changed while the job runs."""
 
     def __init__(self, folder, code=""):
         self.file = folder / "disturbance.py"
@@ -60,7 +60,10 @@ class Disturbance:
 
 @contextmanager
 def forked_ranks(size, folder, prepare, *arguments):
-    """`llmtrain train` with no launcher to end the survivors, and no imports to pay for. Each calls `prepare(rank)`."""
+    """Run `llmtrain train` in forked ranks, each of which first calls `prepare(rank)`.
+
+    Forking saves the import time, and there is no launcher to kill the other ranks when one fails.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.helpers"])
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -75,7 +78,7 @@ def forked_ranks(size, folder, prepare, *arguments):
             process.kill()
 
 
-def ending(process, folder, rank):
+def exit_and_output(process, folder, rank):
     process.join(240)
     return process.exitcode, (folder / f"{rank}.out").read_text()
 

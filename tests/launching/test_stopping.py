@@ -17,7 +17,7 @@ from llmtrain.runs import lease
 from llmtrain.runs.folder import RunFolder
 from llmtrain.step.stepper import Stepper
 from tests.helpers import CPU, ROOT, column, command, run
-from tests.launching.jobs import ending, forked_ranks, happened, wait_for_steps, wait_until
+from tests.launching.jobs import events_named, exit_and_output, forked_ranks, wait_for_steps, wait_until
 from tests.launching.test_watchdog import before_call
 
 ENDLESS = "train.steps=999999"
@@ -33,18 +33,18 @@ def status(capsys):
     return read
 
 
-def as_it_is(rank):
+def no_fault(rank):
     pass
 
 
-def test_stop_saves_on_all_ranks_and_the_same_command_goes_on(small_run, tmp_path, status):
+def test_stop_saves_on_all_ranks_and_the_same_command_resumes(small_run, tmp_path, status):
     folder, settings = tmp_path / "run", (*small_run, ENDLESS, f"run.dir={tmp_path}/run")
-    with forked_ranks(2, tmp_path, as_it_is, *settings) as ranks:
+    with forked_ranks(2, tmp_path, no_fault, *settings) as ranks:
         wait_for_steps(folder, start=1)
         running = status(folder)
         assert main(["stop", str(folder), "--wait"]) == 0
         stopped = status(folder)
-        assert [ending(process, tmp_path, rank)[0] for rank, process in enumerate(ranks)] == [0, 0]
+        assert [exit_and_output(process, tmp_path, rank)[0] for rank, process in enumerate(ranks)] == [0, 0]
     assert (running["state"], running["steps"]) == ("running", 999999)
     assert running["seconds_left"] == pytest.approx((999999 - running["step"]) * 224 / running["tokens_per_s"])
     assert (stopped["state"], stopped["reason"]) == ("stopped", "stop file")
@@ -60,10 +60,10 @@ def test_stop_saves_on_all_ranks_and_the_same_command_goes_on(small_run, tmp_pat
 def test_a_time_budget_saves_and_stops(small_run, tmp_path):
     outcome = run(CPU, *small_run, ENDLESS, "job.minutes=0.001", f"run.dir={tmp_path}")
     assert outcome.interrupted and RunFolder(tmp_path).checkpoints() == [RunFolder(tmp_path).checkpoint(outcome.step)]
-    assert happened(tmp_path, "stop")[0]["reason"] == "time budget"
+    assert events_named(tmp_path, "stop")[0]["reason"] == "time budget"
 
 
-def test_a_hail_of_signals_gives_a_checkpoint_a_clean_exit_and_no_child(small_run, tmp_path):
+def test_repeated_signals_give_a_checkpoint_a_clean_exit_and_no_orphan(small_run, tmp_path):
     arguments = (*small_run, ENDLESS, "wandb.mode=offline", f"run.dir={tmp_path}")
     with command("train", *arguments, background=True) as process:
         wait_for_steps(tmp_path, start=1)
@@ -73,7 +73,7 @@ def test_a_hail_of_signals_gives_a_checkpoint_a_clean_exit_and_no_child(small_ru
                 process.send_signal(number)
             time.sleep(0.005)
         assert process.returncode == 0, process.stdout.read()
-    assert [event["step"] for event in happened(tmp_path, "stop")] == [happened(tmp_path, "save")[-1]["step"]]
+    assert [event["step"] for event in events_named(tmp_path, "stop")] == [events_named(tmp_path, "save")[-1]["step"]]
     assert children.stdout.split() and not any(os.path.exists(b"/proc/" + pid) for pid in children.stdout.split())  # noqa: PTH110
 
 
@@ -83,12 +83,12 @@ def warn_during_set_up(rank):
 
 def test_a_warning_during_set_up_is_kept_for_the_first_step(small_run, tmp_path):
     with forked_ranks(1, tmp_path, warn_during_set_up, *small_run, f"run.dir={tmp_path}/run") as ranks:
-        assert ending(ranks[0], tmp_path, 0)[0] == 0
-    assert [event["step"] for event in happened(tmp_path / "run", "save")] == [1]
+        assert exit_and_output(ranks[0], tmp_path, 0)[0] == 0
+    assert [event["step"] for event in events_named(tmp_path / "run", "save")] == [1]
 
 
 def starve(rank):
-    """Rank 1 gets its first window and no other, as from a server that has stopped answering."""
+    """Rank 1 gets only its first shuffle buffer, as if its server had stopped responding."""
     if rank == 1:
         build, calls = _Feed._build_next, []
 
@@ -109,11 +109,11 @@ def test_a_stop_does_not_wait_for_data_that_does_not_come(small_run, tmp_path):
         wait_for_steps(tmp_path / "run", start=1, steps=last)
         time.sleep(1)
         (tmp_path / "run/stop").touch()
-        assert [ending(process, tmp_path, rank)[0] for rank, process in enumerate(ranks)] == [0, 0]
-    assert [event["step"] for event in happened(tmp_path / "run", "save")] == [last]
+        assert [exit_and_output(process, tmp_path, rank)[0] for rank, process in enumerate(ranks)] == [0, 0]
+    assert [event["step"] for event in events_named(tmp_path / "run", "save")] == [last]
 
 
-def test_status_of_a_released_run_needs_no_torch_and_writes_nothing(tmp_path):
+def test_status_of_an_old_run_needs_no_torch_and_writes_nothing(tmp_path):
     folder = shutil.copytree(ROOT / "tests/checkpoint/format1/run", tmp_path / "run")
     before = sorted(folder.rglob("*"))
     line = [sys.executable, "-X", "importtime", "-m", "llmtrain"]
@@ -147,7 +147,7 @@ def test_a_lock_that_outlives_its_host_does_not_hold_the_run(tmp_path, monkeypat
             assert "elsewhere" not in path.read_text()
 
 
-def test_a_job_on_another_host_is_live_while_it_beats_whatever_its_clock_says(tmp_path, monkeypatch):
+def test_a_job_on_another_host_is_live_while_it_has_a_heartbeat_despite_clock_skew(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.5)
     path, dead = tmp_path / "lease", threading.Event()
 

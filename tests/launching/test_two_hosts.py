@@ -1,4 +1,4 @@
-"""Two hosts, each a network namespace, with a link between them and to nothing else."""
+"""Two hosts, simulated by network namespaces that are connected only to each other."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.helpers import assert_same_bits, on_ranks, run, saved_tensors
-from tests.launching.jobs import Disturbance, happened, needs, wait_for_steps
+from tests.launching.jobs import Disturbance, events_named, needs, wait_for_steps
 
 pytestmark = needs("ip", root=True)
 
@@ -68,8 +68,8 @@ def test_a_cut_link_ends_the_job_on_both_and_it_resumes(small_run, tmp_path, hos
 
     ip(f"-n {hosts[1]} link set wire up")
     disturbance.set("")
-    endings = job(lambda: None)
-    assert [status for _, status in endings] == [0, 0], endings
-    assert 0 < happened(tmp_path / "run", "start")[1]["step"] < 40
+    results = job(lambda: None)
+    assert [status for _, status in results] == [0, 0], results
+    assert 0 < events_named(tmp_path / "run", "start")[1]["step"] < 40
     on_ranks(2, run, *settings, f"run.dir={tmp_path}/reference")
     assert_same_bits(saved_tensors(tmp_path / "run"), saved_tensors(tmp_path / "reference"))

@@ -24,7 +24,7 @@ from llmtrain.runs.status import read_status
 from llmtrain.runtime import phase, watchdog
 from llmtrain.step.stepper import Stepper
 from tests.helpers import assert_same_bits, on_ranks, run, saved_tensors
-from tests.launching.jobs import Disturbance, ending, forked_ranks, happened, wait_until
+from tests.launching.jobs import Disturbance, events_named, exit_and_output, forked_ranks, wait_until
 
 TIMEOUT_S = 5
 
@@ -67,8 +67,8 @@ def break_rank(victim, fault, rank):
     ("fault", "victim", "words"),
     [
         ("hang", 1, ["while taking a step. Rank 1 on", "stuck_in_a_driver", "waiting for other", "job.timeout_s"]),
-        ("freeze", 1, ["Rank 1 on", "no sign of life"]),
-        ("kill", 1, ["Rank 1 on", "no sign of life"]),
+        ("freeze", 1, ["Rank 1 on", "stopped responding"]),
+        ("kill", 1, ["Rank 1 on", "stopped responding"]),
         ("kill", 0, ["lost contact with the job's first node"]),
         ("memory", 1, ["Rank 1 on", "train.micro_batch_size", "parallel.activation_checkpointing"]),
         ("bug", 1, ["Rank 1 on", "ZeroDivisionError: division by zero"]),
@@ -77,9 +77,9 @@ def break_rank(victim, fault, rank):
 def test_a_broken_rank_ends_the_other_with_the_cause(small_run, tmp_path, fault, victim, words):
     settings = (*small_run, f"run.dir={tmp_path}/run", f"job.timeout_s={TIMEOUT_S}")
     with forked_ranks(2, tmp_path, partial(break_rank, victim, fault), *settings) as ranks:
-        status, output = ending(ranks[1 - victim], tmp_path, 1 - victim)
+        status, output = exit_and_output(ranks[1 - victim], tmp_path, 1 - victim)
         if fault == "hang":
-            assert ending(ranks[victim], tmp_path, victim)[0] == 1
+            assert exit_and_output(ranks[victim], tmp_path, victim)[0] == 1
     shown = read_status(RunFolder(tmp_path / "run"))
     assert (status, shown.state) == (1, "failed"), output
     assert all(word in output and word in shown.reason for word in words), output
@@ -89,10 +89,10 @@ def hang_in_set_up(rank):
     before_call(Stepper, "__init__", 1, stuck_in_a_driver)
 
 
-def test_a_slow_phase_has_its_own_limit_even_in_a_lone_process(small_run, tmp_path):
+def test_a_slow_phase_has_its_own_limit_even_in_a_single_process(small_run, tmp_path):
     settings = (*small_run, f"run.dir={tmp_path}/run", "job.slow_timeout_s=3")
     with forked_ranks(1, tmp_path, hang_in_set_up, *settings) as ranks:
-        status, output = ending(ranks[0], tmp_path, 0)
+        status, output = exit_and_output(ranks[0], tmp_path, 0)
     assert status == 1 and "while setting up" in output and "raise job.slow_timeout_s" in output, output
 
 
@@ -102,26 +102,26 @@ def check_the_groups_timeouts():
 
 
 def be_slow(rank):
-    """For longer than the timeout and the roll call after it."""
+    """Delay each slow phase for longer than the timeout plus the check for silent ranks."""
     before_call(Stepper, "step", 2, check_the_groups_timeouts)
-    linger = partial(time.sleep, TIMEOUT_S + 5)
+    delay = partial(time.sleep, TIMEOUT_S + 5)
     if rank == 0:
-        before_call(llmtrain.data.vocabulary, "load_tokenizer", 1, linger)
-        before_call(Stream, "take", 8, linger)
+        before_call(llmtrain.data.vocabulary, "load_tokenizer", 1, delay)
+        before_call(Stream, "take", 8, delay)
     else:
-        before_call(Stepper, "step", 1, linger)
-        before_call(Stepper, "tensors", 1, linger)
+        before_call(Stepper, "step", 1, delay)
+        before_call(Stepper, "tensors", 1, delay)
 
 
 def test_slow_set_up_compiling_saving_and_data_are_not_hangs(small_run, tmp_path):
     settings = (*small_run, f"run.dir={tmp_path}/run", f"job.timeout_s={TIMEOUT_S}", "checkpoint.every=5")
     with forked_ranks(2, tmp_path, be_slow, *settings) as ranks:
-        endings = [ending(process, tmp_path, rank) for rank, process in enumerate(ranks)]
-    assert [status for status, _ in endings] == [0, 0], endings
-    assert not happened(tmp_path / "run", "failure")
+        results = [exit_and_output(process, tmp_path, rank) for rank, process in enumerate(ranks)]
+    assert [status for status, _ in results] == [0, 0], results
+    assert not events_named(tmp_path / "run", "failure")
 
 
-def test_a_slow_phase_within_a_step_leaves_the_steps_own_time(monkeypatch):
+def test_a_slow_phase_within_a_step_does_not_count_as_step_time(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(phase, "time", clock)
     monkeypatch.setattr(phase, "current", phase.current)
@@ -189,13 +189,13 @@ def debug_then_hang(debugger, folder, victim, rank):
             sys.settrace(lambda *_: None)  # As coverage does.
         cProfile.Profile().runcall(stuck_in_a_driver)
 
-    def stop_and_go_on():
+    def stop_and_continue():
         stop()
         time.sleep(1.5)  # The rest of the step is not overdue.
 
     if rank == victim:
         stop = partial(stop_in_pdb, folder) if debugger == "pdb" else wait_for_debugpy(folder)
-        before_call(Stepper, "step", 3, stop_and_go_on)
+        before_call(Stepper, "step", 3, stop_and_continue)
         before_call(Stepper, "step", 6, hang_under_tools)
 
 
@@ -207,35 +207,35 @@ def test_a_breakpoint_is_not_a_hang_and_a_later_hang_is_caught(small_run, tmp_pa
     settings = (*small_run, f"run.dir={tmp_path}/run", f"job.timeout_s={TIMEOUT_S}")
     prepare = partial(debug_then_hang, debugger, tmp_path, victim)
     with forked_ranks(size, tmp_path, prepare, *settings) as ranks, user(tmp_path) as resume:
-        time.sleep(TIMEOUT_S + 8)  # Longer than the timeout, the roll call and the exit.
+        time.sleep(TIMEOUT_S + 8)  # Longer than the watchdog would take to end the job.
         assert all(process.is_alive() for process in ranks)
         resume()
-        endings = [ending(process, tmp_path, rank) for rank, process in enumerate(ranks)]
-    assert all(status == 1 and "in stuck_in_a_driver" in output for status, output in endings), endings
+        results = [exit_and_output(process, tmp_path, rank) for rank, process in enumerate(ranks)]
+    assert all(status == 1 and "in stuck_in_a_driver" in output for status, output in results), results
 
 
 def never_arrive(rank):
-    watchdog.IMPORT_S = 0
+    watchdog.JOIN_MARGIN_S = 0
     if rank == 1:
         stuck_in_a_driver()
 
 
 def test_a_rank_that_never_joins_ends_the_other(small_run, tmp_path):
     with forked_ranks(2, tmp_path, never_arrive, *small_run, f"run.dir={tmp_path}/run", "job.timeout_s=3") as ranks:
-        status, output = ending(ranks[0], tmp_path, 0)
-    assert status == 1 and "has not met the others" in output, output
+        status, output = exit_and_output(ranks[0], tmp_path, 0)
+    assert status == 1 and "could not join the others" in output, output
 
 
 def test_torchruns_on_two_nodes_restart_after_a_kill_and_end_with_the_same_bits(small_run, tmp_path):
-    """The node that is not at fault must restart too, without counting it."""
+    """The healthy node restarts too, although its torchrun does not count that restart."""
     kill = "if (rank, step) == (1, 7) and not os.path.exists('killed'): os.mkdir('killed'); os.kill(os.getpid(), 9)"
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = [
+        rendezvous = [
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}",
             "--local-addr=127.0.0.1",
         ]
-    line = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", *meeting]
+    line = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", *rendezvous]
     line += ["-m", "llmtrain", "train", *small_run, "checkpoint.every=2"]
     env = os.environ | Disturbance(tmp_path, kill).env
     nodes = [subprocess.Popen(line, env=env, cwd=tmp_path) for _ in range(2)]
@@ -244,7 +244,7 @@ def test_torchruns_on_two_nodes_restart_after_a_kill_and_end_with_the_same_bits(
     finally:
         for node in nodes:
             node.terminate()
-    (folder,) = tmp_path.glob("runs/train-*")  # Both ranks of both starts found the one name.
-    assert [event["step"] for event in happened(folder, "start")] in ([0, 4], [0, 6])
+    (folder,) = tmp_path.glob("runs/train-*")  # Both ranks chose the same automatic name at both starts.
+    assert [event["step"] for event in events_named(folder, "start")] in ([0, 4], [0, 6])
     on_ranks(2, run, *small_run, f"run.dir={tmp_path}/reference")
     assert_same_bits(saved_tensors(folder), saved_tensors(tmp_path / "reference"))

@@ -25,6 +25,14 @@ def test_the_name_follows_every_setting_that_changes_the_numbers_and_not_the_cod
     assert name("run.seed=1").name.rpartition("-")[0] != plain.name.rpartition("-")[0]
 
 
+def test_a_mapping_setting_names_a_run_whatever_its_key_order():
+    values = "{eps: 1, alpha: 2}", "{alpha: 2, eps: 1}", "{alpha: 3, eps: 1}"
+    first, reordered, other = (
+        naming.run_path(compose("optim.name=torch.optim.RMSprop", f"optim.args={each}")) for each in values
+    )
+    assert first == reordered != other
+
+
 def test_the_name_does_not_follow_a_paths_spelling():
     spellings = ["texts", "texts/", "./texts/", Path("texts").absolute()]
     assert len({naming.run_path(compose(f"data.train={path}")) for path in spellings}) == 1
@@ -41,7 +49,7 @@ def test_a_second_job_is_refused_until_the_first_ends(tmp_path):
         assert RunFolder(tmp_path).identity().format == 2
 
 
-def test_another_hosts_lease_holds_only_while_it_beats(tmp_path, monkeypatch):
+def test_another_hosts_lease_is_held_only_while_it_has_a_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.2)
     path, dead = tmp_path / "lease", threading.Event()
 
@@ -68,7 +76,7 @@ def test_a_users_own_files_are_not_overwritten(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_what_a_crash_left_is_passed_over_and_rewinding_drops_later_steps(tmp_path):
+def test_broken_lines_are_skipped_and_rewinding_drops_later_steps(tmp_path):
     run = RunFolder(tmp_path)
     run.metrics_file.write_text('{"step": 1}\n\0\0\0\n{"step": 2}\n{"ste')
     run.append_metrics({"step": 3})

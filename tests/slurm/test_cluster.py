@@ -16,10 +16,10 @@ from llmtrain.cli import main
 from llmtrain.runs.folder import RunFolder
 from llmtrain.slurm.queue import Submission
 from tests.helpers import ROOT, assert_same_bits, column, on_ranks, run, saved_tensors
-from tests.launching.jobs import Disturbance, happened, needs, wait_for_steps, wait_until
+from tests.launching.jobs import Disturbance, events_named, needs, wait_for_steps, wait_until
 
 pytestmark = needs("slurmctld", "slurmd", "sbatch", "munged")
-# A controller that drops each kind of request once, and whose SIGTERM comes late.
+# Simulates a controller that drops each kind of request once, and sends its SIGTERM late.
 BUSY = """busy() { ! mkdir "$run_dir/dropped $1 $2" 2>/dev/null && command "$@"; }
 squeue() { kill $BASHPID; busy squeue "$@"; }; scontrol() { busy scontrol "$@"; }"""
 SLOW = "time.sleep(1)\n"
@@ -53,7 +53,7 @@ def field(job, name):
 
 
 def end_of(job):
-    """Its last state, and how often it was requeued."""
+    """Wait for the job to end. Return its final state and its number of requeues."""
     wait_until(lambda: job not in slurm("squeue", "--noheader", "--format=%i").split())
     return field(job, "JobState"), int(field(job, "Restarts"))
 
@@ -73,14 +73,14 @@ def test_a_job_that_is_warned_preempted_killed_and_cancelled_ends_like_an_uninte
         monkeypatch.setenv(name, value)
     job = submit(folder, *settings, "slurm.nodes=2", "slurm.time=60", "slurm.warning_minutes=10")
 
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=10")  # So Slurm's own warning is due.
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=10")  # This makes Slurm send its time-limit warning.
     wait_for_steps(folder, start=1, steps=1)
     step = slurm("scontrol", "show", "step", f"{job}.0")
     assert "Nodes=2 CPUs=8 Tasks=2" in step, step
     wait_until(lambda: field(job, "Restarts") == "1")
     disturbance.set(SLOW)
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
-    assert RunFolder(folder).checkpoints()[-1] == RunFolder(folder).checkpoint(happened(folder, "stop")[0]["step"])
+    assert RunFolder(folder).checkpoints()[-1] == RunFolder(folder).checkpoint(events_named(folder, "stop")[0]["step"])
 
     wait_for_steps(folder, start=2)
     assert state(folder, capsys) == "running"
@@ -90,23 +90,23 @@ def test_a_job_that_is_warned_preempted_killed_and_cancelled_ends_like_an_uninte
     disturbance.set(SLOW + "if rank == 1 and os.environ['SLURM_RESTART_COUNT'] == '2': os.kill(os.getpid(), 9)")
 
     wait_for_steps(folder, start=4)
-    wait_until(lambda: column(folder, "step")[-1] >= happened(folder, "start")[3]["step"] + 5)
+    wait_until(lambda: column(folder, "step")[-1] >= events_named(folder, "start")[3]["step"] + 5)
     slurm("scancel", job)
     assert end_of(job) == ("CANCELLED", 3)
     assert state(folder, capsys) == "stopped"
 
     disturbance.set("")
-    assert end_of(submit(folder)) == ("COMPLETED", 0)  # With the settings and the nodes of the last time.
-    starts, stops = ([event["step"] for event in happened(folder, name)] for name in ("start", "stop"))
+    assert end_of(submit(folder)) == ("COMPLETED", 0)  # It reuses the previous settings and nodes.
+    starts, stops = ([event["step"] for event in events_named(folder, name)] for name in ("start", "stop"))
     assert len(starts) == 5 and [starts[1], starts[2], starts[4]] == stops
-    assert {event["ranks"] for event in happened(folder, "start")} == {2}
+    assert {event["ranks"] for event in events_named(folder, "start")} == {2}
     assert state(folder, capsys) == "finished"
     on_ranks(2, run, *settings, f"run.dir={tmp_path}/reference")
     assert_same_bits(saved_tensors(folder), saved_tensors(tmp_path / "reference"))
     assert column(folder, "train/loss") == column(tmp_path / "reference", "train/loss")
 
 
-def stand_in(folder, lines):
+def fake_torchrun(folder, lines):
     """Settings that run these shell lines in place of torchrun, on one CPU."""
     folder.mkdir()
     program = folder / "python"
@@ -116,10 +116,10 @@ def stand_in(folder, lines):
 
 
 def test_when_the_script_requeues_and_when_not(small_run, tmp_path, capsys):
-    lasting = "touch began; ((start)) && touch done || sleep 600"
+    long_job = "touch began; ((start)) && touch done || sleep 600"
     cases = {
-        "overruns its limit": (lasting, "node1", ("COMPLETED", 1)),
-        "loses its node": (lasting, "node2", ("COMPLETED", 1)),
+        "overruns its limit": (long_job, "node1", ("COMPLETED", 1)),
+        "loses its node": (long_job, "node2", ("COMPLETED", 1)),
         "crashes": ("exit 1", "node1", ("FAILED", 1)),
         "crashes after saves": (
             "mkdir -p checkpoints/step-0$start; ((start == 3)) && touch done",
@@ -130,7 +130,7 @@ def test_when_the_script_requeues_and_when_not(small_run, tmp_path, capsys):
         "is stopped while warned": ("touch pause stop", "node1", ("COMPLETED", 0)),
     }
     jobs = {
-        name: submit(tmp_path / name, *small_run, *stand_in(tmp_path / name, lines), f"slurm.directives=-w {node}")
+        name: submit(tmp_path / name, *small_run, *fake_torchrun(tmp_path / name, lines), f"slurm.directives=-w {node}")
         for name, (lines, node, _) in cases.items()
     }
     wait_until(lambda: len(list(tmp_path.glob("*/began"))) == 2)
@@ -174,12 +174,12 @@ def test_a_queued_run_is_pinned_shown_not_submitted_twice_and_stopped(small_run,
     assert column(folder, "step")[-1] == 10
 
 
-def test_users_text_stays_text(small_run, tmp_path, monkeypatch):
+def test_user_values_are_never_run_as_shell_code(small_run, tmp_path, monkeypatch):
     text = """a b $(touch pwned) `touch pwned` "q" 'r' #s %j ; é {{ x }} *"""
     (home := tmp_path / f"home {text}").mkdir()
     monkeypatch.chdir(home)
     folder = home / text
-    program = stand_in(folder, 'printf "%s\\n" "$OLDPWD" "${@: -1}" "$GREETING" >seen; touch done')
+    program = fake_torchrun(folder, 'printf "%s\\n" "$OLDPWD" "${@: -1}" "$GREETING" >seen; touch done')
     comment = shlex.quote(text + "\\")
     job = submit(
         folder, *small_run, *program, f"slurm.mail={text}", f"slurm.directives=--comment={comment}",
@@ -205,4 +205,4 @@ def test_a_run_goes_from_bare_srun_to_the_example_script(small_run, tmp_path, mo
     script.write_text((ROOT / "scripts/example.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", ""))
     job = slurm("sbatch", "--parsable", f"--output={tmp_path}/log", script, tmp_path / "run", *small_run)
     assert end_of(job) == ("COMPLETED", 0), (tmp_path / "log").read_text()
-    assert [(event["step"], event["ranks"]) for event in happened(tmp_path / "run", "start")] == [(0, 2), (5, 2)]
+    assert [(event["step"], event["ranks"]) for event in events_named(tmp_path / "run", "start")] == [(0, 2), (5, 2)]

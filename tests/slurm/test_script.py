@@ -55,15 +55,15 @@ def test_a_small_job_shares_its_node_and_gets_enough_cpus(dry_run):
     assert "--cpus-per-task=16" in script and "--exclusive" not in script
 
 
-def test_a_home_is_expanded(dry_run):
+def test_a_tilde_is_expanded(dry_run):
     script = dry_run("slurm={python: '~/env/python', container: '~/a.sif', mounts: '~/b:~/c~/d'}")
     assert all(f"{Path.home()}/{name}" in script for name in ("env/python", "a.sif", "b:", "c~/d"))
 
 
-def test_the_limit_and_a_forgotten_corpus_are_said_in_words(capsys):
+def test_submit_prints_the_time_limit_and_warns_about_the_demo_corpus(capsys):
     assert main(["submit", "--dry-run", "slurm.time=24:00"]) == 0
-    said = capsys.readouterr().err
-    assert "0 h 24 min" in said and "set data.train" in said
+    message = capsys.readouterr().err
+    assert "0 h 24 min" in message and "set data.train" in message
 
 
 def test_a_container_gets_the_folders_that_the_run_needs(dry_run, tmp_path, tmp_path_factory):
@@ -143,7 +143,7 @@ def test_a_pin_holds_for_the_settings_that_made_it(tmp_path):
         ({"WORLD_SIZE": "3"}, [None, "3", None, None, None]),
     ],
 )
-def test_srun_is_translated_unless_torchrun_or_a_shell_is_between(monkeypatch, more, expected):
+def test_srun_variables_are_translated_except_under_torchrun_or_a_shell(monkeypatch, more, expected):
     step = {"PROCID": "19", "LOCALID": "3", "NODEID": "2", "JOB_ID": "5", "STEP_ID": "0", "STEP_NUM_TASKS": "20"}
     step |= {"STEP_TASKS_PER_NODE": "8(x2),4", "STEP_NODELIST": "gpu[07,09]-ib,other"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in step.items()} | more)

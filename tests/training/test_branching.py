@@ -20,7 +20,7 @@ def parent(small_run, tmp_path_factory):
 
 @pytest.fixture
 def branch(small_run, parent, tmp_path):
-    """It says nothing of the model, the optimizer, the seed or the tokenizer."""
+    """A branch command that omits the model, the optimizer, the seed and the tokenizer."""
     kept = [setting for setting in small_run if setting.startswith(("data.train", "wandb", "log", "eval", "train.pre"))]
     return (*kept, f"run.dir={tmp_path}/branch", f"train.branch_from={parent.checkpoint(6)}")
 
@@ -52,7 +52,7 @@ def test_a_branch_adds_a_source_and_extends_the_context(small_run, parent, branc
 
 
 @pytest.mark.parametrize(("step", "steps", "warned"), [(6, 10, False), (10, 100, True)])
-def test_a_rate_that_climbs_again_is_warned_of(parent, branch, caplog, step, steps, warned):
+def test_a_branch_warns_if_the_learning_rate_rises_again(parent, branch, caplog, step, steps, warned):
     run(CPU, *branch, f"train.branch_from={parent.checkpoint(step)}", f"train.steps={steps}", "train.stop_at=11")
     assert ("learning rate climbs" in caplog.text) == warned
 
@@ -63,17 +63,17 @@ def test_other_text_under_the_same_name_starts_at_its_beginning(small_run, branc
 
 
 @pytest.mark.parametrize(
-    ("setting", "said"),
+    ("setting", "message"),
     [
         ("model.layers=3", r"model\.layers"),
         ("run.seed=4", r"run\.seed: a branch keeps"),
-        ("train.steps=4", "counts on from there"),
+        ("train.steps=4", "keeps that step count"),
         ("train.branch_from=nowhere", "there is no nowhere"),
         ("train.branch_from={lone}", r"train\.init_from"),
     ],
 )
-def test_what_a_branch_cannot_do_is_refused_and_leaves_nothing(parent, branch, tmp_path, setting, said):
+def test_what_a_branch_cannot_do_is_refused_and_leaves_nothing(parent, branch, tmp_path, setting, message):
     lone = shutil.copytree(parent.checkpoint(6), tmp_path / "lone")
-    with pytest.raises(UserError, match=said):
+    with pytest.raises(UserError, match=message):
         run(CPU, *branch, setting.format(lone=lone))
     assert not Path(tmp_path / "branch").exists()

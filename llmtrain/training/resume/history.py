@@ -1,4 +1,4 @@
-"""Write a start or a rollback into the run's lineage, setting aside whatever it leaves behind. On all ranks."""
+"""Record a start or a rollback in the run's lineage, and set aside the steps that it replaces. Run on all ranks."""
 
 import logging
 import shlex
@@ -12,7 +12,7 @@ from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.compose import PRESETS, compose
 from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
 from llmtrain.config.schema import Config
-from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request, root_id
+from llmtrain.runs.lineage import USER_REASONS, History, Lineage, Reason, Request, root_id
 from llmtrain.runs.naming import automatic_name
 from llmtrain.training.inputs import Inputs
 from llmtrain.training.resume.start_point import StartPlan, stored_settings
@@ -22,22 +22,22 @@ log = logging.getLogger(__name__)
 
 
 def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
-    """Once nothing can refuse the start, make its history the run's current one."""
+    """Make the planned history the run's current one. Call this only after every check has passed."""
     run, world, inputs, step = manager.run, manager.world, plan.inputs, plan.state.step
     manager.set_aside_damaged()
     if plan.history is None:
         root = History(id=root_id(world.on_rank_zero(run.identity).id), settings=to_saved(inputs.config))
         manager.write_lineage(Lineage.starting_with(root))
     else:
-        manager.write_lineage(manager.started_lineage)  # A run of format 1 has had none on disk.
+        manager.write_lineage(manager.started_lineage)  # The lineage may have been rebuilt in memory.
         if plan.history.id != manager.started_lineage.current.id:
-            _leave(manager, plan.history, step, Reason.RETURNED)
-        if plan.leaving:
-            _leave(manager, fork(manager, plan.state, inputs), step, plan.leaving)
+            _switch_history(manager, plan.history, step, Reason.RETURNED)
+        if plan.fork_reason:
+            _switch_history(manager, fork(manager, plan.state, inputs), step, plan.fork_reason)
 
     lineage = manager.started_lineage
     commands = tuple(dict.fromkeys([*lineage.current.commands, automatic_name(asked)]))
-    lineage = lineage.updated(replace(_trained_on(lineage.current, inputs), commands=commands))
+    lineage = lineage.updated(replace(_with_inputs(lineage.current, inputs), commands=commands))
     manager.write_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
     world.on_rank_zero(partial(_write_files, plan, manager))
 
@@ -45,10 +45,11 @@ def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
 def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     run, config = manager.run, plan.inputs.config
     run.rewind_logs(plan.state.step or -1)  # A first start evaluates step 0 again.
-    described = run.config_file.exists() and not run.pending_config_file.exists()
-    if plan.leaving or not (plan.is_finished and described):
+    has_config = run.config_file.exists() and not run.pending_config_file.exists()
+    if plan.fork_reason or not (plan.is_finished and has_config):
         run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
-    elif with_kept(config, stored_settings(run), given=()) != config:  # A finished run takes only these.
+    # A finished run still remembers new saving and logging settings.
+    elif with_kept(config, stored_settings(run), given=()) != config:
         run.write_config(with_kept(compose(file=run.config_file, folder=PRESETS), asdict(config), given=()))
 
 
@@ -56,21 +57,21 @@ def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> Histo
     """A new history that continues the current one from `state`."""
     lineage, settings = manager.started_lineage, to_saved(inputs.config)
     return replace(
-        _trained_on(manager.world.on_rank_zero(partial(lineage.new_history, state.step, settings)), inputs),
+        _with_inputs(manager.world.on_rank_zero(partial(lineage.new_history, state.step, settings)), inputs),
         commands=() if changes_between(lineage.current.settings, settings) else lineage.current.commands,
         rollbacks=tuple(msgspec.to_builtins(state.guard.rollbacks)),
     )
 
 
-def _trained_on(history: History, inputs: Inputs) -> History:
+def _with_inputs(history: History, inputs: Inputs) -> History:
     return replace(history, settings=to_saved(inputs.config), steps=inputs.steps, amendments=len(inputs.amendments))
 
 
-def _leave(manager: CheckpointManager, to: History, step: int, reason: Reason) -> None:
-    """Switch to another history at `step`, and say what that has set aside."""
+def _switch_history(manager: CheckpointManager, to: History, step: int, reason: Reason) -> None:
+    """Switch to another history at `step`, and tell the user how to return to the old one."""
     left, run = manager.started_lineage.current.id, manager.run
     set_aside = manager.switch(to, reason)
-    if not (set_aside and manager.world.is_rank_zero and reason in LEFT_BY_COMMAND):
+    if not (set_aside and manager.world.is_rank_zero and reason in USER_REASONS):
         return
     run.record("rewind", step=set_aside.last_step, to=step, reason=reason, history=to.id, set_aside=left)
     opening = {

@@ -1,4 +1,4 @@
-"""Take the leases of a run's folder and of its remote, and bring the folder up to date."""
+"""Take the leases on a run's folder and its remote, and bring the folder up to date."""
 
 import logging
 import uuid
@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from llmtrain.checkpoint.connect import Command
 from llmtrain.checkpoint.manager import CheckpointManager
+from llmtrain.checkpoint.remote import absolute_remote
 from llmtrain.config.saving import NO_REMOTE
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.identity import Place, new_id, source_digest
+from llmtrain.runs.identity import Location, new_id, source_digest
 from llmtrain.runs.naming import remote_folder
 from llmtrain.runtime.world import World
 from llmtrain.storage.redaction import is_redacted, redacted
-from llmtrain.storage.store import absolute
 from llmtrain.training.resume.start_point import resolved
 
 log = logging.getLogger(__name__)
@@ -28,20 +28,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Claim:
-    """What `run.json` is to say, if this start is not refused."""
+    """What to write to `run.json` once this start has passed its checks."""
 
-    place: Place
+    place: Location
     remote: str | None
-    is_copy: bool  # Of a folder that is still there, so from now on a run of its own.
+    is_copy: bool  # The original folder still exists, so this copy becomes a separate run.
 
     def write_identity(self, run: RunFolder) -> None:
-        known = run.identity()
-        if known.source != source_digest():
+        identity = run.identity()
+        if identity.source != source_digest():
             log.info("llmtrain's source code has changed since this run last started.")
         remote, name = (redacted(self.remote), run.path.resolve().name) if self.remote else (None, None)
-        run_id = new_id() if self.is_copy else known.id
+        run_id = new_id() if self.is_copy else identity.id
         run.write_identity(
-            replace(known, id=run_id, source=source_digest(), remote=remote, name=name, place=self.place)
+            replace(identity, id=run_id, source=source_digest(), remote=remote, name=name, place=self.place)
         )
 
 
@@ -62,43 +62,45 @@ def claimed(
 
 
 def _claim(asked: str | None, run: RunFolder) -> Claim:
-    """A run remembers its remote, so that a shorter command does not end the uploads. A copy of the run does not."""
-    known = run.identity()
-    assert known.place
-    place, original = Place.of(run.path, known.place), RunFolder(Path(known.place.path))
+    """A run remembers its remote, so that omitting the setting does not end the uploads. A copy forgets it."""
+    identity = run.identity()
+    assert identity.place
+    place, original = Location.of(run.path, identity.place), RunFolder(Path(identity.place.path))
     is_copy = False
     with suppress(OSError, UserError):
         is_copy = (
-            place.id != known.place.id and not original.path.samefile(run.path) and original.identity().id == known.id
+            place.id != identity.place.id
+            and not original.path.samefile(run.path)
+            and original.identity().id == identity.id
         )
     if is_copy and run.checkpoints_folder.resolve() == original.checkpoints_folder.resolve():
         raise UserError(
             f"run.dir: {run.path} is a copy of {original.path}, and their checkpoints/ link to the same folder. "
             "Copy the run again with `cp -rL`."
         )
-    if is_copy and known.remote and not asked:
+    if is_copy and identity.remote and not asked:
         log.warning(
             f"{run.path} is a copy of {original.path}, so it will not upload to that run's remote. "
-            f"If it replaces the original, add checkpoint.remote={known.remote}"
+            f"If it replaces the original, add checkpoint.remote={identity.remote}"
         )
-    remote = asked or (None if is_copy else known.remote)
+    remote = asked or (None if is_copy else identity.remote)
     if remote and is_redacted(remote):
         raise UserError(f"checkpoint.remote: this run uploads to {remote}. Give the complete URL, or {NO_REMOTE}.")
-    remote = absolute(remote) if remote and remote != NO_REMOTE else None
-    takes_its_place = remote is not None and redacted(remote) == known.remote
-    return Claim(place, remote, is_copy and not takes_its_place)
+    remote = absolute_remote(remote) if remote and remote != NO_REMOTE else None
+    replaces_original = remote is not None and redacted(remote) == identity.remote
+    return Claim(place, remote, is_copy and not replaces_original)
 
 
 def _check_shared(run: RunFolder, world: World) -> None:
-    """By a file with a new name, since a node may have an old copy of the folder."""
+    """Check that every rank sees the same folder. Use a new file, since a node may have an old copy of the run."""
 
     def make() -> Path:
         (path := run.path / f".shared-{uuid.uuid4().hex}").touch()
         return path
 
-    sign = world.on_rank_zero(make)
-    unseen = world.any(not sign.exists())
+    marker = world.on_rank_zero(make)
+    unseen = world.any(not marker.exists())
     if world.is_rank_zero:
-        sign.unlink()
+        marker.unlink()
     if unseen:
         raise UserError(f"run.dir: not every node sees the same {run.path}. Put it on a shared filesystem.")

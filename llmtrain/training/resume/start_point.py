@@ -1,6 +1,6 @@
-"""Where a run starts: fresh, from a model (`train.init_from`), as a branch, or from one of its own checkpoints.
+"""Decide where a job starts: from scratch, from a model (`train.init_from`), as a branch, or from a checkpoint.
 
-`plan_start` decides, and may refuse. The run's history changes only in `history.commit`.
+`plan_start` makes the decision, or refuses the start. It changes no history: `history.commit` does that afterwards.
 """
 
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ from llmtrain.data import pin_corpus
 from llmtrain.data.corpus.branch import carried_over, pin_branch
 from llmtrain.data.vocabulary import check_tokenizer
 from llmtrain.errors import UserError
+from llmtrain.runs import format1
 from llmtrain.runs.flags import Flags
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.format1 import unrecorded_among
-from llmtrain.runs.lineage import LEFT_BY_COMMAND, History, Lineage, Reason, Request
+from llmtrain.runs.lineage import USER_REASONS, History, Lineage, Reason, Request
 from llmtrain.runs.naming import automatic_name
 from llmtrain.storage.redaction import redacted
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
@@ -37,11 +37,11 @@ from llmtrain.training.state import Saved, TrainState, read_saved
 class StartPlan:
     inputs: Inputs
     state: TrainState
-    checkpoint: Path | None = None  # The run's own, or at a branch's first start its parent's.
+    checkpoint: Path | None = None  # The run's own checkpoint, or the parent's at a branch's first start.
     saved: Saved | None = None  # What that checkpoint holds.
-    changes: tuple[Change, ...] = ()  # Since that checkpoint.
-    history: History | None = None  # The one that is resumed. None at the first start.
-    leaving: Reason | None = None  # Why it starts a new history from there, if it does.
+    changes: tuple[Change, ...] = ()  # What has changed since that checkpoint.
+    history: History | None = None  # The history to resume. None at the first start.
+    fork_reason: Reason | None = None  # Why this start begins a new history, if it does.
 
     @property
     def is_finished(self) -> bool:
@@ -49,11 +49,11 @@ class StartPlan:
 
     @property
     def has_nothing_to_do(self) -> bool:
-        return self.is_finished and not self.leaving and not (self.history and self.history.set_aside)
+        return self.is_finished and not self.fork_reason and not (self.history and self.history.set_aside)
 
 
 def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
-    """On all ranks. Also return the model whose weights the run begins with, if it has no checkpoint for that."""
+    """Run on all ranks. Also return the model to take the initial weights from, if the run has no checkpoint yet."""
     run, world = manager.run, manager.world
     if manager.lineage is None:
         if asked.checkpoint.from_step or asked.checkpoint.history:
@@ -68,7 +68,7 @@ def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[S
 def _first_start(asked: Config, origin: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:
     submitted = Flags(run.path).is_pinned(asked)  # `llmtrain submit` has listed the data and made the tokenizer.
     if origin:
-        save_tokenizer(origin.tokenizer, run.path)  # So that the run never needs that model again.
+        save_tokenizer(origin.tokenizer, run.path)  # A resume then does not need the original model.
     if origin and asked.train.branch_from:
         return _branch(asked, origin, run, ranks, submitted)
     config, state = continue_from(origin, asked) if origin else asked, TrainState()
@@ -93,7 +93,7 @@ def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, subm
     inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
     if inputs.steps <= state.step:
         raise UserError(
-            f"train.branch_from: {parent.path} is at step {state.step}, and a branch counts on from there. "
+            f"train.branch_from: {parent.path} is at step {state.step}, and a branch keeps that step count. "
             f"Give a length that ends later, such as train.steps={state.step + max(1, state.step // 5)}."
         )
     return StartPlan(inputs, state, parent.path, saved, (*changes, *corpus.amendments))
@@ -107,10 +107,10 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
     def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
         return world.on_rank_zero(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
 
-    # Once a history has finished, another command that still carries the key can only mean to go back again.
-    again = history is lineage.current and automatic_name(asked) not in history.commands
-    again = again and manager.steps()[-1:] == [history.steps]
-    if (step := asked.checkpoint.from_step if again else request.from_step) is not None:
+    # If the history has finished, a different command with the same `from_step` must mean to go back again.
+    go_back_again = history is lineage.current and automatic_name(asked) not in history.commands
+    go_back_again = go_back_again and manager.steps()[-1:] == [history.steps]
+    if (step := asked.checkpoint.from_step if go_back_again else request.from_step) is not None:
         if not (checkpoint := manager.get(step, history)):
             others = ", ".join(str(other) for other in manager.steps(history) if other != step) or "none"
             raise UserError(
@@ -120,7 +120,7 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
 
     plan = resumed(_newest(manager, lineage, history))
     before_decay = plan.state.decay_start
-    if plan.leaving is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
+    if plan.fork_reason is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
         if checkpoint := manager.get(before_decay, history):
             return resumed(checkpoint, Reason.LENGTHENED)
         raise UserError(
@@ -132,7 +132,7 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
 
 
 def _new_request(asked: Config, lineage: Lineage) -> Request:
-    """`checkpoint.from_step` and `checkpoint.history`, unless the start before has acted on them."""
+    """`checkpoint.from_step` and `checkpoint.history`, unless the previous start has already applied them."""
     given, last = asked.checkpoint, lineage.last_request
     return Request(
         None if given.from_step == last.from_step else given.from_step,
@@ -141,29 +141,30 @@ def _new_request(asked: Config, lineage: Lineage) -> Request:
 
 
 def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
-    """The current one, unless the command names one that is set aside.
+    """The current history, unless the command selects a set-aside one by its id or by one of its steps.
 
-    A history's own command also returns to it, if it had finished, or if that undoes the user's last change.
+    Rerunning a set-aside history's command also selects it, if it had finished or if that undoes the user's last
+    change.
     """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
         return _named_history(asked, request.history, lineage)
     if request.from_step:
         return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
-    left = [each for each in set_aside if each.set_aside and each.set_aside.reason in LEFT_BY_COMMAND]
-    for earlier in [] if manager.is_guest else left:
+    left = [each for each in set_aside if each.set_aside and each.set_aside.reason in USER_REASONS]
+    for earlier in [] if manager.trained_elsewhere else left:
         assert earlier.set_aside
         successor = lineage.successor(earlier)
         finished = earlier.set_aside.last_step == earlier.steps
         undoes_the_last_change = earlier is left[0] and not changes_between(successor.settings, current.settings)
         had_another_command = changes_between(earlier.settings, successor.settings)
-        if (finished or undoes_the_last_change) and had_another_command and _is_command_of(earlier, asked, current):
-            return current if _has_nothing_to_return_to(earlier, manager, lineage) else earlier
+        if (finished or undoes_the_last_change) and had_another_command and _is_command_for(earlier, asked, current):
+            return current if _returning_is_pointless(earlier, manager, lineage) else earlier
     return current
 
 
 def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
-    """A command that has changed the named history before resumes the result, and does not change it again."""
+    """If this command has already forked the named history, resume that fork instead of making another."""
     current, named = lineage.current, lineage.histories.get(name)
     if named is None or not (named.set_aside or named in lineage.ancestry(current)):
         choices = ", ".join(each.id for each in (current, *lineage.set_aside()))
@@ -175,16 +176,18 @@ def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
     return current if not named.set_aside or (would_change(named) and not would_change(current)) else named
 
 
-def _is_command_of(earlier: History, asked: Config, current: History) -> bool:
+def _is_command_for(earlier: History, asked: Config, current: History) -> bool:
+    """Whether the command would train `earlier` rather than `current`."""
     if not changes_between(earlier.settings, current.settings):
         return False
-    if (command := automatic_name(asked)) in earlier.commands:  # It may leave out the very key that has changed.
+    # Compare names, since the command may omit the setting that changed.
+    if (command := automatic_name(asked)) in earlier.commands:
         return command not in current.commands
     return not changes_between(earlier.settings, resolved(asked, current.settings))
 
 
-def _has_nothing_to_return_to(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
-    """Its last checkpoint is gone, or the current history differs only in a length that has had no effect yet."""
+def _returning_is_pointless(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
+    """True if its last checkpoint is gone, or if the histories differ only in a length that has had no effect yet."""
     assert earlier.set_aside
     last, current = earlier.set_aside.last_step, lineage.current
     if last not in manager.steps(earlier):
@@ -196,7 +199,7 @@ def _has_nothing_to_return_to(earlier: History, manager: CheckpointManager, line
 
 
 def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> Path | None:
-    """None after a rollback to step 0. Any other run that has saved stops rather than start again."""
+    """The newest valid checkpoint, or None after a rollback to step 0. A run that has saved never restarts silently."""
     run = manager.run
     if checkpoint := manager.newest(history):
         return checkpoint
@@ -219,16 +222,16 @@ def _from_checkpoint(
     run: RunFolder,
     ranks: int,
 ) -> StartPlan:
-    """On rank 0 only."""
+    """Plan a resume from this checkpoint. Called only on rank 0."""
     saved = read_saved(checkpoint) if checkpoint else None
     if saved:
-        saved.settings = unrecorded_among(lineage.root.settings) | saved.settings
+        saved.settings = format1.migrate_settings(saved.settings, lineage)
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
     if asked.train.branch_from and not trained_with.get("train.branch_from"):
-        raise UserError(f"train.branch_from: {run.path} holds a run already. A branch needs a run.dir of its own.")
+        raise UserError(f"train.branch_from: {run.path} already holds a run. Give the branch a new run.dir.")
     config = _reconciled(asked, trained_with | history.settings)
     same_length = not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config)))
-    if saved and saved.steps == state.step and same_length:  # A finished run is refused before its listing is touched.
+    if saved and saved.steps == state.step and same_length:  # Refuse before the corpus listing is modified.
         _check_steps_remain(config, saved, state.step, run)
     if checkpoint:
         save_tokenizer(load_tokenizer(checkpoint), run.path)  # The checkpoint's copy is the verified one.
@@ -238,24 +241,25 @@ def _from_checkpoint(
         _check_steps_remain(config, saved, inputs.steps, run)
 
     changed = changes_between(history.settings, to_saved(inputs.config))
-    leaving = going_back
+    fork_reason = going_back
     if any(change.key in LENGTH for change in changed) and inputs.steps > (history.steps or 0):
-        leaving = leaving or Reason.LENGTHENED
+        fork_reason = fork_reason or Reason.LENGTHENED
     elif state.step < inputs.steps or changed:
         differs = changed or state.step < history.fork_step or len(inputs.amendments) != history.amendments
-        leaving = leaving or (Reason.CHANGED if differs else None)
+        fork_reason = fork_reason or (Reason.CHANGED if differs else None)
     if not going_back:
         state.guard.include(msgspec.convert(history.rollbacks, list[Rollback]))
     changes = catch_up(state, trained_with, inputs)
-    return StartPlan(inputs, state, checkpoint, saved, changes, history, leaving)
+    return StartPlan(inputs, state, checkpoint, saved, changes, history, fork_reason)
 
 
 def catch_up(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
-    """Tell a checkpoint's state what has changed since it was saved, and return those changes."""
+    """Update a checkpoint's state for the settings and files that have changed since, and return those changes."""
     settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
     state.amendments = len(inputs.amendments)
     other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
-    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH))  # A longer cosine climbs.
+    # Lengthening a cosine schedule raises the learning rate.
+    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH))
     if other_data or any(not change.key.startswith(harmless) for change in settings):
         state.guard.settings_changed(data=other_data)
     return (*settings, *files)
