@@ -1,10 +1,10 @@
-"""Time the data path: its speed beside `datasets` streaming, its start, its resume, its memory and its wait.
+"""Benchmark the data pipeline: throughput against `datasets` streaming, start-up, resume, memory and data wait.
 
     python benchmarks/data.py [speed start memory wait] [--text FILE.jsonl.gz] [--tokenizer FILE.model]
 
-Corpora of distinct documents are made from the text (by default the demo's), and kept in --folder if it is given.
-`start` and `memory` run two ranks as processes. Their clock starts after the imports, and covers all that a run asks
-of the data before its first step: the listing, the hold-out, the token count, the validation rows and one batch.
+It builds corpora of distinct documents from the text (by default the demo's), and keeps them in --folder if given.
+`start` and `memory` run two ranks as processes. Timing starts after the imports, and covers all the data work before a
+run's first step: the listing, the held-out documents, the token count, the validation rows and one batch.
 """
 
 import argparse
@@ -30,8 +30,8 @@ from llmtrain.config.watching import EvalConfig
 from llmtrain.data import Stream, count_tokens, load_corpus, pin_corpus, pin_tokenizer, validation_sets
 from llmtrain.data.formats.chunks import CHUNK_BYTES
 from llmtrain.data.stream.order import Order, Place
-from llmtrain.data.stream.position import POSITION_FORMAT, Cursor, Mark, Position
-from llmtrain.data.stream.shuffle_buffer import MAX_PIECES
+from llmtrain.data.stream.position import POSITION_FORMAT, BufferBoundary, DataPosition, SourcePosition
+from llmtrain.data.stream.shuffle_buffer import MAX_SHARDS
 from llmtrain.data.validation.sample import draw_sample
 from llmtrain.tokenizer import load_tokenizer
 
@@ -50,7 +50,7 @@ def distinct_documents(text, megabytes, size):
 
 
 def corpus_at(args, name):
-    """`name` is such as 50MB.jsonl.zst. `.files` is a folder of 2 kB text files."""
+    """Build the corpus called `name`, such as 50MB.jsonl.zst. The suffix `.files` means a folder of 2 kB text files."""
     import pyarrow as pa
     import pyarrow.parquet as pq
     import zstandard
@@ -84,7 +84,7 @@ def fresh_run(args):
 
 
 def speed(args):
-    """One epoch. The contenders take turns, and each figure is the median of its rounds."""
+    """Throughput over one epoch. The contenders take turns, and each figure is the median over the rounds."""
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     import datasets
     import sentencepiece
@@ -113,7 +113,7 @@ def speed(args):
     contenders = {"bare": bare, "datasets": streaming_datasets, "llmtrain cold": llmtrain, "llmtrain cached": llmtrain}
     for kind in args.formats:
         path, rates = corpus_at(args, f"{args.speed_mb}MB.{kind}"), {name: [] for name in contenders}
-        # With a data.val nothing is held out, so all read the same documents.
+        # With a data.val nothing is held out, so all contenders read the same documents.
         data = DataConfig(train=str(path), val=str(corpus_at(args, "1MB.jsonl")), seq_len=SEQ_LEN)
         for _ in range(args.rounds):
             folder = fresh_run(args)
@@ -123,9 +123,9 @@ def speed(args):
                 contender(path)
                 rates[name].append(tokens / (time.perf_counter() - began) / 1e6)
         for name, measured in rates.items():
-            share = statistics.median(rate / best for rate, best in zip(measured, rates["bare"], strict=True))
+            fraction = statistics.median(rate / best for rate, best in zip(measured, rates["bare"], strict=True))
             spread = f"({min(measured):.2f} to {max(measured):.2f})"
-            print(f"{kind:10} {name:16} {statistics.median(measured):6.2f}M tokens/s {spread}, {share:.0%} of bare")
+            print(f"{kind:10} {name:16} {statistics.median(measured):6.2f}M tokens/s {spread}, {fraction:.0%} of bare")
 
 
 def rank_main(rank, barrier, path, tokenizer_path, folder, position, batches):
@@ -145,13 +145,13 @@ def rank_main(rank, barrier, path, tokenizer_path, folder, position, batches):
         for _ in range(batches):
             stream.take(BATCH_ROWS)
         barrier.wait()
-    # Not getrusage, whose peak a process inherits from its parent.
+    # getrusage would not work, because a process inherits that peak from its parent.
     peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return seconds, peak_kib / 1024, stream.position
 
 
 def on_ranks(args, path, folder, position=None, batches=0):
-    """The slower rank's seconds to the first batch, the larger peak in MiB, and the position."""
+    """Return the slower rank's time to the first batch, the larger peak memory in MiB, and the data position."""
     os.environ["LOCAL_WORLD_SIZE"] = str(RANKS)
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(RANKS, context) as pool:
@@ -162,13 +162,13 @@ def on_ranks(args, path, folder, position=None, batches=0):
     return max(seconds), max(peaks), positions[0]
 
 
-def position_after(path, folder, share):
-    """Where a run would be after this share of an epoch, with windows at full size, without tokenising it all."""
+def position_after(path, folder, fraction):
+    """The data position after this fraction of an epoch, with full-size shuffle buffers, found without tokenising."""
     source = load_corpus(DataConfig(train=str(path)), folder).train["train"]
-    pieces = int(share * int(path.name.split("MB")[0]) * 1e6 / CHUNK_BYTES)
-    _, place = Order(source, 0, "train", 0).plan(Place(), pieces)
-    cursors = {"train": Cursor(Mark(place=place, pieces=MAX_PIECES))}
-    return msgspec.to_builtins(Position(POSITION_FORMAT, SEQ_LEN, {"train": 1.0}, {}, cursors))
+    shards = int(fraction * int(path.name.split("MB")[0]) * 1e6 / CHUNK_BYTES)
+    _, cursor = Order(source, 0, "train", 0).plan(Place(), shards)
+    sources = {"train": SourcePosition(BufferBoundary(cursor=cursor, shards=MAX_SHARDS))}
+    return msgspec.to_builtins(DataPosition(POSITION_FORMAT, SEQ_LEN, {"train": 1.0}, {}, sources))
 
 
 def start(args):
@@ -185,17 +185,19 @@ def start(args):
 
 
 def memory(args):
-    """The peak while three full windows pass, which is the lasting state."""
+    """Peak memory in the steady state, over three full-size shuffle buffers."""
     for name in args.cases:
         path, folder = corpus_at(args, name), fresh_run(args)
         on_ranks(args, path, folder)
-        batches = int(2.2 * MAX_PIECES * CHUNK_BYTES * args.tokens_per_byte) // (SEQ_LEN * BATCH_ROWS)
+        batches = int(2.2 * MAX_SHARDS * CHUNK_BYTES * args.tokens_per_byte) // (SEQ_LEN * BATCH_ROWS)
         _, peak, _ = on_ranks(args, path, folder, position_after(path, folder, 0), batches)
-        print(f"{name:18} peak {peak:.0f} MiB a rank")
+        print(f"{name:18} peak {peak:.0f} MiB per rank")
 
 
 def wait(args):
-    """A real run on an empty cache, without the first step, which waits for the start."""
+    """The time that a real run waits for data, with an empty cache. The first step is left out, since it includes
+    start-up.
+    """
     folder = fresh_run(args)
     settings = [
         f"data.train={corpus_at(args, '50MB.jsonl.zst')}",

@@ -1,4 +1,4 @@
-"""Download and tokenise the data ahead of a run, and count it. Optional: a run does this as it goes."""
+"""Download, tokenise and count the data in advance. This is optional: a run does the same while it trains."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
-    parser.add_argument("--download", action="store_true", help="only fetch what a run would need the network for")
+    parser.add_argument("--download", action="store_true", help="only download the remote files and the tokenizer")
     parser.add_argument("--json", action="store_true", help="print the totals as one JSON object")
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from llmtrain.monitor.console import console
     from llmtrain.tokenizer import load_tokenizer
 
-    # The processes meet only in the cache, so they need no process group.
+    # The processes share work only through the token cache, so they need no process group.
     rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
     ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     with (
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
             sources = fill_cache(corpus, tokenizer, config.data, folder, bars, rank=rank, ranks=ranks)
             result |= asdict(sum(sources.values(), Totals()))
         elif config.tokenizer.path:
-            load_tokenizer(config.tokenizer.path)  # The Hub's client keeps a copy.
+            load_tokenizer(config.tokenizer.path)  # The Hub client caches the download.
     if rank > 0:
         return
     if args.json:
@@ -61,12 +61,12 @@ def run(args: argparse.Namespace) -> None:
     elif args.download:
         print("The data has no remote files.")
     for name, totals in sources.items():
-        print(f"{name}: {_described(totals)}")
+        print(f"{name}: {_format_totals(totals)}")
 
 
 @contextmanager
 def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
-    """A passing run folder, with the cache that the real run would have."""
+    """A temporary run folder, and a config that uses the same token cache as the real run."""
     from llmtrain.data.cache import cache_root
 
     data = replace(config.data, cache_dir=str(cache_root(config.data, run_path(config))))
@@ -74,7 +74,7 @@ def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
         yield replace(config, data=data), Path(folder)
 
 
-def _described(totals: "Totals") -> str:
+def _format_totals(totals: "Totals") -> str:
     line = f"{counted(totals.documents, 'document')}, {totals.bytes:,} bytes of text, {totals.tokens:,} tokens"
     line += f" ({totals.training_tokens:,} to train on)"
     if totals.empty_rows or totals.bad_rows:

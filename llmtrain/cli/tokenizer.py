@@ -1,4 +1,4 @@
-"""Train a sentencepiece model on data.train. Optional: a run with no tokenizer.path trains its own."""
+"""Train a sentencepiece model on data.train. This is optional: without tokenizer.path, a run trains its own."""
 
 import argparse
 from pathlib import Path
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{out} exists. Choose another name, or add --force to replace it.")
     with scratch_run(read_config(args)) as (config, folder):
         if config.tokenizer.path:
-            raise UserError("tokenizer.path names a finished tokenizer. Leave it out to train one.")
+            raise UserError("tokenizer.path names an existing tokenizer. Leave it out to train a new one.")
         corpus = pin_corpus(config.data, folder, resuming=False)
         config = derive_shape(config, corpus.text_bytes)
         tokenizer = fit_tokenizer(config.tokenizer, config.model.default_vocab_size, corpus)

@@ -1,13 +1,21 @@
-"""From files to rows of tokens.
+"""The data pipeline, from raw files to rows of tokens.
 
-A source's files are divided into segments, which can be read independently. A segment is read as chunks of about
-2 MiB of text; a tokenised chunk is a piece; pieces fill a shuffle buffer, which is cut into rows.
+A source's files are divided into segments, which can be read independently of each other. A segment is read in chunks
+of about 2 MiB of text. Each chunk is tokenised into a cache shard. A few shards fill a shuffle buffer, whose documents
+are shuffled and packed into rows. A row is one training sequence.
+
+Each part imports only from the parts listed before it:
+
+- `files`, `formats` and `sources` open files, parse them, and decide which of them belong to a source.
+- `reading` reads a source's chunks: in shuffled order, as a sample, or in search of known documents.
+- `corpus` records a run's files and held-out documents, and checks them for changes on resume.
+- `stream` tokenises, shuffles, packs and mixes.
 """
 
 from llmtrain.data.corpus.corpus import Corpus, load_corpus, pin_corpus
 from llmtrain.data.rows import Row, ValidationSet
-from llmtrain.data.stream.counts import count_tokens
 from llmtrain.data.stream.stream import Stream
+from llmtrain.data.token_counts import count_tokens
 from llmtrain.data.validation.sets import validation_sets
 from llmtrain.data.vocabulary import pin_tokenizer
 

@@ -1,4 +1,8 @@
-"""A bounded folder of checksummed entries. It is only a saving: whatever goes wrong in it is a miss."""
+"""The token cache: a size-limited folder of checksummed entries, shared by ranks and by runs.
+
+It holds cache shards, validation tokens and trained tokenizers. It only saves time, so a missing, damaged or unreadable
+entry is just a cache miss.
+"""
 
 import logging
 import os
@@ -15,13 +19,14 @@ from llmtrain.storage.atomic import write_atomically
 log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "token-cache"
-TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has one, and so does the listing of a corpus.
+TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has this file, and so does the corpus listing.
 TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 CHECKSUM_BYTES = 8
-FAR_OVER = 1.25  # Writers overshoot a limit by less, so a folder this full was filled under a larger one.
+# Concurrent writers overshoot the limit by less than this. A fuller cache was written with a larger limit.
+OVERFULL_RATIO = 1.25
 
-_warned_of: set[Path] = set()  # A process opens the same cache several times.
-_warning = threading.Lock()
+_warned_folders: set[Path] = set()  # A process opens the same cache several times, but should warn only once.
+_warning_lock = threading.Lock()
 
 
 def cache_root(data: DataConfig, run_folder: Path) -> Path:
@@ -31,22 +36,24 @@ def cache_root(data: DataConfig, run_folder: Path) -> Path:
 
 
 def make_folder(folder: Path) -> None:
+    """Create a folder that is tagged as a cache."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / TAG_FILE).exists():
         (folder / TAG_FILE).write_bytes(TAG)
 
 
 def key_of(*parts: object) -> str:
+    """A hash of the parts' reprs, which is the same in every process."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-class Cache:
+class TokenCache:
     def __init__(self, data: DataConfig, run_folder: Path, writers: int = 1) -> None:
         self.folder = cache_root(data, run_folder) / "entries"
         self.limit = int(data.cache_gb * 1e9)
-        self.working = self.limit > 0
+        self.writable = self.limit > 0
         self._writers = writers
-        self._room = 0  # What this process may write before it measures the folder again.
+        self._allowance = 0  # How many bytes this process may write before it measures the folder again.
         self._overfull: bool | None = None  # Decided when the folder is first measured.
         self._lock = threading.Lock()
 
@@ -55,7 +62,7 @@ class Cache:
             return None
         path = self.folder / f"{key}.entry"
         try:
-            # Read, not mapped: a mapped file that another node evicts would kill the process.
+            # Not memory-mapped: the process would crash if another node evicted a mapped file.
             stored = memoryview(path.read_bytes())
         except OSError:
             return None
@@ -74,56 +81,56 @@ class Cache:
             make_folder(self.folder)
             fits = self._reserve(len(stored))
             if fits:
-                # Private, since tokens decode to the corpus's text.
+                # Private, because the tokens can be decoded back to the corpus's text.
                 write_atomically(self.folder / f"{key}.entry", stored, durable=False, private=True)
-            self.working = fits
+            self.writable = fits
         except OSError as error:
             self._warn(error.strerror or str(error))
-            self.working = False
+            self.writable = False
 
     def _warn(self, reason: str) -> None:
-        with _warning:
-            if self.folder not in _warned_of:
-                _warned_of.add(self.folder)
-                log.warning(f"Going on without writing to the cache at {self.folder.parent}: {reason}.")
+        with _warning_lock:
+            if self.folder not in _warned_folders:
+                _warned_folders.add(self.folder)
+                log.warning(f"Continuing without writing to the cache at {self.folder.parent}: {reason}.")
 
     def _reserve(self, size: int) -> bool:
         with self._lock:
-            if size > self._room:
-                self._room = self._evict(size)
-            if size > self._room:
+            if size > self._allowance:
+                self._allowance = self._evict(size)
+            if size > self._allowance:
                 return False
-            self._room -= size
+            self._allowance -= size
             return True
 
-    def _evict(self, wanted: int) -> int:
-        """Delete the entries that were used longest ago, and return this process's share of the room."""
+    def _evict(self, needed: int) -> int:
+        """Delete the least recently used entries, and return how many bytes this process may now write."""
         entries = []
-        for path in self.folder.glob("*.entry*"):  # With the partial files of killed writers.
+        for path in self.folder.glob("*.entry*"):  # The pattern includes partial files left by killed writers.
             with suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
         used = sum(size for _, size, _ in entries)
         if self._overfull is None:
-            self._overfull = used > FAR_OVER * self.limit
-        if self._overfull:  # Evicting would undo what `llmtrain prepare` or a sibling run has made.
+            self._overfull = used > OVERFULL_RATIO * self.limit
+        if self._overfull:  # Evicting would undo the work of `llmtrain prepare` or of another run.
             self._warn(
                 f"it holds {used / 1e9:.3g} GB, and data.cache_gb is {self.limit / 1e9:g}. "
-                "Raise that, or delete the cache"
+                "Raise that limit, or delete the cache"
             )
             return 0
-        # Checkpoints need the disk more than the cache does.
+        # Use at most half of the available disk, because checkpoints need it more.
         limit = min(self.limit, (used + shutil.disk_usage(self.folder).free) // 2)
-        if wanted > limit:
+        if needed > limit:
             return 0
-        # Room for many entries at once, so that a full cache is not listed for each.
-        spare = max(wanted * self._writers, limit // 16)
+        # Make room for many entries at once, so that a full cache is not listed at every write.
+        headroom = max(needed * self._writers, limit // 16)
         for _, size, path in sorted(entries):
-            if used + spare <= limit:
+            if used + headroom <= limit:
                 break
             path.unlink(missing_ok=True)
             used -= size
-        return max(wanted, min(limit - used, spare) // self._writers)
+        return max(needed, min(limit - used, headroom) // self._writers)
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:

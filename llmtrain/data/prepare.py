@@ -1,4 +1,4 @@
-"""Do ahead of a run what it would do as it goes: fetch the files, and tokenise them into the cache."""
+"""`llmtrain prepare`: download the files and fill the token cache in advance, instead of during the run."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -9,28 +9,28 @@ from pathlib import Path
 from rich.progress import Progress
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import Cache, cache_root
+from llmtrain.data.cache import TokenCache, cache_root
 from llmtrain.data.corpus.corpus import Corpus
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.sources.source import blaming
-from llmtrain.data.stream.documents import tokenising_threads
-from llmtrain.data.stream.loader import Loader, LoaderContext
-from llmtrain.data.stream.shuffle_buffer import nothing_left
+from llmtrain.data.stream.encoding import tokenizer_thread_pool
+from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
+from llmtrain.data.stream.shuffle_buffer import no_training_tokens
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 4
-PIECES_PER_RANK = 16
-MAX_PIECES = 256
+SHARDS_PER_RANK = 16
+MAX_SHARDS_PER_LOAD = 256
 
 
 @dataclass(frozen=True)
 class Totals:
     documents: int = 0
-    bytes: int = 0  # Of text, in UTF-8. Token files add none.
+    bytes: int = 0  # The size of the text in UTF-8. Token files count as 0.
     tokens: int = 0
-    training_tokens: int = 0  # Without what is held out or below `min_tokens`.
+    training_tokens: int = 0  # Excludes held-out documents and those shorter than `min_tokens`.
     empty_rows: int = 0
     bad_rows: int = 0
 
@@ -39,7 +39,10 @@ class Totals:
 
 
 def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, rank: int, ranks: int) -> int:
-    """Copy the remote files, and return their size. Rank 0 ends by fetching whatever is still missing."""
+    """Download the remote files, split over the ranks, and return their total size.
+
+    After its own share, rank 0 fetches any files that the other ranks have not finished.
+    """
     downloads, total = Downloads(cache_root(data, folder)), 0
     for source in (*corpus.train.values(), *corpus.val.values()):
         files = [each for file in source.files for each in file.parts if each.remote]
@@ -60,29 +63,29 @@ def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, 
 def fill_cache(
     corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder: Path, bars: Progress, *, rank: int, ranks: int
 ) -> dict[str, Totals]:
-    """The ranks share the tokenising, and each returns the totals of all of it."""
+    """Tokenise every training source, split over the ranks. Each rank returns the totals for the whole source."""
     totals, cached_bytes = {}, 0
-    with tokenising_threads() as threads:
-        context = LoaderContext(tokenizer, Cache(data, folder, ranks), threads, rank, ranks)
+    with tokenizer_thread_pool() as threads:
+        context = LoaderContext(tokenizer, TokenCache(data, folder, ranks), threads, rank, ranks)
         for name, source in corpus.train.items():
             bar = bars.add_task(f"Tokenising {name}", total=source.stored_bytes)
             totals[name] = Totals()
-            with closing(Loader(source, context)) as loader:
-                for piece in loader.epoch(min(PIECES_PER_RANK * ranks, MAX_PIECES)):
-                    every = piece.documents(tokenizer)
-                    kept = piece.documents(tokenizer, corpus.held_out[name]).at_least(source.config.min_tokens)
+            with closing(ShardLoader(source, context)) as loader:
+                for shard in loader.epoch(min(SHARDS_PER_RANK * ranks, MAX_SHARDS_PER_LOAD)):
+                    everything = shard.documents(tokenizer)
+                    for_training = shard.documents(tokenizer, corpus.held_out[name]).at_least(source.config.min_tokens)
                     totals[name] += Totals(
-                        len(every.lengths), piece.text_bytes, len(every.tokens), len(kept.tokens),
-                        piece.empty_rows, piece.bad_rows,
+                        len(everything.lengths), shard.text_bytes, len(everything.tokens), len(for_training.tokens),
+                        shard.empty_rows, shard.bad_rows,
                     )  # fmt: skip
-                    cached_bytes += every.tokens.nbytes if piece.text_bytes else 0
-                    bars.advance(bar, piece.stored_bytes)
+                    cached_bytes += everything.tokens.nbytes if shard.text_bytes else 0
+                    bars.advance(bar, shard.stored_bytes)
             bars.update(bar, completed=source.stored_bytes)
             if not totals[name].training_tokens:
-                raise nothing_left(source.key, source.config.min_tokens)
+                raise no_training_tokens(source)
     if rank == 0 and cached_bytes > context.cache.limit:
         log.warning(
-            f"The tokens take {cached_bytes / 1e9:.3g} GB, so only a part is cached. "
-            f"To keep them all, raise data.cache_gb from {data.cache_gb:g}, here and in the run."
+            f"The tokens take {cached_bytes / 1e9:.3g} GB, so only some of them fit in the token cache. "
+            f"To cache them all, raise data.cache_gb from {data.cache_gb:g}, both for this command and for the run."
         )
     return totals

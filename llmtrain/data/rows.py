@@ -1,4 +1,4 @@
-"""What the data path hands to training."""
+"""The types that the data pipeline hands to training."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Up to one context of tokens: whole documents, or parts of them, laid end to end."""
+    """One sequence of at most `seq_len` tokens: documents, or parts of documents, concatenated."""
 
-    tokens: NDArray[np.int32]  # A document's last token is the end token.
-    lengths: NDArray[np.int32]  # Of each document's part, all above 0; they sum to len(tokens).
-    before: int | None  # The token before tokens[0] in its document; None if tokens[0] starts one.
+    tokens: NDArray[np.int32]  # Each document ends with the EOS token.
+    # The length of each document in this row. All are positive, and they sum to len(tokens).
+    lengths: NDArray[np.int32]
+    before: int | None  # If the row starts in the middle of a document, the token before tokens[0].
 
 
 @dataclass(frozen=True)
 class ValidationSet:
     rows: list[Row]
-    text_bytes: int  # The UTF-8 bytes of the text in `rows`.
+    text_bytes: int  # The size in UTF-8 of the text in `rows`.

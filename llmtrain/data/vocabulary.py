@@ -1,4 +1,4 @@
-"""The run's tokenizer: the one that was asked for, or one trained on the corpus."""
+"""Set up a run's tokenizer: load the one in `tokenizer.path`, or train one on the corpus."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.data.cache import key_of
 from llmtrain.data.corpus.corpus import Corpus
 from llmtrain.data.formats import chunks
-from llmtrain.data.validation.sample import SAMPLE_CHUNKS, draw_sample, leading, scan
+from llmtrain.data.validation.sample import SAMPLE_CHUNKS, draw_sample, scan, take_up_to
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.tokenizer import (
@@ -23,13 +23,13 @@ from llmtrain.tokenizer import (
     train_tokenizer,
 )
 from llmtrain.tokenizer.interface import JSON_FILE, MODEL_FILE
-from llmtrain.tokenizer.round_trip import excerpts, measure_loss
+from llmtrain.tokenizer.round_trip import measure_text_loss, spread_excerpts
 
 log = logging.getLogger(__name__)
 
-ORIGIN_FILE = "tokenizer.origin"
-TRAINER_VERSION = 1
-CHARACTERS_PER_PIECE = 1000
+ORIGIN_FILE = "tokenizer.origin"  # Holds the `tokenizer.path` of the run's first start.
+TRAINER_VERSION = 1  # Part of the cache key. Raise it if the same text would give a different tokenizer.
+CHARACTERS_PER_VOCAB_ENTRY = 1000
 MAX_SAMPLE_CHARACTERS = 64_000_000
 MIN_SAMPLE_CHARACTERS = 2_000_000
 
@@ -37,16 +37,19 @@ MIN_SAMPLE_CHARACTERS = 2_000_000
 def pin_tokenizer(
     config: TokenizerConfig, default_vocab_size: int, corpus: Corpus, folder: Path, *, resuming: bool
 ) -> Tokenizer:
-    """Keep the tokenizer in the run's folder, where `load_tokenizer` finds it. Rank 0 only."""
+    """Save the tokenizer in the run folder. On resume, check the settings against the saved one. Rank 0 only."""
     tokenizer: Tokenizer
     if resuming:
         tokenizer = load_tokenizer(folder)
-        if config.path and not _is_gone_origin(config.path, folder):  # noqa: SIM102
-            if not _is_source_of(config.path, tokenizer):
-                raise UserError(
-                    f"tokenizer.path: {config.path} is not the tokenizer that this run began with. "
-                    f"Set tokenizer.path={folder} to resume, or another run.dir to start anew."
-                )
+        if (
+            config.path
+            and not _is_unavailable_origin(config.path, folder)
+            and not _matches_saved(config.path, tokenizer)
+        ):
+            raise UserError(
+                f"tokenizer.path: {config.path} is not the tokenizer that this run began with. "
+                f"Set tokenizer.path={folder} to resume, or another run.dir to start a new run."
+            )
     else:
         tokenizer = load_tokenizer(config.path) if config.path else fit_tokenizer(config, default_vocab_size, corpus)
     if config.vocab_size not in (None, tokenizer.vocab_size):
@@ -64,62 +67,64 @@ def pin_tokenizer(
 
 
 def check_tokenizer(config: TokenizerConfig, tokenizer: Tokenizer, corpus: Corpus) -> None:
-    """Try a supplied tokenizer on a sample of each source, at a run's first start. Nothing here quotes the text."""
-    samples = {name: excerpts(draw_sample(source).documents) for name, source in corpus.train.items()}
-    refused = []
+    """Refuse a supplied tokenizer that loses text, judged on a sample of each source. Messages never quote the text."""
+    samples = {name: spread_excerpts(draw_sample(source).documents) for name, source in corpus.train.items()}
+    errors = []
     for name, source in corpus.train.items():
-        if (loss := measure_loss(tokenizer, samples[name])).matters:
-            finding = f"{source.key}: the tokenizer loses {loss}: it becomes <unk>, or is dropped or changed."
+        if (loss := measure_text_loss(tokenizer, samples[name])).is_significant:
+            message = f"{source.key}: the tokenizer loses {loss}: it becomes <unk>, or is dropped or changed."
             if config.allow_lossy or not source.config.weight:
-                log.warning(finding)
+                log.warning(message)
             else:
-                refused.append(finding)
-    if refused:
-        other = "Leave out tokenizer.path to train a tokenizer on this text" if config.path else "Use another model"
-        raise UserError("\n".join([*refused, f"{other}, or set tokenizer.allow_lossy=true to accept the loss."]))
+                errors.append(message)
+    if errors:
+        alternative = (
+            "Leave out tokenizer.path to train a tokenizer on this text" if config.path else "Use another model"
+        )
+        raise UserError("\n".join([*errors, f"{alternative}, or set tokenizer.allow_lossy=true to accept the loss."]))
     if MODEL_FILE in tokenizer.files:
         _check_conversion(tokenizer, [text for texts in samples.values() for text in texts])
 
 
 def _check_conversion(tokenizer: Tokenizer, texts: list[str]) -> None:
-    """Training is right either way, but the user should know before the run that its export will differ."""
+    """Warn if the exported tokenizer would give different ids, so that the user does not find out after the run."""
     from llmtrain.tokenizer.compare import compare
     from llmtrain.tokenizer.convert import from_sentencepiece
 
     if texts and (mismatch := compare(tokenizer, from_sentencepiece(tokenizer.files[MODEL_FILE]), texts)):
         log.warning(
-            f"A {JSON_FILE} cannot express this sentencepiece model: it gives other ids for {mismatch} samples of the "
-            "text. Training is not affected, but `llmtrain export` may need --allow-tokenizer-mismatch."
+            f"A {JSON_FILE} cannot express this sentencepiece model: it gives different ids for {mismatch} samples "
+            "of the text. Training is not affected, but `llmtrain export` may need --allow-tokenizer-mismatch."
         )
 
 
 def sample_texts(corpus: Corpus) -> list[str]:
-    """Of the held-out text and of each source, as far as they can still be read without the network."""
-    texts = [text for held_out in corpus.held_out.values() for text in excerpts(held_out.text.values())]
+    """Excerpts of the held-out text and of every source that can still be read without the network."""
+    texts = [text for held_out in corpus.held_out.values() for text in spread_excerpts(held_out.text.values())]
     for source in (*corpus.train.values(), *corpus.val.values()):
         if not any(file.remote for file in source.files):
             with suppress(UserError, OSError):
-                texts += excerpts(scan(source, read_chunks=SAMPLE_CHUNKS).sample.documents)
+                texts += spread_excerpts(scan(source, read_chunks=SAMPLE_CHUNKS).sample.documents)
     return texts
 
 
-def _is_source_of(path: str, tokenizer: Tokenizer) -> bool:
-    """A run that 0.3.1 began lacks the tokens that the files beside the tokenizer add."""
+def _matches_saved(path: str, tokenizer: Tokenizer) -> bool:
+    """Try the path with and without its added tokens, because runs started by llmtrain 0.3.1 ignored those."""
     loaded = (load_tokenizer(path, needs_end=False, added_tokens=added) for added in (False, True))
     return fingerprint(tokenizer) in map(fingerprint, loaded)
 
 
-def _is_gone_origin(path: str, folder: Path) -> bool:
-    """The run has its own copy, so it needs neither the Hub nor a file that was since deleted."""
+def _is_unavailable_origin(path: str, folder: Path) -> bool:
+    """Whether the run started with this path, and it is a Hub name or has been deleted. The run's copy is enough."""
     origin = folder / ORIGIN_FILE
     return origin.exists() and origin.read_bytes() == os.fsencode(path) and not Path(path).expanduser().exists()
 
 
 def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corpus) -> Tokenizer:
-    """Train on a bounded sample of every source, without the held-out text."""
+    """Train a tokenizer on a sample of every source, excluding the held-out text."""
     vocab_size = config.vocab_size or default_vocab_size
     texts = _training_texts(
-        corpus, min(max(CHARACTERS_PER_PIECE * vocab_size, MIN_SAMPLE_CHARACTERS), MAX_SAMPLE_CHARACTERS)
+        corpus, min(max(CHARACTERS_PER_VOCAB_ENTRY * vocab_size, MIN_SAMPLE_CHARACTERS), MAX_SAMPLE_CHARACTERS)
     )
     key = key_of(TRAINER_VERSION, vocab_size, xxhash.xxh3_128_hexdigest("\0".join(texts).encode()))
     if (model := corpus.cache.get(key)) is not None:
@@ -131,17 +136,17 @@ def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corp
     if tokenizer.vocab_size < vocab_size:
         if config.vocab_size:
             raise UserError(
-                f"tokenizer.vocab_size={vocab_size}, but this text has only {tokenizer.vocab_size} pieces to learn. "
+                f"tokenizer.vocab_size={vocab_size}, but this text yields only {tokenizer.vocab_size} pieces. "
                 "Lower it, leave it out, or add text."
             )
-        log.info(f"The text has only {tokenizer.vocab_size:,} pieces to learn, so that is the vocabulary.")
+        log.info(f"The text yields only {tokenizer.vocab_size:,} pieces, so the vocabulary is reduced to that size.")
     return tokenizer
 
 
 def _training_texts(corpus: Corpus, characters: int) -> list[str]:
-    """Equal parts of the sources, whatever their weights, so that the jobs of a mixture sweep get one tokenizer."""
+    """Take equally from all sources, ignoring their weights, so that all jobs of a mixture sweep get one tokenizer."""
     texts: list[str] = []
-    # The smallest first, so that the others take up what they leave.
+    # Smallest first, so that larger sources can make up for those that cannot fill their share.
     sources = sorted(corpus.train.items(), key=lambda item: (item[1].stored_bytes, item[0]))
     for done, (name, source) in enumerate(sources):
         advice = "holds tokens. Set tokenizer.path to the tokenizer that made it."
@@ -150,10 +155,10 @@ def _training_texts(corpus: Corpus, characters: int) -> list[str]:
         size = (characters - sum(map(len, texts))) // (len(sources) - done)
         sample = draw_sample(source, max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES))
         if not all(isinstance(document, str) for document in sample.documents):
-            raise UserError(f"{source.key}: a column of it {advice}")
+            raise UserError(f"{source.key}: its text column {advice}")
         documents = corpus.held_out[name].removed_from(sample.documents)
-        # Where documents are few and long, some of each, so that the first does not fill the sample.
-        kept = min(1.0, size / max(1, sum(map(len, documents))))
-        starts = [each[: max(4096, round(len(each) * kept))] for each in documents]
-        texts += map(str, leading(starts, size))
+        # If there are only a few long documents, take the start of each, so that the first does not fill the sample.
+        fraction = min(1.0, size / max(1, sum(map(len, documents))))
+        prefixes = [each[: max(4096, round(len(each) * fraction))] for each in documents]
+        texts += map(str, take_up_to(prefixes, size))
     return texts

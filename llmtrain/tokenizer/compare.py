@@ -1,4 +1,4 @@
-"""Whether a `tokenizer.json` made for export gives the ids that training does."""
+"""Check that an exported `tokenizer.json` gives the same ids as the tokenizer used in training."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ import tokenizers
 
 from llmtrain.tokenizer.convert import merges_by_score, read_proto
 from llmtrain.tokenizer.interface import MODEL_FILE, SPACE, Tokenizer
-from llmtrain.tokenizer.literal import keeps_space_mark, try_encode
+from llmtrain.tokenizer.literal import keeps_literal_space_symbol, try_encode
 
 FIXED_TEXTS = (
     "The quick brown fox, in 2024.",
@@ -21,35 +21,35 @@ FIXED_TEXTS = (
 )
 TOKENS_PER_TEXT = 16
 MAX_OVERLAPS = 20_000
-TIE = 1e-5  # sentencepiece sums a unigram model's scores in float32, and `tokenizers` in float64.
+TIE_TOLERANCE = 1e-5  # sentencepiece sums a unigram model's scores in float32, and `tokenizers` in float64.
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """How many texts get other ids. It holds no text, since it is logged."""
+    """How many texts get different ids. It is logged, so it must not contain the texts."""
 
     texts: int
-    of: int
+    total: int
 
     def __bool__(self) -> bool:
         return self.texts > 0
 
     def __str__(self) -> str:
-        return f"{self.texts:,} of {self.of:,}"
+        return f"{self.texts:,} of {self.total:,}"
 
 
 def compare(tokenizer: Tokenizer, exported: tokenizers.Tokenizer, texts: list[str]) -> Mismatch:
-    """Typed special tokens are taken out first: an export reads them as tokens, and training as text."""
-    differing = [token.content for token in exported.get_added_tokens_decoder().values() if token.special]
-    if not keeps_space_mark(exported):
-        differing.append(SPACE)
-    if differing:
-        pattern = re.compile("|".join(map(re.escape, differing)))
+    """Literal special tokens are removed first, because an export encodes them as tokens and training as text."""
+    excluded = [token.content for token in exported.get_added_tokens_decoder().values() if token.special]
+    if not keeps_literal_space_symbol(exported):
+        excluded.append(SPACE)
+    if excluded:
+        pattern = re.compile("|".join(map(re.escape, excluded)))
         texts = [pattern.sub(" ", text) for text in texts]
-    # A tokenizer.json with no `<unk>` can encode some texts neither in training nor in the export.
-    theirs = {index: ids for index, text in enumerate(texts) if (ids := try_encode(exported, text)) is not None}
-    ours = (ids.tolist() for ids in tokenizer.encode([texts[index] for index in theirs]))
-    pairs = [pair for pair in zip(ours, theirs.values(), strict=True) if pair[0] != pair[1]]
+    # Skip texts that cannot be encoded, which happens if a tokenizer.json has no `<unk>`.
+    exported_ids = {index: ids for index, text in enumerate(texts) if (ids := try_encode(exported, text)) is not None}
+    training_ids = (ids.tolist() for ids in tokenizer.encode([texts[index] for index in exported_ids]))
+    pairs = [pair for pair in zip(training_ids, exported_ids.values(), strict=True) if pair[0] != pair[1]]
     if pairs and MODEL_FILE in tokenizer.files and isinstance(exported.model, tokenizers.models.Unigram):
         scores = [piece.score for piece in read_proto(tokenizer.files[MODEL_FILE]).pieces]
         pairs = [pair for pair in pairs if not _is_tie(tokenizer, scores, *pair)]
@@ -57,7 +57,7 @@ def compare(tokenizer: Tokenizer, exported: tokenizers.Tokenizer, texts: list[st
 
 
 def vocabulary_texts(tokenizer: Tokenizer) -> list[str]:
-    """Texts that hold every token, and the overlaps of merges with tied scores. They need no corpus."""
+    """Test texts that need no corpus. They cover every token, and overlapping merges with tied scores."""
     rng, ids = random.Random(0), list(range(tokenizer.vocab_size))
     rng.shuffle(ids)
     texts = [tokenizer.decode(ids[start : start + TOKENS_PER_TEXT]) for start in range(0, len(ids), TOKENS_PER_TEXT)]
@@ -66,7 +66,7 @@ def vocabulary_texts(tokenizer: Tokenizer) -> list[str]:
 
 
 def _tied_overlaps(tokenizer: Tokenizer, rng: random.Random) -> list[str]:
-    """xyz, for merges (x, y) and (y, z) with one score. Each merge comes in turn, until there are enough."""
+    """The string xyz for merges (x, y) and (y, z) with equal scores. The merges take turns, up to `MAX_OVERLAPS`."""
     if MODEL_FILE not in tokenizer.files:
         return []
     proto = read_proto(tokenizer.files[MODEL_FILE])
@@ -82,8 +82,10 @@ def _tied_overlaps(tokenizer: Tokenizer, rng: random.Random) -> list[str]:
     return [text.replace(SPACE, " ") for text in itertools.islice(overlaps, MAX_OVERLAPS)]
 
 
-def _is_tie(tokenizer: Tokenizer, scores: list[float], ours: list[int], theirs: list[int]) -> bool:
-    """Two equally good ways to split one text. Training itself gives either, depending on the text before."""
-    if max(theirs, default=0) >= len(scores) or tokenizer.decode(ours) != tokenizer.decode(theirs):
+def _is_tie(tokenizer: Tokenizer, scores: list[float], training_ids: list[int], exported_ids: list[int]) -> bool:
+    """Whether two splits of a text score the same. Training itself gives either, depending on the preceding text."""
+    if max(exported_ids, default=0) >= len(scores) or tokenizer.decode(training_ids) != tokenizer.decode(exported_ids):
         return False
-    return math.isclose(*(sum(scores[token] for token in ids) for ids in (ours, theirs)), rel_tol=TIE)
+    return math.isclose(
+        *(sum(scores[token] for token in ids) for ids in (training_ids, exported_ids)), rel_tol=TIE_TOLERANCE
+    )

@@ -1,4 +1,4 @@
-"""The JSON files that come with a tokenizer or a model."""
+"""Read the JSON config files that come with a tokenizer or a model."""
 
 import json
 from pathlib import Path
@@ -12,13 +12,13 @@ ADDED_TOKENS = "added_tokens.json"
 BY_ID = "added_tokens_decoder"  # The key of the added tokens in tokenizer_config.json.
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 MAX_FILE_BYTES = 256 << 20
-MAX_DEPTH = 32
+MAX_JSON_DEPTH = 32
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The file's JSON object, or an empty dict if the file does not exist."""
     advice = "Fix it, or copy it again."
-    too_deep = UserError(f"{path.name} is nested more than {MAX_DEPTH} levels deep. {advice}")
+    too_deep = UserError(f"{path.name} is nested more than {MAX_JSON_DEPTH} levels deep. {advice}")
     try:
         if not path.exists():
             return {}
@@ -32,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path.name} does not hold a JSON object. {advice}")
     level: list[Any] = [content]
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_JSON_DEPTH):
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
@@ -41,7 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, with the tokens of an older added_tokens.json listed as they are today."""
+    """Read tokenizer_config.json, and merge in the tokens of the older added_tokens.json if it lists none itself."""
     config = read_json(folder / CONFIG_FILE)
     if not config.get(BY_ID) and (added := read_json(folder / ADDED_TOKENS)):
         special = special_token_names(read_json(folder / SPECIAL_TOKENS) | config)
@@ -50,13 +50,13 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def name_of(token: Any) -> str | None:
-    """A config gives a token as a string, or as an object with its options."""
+    """A token's text. A config gives a token either as a string or as an object with options."""
     name = token.get("content") if isinstance(token, dict) else token
     return name if isinstance(name, str) and name else None
 
 
 def special_token_names(config: dict[str, Any]) -> list[str]:
-    """In the order in which `transformers` adds those that the vocabulary lacks."""
+    """The config's special tokens, in the order in which `transformers` adds any that the vocabulary lacks."""
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     tokens = [config.get(key) for key in (*roles, *(key for key in config if key.endswith("_token")))]
     for given in map(config.get, TOKEN_LISTS):

@@ -1,4 +1,4 @@
-"""A sentencepiece model as a `tokenizer.json` that gives the same ids. `transformers`' own conversion does not."""
+"""Convert a sentencepiece model to a `tokenizer.json` with the same ids, which `transformers` does not guarantee."""
 
 import itertools
 import re
@@ -12,8 +12,8 @@ from llmtrain.tokenizer.interface import SPACE
 from llmtrain.tokenizer.literal import append_pre_tokenizer, with_literal_text
 
 Merge = tuple[str, str]
-# What the text after an added token starts with, if the model has a dummy prefix. `transformers` calls them
-# `legacy=False` and `legacy=True`: nothing more, and a space unless it has one.
+# Whether the text after an added token gets the model's dummy prefix, a leading space. "never" is `legacy=False` in
+# `transformers`. "always" is `legacy=True`, which adds the space unless there is one already.
 AfterAdded = Literal["never", "always"]
 
 
@@ -24,7 +24,7 @@ def read_proto(content: bytes) -> Any:
 
 
 def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) -> tokenizers.Tokenizer:
-    """Without `after_added`, the text after a special token is encoded as a text of its own, as in Llama 2."""
+    """Without `after_added`, the text after a special token is encoded like a separate text, as in Llama 2."""
     proto = read_proto(content)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     converted = tokenizers.Tokenizer(_unigram(proto) if trainer.model_type == trainer.UNIGRAM else _bpe(proto))
@@ -33,23 +33,25 @@ def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) ->
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix and after_added:
-        # `Metaspace` adds no prefix to a text that starts with its mark. So the first one's mark is a plain space.
+        # `Metaspace` adds no prefix to a text that already starts with its symbol. So the first one uses a plain space.
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(" ", "first", split=False))
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(SPACE, after_added, split=False))
     elif spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
     converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-    # Not as added tokens, after each of which the text would get another dummy prefix.
+    # User-defined symbols cannot be added tokens, because the text after each would get another dummy prefix.
     if symbols := sorted((each.piece for each in proto.pieces if each.type == each.USER_DEFINED), key=len)[::-1]:
         append_pre_tokenizer(converted, pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
-    undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    converted.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=1)] if spec.add_dummy_prefix else undo)
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    converted.decoder = decoders.Sequence(
+        [*decoding, decoders.Strip(" ", left=1)] if spec.add_dummy_prefix else decoding
+    )
     converted.add_special_tokens([each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)])
     return with_literal_text(converted, set(symbols))
 
 
 def merges_by_score(proto: Any) -> list[list[Merge]]:
-    """sentencepiece joins any two neighbours that spell a piece, the best piece first. One list for each score."""
+    """The model's merges, grouped by score, best first. sentencepiece merges any two neighbours that form a piece."""
     scores = {each.piece: each.score for each in proto.pieces if each.type == each.NORMAL}
     return [
         [
@@ -63,9 +65,10 @@ def merges_by_score(proto: Any) -> list[list[Merge]]:
 
 
 def _leftmost_first(tied: list[Merge]) -> list[Merge]:
-    """Of merges with one score sentencepiece makes the leftmost, and `tokenizers` the first in its list.
+    """Order merges with equal scores. sentencepiece applies the leftmost one, and `tokenizers` the first in its list.
 
-    So list (x, y) before (y, z). No list can do that for both (x, y) and (y, x); `compare` finds out if it matters.
+    So (x, y) must be listed before (y, z). No order works for both (x, y) and (y, x). `compare` detects if that
+    matters.
     """
     if len({left + right for left, right in tied}) < 2:
         return tied
@@ -77,7 +80,8 @@ def _leftmost_first(tied: list[Merge]) -> list[Merge]:
         graph.add((left + right,), (left, right))
     try:
         return [node for node in graph.static_order() if len(node) == 2]
-    except CycleError:  # The leftmost piece goes on growing, so this is right for runs of spaces, as in Llama 2.
+    # Longest first lets the leftmost piece keep growing, which is right for runs of spaces, as in Llama 2.
+    except CycleError:
         return sorted(tied, key=lambda merge: (-len(merge[0]), -len(merge[1])))
 
 

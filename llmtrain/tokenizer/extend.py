@@ -1,4 +1,4 @@
-"""A sentencepiece model with the tokens that its folder adds."""
+"""Extend a sentencepiece model with the added tokens listed in its folder."""
 
 from typing import Any
 
@@ -13,22 +13,24 @@ from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
 
 def extend_sentencepiece(
-    plain: SentencePieceTokenizer, config: dict[str, Any], rows: int | None = None
+    plain: SentencePieceTokenizer, config: dict[str, Any], model_vocab_size: int | None = None
 ) -> SentencePieceTokenizer | JsonTokenizer:
-    """Special tokens become control pieces. Ordinary ones need `tokenizers`, which alone has their options."""
+    """Special tokens become control pieces. Any other added token needs a conversion to a `tokenizer.json`, because
+    only `tokenizers` supports options such as `lstrip`.
+    """
     proto = read_proto(plain.files[MODEL_FILE])
     size = len(proto.pieces)
-    kinds, listed = proto.SentencePiece, added_tokens(config, plain.token_to_id, size, rows)
+    kinds, listed = proto.SentencePiece, added_tokens(config, plain.token_to_id, size, model_vocab_size)
     special = {*special_token_names(config), *(token.content for token in listed if token.special)}
-    # sentencepiece would find these in a text.
+    # sentencepiece matches user-defined pieces in the text, which must not happen to special tokens.
     symbols = [piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED and piece.piece in special]
     for piece in symbols:
         piece.type = kinds.CONTROL
     tokens = [
         each for each in listed if each.id >= size or (not each.special and proto.pieces[each.id].type == kinds.NORMAL)
     ]
-    own = {"bos_token": plain.bos_id, "eos_token": plain.eos_id}
-    names = {role: name_of(config.get(role)) or plain.id_to_token(index) for role, index in own.items()}
+    default_ids = {"bos_token": plain.bos_id, "eos_token": plain.eos_id}
+    names = {role: name_of(config.get(role)) or plain.id_to_token(index) for role, index in default_ids.items()}
     if all(token.special for token in tokens):
         for token in tokens:
             proto.pieces.add(piece=token.content, type=kinds.CONTROL)
@@ -41,9 +43,9 @@ def extend_sentencepiece(
     if mismatch := compare(SentencePieceTokenizer(model), converted, vocabulary_texts(plain)):
         raise UserError(
             f"its added tokens need a {JSON_FILE}, and none can express this sentencepiece model: {mismatch} test "
-            f"texts would get other ids. To accept other ids, have `transformers` write one: "
+            f"texts would get different ids. To accept that, have `transformers` write one: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    for token in tokens:  # The normalised text has no spaces left for these options to see.
+    for token in tokens:  # These options look at spaces, and the normalised text has none left.
         token.normalized = token.normalized and not (token.lstrip or token.rstrip or token.single_word)
     return JsonTokenizer(add_to_definition(converted.to_str(), tokens).encode(), names)

@@ -1,4 +1,6 @@
-"""What an imported model says of its tokens. As part of the tokenizer, it reaches each checkpoint and export."""
+"""The token settings inherited from an imported model. They are stored in the tokenizer's files, so that they reach
+every checkpoint and export.
+"""
 
 from typing import Any
 
@@ -7,18 +9,18 @@ import msgspec
 from llmtrain.errors import UserError
 from llmtrain.tokenizer.interface import CONFIG_FILE
 
-INHERITED = "llmtrain_inherited"  # The key of an `Inherited` in our copy of tokenizer_config.json.
+INHERITED = "llmtrain_inherited"  # The key under which llmtrain's copy of tokenizer_config.json stores them.
 
 
 class Inherited(msgspec.Struct):
-    vocab_size: int  # The model's, which may have rows to spare.
+    vocab_size: int  # The model's vocabulary size, which may be larger than the tokenizer's.
     prefix_ids: list[int]
     stop_ids: list[int]
     tokenizer_config: dict[str, Any]
     generation_config: dict[str, Any]
 
     def apply(self, tokens: int, eos_id: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        """The `vocab_size`, `prefix_ids` and `stop_ids` of a tokenizer with this many tokens."""
+        """Return `vocab_size`, `prefix_ids` and `stop_ids` for a tokenizer that has `tokens` tokens."""
         if tokens > self.vocab_size:
             raise UserError(
                 f"its tokenizer has {tokens} tokens, but the model's vocab_size is {self.vocab_size}. "
@@ -29,7 +31,7 @@ class Inherited(msgspec.Struct):
                 f"its tokenizer starts each text with the id {outside[0]}, but the model's vocab_size is "
                 f"{self.vocab_size}. Use the tokenizer files that the model was trained with."
             )
-        # The model cannot generate an id that it has no row for.
+        # The model cannot generate an id outside its vocabulary.
         stops = [token for token in (*self.stop_ids, eos_id) if 0 <= token < self.vocab_size]
         return self.vocab_size, tuple(self.prefix_ids), tuple(dict.fromkeys(stops))
 

@@ -1,4 +1,4 @@
-"""What the rest of llmtrain knows of a tokenizer."""
+"""The tokenizer interface that the rest of llmtrain uses, and the files in which a tokenizer is stored."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,32 +13,32 @@ from llmtrain.storage.atomic import write_atomically
 MODEL_FILE = "tokenizer.model"
 JSON_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
-SPACE = "\u2581"  # sentencepiece's mark for a space.
-NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps these for a program's internal use.
+SPACE = "\u2581"  # The symbol that sentencepiece writes for a space.
+NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode reserves these for internal use by programs.
 
 
 class Tokenizer(Protocol):
     vocab_size: int
-    bos_id: int  # What a document's first token is predicted from: the end token, if there is no start token.
+    bos_id: int  # The token that a document's first token is predicted from. It is EOS if there is no BOS.
     eos_id: int
-    prefix_ids: tuple[int, ...]  # What goes before a prompt: `bos_id`, unless an imported model has nothing there.
-    stop_ids: tuple[int, ...]  # What ends generation: `eos_id`, and any others that an imported model names.
+    prefix_ids: tuple[int, ...]  # The ids before a prompt: `bos_id`, unless an imported model uses none.
+    stop_ids: tuple[int, ...]  # The ids that end generation: `eos_id`, and any others that an imported model lists.
     files: dict[str, bytes]  # Everything needed to load it again, by file name.
 
     def encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        """Each text's ids. No special token is added, and one typed in a text stays text."""
+        """The ids of each text. No special tokens are added, and a literal `</s>` in a text is encoded as text."""
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens."""
 
 
 def byte_tokens(text: str) -> list[str]:
-    """The names of the tokens that spell it under byte fallback."""
+    """The names of the tokens that encode `text` under byte fallback."""
     return [f"<0x{byte:02X}>" for byte in text.encode()]
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers with the same content, wherever they were loaded from."""
+    """A hash of the tokenizer's content. It does not depend on where the tokenizer was loaded from."""
     return xxhash.xxh3_128_hexdigest(b"".join(tokenizer.files.values()))
 
 

@@ -1,4 +1,4 @@
-"""Find a tokenizer's file, and tell what kind it is."""
+"""Find a tokenizer's file, work out what kind it is, and load it."""
 
 import re
 from pathlib import Path
@@ -20,30 +20,30 @@ ACCEPTED = "Give a sentencepiece model, a tokenizer.json, a folder with one of t
 
 
 def load_tokenizer(path_or_name: str | Path, *, needs_end: bool = True, added_tokens: bool = True) -> "Loaded":
-    """Load a sentencepiece model or a `tokenizer.json`: from a file, a folder (such as a run's) or the Hub.
+    """Load a sentencepiece model or a `tokenizer.json` from a file, a folder (such as a run folder) or the Hub.
 
-    `added_tokens` are those that the files beside it add.
+    `needs_end` refuses a tokenizer with no EOS token. `added_tokens` includes the tokens that its config files add.
     """
     path = Path(path_or_name).expanduser()
-    alone = path.is_file() and path.suffix.lower() != ".json"  # A sentencepiece model, named by itself.
+    is_bare_model = path.is_file() and path.suffix.lower() != ".json"  # Config files next to it are ignored.
     if path.is_dir():
         path = _in_folder(path)
     elif not path.exists():
         path = _from_hub(str(path_or_name))
     try:
-        tokenizer = _parse(path, {} if alone else _config_beside(path, added_tokens))
+        tokenizer = _parse(path, {} if is_bare_model else _config_beside(path, added_tokens))
     except OSError as error:
         raise UserError(f"tokenizer.path: cannot read {path}: {error.strerror}.") from error
     if needs_end and tokenizer.eos_id < 0:
         raise UserError(
-            f"tokenizer.path: {path} has no end token to put between documents. For a tokenizer.json, name it as "
-            f'"eos_token" in a {CONFIG_FILE} beside it; train a sentencepiece model with an eos_id.'
+            f"tokenizer.path: {path} has no EOS token to put between documents. For a tokenizer.json, name it as "
+            f'"eos_token" in a {CONFIG_FILE} next to it. A sentencepiece model must be trained with an eos_id.'
         )
     return tokenizer
 
 
 def _in_folder(folder: Path) -> Path:
-    # Where there are both, tokenizer.json has the added tokens, and is the one that transformers uses.
+    # Prefer tokenizer.json, as `transformers` does. It also has the added tokens.
     for name in (JSON_FILE, MODEL_FILE):
         if (folder / name).is_file():
             return folder / name
@@ -51,9 +51,9 @@ def _in_folder(folder: Path) -> Path:
 
 
 def could_be_on_the_hub(name: str) -> bool:
-    """False for what looks like a mistyped path, which is then not sent anywhere."""
-    has_the_form = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith((".model", ".json"))
-    return bool(has_the_form) and not Path(name.split("/")[0]).exists()
+    """False for a name that looks like a mistyped path, so that it is never sent to the Hub."""
+    is_valid_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith((".model", ".json"))
+    return bool(is_valid_name) and not Path(name.split("/")[0]).exists()
 
 
 def _from_hub(name: str) -> Path:
@@ -76,7 +76,7 @@ def _from_hub(name: str) -> Path:
     if path := found.get(JSON_FILE) or found.get(MODEL_FILE):
         return path
     raise UserError(
-        f"tokenizer.path: {name} is not a file here, and the Hub gave no tokenizer for it "
+        f"tokenizer.path: {name} is not a local file, and no tokenizer could be downloaded from the Hub "
         f"({str(failure).strip().splitlines()[0]}). Check the name; a gated model needs `hf auth login`."
     )
 
@@ -93,7 +93,9 @@ def _config_beside(path: Path, added_tokens: bool) -> dict[str, Any]:
 
 def _parse(path: Path, config: dict[str, Any]) -> "Loaded":
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, so not a tokenizer. {ACCEPTED}")
+        raise UserError(
+            f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer. {ACCEPTED}"
+        )
     content = path.read_bytes()
     if content.startswith(LFS_POINTER):
         raise UserError(f"tokenizer.path: {path} is a Git LFS pointer. Run `git lfs pull`, or give the Hub name.")

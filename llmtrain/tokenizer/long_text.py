@@ -1,4 +1,4 @@
-"""Tokenizers need tens of bytes of memory a character, and slow down, on one long text. So it is given in parts."""
+"""Encode a long text in parts. On one long string, tokenizers slow down and need tens of bytes per character."""
 
 import itertools
 import re
@@ -10,36 +10,37 @@ from numpy.typing import NDArray
 from llmtrain.tokenizer.interface import Tokenizer
 
 PART_CHARACTERS = 1 << 15
-CONTEXT = 256
-TRIES = 2
-# Between two words; failing that, after a line or at the end of a word.
-PLACES = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\n)(?=\S)|(?<=\w)(?=\W)"))
-# For a text with no such place.
-LONGEST_WHOLE = 1 << 19
+CUT_CONTEXT = 256  # Characters on each side of a cut that are encoded to check it.
+TRIES_PER_PATTERN = 2
+# Cut between two words if possible, or else after a line or at the end of a word.
+CUT_PATTERNS = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\n)(?=\S)|(?<=\w)(?=\W)"))
+# A text with nowhere to cut is encoded in overlapping parts if it is longer than this.
+MAX_UNSPLIT_CHARACTERS = 1 << 19
 OVERLAP = 1 << 11
-SHIFTS = 256
+MAX_OVERLAP_SHIFTS = 256
 
 Ids = NDArray[np.int32]
 Encode = Callable[[list[str]], list[Ids]]
 
 
 def split_for_encoding(text: str, tokenizer: Tokenizer) -> list[str]:
-    """Parts whose ids, end to end, are the text's. Each cut is checked on the text around it."""
+    """Split a text so that the parts' ids, concatenated, are the text's ids. Each cut is checked in its context."""
     parts, start = [], 0
     for near in range(PART_CHARACTERS, len(text) - PART_CHARACTERS // 2, PART_CHARACTERS):
-        if cut := _harmless_cut(text, near, tokenizer):
+        if cut := _safe_cut(text, near, tokenizer):
             parts.append(text[start : cut[0]])
             start = cut[1]
     return [*parts, text[start:]]
 
 
-def _harmless_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    for places in PLACES:
-        for place in itertools.islice(places.finditer(text, near, near + PART_CHARACTERS // 4), TRIES):
-            end = place.start()
-            # A tokenizer that puts a space before every text needs the space taken away.
-            for start in dict.fromkeys(place.span()):
-                first, last = end - CONTEXT, end + CONTEXT
+def _safe_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """The end of one part and the start of the next, at a cut after `near` that changes no token."""
+    for pattern in CUT_PATTERNS:
+        for match in itertools.islice(pattern.finditer(text, near, near + PART_CHARACTERS // 4), TRIES_PER_PATTERN):
+            end = match.start()
+            # Also try dropping the space, for tokenizers that add one before every text.
+            for start in dict.fromkeys(match.span()):
+                first, last = end - CUT_CONTEXT, end + CUT_CONTEXT
                 whole, left, right = tokenizer.encode([text[first:last], text[first:end], text[start:last]])
                 if np.array_equal(whole, np.concatenate([left, right])):
                     return end, start
@@ -48,18 +49,18 @@ def _harmless_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int]
 
 def encode_bounded(encode: Encode, texts: list[str]) -> list[Ids]:
     """`encode(texts)`, in bounded memory even if a text is one long word."""
-    short = iter(encode([text for text in texts if len(text) <= LONGEST_WHOLE]))
-    return [next(short) if len(text) <= LONGEST_WHOLE else _encode_overlapping(encode, text) for text in texts]
+    short = iter(encode([text for text in texts if len(text) <= MAX_UNSPLIT_CHARACTERS]))
+    return [next(short) if len(text) <= MAX_UNSPLIT_CHARACTERS else _encode_overlapping(encode, text) for text in texts]
 
 
 def _encode_overlapping(encode: Encode, text: str) -> Ids:
-    """Encode overlapping parts, and join each two at a token where both agree with the overlap's own ids."""
+    """Encode overlapping parts, and join neighbours at a token where both agree with the ids of the overlap itself."""
     done: list[Ids] = []
     start, end, used = 0, PART_CHARACTERS, 0
     (ids,) = encode([text[:end]])
     while end < len(text):
-        if joint := _next_part(encode, text, ids, end):
-            start, following, dropped, skipped = joint
+        if next_part := _next_part(encode, text, ids, end):
+            start, following, dropped, skipped = next_part
             done.append(ids[used : len(ids) - dropped])
             ids, end, used = following, end + PART_CHARACTERS, skipped
         else:
@@ -69,9 +70,9 @@ def _encode_overlapping(encode: Encode, text: str) -> Ids:
 
 
 def _next_part(encode: Encode, text: str, ids: Ids, end: int) -> tuple[int, Ids, int, int] | None:
-    """Its start and ids, how many of `ids` to drop from their end, and how many of its own to skip."""
-    # In a repetitive text, the tokens agree only if the overlap starts in step with them.
-    for start in range(end - OVERLAP, end - OVERLAP - SHIFTS, -1):
+    """The next part's start and ids, how many tokens to drop from the end of `ids`, and how many of its own to skip."""
+    # In a repetitive text, the tokens agree only if the overlap starts on a token boundary.
+    for start in range(end - OVERLAP, end - OVERLAP - MAX_OVERLAP_SHIFTS, -1):
         (overlap,) = encode([text[start:end]])
         skipped = len(overlap) // 2
         dropped = len(overlap) - skipped

@@ -1,4 +1,4 @@
-"""A sentencepiece `.model` file."""
+"""A tokenizer loaded from a sentencepiece `.model` file."""
 
 import json
 import re
@@ -18,25 +18,25 @@ from llmtrain.tokenizer.long_text import encode_bounded
 
 class SentencePieceTokenizer:
     def __init__(self, model: bytes, config: dict[str, Any] | None = None) -> None:
-        """`config` is a tokenizer_config.json, which may name other start and end tokens than the model does."""
+        """`config` is a tokenizer_config.json, which can override the model's BOS and EOS tokens."""
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
         config = config or {}
         self.files = {MODEL_FILE: model}
         self.vocab_size: int = self._processor.vocab_size()
-        self.eos_id = self._special(config.get("eos_token"), own_end := self._processor.eos_id())
-        own_start = self._processor.bos_id() if self._processor.bos_id() >= 0 else self.eos_id
-        self.bos_id = self._special(config.get("bos_token"), own_start)
+        self.eos_id = self._special_id(config.get("eos_token"), model_eos := self._processor.eos_id())
+        model_bos = self._processor.bos_id() if self._processor.bos_id() >= 0 else self.eos_id
+        self.bos_id = self._special_id(config.get("bos_token"), model_bos)
         self.prefix_ids: tuple[int, ...] = (self.bos_id,)
         self.stop_ids: tuple[int, ...] = (self.eos_id,)
         self.inherited = read_inherited(config)
         if self.inherited:
             self.vocab_size, self.prefix_ids, self.stop_ids = self.inherited.apply(self.vocab_size, self.eos_id)
-        kept: dict[str, Any] = {INHERITED: config[INHERITED]} if self.inherited else {}
-        if (self.bos_id, self.eos_id) != (own_start, own_end):
-            kept |= {"bos_token": self.id_to_token(self.bos_id), "eos_token": self.id_to_token(self.eos_id)}
-        if kept:
-            self.files[CONFIG_FILE] = json.dumps(kept).encode()
+        saved_config: dict[str, Any] = {INHERITED: config[INHERITED]} if self.inherited else {}
+        if (self.bos_id, self.eos_id) != (model_bos, model_eos):
+            saved_config |= {"bos_token": self.id_to_token(self.bos_id), "eos_token": self.id_to_token(self.eos_id)}
+        if saved_config:
+            self.files[CONFIG_FILE] = json.dumps(saved_config).encode()
 
     def token_to_id(self, piece: str) -> int | None:
         index: int = self._processor.piece_to_id(piece)
@@ -49,38 +49,38 @@ class SentencePieceTokenizer:
         return encode_bounded(self._encode, texts)
 
     def decode(self, ids: Iterable[int]) -> str:
-        pieces = self._processor.vocab_size()  # An imported model may have more rows.
+        pieces = self._processor.vocab_size()  # An imported model's vocabulary may be larger than the tokenizer's.
         return str(self._processor.decode([token for token in map(int, ids) if token < pieces]))
 
-    def _special(self, token: Any, default: int) -> int:
+    def _special_id(self, token: Any, default: int) -> int:
         index = self.token_to_id(name) if (name := name_of(token)) else None
         return default if index is None else index
 
-    def _plain(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        # Arrays, because making lists of ints would hold the GIL. One thread, because callers bring their own.
+    def _encode_raw(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        # NumPy output, because building lists of ints holds the GIL. One thread, because callers have their own pool.
         encoded: list[NDArray[np.int32]] = self._processor.encode(texts, out_type="numpy", num_threads=1)
         return encoded
 
     def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        encoded = self._plain(texts)
+        encoded = self._encode_raw(texts)
         for index, text in enumerate(texts):
-            if SPACE in text and self._stand_in:
-                encoded[index] = self._with_space_marks(text, self._stand_in)
+            if SPACE in text and self._placeholder:
+                encoded[index] = self._encode_with_space_symbols(text, self._placeholder)
         return encoded
 
-    def _with_space_marks(self, text: str, stand_in: str) -> NDArray[np.int32]:
-        """sentencepiece reads a typed U+2581 as a space. So encode a stand-in, and replace that one's byte tokens."""
-        ids = self._plain([text.replace(SPACE, stand_in)])[0].copy()
-        windows = np.lib.stride_tricks.sliding_window_view(ids, 3)
-        starts = np.flatnonzero((windows == self._byte_ids(stand_in)).all(axis=1))
-        replaced = [found == SPACE for found in re.findall(f"[{SPACE}{stand_in}]", text)]
+    def _encode_with_space_symbols(self, text: str, placeholder: str) -> NDArray[np.int32]:
+        """sentencepiece reads a literal U+2581 as a space, so encode a placeholder and then swap the byte tokens."""
+        ids = self._encode_raw([text.replace(SPACE, placeholder)])[0].copy()
+        triples = np.lib.stride_tricks.sliding_window_view(ids, 3)
+        starts = np.flatnonzero((triples == self._byte_ids(placeholder)).all(axis=1))
+        replaced = [found == SPACE for found in re.findall(f"[{SPACE}{placeholder}]", text)]
         ids[starts[replaced][:, None] + np.arange(3)] = self._byte_ids(SPACE)
         return ids
 
     @cached_property
-    def _stand_in(self) -> str | None:
-        """A character that is spelled as its three bytes. None without byte fallback."""
-        encoded = zip(NONCHARACTERS, self._plain(NONCHARACTERS), strict=True)
+    def _placeholder(self) -> str | None:
+        """A character that this model encodes as three byte tokens. None if the model has no byte fallback."""
+        encoded = zip(NONCHARACTERS, self._encode_raw(NONCHARACTERS), strict=True)
         return next((each for each, ids in encoded if set(self._byte_ids(each)) <= set(ids.tolist())), None)
 
     def _byte_ids(self, character: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""Train a sentencepiece BPE model that gives every text back unchanged."""
+"""Train a lossless sentencepiece BPE model: decoding gives back exactly the text that was encoded."""
 
 import io
 import re
@@ -10,13 +10,13 @@ import sentencepiece
 from llmtrain.errors import UserError
 from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
-RESERVED = 3 + 256  # <unk>, <s>, </s> and the bytes.
-MIN_VOCAB_SIZE = RESERVED + 2
-SENTENCE_CHARS = 4096  # The trainer drops long sentences and cannot index long words, so it is given neither.
+RESERVED_TOKENS = 3 + 256  # <unk>, <s>, </s> and the bytes.
+MIN_VOCAB_SIZE = RESERVED_TOKENS + 2
+SENTENCE_CHARS = 4096  # The trainer drops long sentences and cannot index long words, so cut the text this short.
 
 
 def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer:
-    """The result has fewer than `vocab_size` pieces if the texts do not hold that many."""
+    """The result has fewer than `vocab_size` pieces if the texts are too small to yield that many."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise UserError(
             f"tokenizer.vocab_size={vocab_size} leaves no room for the 256 bytes and the special tokens. "
@@ -24,7 +24,7 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer
         )
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=_sentences(texts, alphabet_size=(vocab_size - RESERVED) * 3 // 4),
+        sentence_iterator=_sentences(texts, alphabet_size=(vocab_size - RESERVED_TOKENS) * 3 // 4),
         model_writer=model,
         model_type="bpe",
         vocab_size=vocab_size,
@@ -43,10 +43,10 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer
 
 
 def _sentences(texts: list[str], alphabet_size: int) -> Iterator[str]:
-    """Short runs of the commonest characters. The trainer fails if its alphabet outgrows the vocabulary."""
+    """Short runs of the most common characters only. The trainer fails if the alphabet exceeds the vocabulary."""
     counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32))
-    commonest = np.argsort(-counts, kind="stable")[: min(alphabet_size, np.count_nonzero(counts))]
-    run = re.compile(f"[{re.escape(''.join(map(chr, commonest)))}]{{1,{SENTENCE_CHARS}}}")
-    yield " "  # The trainer also fails if it is left with nothing, or with no piece for a space.
+    most_common = np.argsort(-counts, kind="stable")[: min(alphabet_size, np.count_nonzero(counts))]
+    run = re.compile(f"[{re.escape(''.join(map(chr, most_common)))}]{{1,{SENTENCE_CHARS}}}")
+    yield " "  # The trainer also fails on empty input, or if there is no piece for a space.
     for text in texts:
         yield from run.findall(text)

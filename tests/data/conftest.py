@@ -17,12 +17,12 @@ def small_chunks(monkeypatch):
 
 @pytest.fixture
 def val(tmp_path):
-    """With it, nothing is held out."""
+    """A `data.val`, so that no training documents are held out."""
     return write(tmp_path / "elsewhere/val.jsonl", ["some validation text"])
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Serves `server.folder`. `server.fault()` may return a status to answer with, "cut" or "hang"."""
+    """Serves `server.folder`. `server.fault()` can return an HTTP status, "cut" to truncate the body, or "hang"."""
 
     def __init__(self, request, address, server):
         super().__init__(request, address, server, directory=server.folder)

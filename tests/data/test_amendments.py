@@ -17,12 +17,12 @@ import pytest
 from llmtrain.config.changes import FileChange
 from llmtrain.config.compose import compose
 from llmtrain.config.data import SourceConfig
-from llmtrain.data import load_corpus
+from llmtrain.data import format1, load_corpus
 from llmtrain.data.corpus.branch import carried_over, pin_branch
 from llmtrain.data.corpus.corpus import with_files_skipped
 from llmtrain.data.sources import checksums, listing, splits
-from llmtrain.data.stream.order import seeded
-from llmtrain.data.validation import old_sample, sample
+from llmtrain.data.stream.order import seeded_rng
+from llmtrain.data.validation import sample
 from llmtrain.data.validation.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
@@ -36,13 +36,13 @@ KINDS = ["jsonl", "jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "arrow"]
 
 @pytest.fixture
 def short_scan(monkeypatch):
-    """The first start reads little, as of a large corpus, so damage is met in mid-run."""
+    """Make the start-up scan read little, as in a large corpus, so that damage is only found in mid-run."""
     monkeypatch.setattr(sample, "READ_CHUNKS", 1)
     monkeypatch.setattr(sample, "SAMPLE_CHUNKS", 1)
 
 
-class Numbering(ByteTokenizer):
-    """Gives each character of each text an id of its own."""
+class UniqueIdTokenizer(ByteTokenizer):
+    """Gives every character of every text its own id, so a test can tell exactly which text was read."""
 
     def __init__(self):
         super().__init__(1 << 22)
@@ -61,8 +61,8 @@ class Numbering(ByteTokenizer):
         return {int(token) for text in texts for token in self.ids[text]}
 
 
-def advice(error):
-    """The setting that ends an error, as a shell and the command line would read it."""
+def suggested_setting(error):
+    """The override at the end of an error message, parsed as a shell and the command line would parse it."""
     (override,) = shlex.split(str(error).rpartition(" add ")[2])
     key = override.partition("=")[0].removeprefix("data.")
     return {key: getattr(compose(override).data, key)}
@@ -74,7 +74,7 @@ def resumed(run, train=None, **settings):
 
 
 def refusal(run, train=None, **settings):
-    """A refused resume changes nothing."""
+    """Return the error of a refused resume, and check that the run folder is unchanged."""
     before = {path.name: path.read_bytes() for path in run.folder.iterdir()}
     with pytest.raises(UserError) as error:
         resumed(run, train, **settings)
@@ -83,11 +83,11 @@ def refusal(run, train=None, **settings):
 
 
 def accepted(run, train=None, **settings):
-    return resumed(run, train, **settings, **advice(refusal(run, train, **settings)))
+    return resumed(run, train, **settings, **suggested_setting(refusal(run, train, **settings)))
 
 
 def train(run, position, rows, ranks=1, seed=0):
-    """Until an error, or so many rows. Returns them, the position that a checkpoint would hold, and the error."""
+    """Take `rows` rows, or stop at an error. Return the rows, the position for a checkpoint, and the error."""
     taken, error = [], None
     with ExitStack() as stack:
         streams = [stack.enter_context(run.stream(position, seed, rank, ranks)) for rank in range(ranks)]
@@ -105,7 +105,7 @@ def train(run, position, rows, ranks=1, seed=0):
 
 
 def rest_of_epoch(run, position, seed=0):
-    """The tokens up to the end of the first epoch. The row that ends it is completed from the next."""
+    """Return the tokens left in epoch 0, the row that straddles the next epoch, and the epoch fraction at the start."""
     with run.stream(position, seed) as stream:
         tokens, shares = [], []
         while stream.position["cursors"]["train"]["mark"]["epoch"] == 0:
@@ -133,8 +133,8 @@ def numbered_corpus(folder, rng, tokenizer, files, sizes=(1, 2, 30, 90)):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_other_files_are_read_exactly_once_whatever_is_withdrawn_and_when(tmp_path, val, seed):
-    rng, tokenizer, corpus = random.Random(seed), Numbering(), tmp_path / "corpus"
+def test_unchanged_files_are_read_exactly_once_whenever_others_are_removed_or_edited(tmp_path, val, seed):
+    rng, tokenizer, corpus = random.Random(seed), UniqueIdTokenizer(), tmp_path / "corpus"
     texts = numbered_corpus(corpus, rng, tokenizer, rng.choice([5, 12, 40]))
     run = Run(tmp_path / "run", corpus, val=val, tokenizer=tokenizer, seq_len=rng.choice([16, 100]), cache_gb=0)
     rows = len(tokenizer.of(tokenizer.ids)) // run.data.seq_len
@@ -161,7 +161,7 @@ def test_the_other_files_are_read_exactly_once_whatever_is_withdrawn_and_when(tm
     assert banned.isdisjoint(tokens)
     assert_read_once(seen + tokens, last_row, tokenizer.of(text for some in texts.values() for text in some))
 
-    # A resume in what is left of the shuffle buffer gives the same rows, with or without the list of its documents.
+    # Resuming in the rest of the shuffle buffer gives the same rows, with or without the list of its documents.
     expected, _, _ = train(run, position, 30)
     with run.stream(position) as stream:
         stream.take(3)
@@ -170,14 +170,14 @@ def test_the_other_files_are_read_exactly_once_whatever_is_withdrawn_and_when(tm
 
 
 def test_an_older_checkpoint_is_still_valid_and_an_edited_files_read_rows_are_not_repeated(tmp_path, val):
-    tokenizer = Numbering()
+    tokenizer = UniqueIdTokenizer()
     texts = {name: tokenizer.learn(documents(3, seed=name)) for name in "abcd"}
     for name, some in texts.items():
         write(tmp_path / f"corpus/{name}.jsonl.gz", some)
     run = Run(tmp_path / "run", tmp_path / "corpus", val=val, tokenizer=tokenizer, seq_len=8)
     first, older, _ = train(run, None, 40)
     with run.stream(older | {"cursors": {"train": older["cursors"]["train"] | {"contents": None}}}) as stream:
-        assert stream.for_checkpoint(stream.position) == older  # As after the guard has reopened the stream.
+        assert stream.for_checkpoint(stream.position) == older  # This happens when the guard has reopened the stream.
         stream.take(1)
         share = stream.progress()["data/train/epochs"]
     write(tmp_path / "corpus/a.jsonl.gz", texts["a"][1:])
@@ -194,7 +194,7 @@ def test_an_older_checkpoint_is_still_valid_and_an_edited_files_read_rows_are_no
 
 
 def test_no_file_of_a_partly_read_bundle_is_lost(tmp_path, val):
-    tokenizer = Numbering()
+    tokenizer = UniqueIdTokenizer()
     texts = {name: tokenizer.learn([f"{name}{n}" + "x" * 4000 for n in range(8)]) for name in "ab"}
     for name, some in texts.items():
         write(tmp_path / f"corpus/{name}.jsonl.zst", "\n".join(json.dumps({"text": text}) for text in some).encode())
@@ -218,7 +218,7 @@ def damaged(path):
 
 
 def corpus_with_damage(tmp_path, val, kind, rows=12, bad_files=1, files=40):
-    """A run on intact files, and one on a copy in which files that its start does not read are damaged."""
+    """A run on intact files, a run on a copy with damage that the start-up scan misses, and the damaged files."""
     for number in range(files):
         texts = [f"{number}/{n} {random.Random(number * 99 + n).randbytes(30).hex()}" for n in range(rows)]
         content = {"txt": "\n".join(texts).encode(), "bin": np.array([*"".join(texts).encode(), EOS], "<u2").tobytes()}
@@ -226,7 +226,7 @@ def corpus_with_damage(tmp_path, val, kind, rows=12, bad_files=1, files=40):
     reference = Run(tmp_path / "reference", tmp_path / "intact", val=val, cache_gb=0)
     corpus, bad = shutil.copytree(tmp_path / "intact", tmp_path / "corpus"), []
     source = reference.corpus.train["train"]
-    late = [source.units[unit][0] for unit in seeded(0, "train", 0).permutation(len(source.units))[::-1]]
+    late = [source.units[unit][0] for unit in seeded_rng(0, "train", 0).permutation(len(source.units))[::-1]]
     for path in (corpus / file.name for file in late[::2]):
         path.write_bytes(damaged(path))
         try:
@@ -249,7 +249,7 @@ def test_a_repaired_run_equals_the_run_on_intact_files(tmp_path, val, kind):
     for ranks in (1, 2):
         taken, position, error = train(run, position, 10**6, ranks)
         rows += taken
-        name = advice(error)["skip_files"].removeprefix("train:")
+        name = suggested_setting(error)["skip_files"].removeprefix("train:")
         assert "the same command works" in str(error) and name in bad
         shutil.copy(tmp_path / "intact" / name, tmp_path / "corpus")
         run = resumed(run)
@@ -260,14 +260,14 @@ def test_a_repaired_run_equals_the_run_on_intact_files(tmp_path, val, kind):
 
 @pytest.mark.usefixtures("short_scan")
 @pytest.mark.parametrize(("kind", "rows"), [("jsonl.gz", 12), ("parquet", 12), ("jsonl", 2), ("bin", 12)])
-def test_the_printed_override_skips_one_bad_file_after_another_for_good(tmp_path, val, monkeypatch, kind, rows):
+def test_the_printed_override_skips_each_bad_file_for_the_rest_of_the_run(tmp_path, val, monkeypatch, kind, rows):
     monkeypatch.setattr("llmtrain.data.sources.source.MIN_FILE_COST", 1)  # So that the files of 2 rows are bundled.
     monkeypatch.setattr(sample, "SAMPLE_CHUNKS", 0.1)
     _, run, bad = corpus_with_damage(tmp_path, val, kind, rows, bad_files=2, files=40 if rows > 2 else 120)
     position = None
     for _ in bad:
         _, position, error = train(run, position, 10**6)
-        run = resumed(run, **advice(error))
+        run = resumed(run, **suggested_setting(error))
     assert sorted(run.data.skip_files) == sorted(f"train:{name}" for name in bad)
     (tmp_path / "corpus" / bad[0]).unlink()
     run = resumed(run)
@@ -276,21 +276,21 @@ def test_the_printed_override_skips_one_bad_file_after_another_for_good(tmp_path
 
 
 @pytest.mark.usefixtures("short_scan")
-def test_a_file_that_was_cut_far_short_is_read_to_its_end_in_the_same_epoch(tmp_path, val):
-    tokenizer = Numbering()
+def test_a_repaired_truncated_file_is_read_to_its_end_in_the_same_epoch(tmp_path, val):
+    tokenizer = UniqueIdTokenizer()
     texts = tokenizer.learn(documents(700))
     content = serialised(texts, "jsonl")
     cut = content.index(b'"text"', len(content) // 3)
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl", content[:cut]), val=val, tokenizer=tokenizer, seq_len=200)
     taken, position, error = train(run, None, 10**6, seed=1)
-    assert taken and "skip_files" not in str(error)  # That would leave nothing.
+    assert taken and "skip_files" not in str(error)  # Skipping the only file would leave nothing to train on.
     write(tmp_path / "a.jsonl", content)
     tokens, last_row, _ = rest_of_epoch(resumed(run), position, seed=1)
     assert_read_once(ids(taken) + tokens, last_row, tokenizer.of(texts))
 
 
 @pytest.mark.usefixtures("short_scan")
-def test_only_a_file_that_failed_or_was_cut_is_accepted_unasked(tmp_path, val):
+def test_only_a_failed_or_truncated_file_is_accepted_without_an_override(tmp_path, val):
     _, run, (name,) = corpus_with_damage(tmp_path, val, "jsonl.gz")
     path, other = tmp_path / "corpus" / name, tmp_path / "corpus/23.jsonl.gz"
     write(path, ["other text"])
@@ -309,7 +309,7 @@ def test_a_bad_file_can_be_skipped_at_the_first_start_whatever_its_name(tmp_path
     for _ in range(2):
         with pytest.raises(UserError) as error:
             Run(tmp_path / "run", tmp_path / "corpus", **settings)
-        settings = advice(error.value)
+        settings = suggested_setting(error.value)
     assert Run(tmp_path / "run", tmp_path / "corpus", **settings).rows(50)
 
 
@@ -321,7 +321,7 @@ def two_sources(tmp_path):
     return Run(tmp_path / "run", sources, val=tmp_path / "val")
 
 
-def test_skip_files_takes_a_name_or_a_path_and_refuses_what_is_unclear(tmp_path, two_sources):
+def test_skip_files_takes_a_name_or_a_path_and_refuses_an_ambiguous_one(tmp_path, two_sources):
     assert "has no file c.jsonl" in str(refusal(two_sources, skip_files="c.jsonl"))
     assert "Write train.web:a.jsonl or train.code:a.jsonl or val:a.jsonl" in str(
         refusal(two_sources, skip_files="a.jsonl")
@@ -347,12 +347,12 @@ def test_one_value_accepts_all_changes_and_no_later_ones(tmp_path, two_sources):
         ("data.val", "missing: a.jsonl"),
     ]
     for _ in range(2):
-        run = resumed(two_sources, **advice(error))
+        run = resumed(two_sources, **suggested_setting(error))
     assert run.corpus.shares == {"web": 1} and len(run.corpus.amendments) == 3
     assert train(run, position, 20)[2] is None
     assert run.validation()["val"].text_bytes == len("".join(documents(40, 4)).encode())
     write(tmp_path / "web/a.jsonl", documents(38))
-    assert advice(refusal(run, **advice(error))) != advice(error)
+    assert suggested_setting(refusal(run, **suggested_setting(error))) != suggested_setting(error)
 
 
 def test_validation_files_can_be_replaced_but_some_must_be_left(tmp_path, two_sources):
@@ -363,7 +363,7 @@ def test_validation_files_can_be_replaced_but_some_must_be_left(tmp_path, two_so
 
 
 def test_remote_files_are_amended_after_a_restore_on_an_empty_disk(tmp_path, server, val):
-    tokenizer = Numbering()
+    tokenizer = UniqueIdTokenizer()
     texts = {name: tokenizer.learn(documents(60, seed=name)) for name in "abc"}
     for name, some in texts.items():
         write(server.folder / f"{name}.jsonl", some)
@@ -381,7 +381,7 @@ def test_remote_files_are_amended_after_a_restore_on_an_empty_disk(tmp_path, ser
 
 @pytest.fixture
 def large_files(tmp_path, val, monkeypatch):
-    """Too large for their samples to cover them."""
+    """Files too large for the listing's sampled bytes to cover them."""
     monkeypatch.setattr(listing, "SAMPLED_BYTES", 1)
     for name in "ab":
         write(tmp_path / f"corpus/{name}.jsonl", [f"{name} row {number:04}" for number in range(800)])
@@ -416,15 +416,13 @@ def test_a_checksum_tells_a_same_size_edit_from_a_touch_or_a_copy(tmp_path, larg
     error = refusal(run, copy)
     assert "(changed: a.jsonl)" in str(error)
     copy = shutil.copytree(copy, tmp_path / "copy of the next job", copy_function=shutil.copy)
-    run = resumed(run, copy, **advice(error))
+    run = resumed(run, copy, **suggested_setting(error))
     run.rows(1)
     (copy / "a.jsonl").chmod(0o400)
     assert len(resumed(run).corpus.amendments) == 1 and "may have changed" not in caplog.text
 
 
-def test_without_checksums_new_times_on_some_files_are_refused_and_on_all_are_a_copy(
-    tmp_path, large_files, monkeypatch
-):
+def test_without_checksums_new_timestamps_mean_an_edit_unless_all_files_have_them(tmp_path, large_files, monkeypatch):
     monkeypatch.setattr(checksums, "MAX_BYTES", 0)
     run = large_files()
     run.rows(1)
@@ -436,7 +434,7 @@ def test_without_checksums_new_times_on_some_files_are_refused_and_on_all_are_a_
 
 
 def as_format_1(run, position):
-    """The listing and the position as 0.3.1 wrote them."""
+    """Rewrite the listing and the position as llmtrain 0.3.1 wrote them."""
     stored = json.loads((run.folder / "data-listing.json").read_text())
     for role in ("train", "val"):
         for name, source in stored[role].items():
@@ -452,7 +450,7 @@ def as_format_1(run, position):
 
 @pytest.mark.usefixtures("short_scan")
 @pytest.mark.parametrize("kind", ["jsonl.gz", "parquet", "jsonl"])
-def test_a_format_1_run_that_is_stuck_on_a_cut_file_resumes_once_it_is_complete(tmp_path, val, kind):
+def test_a_format_1_run_stuck_on_a_truncated_file_resumes_once_the_file_is_complete(tmp_path, val, kind):
     reference, run, (name,) = corpus_with_damage(tmp_path, val, kind)
     taken, position, _ = train(run, None, 10**6)
     position = as_format_1(run, position)
@@ -462,7 +460,7 @@ def test_a_format_1_run_that_is_stuck_on_a_cut_file_resumes_once_it_is_complete(
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_format_1_position_loses_no_text_and_repeats_at_most_its_shuffle_buffer(tmp_path, val, seed):
-    rng, tokenizer = random.Random(seed), Numbering()
+    rng, tokenizer = random.Random(seed), UniqueIdTokenizer()
     texts = numbered_corpus(tmp_path / "corpus", rng, tokenizer, 12, sizes=(90, 150))
     run = Run(tmp_path / "run", tmp_path / "corpus", val=val, tokenizer=tokenizer, seq_len=200, cache_gb=0)
     taken, position, _ = train(run, None, rng.randrange(150, 250))
@@ -493,7 +491,7 @@ def test_a_relative_path_resumes_from_another_folder(tmp_path, monkeypatch, path
         assert resumed(run).rows(9) == expected
 
 
-def branched(parent, folder, train, **settings):
+def make_branch(parent, folder, train, **settings):
     branch = Run.__new__(Run)
     branch.folder, branch.tokenizer = folder, parent.tokenizer
     branch.data = replace(parent.data, train=str(train), **settings)
@@ -504,21 +502,21 @@ def branched(parent, folder, train, **settings):
 
 @pytest.fixture
 def parent(tmp_path):
-    tokenizer = Numbering()
+    tokenizer = UniqueIdTokenizer()
     for number in range(6):
         write(tmp_path / f"corpus/{number}.jsonl", tokenizer.learn(documents(80, number)))
     return Run(tmp_path / "run", tmp_path / "corpus", tokenizer=tokenizer, seq_len=200)
 
 
 @pytest.mark.parametrize("path", ["corpus", "copy"])
-def test_a_branch_accepts_a_withdrawn_file_and_keeps_its_place_and_held_out_text(tmp_path, parent, path):
+def test_a_branch_accepts_a_removed_file_and_keeps_its_position_and_held_out_text(tmp_path, parent, path):
     taken, position, _ = train(parent, None, 100)
     (tmp_path / "corpus/0.jsonl").unlink()
     shutil.copytree(tmp_path / "corpus", tmp_path / "copy")
     with pytest.raises(UserError, match=r"missing: 0\.jsonl") as error:
-        branched(parent, tmp_path / "branch", tmp_path / path)
+        make_branch(parent, tmp_path / "branch", tmp_path / path)
     assert not any((tmp_path / "branch").iterdir())
-    branch = branched(parent, tmp_path / "branch", tmp_path / path, **advice(error.value))
+    branch = make_branch(parent, tmp_path / "branch", tmp_path / path, **suggested_setting(error.value))
     held_out = parent.corpus.held_out["train"].documents
     left = [text for number in range(1, 6) for text in documents(80, number)]
     assert branch.corpus.held_out["train"].documents == [text for text in held_out if text in left]
@@ -533,7 +531,7 @@ def test_a_branch_never_validates_on_text_that_its_parent_trained_on(tmp_path, p
         write(other / "all.parquet", [text for some in texts[:4] for text in some])
     for number in {"subset": [0], "renamed": range(6), "mostly new": [1, *range(6, 12)]}.get(change, ()):
         write(other / f"part-{number}.jsonl", documents(80, number))
-    branch = branched(parent, tmp_path / "branch", other)
+    branch = make_branch(parent, tmp_path / "branch", other)
     trained = {text for some in texts for text in some} - set(parent.corpus.held_out["train"].documents)
     for run in (branch, resumed(branch)):
         validation = run.corpus.held_out["train"].documents
@@ -543,11 +541,11 @@ def test_a_branch_never_validates_on_text_that_its_parent_trained_on(tmp_path, p
 def test_a_branch_needs_validation_text_if_its_parent_held_nothing_out(tmp_path, val):
     parent = Run(tmp_path / "run", write(tmp_path / "a.jsonl", documents(80)), val=val)
     with pytest.raises(UserError, match=r"data\.val: the parent trained on all of data\.train"):
-        branched(parent, tmp_path / "branch", parent.data.train, val=None)
-    assert branched(parent, tmp_path / "branch", parent.data.train).validation()
+        make_branch(parent, tmp_path / "branch", parent.data.train, val=None)
+    assert make_branch(parent, tmp_path / "branch", parent.data.train).validation()
 
 
-def test_a_remote_file_that_is_replaced_while_it_is_open_is_not_taken_for_damaged(tmp_path, server, val, monkeypatch):
+def test_a_remote_file_replaced_while_open_is_not_reported_as_damaged(tmp_path, server, val, monkeypatch):
     monkeypatch.setattr("llmtrain.data.files.file.REQUEST_BYTES", 1000)
     write(server.folder / "a.jsonl.gz", documents(1500))
     run = Run(tmp_path / "run", f"{server.url}/a.jsonl.gz", val=val, seq_len=1000)
@@ -559,16 +557,18 @@ def test_a_remote_file_that_is_replaced_while_it_is_open_is_not_taken_for_damage
     assert "changed: a.jsonl.gz" in str(refusal(run))
 
 
-def test_skip_files_also_serves_an_evaluation_of_a_run_whose_validation_file_is_gone(tmp_path, two_sources):
+def test_skip_files_also_works_when_evaluating_a_run_whose_validation_file_is_gone(tmp_path, two_sources):
     (tmp_path / "val/a.jsonl").unlink()
     two_sources.corpus = load_corpus(two_sources.data, two_sources.folder)
     with pytest.raises(UserError) as error:
         two_sources.validation()
-    two_sources.corpus = with_files_skipped(two_sources.corpus, replace(two_sources.data, **advice(error.value)))
+    two_sources.corpus = with_files_skipped(
+        two_sources.corpus, replace(two_sources.data, **suggested_setting(error.value))
+    )
     assert two_sources.validation()["val"].text_bytes == len("".join(documents(40, 4)).encode())
 
 
-def test_training_files_never_take_the_place_of_removed_validation_files(tmp_path):
+def test_training_files_never_replace_removed_validation_files(tmp_path):
     write(tmp_path / "corpus/train.jsonl", documents(20))
     val = write(tmp_path / "corpus/val.jsonl", documents(5, 1))
     run = Run(tmp_path / "run", tmp_path / "corpus", val=tmp_path / "corpus")
@@ -576,7 +576,7 @@ def test_training_files_never_take_the_place_of_removed_validation_files(tmp_pat
     assert "nothing to validate on" in str(refusal(run))
 
 
-def test_a_skipped_validation_file_can_stay_in_the_command_once_others_took_its_place(tmp_path):
+def test_a_skipped_validation_file_can_stay_in_the_command_after_it_is_replaced(tmp_path):
     write(tmp_path / "checks/a.jsonl", documents(5, 1))
     run = Run(tmp_path / "run", write(tmp_path / "train.jsonl", documents(20)), val=tmp_path / "checks")
     write(tmp_path / "checks/b.jsonl", documents(5, 2))
@@ -610,9 +610,9 @@ def test_a_branch_that_is_pointed_at_more_files_reads_them(tmp_path, parent, lis
 
 
 def test_a_branch_on_resharded_text_can_rebuild_its_validation_text(tmp_path, parent, monkeypatch):
-    monkeypatch.setattr(old_sample, "MAX_EXTRA_CHUNKS", 0)  # As in a large corpus, no search finds it by chance.
+    monkeypatch.setattr(format1, "MAX_EXTRA_CHUNKS", 0)  # As in a large corpus, no search finds it by chance.
     other = write(tmp_path / "all.jsonl", [text for number in range(6) for text in documents(80, number)])
-    branch = branched(parent, tmp_path / "branch", other)
+    branch = make_branch(parent, tmp_path / "branch", other)
     (branch.folder / HELD_OUT_FILE).unlink()
     assert resumed(branch).corpus.held_out["train"].documents == branch.corpus.held_out["train"].documents
 
@@ -624,31 +624,31 @@ def test_a_branch_on_some_of_its_parents_token_files_validates_on_the_others(tmp
     for seed in range(5):
         write(tmp_path / f"new/{seed}.bin", shard(seed))
     parent = Run(tmp_path / "run", write(tmp_path / "old.bin", shard(0)))
-    branch = branched(parent, tmp_path / "branch", tmp_path / "new")
+    branch = make_branch(parent, tmp_path / "branch", tmp_path / "new")
     again = resumed(branch)
     assert {at.file for at in again.corpus.held_out["train"].locations.values()} == {f"{n}.bin" for n in range(1, 5)}
     assert plain(again.validation()["train"].rows) == plain(branch.validation()["train"].rows)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_an_old_run_keeps_its_held_out_text_when_another_file_is_withdrawn(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(old_sample, "MAX_EXTRA_CHUNKS", 8)  # Far less than the corpus.
+def test_a_format_1_run_keeps_its_held_out_text_when_another_file_is_removed(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(format1, "MAX_EXTRA_CHUNKS", 8)  # Far less than the corpus.
     for number in range(5):
         write(tmp_path / f"corpus/{number}.{kind}", documents(300, number))
     run = Run(tmp_path / "run", tmp_path / "corpus")
-    held = old_sample.draw_old_sample(run.corpus.train["train"]).documents[:30]
+    held = format1.draw_sample(run.corpus.train["train"]).documents[:30]
     assert {text[0] for text in held} > {"0"}
     (run.folder / LOCATIONS_FILE).unlink()
     old = {"documents": held, "tail_share": 1.0, "undivided": False}
     (run.folder / HELD_OUT_FILE).write_text(json.dumps({"train": old}))
     (tmp_path / f"corpus/0.{kind}").unlink()
     now = accepted(run).corpus.held_out["train"]
-    # A lost footer leaves the old order unknown, and with it which documents were that file's.
+    # Without the parquet footer the old sample order is unknown, so no document can be traced to that file.
     assert now.documents == [text for text in held if text[0] != "0" or kind == "parquet"]
 
 
 @pytest.mark.usefixtures("short_scan")
-def test_a_test_split_is_not_taken_for_the_repair_of_a_lone_training_file(tmp_path, val):
+def test_a_test_split_is_not_mistaken_for_a_repair_of_the_only_training_file(tmp_path, val):
     write(tmp_path / "corpus/test.jsonl", documents(5, 1))
     broken = write(tmp_path / "corpus/train.jsonl", serialised(documents(600), "jsonl")[:-9])
     run = Run(tmp_path / "run", tmp_path / "corpus", val=val)
@@ -658,7 +658,7 @@ def test_a_test_split_is_not_taken_for_the_repair_of_a_lone_training_file(tmp_pa
 
 
 def test_a_branch_is_told_if_it_validates_on_a_training_file_of_its_parent(tmp_path, parent, caplog):
-    branched(parent, tmp_path / "branch", parent.data.train, val=str(tmp_path / "corpus/2.jsonl"))
+    make_branch(parent, tmp_path / "branch", parent.data.train, val=str(tmp_path / "corpus/2.jsonl"))
     assert "2.jsonl, which the parent trains on" in caplog.text
 
 
@@ -681,7 +681,7 @@ def test_an_old_run_that_reads_a_test_split_is_told_how_to_skip_it(tmp_path, val
         patch.setattr(splits, "other_splits", lambda *_: set())
         run = Run(tmp_path / "run", tmp_path / "corpus", val=val)
     resumed(run)
-    settings = advice(caplog.messages[-1])
+    settings = suggested_setting(caplog.messages[-1])
     caplog.clear()
     assert [file.name for file in resumed(run, **settings).corpus.train["train"].files] == ["train.jsonl"]
     assert "another split" not in caplog.text

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import Cache
+from llmtrain.data.cache import TokenCache
 from llmtrain.data.sources.source import Source
-from llmtrain.data.stream import loader
-from llmtrain.data.stream.loader import Loader, LoaderContext
+from llmtrain.data.stream import shard_loader
+from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -23,12 +23,12 @@ def stored_bytes(folder):
 
 
 def load_epoch(run, rank=0, ranks=1):
-    """How many characters this rank tokenised."""
+    """Load every shard, and return how many characters this rank tokenised."""
     tokenizer = ByteTokenizer()
     with ThreadPoolExecutor(1) as threads:
-        context = LoaderContext(tokenizer, Cache(run.data, run.folder, ranks), threads, rank, ranks)
-        pieces = list(Loader(run.corpus.train["train"], context).epoch(8))
-    assert sum(len(piece.documents(tokenizer).tokens) for piece in pieces) == len(tokens_of(TEXTS))
+        context = LoaderContext(tokenizer, TokenCache(run.data, run.folder, ranks), threads, rank, ranks)
+        shards = list(ShardLoader(run.corpus.train["train"], context).epoch(8))
+    assert sum(len(shard.documents(tokenizer).tokens) for shard in shards) == len(tokens_of(TEXTS))
     return tokenizer.characters
 
 
@@ -38,16 +38,16 @@ def test_sibling_runs_share_the_cache(tmp_path, val):
     assert load_epoch(Run(tmp_path / "runs/two", path, val=val, seq_len=99)) == 0
 
 
-def test_ranks_split_the_tokenising(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "MIN_PATIENCE_S", 60)
+def test_ranks_share_the_work_of_tokenising(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_loader, "MIN_WAIT_S", 60)
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl.zst", TEXTS))
     with ThreadPoolExecutor(3) as ranks:
-        shares = list(ranks.map(lambda rank: load_epoch(run, rank, 3), range(3)))
-    assert sum(shares) == sum(map(len, TEXTS))
-    assert min(shares) > sum(shares) / 6
+        characters = list(ranks.map(lambda rank: load_epoch(run, rank, 3), range(3)))
+    assert sum(characters) == sum(map(len, TEXTS))
+    assert min(characters) > sum(characters) / 6
 
 
-def test_a_rank_that_gets_no_help_reads_a_stream_once(tmp_path, monkeypatch):
+def test_a_rank_working_alone_reads_a_compressed_file_only_once(tmp_path, monkeypatch):
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl.gz", TEXTS))
     starts, read = [], Source.read
     monkeypatch.setattr(Source, "read", lambda *arguments: starts.append(arguments) or read(*arguments))
@@ -87,7 +87,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path):
 
 
 def test_the_cache_is_bounded_and_evicts_only_its_own_least_used_entries(tmp_path):
-    cache = Cache(DataConfig(cache_dir=str(tmp_path), cache_gb=1e-5), tmp_path)
+    cache = TokenCache(DataConfig(cache_dir=str(tmp_path), cache_gb=1e-5), tmp_path)
     mine = write(tmp_path / "entries/notes.txt", b"mine")
     cache.put("used", b"x" * 1000)
     for number in range(50):
@@ -107,7 +107,7 @@ def test_the_cache_leaves_half_of_a_small_disk_free(tmp_path, monkeypatch):
     assert 0 < stored_bytes(tmp_path) <= 20_000
 
 
-def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
+def test_an_unwritable_cache_gives_one_warning(tmp_path, caplog):
     path = write(tmp_path / "a.jsonl", TEXTS)
     run = Run(tmp_path / "run", path, cache_dir=path / "cache")
     assert load_epoch(run) == load_epoch(run) == sum(map(len, TEXTS))
@@ -115,12 +115,12 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
 
 
 def test_a_smaller_limit_does_not_evict_a_prepared_cache(tmp_path, caplog):
-    prepared = Cache(DataConfig(cache_gb=1), tmp_path / "run")
+    prepared = TokenCache(DataConfig(cache_gb=1), tmp_path / "run")
     for number in range(50):
         prepared.put(str(number), b"x" * 1000)
     for _ in range(3):
-        small = Cache(DataConfig(cache_gb=1e-5), tmp_path / "run")
+        small = TokenCache(DataConfig(cache_gb=1e-5), tmp_path / "run")
         small.put("new", b"x")
     assert all(small.get(str(number)) for number in range(50))
-    assert (small.get("new"), small.working) == (None, False)
+    assert (small.get("new"), small.writable) == (None, False)
     assert caplog.text.count("data.cache_gb is 1e-05. Raise that") == 1

@@ -9,7 +9,7 @@ import pytest
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
 from llmtrain.data import Stream, pin_corpus, pin_tokenizer, vocabulary
-from llmtrain.data.stream import loader
+from llmtrain.data.stream import shard_loader
 from llmtrain.recipe import derive_shape
 from llmtrain.runs.naming import run_path
 from llmtrain.tokenizer import load_tokenizer
@@ -38,16 +38,16 @@ def test_prepare_counts_every_document(capsys):
     assert totals["tokens"] == sum(len(ids) + 1 for ids in tokenizer.encode(TEXTS)) > totals["training_tokens"]
 
 
-def test_tokenizer_overwrites_nothing_unasked(capsys):
+def test_tokenizer_command_needs_force_to_overwrite_a_file(capsys):
     Path("out.model").write_text("mine")
     assert main(["tokenizer", "out.model", "data.train=corpus"]) == 1
     assert "--force" in capsys.readouterr().err
     assert Path("out.model").read_text() == "mine"
 
 
-def start_a_run_with_nothing_left_to_do(monkeypatch, *settings):
+def assert_run_needs_no_tokenising(monkeypatch, *settings):
     monkeypatch.delattr(vocabulary, "train_tokenizer")
-    monkeypatch.delattr(loader, "start_piece")
+    monkeypatch.delattr(shard_loader, "start_shard")
     config = compose(*settings)
     (folder := run_path(config)).mkdir(parents=True)
     corpus = pin_corpus(config.data, folder, resuming=False)
@@ -61,7 +61,7 @@ def test_a_run_uses_what_prepare_made_and_needs_no_network(monkeypatch, server):
     write(server.folder / "a.jsonl", TEXTS)
     assert main(["prepare", f"data.train={server.url}/a.jsonl"]) == 0
     server.fault = lambda: 503
-    start_a_run_with_nothing_left_to_do(monkeypatch, f"data.train={server.url}/a.jsonl")
+    assert_run_needs_no_tokenising(monkeypatch, f"data.train={server.url}/a.jsonl")
 
 
 def test_prepare_can_just_download(server, capsys):
@@ -84,4 +84,4 @@ def test_prepare_on_two_processes_and_without_torch_or_datasets(monkeypatch):
     first, second = (process.communicate(timeout=120)[0] for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
     assert (json.loads(first)["documents"], second) == (13, b"")
-    start_a_run_with_nothing_left_to_do(monkeypatch, "data.train=corpus", "run.dir=far/run")
+    assert_run_needs_no_tokenising(monkeypatch, "data.train=corpus", "run.dir=far/run")

@@ -1,4 +1,4 @@
-"""Where held-out text is kept, and how it comes back from its locations."""
+"""Where a run stores its held-out text, and how the text is recovered from its recorded locations."""
 
 import json
 import stat
@@ -56,14 +56,14 @@ def test_the_text_is_rebuilt_from_its_locations(tmp_path, name):
     rows, stored = plain(run.validation()["train"].rows), (run.folder / HELD_OUT_FILE).read_bytes()
     (run.folder / HELD_OUT_FILE).unlink()
 
-    run.corpus = load_corpus(run.data, run.folder)  # As `eval` finds it, in a run whose text it may not read.
+    run.corpus = load_corpus(run.data, run.folder)  # This is what `llmtrain eval` sees if it may not read the text.
     assert plain(run.validation()["train"].rows) == rows
     assert not (run.folder / HELD_OUT_FILE).exists()
     refreshed(run)
     assert (run.folder / HELD_OUT_FILE).read_bytes() == stored
 
 
-def test_without_the_text_and_the_corpus_the_error_names_a_way_that_works(run, tmp_path, val):
+def test_without_the_text_and_the_corpus_the_error_suggests_a_working_fix(run, tmp_path, val):
     (run.folder / HELD_OUT_FILE).unlink()
     (tmp_path / "corpus").rename(tmp_path / "gone")
     run.corpus = load_corpus(run.data, run.folder)
@@ -74,7 +74,7 @@ def test_without_the_text_and_the_corpus_the_error_names_a_way_that_works(run, t
 
 
 @pytest.mark.parametrize("restored", [False, True])
-def test_withdrawn_text_leaves_the_folder_and_moved_text_stays(run, tmp_path, restored):
+def test_removed_text_is_deleted_from_the_run_folder_and_moved_text_stays(run, tmp_path, restored):
     before = run.corpus.held_out["train"]
     in_file = [[text for text in before.documents if text in texts_of(file)] for file in range(3)]
     assert in_file[1] and len(in_file[0]) > 1
@@ -95,7 +95,7 @@ def test_other_documents_are_held_out_once_none_is_left(tmp_path, caplog):
     assert "may have trained on" in caplog.text
 
 
-def test_an_old_run_gains_locations_and_a_private_file(run):
+def test_a_format_1_run_gains_locations_and_a_private_file(run):
     documents = [texts_of(1)[7], texts_of(5)[1], texts_of(0)[59]]
     (run.folder / LOCATIONS_FILE).unlink()
     old = run.folder / HELD_OUT_FILE
@@ -106,10 +106,10 @@ def test_an_old_run_gains_locations_and_a_private_file(run):
     assert files_with("PRIVATE", run.folder) == {HELD_OUT_FILE: 0o600}
     old.unlink()
     held = refreshed(run)
-    assert (held.documents, held.tail_share, held.old_sample) == (documents, 0.5, True)
+    assert (held.documents, held.tail_share, held.format1_sampling) == (documents, 0.5, True)
 
 
-def test_an_old_run_never_trains_on_what_it_held_out_of_a_file_with_separators(tmp_path):
+def test_a_format_1_run_never_trains_on_held_out_text_from_a_file_with_separators(tmp_path):
     texts = texts_of(0, 6)
     content = "\n<|endoftext|>\n".join(texts)
     run = Run(tmp_path / "run", write(tmp_path / "a.txt", content.encode()))

@@ -1,4 +1,4 @@
-"""The data's faults, as a real run meets them."""
+"""Faults in the data, in complete training runs."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from tests.helpers import CPU, assert_same_bits, column, command, events, run, s
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_a_lasting_outage_saves_then_fails_and_the_same_command_goes_on(small_run, tmp_path, server, monkeypatch):
+def test_a_long_outage_saves_then_fails_and_the_same_command_resumes(small_run, tmp_path, server, monkeypatch):
     write(server.folder / "a.jsonl", documents(400))
     settings = (
         *small_run,
@@ -47,7 +47,7 @@ def test_a_stop_in_the_middle_of_a_parquet_file_exits_cleanly(small_run, tmp_pat
     assert 0 < column(tmp_path / "run", "data/train/epochs")[-1] < 0.01
 
 
-def test_a_broken_row_ends_every_rank_with_its_file_and_line(small_run, tmp_path):
+def test_a_bad_row_stops_every_rank_and_names_its_file_and_line(small_run, tmp_path):
     path = write(tmp_path / "a.jsonl", serialised(documents(40), "jsonl") + b"oops\n")
     done = command("train", *small_run, f"data.train={path}", f"run.dir={tmp_path}/run", ranks=2)
     assert done.returncode != 0
@@ -74,7 +74,7 @@ def test_a_repaired_file_resumes_from_the_remote_on_an_empty_disk(small_run, tmp
     assert_same_bits(saved_tensors(folder), saved_tensors(tmp_path / "reference"))
 
 
-def test_the_printed_override_accepts_a_withdrawn_file_and_the_epoch_continues(small_run, tmp_path):
+def test_the_printed_override_accepts_a_removed_file_and_the_epoch_continues(small_run, tmp_path):
     for number in range(4):
         write(tmp_path / f"corpus/{number}.jsonl", documents(12, number))
     settings = *small_run, f"data.train={tmp_path}/corpus", f"run.dir={tmp_path}/run"

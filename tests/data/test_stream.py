@@ -30,7 +30,7 @@ def random_corpus(folder, rng, sizes=(1, 3, 30, 90)):
 
 
 def take_on_ranks(run, ranks, batches, position, **settings):
-    """The global rows, put together from the ranks' shares, and the position after them."""
+    """Take the batches on every rank. Return the rows in their global order, and the position after them."""
     rows = []
     with ExitStack() as stack, ThreadPoolExecutor(ranks) as pool:
         streams = [
@@ -44,8 +44,8 @@ def take_on_ranks(run, ranks, batches, position, **settings):
         return rows, streams[0].position
 
 
-class Numbering(ByteTokenizer):
-    """Gives every token of the corpus an id of its own."""
+class UniqueIdTokenizer(ByteTokenizer):
+    """Gives every token of the corpus its own id."""
 
     def __init__(self, texts):
         ends = np.cumsum([EOS + 1, *map(len, texts)])
@@ -59,10 +59,10 @@ class Numbering(ByteTokenizer):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_token_comes_once_an_epoch_and_after_the_one_before_it(tmp_path, val, seed):
+def test_every_token_appears_once_per_epoch_and_in_order_within_its_document(tmp_path, val, seed):
     rng = random.Random(seed)
     texts = random_corpus(tmp_path / "corpus", rng)
-    tokenizer, seq_len = Numbering(texts), rng.choice([7, 64, 5000])
+    tokenizer, seq_len = UniqueIdTokenizer(texts), rng.choice([7, 64, 5000])
     run = Run(tmp_path / "run", tmp_path / "corpus", val=val, tokenizer=tokenizer, seq_len=seq_len)
     expected = [EOS] * len(texts) + list(range(EOS + 1, tokenizer.vocab_size))
     rows = run.rows(2 * len(expected) // seq_len + 1, seed=seed)
@@ -103,7 +103,7 @@ def test_rows_are_the_same_for_any_ranks_batches_cache_and_resume_points(tmp_pat
     assert len(json.dumps(position)) < 2000
 
 
-def test_a_resume_at_every_row_through_the_ends_of_windows_and_epochs(tmp_path, val):
+def test_a_resume_works_at_every_row_across_shuffle_buffers_and_epochs(tmp_path, val):
     texts = documents(100)
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl.gz", texts), val=val, seq_len=500)
     expected = run.rows(2 * len(tokens_of(texts)) // 500 + 3)
@@ -155,7 +155,7 @@ def test_the_work_of_a_resume_does_not_grow_with_the_step(tmp_path, val):
     _, position = take_on_ranks(run, 1, [int(1.6 * size) // 1024], None)
     run.tokenizer = ByteTokenizer()
     run.rows(1, position=position)
-    assert 0 < run.tokenizer.characters <= 2 * 64 * 2048 < size / 4  # This window and the next.
+    assert 0 < run.tokenizer.characters <= 2 * 64 * 2048 < size / 4  # This shuffle buffer and the next.
 
 
 def test_epochs_and_seeds_differ(tmp_path, val):
@@ -204,12 +204,12 @@ def test_weights_can_change_on_a_resume(tmp_path, val):
     _, position = take_on_ranks(Run(tmp_path / "run", letters(tmp_path, a=1, b=9, c=1), val=val), 1, [110], None)
     run = Run(tmp_path / "run", letters(tmp_path, a=1, b=1, c=0), val=val, resuming=True)
     with run.stream(position) as stream:
-        assert drawn(stream, 20) == {"a": 10, "b": 10}  # With no rush to make up for the past.
+        assert drawn(stream, 20) == {"a": 10, "b": 10}  # The new weights do not compensate for earlier steps.
         assert stream.progress()["data/b/tokens"] == 100 * 32
         assert stream.position["cursors"]["c"] == position["cursors"]["c"]
 
 
-def test_a_position_serves_another_context(tmp_path, val):
+def test_a_position_resumes_with_a_different_seq_len(tmp_path, val):
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl", documents(200)), val=val)
     _, position = take_on_ranks(run, 1, [400], None)
     assert {len(tokens) for tokens, _, _ in run.rows(50, position=position, seq_len=512)} == {512}
@@ -228,7 +228,7 @@ def test_a_source_can_keep_only_long_documents(tmp_path, val):
             use()
 
 
-def test_a_late_broken_row_stops_every_rank_at_one_row_and_the_run_can_go_on(tmp_path, val):
+def test_a_late_bad_row_stops_every_rank_at_the_same_row_and_the_run_can_resume(tmp_path, val):
     path = write(tmp_path / "a.jsonl.gz", serialised(documents(500), "jsonl") + b"oops\n")
     run = Run(tmp_path / "run", path, val=val)
     positions = []
@@ -251,7 +251,7 @@ def test_a_late_broken_row_stops_every_rank_at_one_row_and_the_run_can_go_on(tmp
         run.rows(done + 100)
 
 
-def test_leaving_in_mid_file_ends_the_background_work(tmp_path, val):
+def test_closing_the_stream_in_mid_file_stops_its_threads(tmp_path, val):
     before = set(threading.enumerate())
     Run(tmp_path / "run", write(tmp_path / "a.parquet", documents(3000)), val=val).rows(1)
     for thread in set(threading.enumerate()) - before:

@@ -25,7 +25,7 @@ def test_held_out_and_training_tokens_make_up_the_corpus(tmp_path, count):
     run = Run(tmp_path / "run", write(tmp_path / "a.jsonl", texts))
     held, everything = flat(run.validation()["train"]), tokens_of(texts)
     assert sorted(held + run.tokens(run.counts()["train"])) == sorted(everything)
-    assert 1 <= len(held) <= 0.06 * len(everything) + 1  # The share is of characters, and these tokens are bytes.
+    assert 1 <= len(held) <= 0.06 * len(everything) + 1  # The 5% limit is in characters, and these tokens are bytes.
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -58,7 +58,7 @@ def test_the_tail_of_a_single_document_or_a_token_file_is_held_out(tmp_path, nam
     assert run.counts() == {"train": 1900}
 
 
-def test_each_validation_source_is_whole_with_its_bytes_in_any_format(tmp_path):
+def test_each_validation_source_is_complete_and_counts_its_bytes_in_any_format(tmp_path):
     texts = documents(30)
     val = {kind: SourceConfig(str(write(tmp_path / f"val.{kind}", texts))) for kind in ("jsonl", "parquet")}
     sets = Run(tmp_path / "run", write(tmp_path / "a.jsonl", ["train"]), val=val).validation()
@@ -123,7 +123,7 @@ def test_a_large_validation_folder_is_sampled_over_its_files(tmp_path):
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_an_archive_that_is_read_in_order_is_named_and_the_advice_works(tmp_path, caplog):
+def test_a_large_sequential_file_gives_a_warning_whose_advice_works(tmp_path, caplog):
     texts = [f"topic{n // 2500} {n:070}" for n in range(10_000)]
     Run(tmp_path / "a", write(tmp_path / "a.jsonl.gz", texts))
     assert "a.jsonl.gz can only be read from the start" in caplog.text and "from its beginning" in caplog.text

@@ -24,7 +24,7 @@ def run(tmp_path):
     return Run(tmp_path / "run", write(tmp_path / "a.jsonl", scenes()))
 
 
-def test_the_trained_tokenizer_learns_from_every_source_and_not_from_the_cache(tmp_path):
+def test_the_trained_tokenizer_covers_every_source_and_is_the_same_with_or_without_the_cache(tmp_path):
     train = {
         "plays": SourceConfig(str(write(tmp_path / "a.jsonl", scenes())), 9),
         "other": SourceConfig(str(write(tmp_path / "b.jsonl", [f"жираф {n}" for n in range(900)]))),
@@ -96,7 +96,7 @@ def test_a_dummy_prefix_or_a_rare_unknown_character_is_no_reason_to_refuse(tmp_p
 def test_a_model_that_will_not_export_exactly_is_reported_at_the_first_start(tmp_path, caplog):
     path = write(tmp_path / "a.model", extended(*CIRCULAR))
     pin(Run(tmp_path / "run", write(tmp_path / "a.jsonl", [f"上海上 海上海 {n}" for n in range(50)])), path=str(path))
-    assert "other ids for 50 of 50 samples" in caplog.text
+    assert "different ids for 50 of 50 samples" in caplog.text
 
 
 def test_a_run_that_began_without_the_folders_added_tokens_still_resumes(tmp_path, run):
@@ -110,7 +110,7 @@ def test_a_run_that_began_without_the_folders_added_tokens_still_resumes(tmp_pat
 def test_the_default_size_shrinks_and_an_explicit_one_is_refused(run):
     size = pin(run, default=100_000).vocab_size
     assert size < 100_000
-    with pytest.raises(UserError, match=f"vocab_size=100000, but this text has only {size}"):
+    with pytest.raises(UserError, match=f"vocab_size=100000, but this text yields only {size}"):
         pin(run, vocab_size=100_000)
 
 
@@ -120,7 +120,7 @@ def test_a_size_that_disagrees_with_the_file_is_refused_with_both_numbers(run):
         pin(run, path=str(run.folder), vocab_size=512)
 
 
-def test_a_resume_knows_the_tokenizer_by_content(tmp_path, run):
+def test_a_resume_identifies_the_tokenizer_by_content(tmp_path, run):
     other = write(tmp_path / "other.model", pin(run, default=300).files["tokenizer.model"])
     first = write(tmp_path / "first.model", pin(run).files["tokenizer.model"])
     expected = fingerprint(pin(run, path=str(first)))
@@ -139,7 +139,7 @@ def test_token_files_need_their_tokenizer(tmp_path):
         pin(Run(tmp_path / "run", write(tmp_path / "a.bin", np.arange(200, dtype="<u2").tobytes())))
 
 
-def test_a_20_mb_document_is_whole_with_one_end_token(tmp_path, val, run):
+def test_a_20_mb_document_stays_one_document_with_one_eos(tmp_path, val, run):
     text = ("".join(scenes()) + "</s>") * (20_000_000 // len("".join(scenes())) + 1)
     large = Run(
         tmp_path / "large", write(tmp_path / "large.jsonl.zst", [text]), val=val, tokenizer=pin(run), seq_len=4096

@@ -36,7 +36,7 @@ def texts():
 
 
 @pytest.mark.parametrize("kind", ["ours", *KINDS])
-def test_the_ids_are_sentencepieces(kind):
+def test_the_converted_tokenizer_gives_the_same_ids_as_sentencepiece(kind):
     if kind == "ours":
         original = train_tokenizer([*scenes(), *(" " * n + "x\n" for n in range(17) for _ in range(40))], 900)
     else:
@@ -52,7 +52,7 @@ def test_the_ids_are_sentencepieces(kind):
 
 
 def extended(*pieces, score=0.0):
-    """As a language is usually added to a model: every new piece has one score."""
+    """Add pieces that all have the same score, which is the usual way to add a language to a model."""
     proto = ModelProto.FromString(stock_sentencepiece(model_type="bpe", **LOSSLESS))
     for piece in pieces:
         proto.pieces.add(piece=piece, score=score)
@@ -76,7 +76,7 @@ def test_tied_scores_merge_leftmost_as_in_sentencepiece(pieces, score, alphabet)
     assert not compare(ours, converted, vocabulary_texts(ours))
 
 
-def test_what_no_tokenizer_json_can_express_is_found_from_the_vocabulary_alone():
+def test_an_inexact_conversion_is_detected_without_a_corpus():
     for model in (extended(*CIRCULAR), stock_sentencepiece(treat_whitespace_as_suffix=True)):
         ours = SentencePieceTokenizer(model)
         assert compare(ours, from_sentencepiece(model), vocabulary_texts(ours))

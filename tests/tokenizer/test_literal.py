@@ -1,4 +1,4 @@
-"""A tokenizer's own notation, typed in a text, stays text."""
+"""A literal special token, byte token or U+2581 in a text is encoded as ordinary text."""
 
 import json
 
@@ -16,7 +16,7 @@ TEXTS = ["a </s> b", "</s>", "a<unk>b<s>", "<0x41>", "a\u2581b \u2581", "\u2581<
 
 
 def unigram():
-    """As XLM-R's, with byte fallback: the special tokens are pieces too, with the best score."""
+    """Like XLM-R's tokenizer, but with byte fallback. The special tokens are pieces too, with the best score."""
     reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces = [*((piece, 0.0) for piece in reserved), *((piece, -5.0) for piece in "\u2581abs</>")]
     model = tokenizers.Tokenizer(models.Unigram(pieces, 0, byte_fallback=True))
@@ -27,7 +27,7 @@ def unigram():
 
 
 def llama():
-    """As Llama 2's tokenizer.json."""
+    """Like Llama 2's tokenizer.json."""
     content = json.loads(from_sentencepiece(train_tokenizer(scenes(2), 320).files["tokenizer.model"]).to_str())
     content["model"]["ignore_merges"] = False
     model = tokenizers.Tokenizer.from_str(json.dumps(content | {"pre_tokenizer": None}))
@@ -36,7 +36,7 @@ def llama():
 
 
 @pytest.mark.parametrize("make", [unigram, llama])
-def test_a_tokenizer_json_gives_it_back_and_other_text_keeps_its_ids(tmp_path, make):
+def test_literal_tokens_survive_a_round_trip_and_other_text_keeps_its_ids(tmp_path, make):
     stock = make()
     stock.save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(tmp_path)

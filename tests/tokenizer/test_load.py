@@ -34,7 +34,7 @@ def stock_sentencepiece(**options):
 
 
 def encode_whole(tokenizer, text):
-    """By the library alone."""
+    """Encode the text in one call to the library, as a reference."""
     if "tokenizer.model" in tokenizer.files:
         return np.array(
             sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"]).encode(text)
@@ -42,7 +42,7 @@ def encode_whole(tokenizer, text):
     return np.array(tokenizer.definition().encode(text, add_special_tokens=False).ids)
 
 
-def test_a_tokenizer_json_neither_cuts_nor_pads_and_typed_special_tokens_stay_text(tmp_path):
+def test_a_tokenizer_json_neither_truncates_nor_pads_and_literal_special_tokens_stay_text(tmp_path):
     tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["<pad>", "<|endoftext|>"]))
     assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (600, 1, 1)
     for text, ids in zip(AWKWARD, tokenizer.encode(AWKWARD), strict=True):
@@ -70,13 +70,13 @@ def test_special_tokens_come_from_the_config_and_survive_saving(tmp_path):
         assert fingerprint(load_tokenizer(tmp_path / "run")) == fingerprint(each)
 
 
-def test_a_model_with_no_start_token_starts_from_the_end_token():
+def test_a_model_with_no_bos_uses_eos_instead():
     tokenizer = SentencePieceTokenizer(stock_sentencepiece(bos_id=-1))
     assert tokenizer.bos_id == tokenizer.eos_id == 2
 
 
-def test_a_tokenizer_with_no_end_token_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"no end token.*eos_token"):
+def test_a_tokenizer_with_no_eos_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"no EOS token.*eos_token"):
         load_tokenizer(write_json_tokenizer(tmp_path, ["[stop]"]))
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "[stop]"}')
     assert load_tokenizer(tmp_path).eos_id == 0
@@ -100,7 +100,7 @@ def test_a_wrong_file_says_what_it_is_and_what_to_pass(tmp_path, name, content, 
         load_tokenizer(tmp_path / name)
 
 
-def test_a_hub_name():
+def test_a_tokenizer_loads_by_hub_name():
     try:
         tokenizer = load_tokenizer("openai-community/gpt2")
     except UserError as error:
@@ -110,7 +110,7 @@ def test_a_hub_name():
 
 
 @pytest.mark.parametrize("kind", ["trained", "bpe", "unigram", "json"])
-def test_a_long_text_in_parts_is_encoded_as_the_whole_is(tmp_path, kind):
+def test_encoding_a_long_text_in_parts_gives_the_same_ids(tmp_path, kind):
     if kind == "json":
         tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["[stop]"], eos_token="[stop]"))
     elif kind == "trained":
@@ -121,7 +121,7 @@ def test_a_long_text_in_parts_is_encoded_as_the_whole_is(tmp_path, kind):
     parts = split_for_encoding(text, tokenizer)
     assert len(parts) > len("".join(scenes(30))) // PART_CHARACTERS
     in_parts, whole = np.concatenate(tokenizer.encode(parts)), encode_whole(tokenizer, text)
-    if kind == "unigram":  # Its float32 score blurs over a long text, so parts settle near ties better than the whole.
+    if kind == "unigram":  # Its float32 score loses precision over a long text, so parts resolve near ties better.
         score = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"]).get_score
         assert tokenizer.decode(in_parts) == tokenizer.decode(whole)
         assert sum(score(in_parts.tolist())) >= sum(score(whole.tolist()))
@@ -130,8 +130,8 @@ def test_a_long_text_in_parts_is_encoded_as_the_whole_is(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["dummy prefix", "json"])
-def test_a_text_with_no_spaces_is_encoded_in_bounded_parts_as_the_whole_is(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("llmtrain.tokenizer.long_text.LONGEST_WHOLE", 2 * PART_CHARACTERS)
+def test_a_text_with_no_spaces_is_encoded_in_bounded_parts_with_the_same_ids(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("llmtrain.tokenizer.long_text.MAX_UNSPLIT_CHARACTERS", 2 * PART_CHARACTERS)
     if kind == "json":
         tokenizer = load_tokenizer(write_json_tokenizer(tmp_path, ["</s>"]))
     else:

@@ -8,7 +8,7 @@ from tests.tokenizer.texts import AWKWARD, scenes
 
 
 @pytest.mark.parametrize("vocab_size", [261, 300, 1001])
-def test_any_size_gives_every_text_back_with_no_special_token(vocab_size):
+def test_every_text_survives_a_round_trip_at_any_vocab_size(vocab_size):
     tokenizer = train_tokenizer(scenes() + AWKWARD, vocab_size)
     assert tokenizer.vocab_size == vocab_size
     for text, ids in zip(AWKWARD, tokenizer.encode(AWKWARD), strict=True):
@@ -34,7 +34,7 @@ def test_an_alphabet_larger_than_the_vocabulary():
 
 
 @pytest.mark.parametrize("text", ["a", "\n", "\t"])
-def test_next_to_no_text_gives_a_smaller_vocabulary(text):
+def test_a_tiny_corpus_gives_a_smaller_vocabulary(text):
     assert 259 <= train_tokenizer([text], 4096).vocab_size < 270
 
 

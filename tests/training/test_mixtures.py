@@ -12,9 +12,9 @@ from tests.helpers import CPU, column, on_ranks, run
 
 @pytest.fixture
 def overlapping(small_run, tmp_path):
-    """Settings with no data.val, whose second source is a part of the first."""
+    """Settings with no data.val, in which the second source is a subset of the first."""
     whole = Path(compose(*small_run).data.train)
-    # The highest hashes, which the first source does not hold out of its own accord.
+    # Take the highest hashes, which the first source would not hold out by itself.
     lines = sorted(whole.read_text().splitlines(), key=lambda line: hash_of(json.loads(line)["text"]))
     (tmp_path / "part.jsonl").write_text("\n".join(lines[-150:]))
     sources = json.dumps({"all": {"path": str(whole)}, "part": {"path": str(tmp_path / "part.jsonl")}})
@@ -29,7 +29,7 @@ def test_what_one_source_holds_out_no_other_trains_on(overlapping):
     assert not held & set(corpus.held_out["all"].removed_from(documents))
 
 
-def test_shares_announced_after_new_weights_count_what_was_done(overlapping, tmp_path, caplog):
+def test_logged_mixture_shares_include_the_steps_before_a_weight_change(overlapping, tmp_path, caplog):
     on_ranks(2, run, *overlapping, "train.stop_at=4")
     with caplog.at_level(logging.INFO, "llmtrain"):
         run(CPU, *overlapping, "data.train.part.weight=0")
@@ -38,7 +38,7 @@ def test_shares_announced_after_new_weights_count_what_was_done(overlapping, tmp
     assert len(column(tmp_path / "run", "val/part/loss")) == 2
 
 
-def test_skipped_rows_are_said_aloud(overlapping, tmp_path, caplog):
+def test_skipped_rows_are_reported(overlapping, tmp_path, caplog):
     with (tmp_path / "part.jsonl").open("a") as file:
         file.write("\n{broken\n")
     run(CPU, *overlapping, "data.skip_bad_rows=true")

@@ -1,1 +1,1 @@
-"""A run's sources as its folder records them, and how they change between starts."""
+"""The record of a run's files and held-out documents, and what happens when the files change between starts."""

@@ -1,4 +1,7 @@
-"""Decide which changes to a run's files are accepted: repairs, `data.skip_files` and `data.accept_changes`."""
+"""Decide whether to accept changes to a run's files. An accepted change is recorded as an amendment to the listing.
+
+A repair is always accepted. Any other change needs `data.skip_files` or `data.accept_changes`.
+"""
 
 import os
 from dataclasses import replace
@@ -7,7 +10,7 @@ from pathlib import Path
 from llmtrain.config.changes import FileChange
 from llmtrain.config.data import DataConfig
 from llmtrain.data.cache import key_of
-from llmtrain.data.corpus.resume import Finding, Found
+from llmtrain.data.corpus.compare import FileStatus, SourceDiff
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.sources.listing import with_samples
 from llmtrain.data.sources.selection import some
@@ -15,82 +18,90 @@ from llmtrain.data.sources.source import FileAction, Source
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
 
-ACTIONS: dict[Finding, FileAction] = {
+ACTIONS: dict[FileStatus, FileAction] = {
     "repaired": "repaired",
     "changed": "edited",
     "rewritten": "edited",
     "missing": "removed",
     "unreadable": "removed",
 }
-HEADINGS: dict[Finding, str] = {
+HEADINGS: dict[FileStatus, str] = {
     "changed": "changed",
     "rewritten": "rewritten with the same size",
     "missing": "missing",
     "unreadable": "unreadable",
 }
-RESTORE = "Restore them, or correct the path if they have moved. For a new run on other data, set another run.dir."
+RESTORE_ADVICE = (
+    "Restore them, or correct the path if they have moved. For a new run on other data, set another run.dir."
+)
 
 
-def amend(found: list[Found], data: DataConfig) -> tuple[list[Source], list[FileChange]]:
-    """The amended sources, and the new amendments. It refuses any change that the settings do not accept."""
-    skipped = _named_by_skip_files([each.source for each in found], data)
-    training = {file.location for each in found if each.source.role == "train" for file in each.source.files}
-    sources, changes, unasked = [], [], []
-    for each in found:
-        source, skips = each.source, skipped[each.source.key]
+def amend(diffs: list[SourceDiff], data: DataConfig) -> tuple[list[Source], list[FileChange]]:
+    """Return the amended sources and the newly accepted changes. Raise an error for any change that is not accepted."""
+    skipped = _slots_to_skip([each.source for each in diffs], data)
+    training = {file.location for each in diffs if each.source.role == "train" for file in each.source.files}
+    sources, changes, unaccepted = [], [], []
+    for diff in diffs:
+        source, skips = diff.source, skipped[diff.source.key]
         actions: dict[int, tuple[FileAction, DataFile | None]] = {
-            slot: (ACTIONS[finding], new) for slot, (finding, new) in each.changes.items()
+            slot: (ACTIONS[status], new) for slot, (status, new) in diff.changes.items()
         }
         amended = source.amended(actions | dict.fromkeys(skips, ("skipped", None)))
         changes += [
             FileChange(source.key, new.old.name, new.action) for new in amended.amendments[len(source.amendments) :]
         ]
         if source.role == "val" and (actions or skips) and not amended.stored_bytes:
-            # No position refers to validation files, so others can take their place.
-            others = [file for file in each.added if file.location not in training]
+            # The data position does not refer to validation files, so new files can replace them.
+            others = [file for file in diff.added if file.location not in training]
             amended = replace(amended, files=[*amended.files, *with_samples(others)])
         sources.append(amended)
-        asking = {slot: it for slot, it in each.changes.items() if it[0] != "repaired" and slot not in skips}
-        unasked += [replace(each, changes=asking)] * bool(asking)
-    _require_text(sources, unasked)
-    if unasked and data.accept_changes != (code := _code(unasked)):
+        needs_consent = {
+            slot: change for slot, change in diff.changes.items() if change[0] != "repaired" and slot not in skips
+        }
+        if needs_consent:
+            unaccepted.append(replace(diff, changes=needs_consent))
+    _check_text_remains(sources, unaccepted)
+    if unaccepted and data.accept_changes != (code := _acceptance_code(unaccepted)):
         raise UserError(
-            f"{_described(unasked)}\n{RESTORE} To go on with the files as they are now, add data.accept_changes={code}"
+            f"{_describe(unaccepted)}\n{RESTORE_ADVICE} "
+            f"To continue with the files as they are now, add data.accept_changes={code}"
         )
     validation = {file.location for source in sources if source.role == "val" for file in source.files}
-    sources = offering_skips(sources, data)
-    for each, source in zip(found, sources, strict=True):
-        each.report(source, validation)
+    sources = with_skip_advice(sources, data)
+    for diff, source in zip(diffs, sources, strict=True):
+        diff.report(source, validation)
     return sources, changes
 
 
-def offering_skips(sources: list[Source], data: DataConfig) -> list[Source]:
-    """Let each source's errors print the value of `data.skip_files`, unless skipping would leave nothing to read."""
+def with_skip_advice(sources: list[Source], data: DataConfig) -> list[Source]:
+    """Let each source's errors suggest a `data.skip_files` value, unless skipping would leave nothing to read."""
 
     def can_skip(source: Source) -> bool:
         return len(source.files) > 1 or any(
-            other is not source and other.role == source.role and _is_read(other) for other in sources
+            other is not source and other.role == source.role and _is_in_use(other) for other in sources
         )
 
-    return [replace(source, skip_files=_entries(data) if can_skip(source) else None) for source in sources]
+    return [replace(source, skip_files=_skip_entries(data) if can_skip(source) else None) for source in sources]
 
 
-def _entries(data: DataConfig) -> tuple[str, ...]:
+def _skip_entries(data: DataConfig) -> tuple[str, ...]:
     return (data.skip_files,) if isinstance(data.skip_files, str) else tuple(data.skip_files or ())
 
 
-def _named_by_skip_files(sources: list[Source], data: DataConfig) -> dict[str, list[int]]:
-    """The slots to skip, by source. An entry is `SOURCE:NAME`, a name that only one file has, or a path."""
+def _slots_to_skip(sources: list[Source], data: DataConfig) -> dict[str, list[int]]:
+    """The files that `data.skip_files` names, by source. An entry is `SOURCE:NAME`, a unique file name, or a path."""
     skipped: dict[str, list[int]] = {source.key: [] for source in sources}
     labels = {source.label for source in sources}
-    for entry in _entries(data):
+    for entry in _skip_entries(data):
         label, _, name = entry.partition(":")
         path = entry if remote.is_url(entry) else os.path.realpath(Path(entry).expanduser())
         matches = [
             (source, slot)
             for source in sources
-            for slot, file in enumerate(map(_latest, source.slots, source.first_listing))
-            # A branch may have renamed the source.
+            for slot, file in enumerate(
+                now or first for now, first in zip(source.slots, source.first_listing, strict=True)
+            )
+            # An unknown label matches every source, because a branch may have renamed the source.
             if (file.name == name and (label == source.label or label not in labels))
             or file.name == entry
             or _is_at(file, path)
@@ -106,52 +117,49 @@ def _named_by_skip_files(sources: list[Source], data: DataConfig) -> dict[str, l
     return skipped
 
 
-def _latest(now: DataFile | None, first: DataFile) -> DataFile:
-    return now or first
-
-
 def _is_at(file: DataFile, path: str) -> bool:
     base = path.partition("?")[0].rpartition("/")[2]
-    if not file.name.endswith(base) and not file.location.endswith(base):  # Resolving a million paths would be slow.
+    # A cheap check first, since resolving a million paths is slow.
+    if not file.name.endswith(base) and not file.location.endswith(base):
         return False
     return path in (file.location, remote.shown(file.location) if file.remote else os.path.realpath(file.location))
 
 
-def _is_read(source: Source) -> bool:
+def _is_in_use(source: Source) -> bool:
     return source.stored_bytes > 0 and (source.role == "val" or source.config.weight > 0)
 
 
-def _require_text(sources: list[Source], unasked: list[Found]) -> None:
-    for role, use in (("train", "train"), ("val", "validate")):
-        own = [source for source in sources if source.role == role]
-        if any(source.amendments for source in own) and not any(map(_is_read, own)):
-            if changed := [each for each in unasked if each.source.role == role]:
-                other = f" Or give data.{role} other text." * (role == "val")
-                raise UserError(f"{_described(changed)}\nThat leaves nothing to {use} on. {RESTORE}{other}")
-            raise UserError(f"data.{role}: with its files skipped or removed, nothing is left to {use} on.")
+def _check_text_remains(sources: list[Source], unaccepted: list[SourceDiff]) -> None:
+    for role, verb in (("train", "train"), ("val", "validate")):
+        with_role = [source for source in sources if source.role == role]
+        if any(source.amendments for source in with_role) and not any(map(_is_in_use, with_role)):
+            if changed := [each for each in unaccepted if each.source.role == role]:
+                other = f" Or give data.{role} other text." if role == "val" else ""
+                raise UserError(f"{_describe(changed)}\nThat leaves nothing to {verb} on. {RESTORE_ADVICE}{other}")
+            raise UserError(f"data.{role}: with its files skipped or removed, nothing is left to {verb} on.")
 
 
-def _described(unasked: list[Found]) -> str:
+def _describe(unaccepted: list[SourceDiff]) -> str:
     lines = []
-    for each in unasked:
+    for each in unaccepted:
         names: dict[str, list[str]] = {}
-        for slot, (finding, _) in each.changes.items():
-            names.setdefault(HEADINGS[finding], []).append(each.source.first_listing[slot].name)
+        for slot, (status, _) in each.changes.items():
+            names.setdefault(HEADINGS[status], []).append(each.source.first_listing[slot].name)
         lists = "; ".join(f"{heading}: {some(names[heading], 10)}" for heading in HEADINGS.values() if heading in names)
         lines.append(f"{each.source.key}: these files differ from those that the run has used ({lists}).")
     return "\n".join(lines)
 
 
-def _code(unasked: list[Found]) -> str:
-    """Names these very changes, so that a value that stays in a script accepts no later ones."""
+def _acceptance_code(unaccepted: list[SourceDiff]) -> str:
+    """A hash of exactly these changes, so that a value left in a script does not accept later changes."""
 
     def content(file: DataFile) -> list[object]:
-        """Without local times, since each job may copy the corpus to its own disk."""
+        """Leaves out local timestamps, since each job may copy the corpus to its own disk."""
         return [(part.size, part.sample, part.remote and part.stamp) for part in file.parts]
 
     changes = [
         (each.source.version(slot), each.source.first_listing[slot].name, new and content(new))
-        for each in unasked
+        for each in unaccepted
         for slot, (_, new) in each.changes.items()
     ]
     return f"{len(changes)}-file{'s' * (len(changes) > 1)}-{key_of(changes)[:10]}"

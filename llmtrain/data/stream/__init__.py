@@ -1,1 +1,1 @@
-"""From files to shuffled, packed and mixed sequences of tokens."""
+"""Tokenise chunks into cache shards, shuffle their documents, pack them into rows, and mix the sources."""

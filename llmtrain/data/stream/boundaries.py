@@ -1,8 +1,7 @@
-"""Give pre-tokenised documents the form that tokenised text has: no start token, and one end token.
+"""Bring pre-tokenised documents into the same form as tokenised text: no BOS token, and one EOS token at the end.
 
-Files mark their documents as `text </s>`, `<s> text </s>`, `<s> text` or `</s> text`, or only in an index. A "marker"
-here is a start token or an end token. The batch builder adds the start token itself, so one left in the data would
-be learned twice.
+Token files delimit documents as `text </s>`, `<s> text </s>`, `<s> text` or `</s> text`, or only in an index. "Special"
+here means BOS or EOS. The batch builder adds BOS itself, so a BOS left in the data would appear twice.
 """
 
 from typing import Any
@@ -17,54 +16,57 @@ Ids = NDArray[Any]
 Lengths = NDArray[np.int32]
 
 
-def is_marker(ids: Ids, tokenizer: Tokenizer) -> NDArray[np.bool_]:
+def is_special(ids: Ids, tokenizer: Tokenizer) -> NDArray[np.bool_]:
     return np.asarray((ids == tokenizer.eos_id) | (ids == tokenizer.bos_id))
 
 
 def is_packed(documents: list[Document], tokenizer: Tokenizer) -> bool:
-    """Whether these are not documents but packed sequences: most have one length, and markers occur inside them."""
+    """Whether these are already packed sequences: most have the same length, and special tokens occur inside them."""
     if len(documents) < 2 or any(isinstance(document, str) for document in documents):
         return False
     length = np.median([len(document) for document in documents])
     sequences = [document for document in documents if len(document) == length]
     if 2 * len(sequences) <= len(documents):
         return False
-    text = ~is_marker(np.stack(sequences), tokenizer)
+    text = ~is_special(np.stack(sequences), tokenizer)
     text_before, text_after = np.maximum.accumulate(text, 1), np.maximum.accumulate(text[:, ::-1], 1)[:, ::-1]
     return bool((~text & text_before & text_after).any())
 
 
-def without_outer_markers(
+def strip_special_tokens(
     tokens: Ids, lengths: Lengths, pretokenised: NDArray[np.bool_], tokenizer: Tokenizer
 ) -> tuple[Ids, Lengths]:
-    """Remove the markers from both ends of each pre-tokenised document. Padding with the end token goes too."""
-    markers, ends = np.flatnonzero(is_marker(tokens, tokenizer)), np.cumsum(lengths)
-    owners = np.searchsorted(ends, markers, side="right")
-    starts, ends, numbers = (ends - lengths)[owners], ends[owners], np.arange(len(markers))
-    leading = markers - starts == numbers - np.searchsorted(markers, starts)
-    trailing = ends - markers == np.searchsorted(markers, ends) - numbers
-    return _without(tokens, lengths, markers[(leading | trailing) & pretokenised[owners]])
+    """Remove the special tokens from both ends of each pre-tokenised document, including any EOS padding."""
+    specials, ends = np.flatnonzero(is_special(tokens, tokenizer)), np.cumsum(lengths)
+    document_of = np.searchsorted(ends, specials, side="right")
+    starts, ends, ordinals = (ends - lengths)[document_of], ends[document_of], np.arange(len(specials))
+    leading = specials - starts == ordinals - np.searchsorted(specials, starts)
+    trailing = ends - specials == np.searchsorted(specials, ends) - ordinals
+    return _delete(tokens, lengths, specials[(leading | trailing) & pretokenised[document_of]])
 
 
-def with_end_tokens_only(tokens: Ids, lengths: Lengths, tokenizer: Tokenizer) -> tuple[Ids, Lengths]:
-    """For undivided tokens: each group of adjacent markers becomes one end token."""
-    markers = np.flatnonzero(is_marker(tokens, tokenizer))
-    # An end token at the very start closes the previous chunk's document. A start token there closes nothing.
-    opens = len(tokens) > 0 and tokens[0] != tokenizer.eos_id
-    repeated = np.diff(markers, prepend=-1 if opens else -2) == 1
-    tokens[markers] = tokenizer.eos_id
-    return _without(tokens, lengths, markers[repeated])
+def merge_special_tokens(tokens: Ids, lengths: Lengths, tokenizer: Tokenizer) -> tuple[Ids, Lengths]:
+    """Replace each run of adjacent special tokens with one EOS. For tokens that are not split into documents."""
+    specials = np.flatnonzero(is_special(tokens, tokenizer))
+    # An EOS at the very start ends the previous chunk's last document, so it stays. A BOS there is dropped.
+    starts_without_eos = len(tokens) > 0 and tokens[0] != tokenizer.eos_id
+    repeated = np.diff(specials, prepend=-1 if starts_without_eos else -2) == 1
+    tokens[specials] = tokenizer.eos_id
+    return _delete(tokens, lengths, specials[repeated])
 
 
 def with_file_edges(ids: Ids, chunk: Chunk, tokenizer: Tokenizer) -> Ids:
-    """A file that begins with a marker has its markers before its documents, so its last document has none after it."""
+    """Fix both ends of a file that has a special token before each document instead of after it.
+
+    Drop the special tokens at the start of the file, and add an EOS after its last document.
+    """
     if chunk.starts_file:
-        ids = ids[np.argmin(is_marker(ids, tokenizer)) :]
+        ids = ids[np.argmin(is_special(ids, tokenizer)) :]
     if chunk.first_id_of_file in (tokenizer.bos_id, tokenizer.eos_id):
         ids = np.append(ids, tokenizer.eos_id)
     return ids
 
 
-def _without(tokens: Ids, lengths: Lengths, places: NDArray[np.intp]) -> tuple[Ids, Lengths]:
-    removed = np.diff(np.searchsorted(places, np.cumsum(lengths)), prepend=0)
-    return np.delete(tokens, places) if len(places) else tokens, (lengths - removed).astype(np.int32)
+def _delete(tokens: Ids, lengths: Lengths, indices: NDArray[np.intp]) -> tuple[Ids, Lengths]:
+    removed = np.diff(np.searchsorted(indices, np.cumsum(lengths)), prepend=0)
+    return np.delete(tokens, indices) if len(indices) else tokens, (lengths - removed).astype(np.int32)

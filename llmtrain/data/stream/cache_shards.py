@@ -1,4 +1,4 @@
-"""A piece is a tokenised chunk."""
+"""A cache shard is one tokenised chunk, in the form in which the token cache stores it."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -9,54 +9,63 @@ import numpy as np
 from llmtrain.data.formats.chunks import Chunk
 from llmtrain.data.sources.source import Source
 from llmtrain.data.stream.boundaries import is_packed, with_file_edges
-from llmtrain.data.stream.documents import Documents, start_encoding
+from llmtrain.data.stream.encoding import EncodedDocuments, start_encoding
 from llmtrain.data.validation.holdout import HeldOut
 from llmtrain.data.validation.sample import hash_of
 from llmtrain.tokenizer import Tokenizer
 
-PIECE_FORMAT = 2  # Part of every cache key: raise it when the same file would give other tokens.
+SHARD_FORMAT = 2  # Part of every cache key. Raise it if the same file would give different tokens.
 
 
-class Piece(msgspec.Struct, frozen=True):
-    """It holds the held-out documents too, so that runs with different validation sets share it."""
+class CacheShard(msgspec.Struct, frozen=True):
+    """It includes the held-out documents, so that runs with different validation sets can share it."""
 
     tokens: memoryview = memoryview(b"")
     dtype: str = "<u2"
-    lengths: memoryview = memoryview(b"")
-    hashes: memoryview = memoryview(b"")
+    lengths: memoryview = memoryview(b"")  # int32, one per document.
+    hashes: memoryview = memoryview(b"")  # uint64, one per document, taken before tokenising.
     text_bytes: int = 0
     stored_bytes: float = 0
     empty_rows: int = 0
     bad_rows: int = 0
-    last: bool = True
+    last: bool = True  # Whether it ends its segment.
     undivided: bool = False
 
-    def documents(self, tokenizer: Tokenizer, held_out: HeldOut | None = None) -> Documents:
-        documents = Documents(np.frombuffer(self.tokens, self.dtype), np.frombuffer(self.lengths, "<i4"))
+    def documents(self, tokenizer: Tokenizer, held_out: HeldOut | None = None) -> EncodedDocuments:
+        documents = EncodedDocuments(np.frombuffer(self.tokens, self.dtype), np.frombuffer(self.lengths, "<i4"))
         if held_out:
-            documents = documents.shortened(held_out.kept_lengths(documents.lengths, np.frombuffer(self.hashes, "<u8")))
-        if self.undivided and len(documents.tokens):  # Packed sequences are joined again, since documents span them.
-            return Documents(documents.tokens, documents.lengths.sum(keepdims=True)).divided(tokenizer)
+            documents = documents.truncated(held_out.kept_lengths(documents.lengths, np.frombuffer(self.hashes, "<u8")))
+        # A document can span several packed sequences, so join them and split at EOS.
+        if self.undivided and len(documents.tokens):
+            return EncodedDocuments(documents.tokens, documents.lengths.sum(keepdims=True)).split_at_eos(tokenizer)
         return documents
 
 
-def start_piece(chunk: Chunk, source: Source, tokenizer: Tokenizer, threads: Executor) -> Callable[[], Piece]:
-    """Start tokenising, and return a function that waits for the piece: meanwhile the next chunk can be read."""
+def start_shard(chunk: Chunk, source: Source, tokenizer: Tokenizer, threads: Executor) -> Callable[[], CacheShard]:
+    """Start tokenising, and return a function that waits for the shard. Meanwhile, the next chunk can be read."""
     usable = source.usable(chunk)
     documents = usable.documents
     undivided = chunk.undivided or is_packed(documents, tokenizer)
-    edged = [each if isinstance(each, str) else with_file_edges(each, chunk, tokenizer) for each in documents]
-    encoding = start_encoding(edged, tokenizer, threads, undivided=undivided)
+    trimmed = [each if isinstance(each, str) else with_file_edges(each, chunk, tokenizer) for each in documents]
+    encoding = start_encoding(trimmed, tokenizer, threads, undivided=undivided)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
 
-    def finish() -> Piece:
+    def finish() -> CacheShard:
         hashes = np.array([hash_of(document) for document in documents], "<u8")
         text_bytes = sum(len(document.encode()) for document in documents if isinstance(document, str))
         encoded = encoding()
-        kept = encoded.lengths > 0
-        return Piece(
-            encoded.tokens.astype(dtype).data, dtype, encoded.lengths[kept].astype("<i4").data, hashes[kept].data,
-            text_bytes, chunk.stored_bytes, usable.empty_rows, len(usable.bad_rows), chunk.last, undivided,
-        )  # fmt: skip
+        nonempty = encoded.lengths > 0
+        return CacheShard(
+            tokens=encoded.tokens.astype(dtype).data,
+            dtype=dtype,
+            lengths=encoded.lengths[nonempty].astype("<i4").data,
+            hashes=hashes[nonempty].data,
+            text_bytes=text_bytes,
+            stored_bytes=chunk.stored_bytes,
+            empty_rows=usable.empty_rows,
+            bad_rows=len(usable.bad_rows),
+            last=chunk.last,
+            undivided=undivided,
+        )
 
     return finish

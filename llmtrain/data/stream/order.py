@@ -1,111 +1,129 @@
-"""The order of a source's chunks in one epoch: a function of the seed, found without reading ahead."""
+"""The order in which one epoch reads a source's chunks. It follows from the seed, without reading ahead.
+
+The source's units are shuffled and taken in groups of 16. The segments of each group are shuffled in turn. Up to 16
+segments are open at a time, and they take turns to supply the next chunk.
+"""
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
+from msgspec import Struct, field
+from msgspec.structs import replace
 
+from llmtrain.data.formats import format_for
+from llmtrain.data.formats.blocks import likely_chunks
 from llmtrain.data.sources.source import Address, Source
 from llmtrain.storage.remote_files import in_parallel
 
-GROUP_UNITS = 16  # Units whose segments are shuffled together.
-LANES = 16  # Segments that are read in turns.
-DECODER_BYTES = 256 << 20  # Fewer are, where their decompressors would hold more than this.
+UNITS_PER_GROUP = 16
+MAX_OPEN_SEGMENTS = 16
+MAX_DECOMPRESSOR_BYTES = 256 << 20  # Fewer segments are opened if their decompressors would need more memory than this.
 
 
-def seeded(*labels: object) -> np.random.RandomState:
+def seeded_rng(*labels: object) -> np.random.RandomState:
     # Unlike Generator, RandomState promises the same numbers in every later NumPy.
     return np.random.RandomState(np.frombuffer(xxhash.xxh3_128_digest(ascii(labels).encode()), "<u4"))
 
 
-@dataclass(frozen=True)
-class Place:
-    group: int = 0
-    started: int = 0  # Segments of that group.
-    open: tuple[Address, ...] = ()  # The next chunk of each segment that is started and not known to be finished.
-    # How many segments each unit in progress had when its group began, if not 1: an amendment can change the number.
-    # None in a position of format 1.
-    counts: tuple[tuple[int, int], ...] | None = ()
+class Place(Struct, frozen=True):
+    """How far one epoch has got through a source's chunks. It is part of the saved data position."""
 
-    def without(self, last_chunks: Iterable[Address]) -> "Place":
-        """Only reading a compressed file tells where it ends, so a plan is corrected afterwards."""
-        finished = {address[:2] for address in last_chunks}
-        return replace(self, open=tuple(address for address in self.open if address[:2] not in finished))
+    group: int = 0
+    started: int = 0  # The number of that group's segments that have been opened.
+    open: tuple[Address, ...] = ()  # The next chunk of each segment that was opened and is not known to have ended.
+    # (unit, segments) for each unit in progress, unless it has one segment. They are counted when the unit's group
+    # starts, because an amendment can change the number. None until `format1.recover_segment_counts` fills them in.
+    segment_counts: tuple[tuple[int, int], ...] | None = field(default=(), name="counts")
+
+    def with_segments_closed(self, last_chunks: Iterable[Address]) -> "Place":
+        """The length of a compressed file is unknown until it is read, so the reader reports where segments ended."""
+        ended = {address[:2] for address in last_chunks}
+        return replace(self, open=tuple(address for address in self.open if address[:2] not in ended))
 
 
 class Order:
     def __init__(self, source: Source, *seed: object) -> None:
         self._source, self._seed = source, seed
-        self._units: list[int] = seeded(*seed).permutation(len(source.units)).tolist()
-        self._shuffled: tuple[int, list[int], list[Address]] = (-1, [], [])  # The last group, with its counts.
+        self._units: list[int] = seeded_rng(*seed).permutation(len(source.units)).tolist()
+        self._last_shuffle: tuple[int, list[int], list[Address]] = (-1, [], [])  # Group, segment counts, result.
 
-    def finished(self, place: Place) -> bool:
-        return not place.open and place.group * GROUP_UNITS >= len(self._units)
+    def finished(self, cursor: Place) -> bool:
+        return not cursor.open and cursor.group * UNITS_PER_GROUP >= len(self._units)
 
-    def plan(self, place: Place, count: int) -> tuple[list[Address], Place]:
-        """Up to `count` next chunks, some of which may lie past their segment's end, and the place after them."""
-        group, started = place.group, place.started
-        saved = dict(place.counts or ())
-        counts = {unit: saved.get(unit, 1) for unit in self.units_in_progress(place)}
-        lanes, planned = deque(place.open), list[Address]()
-        likely_finished: list[Address] = []
-        while len(planned) < count:
-            while len(lanes) < LANES and group * GROUP_UNITS < len(self._units):
+    def plan(self, cursor: Place, count: int) -> tuple[list[Address], Place]:
+        """Up to `count` next chunks, and the cursor after them. Some may turn out to be past their segment's end."""
+        group, started = cursor.group, cursor.started
+        saved_counts = dict(cursor.segment_counts or ())
+        counts = {unit: saved_counts.get(unit, 1) for unit in self.units_in_progress(cursor)}
+        queue, chosen = deque(cursor.open), list[Address]()
+        likely_ended: list[Address] = []
+        while len(chosen) < count:
+            while len(queue) < MAX_OPEN_SEGMENTS and group * UNITS_PER_GROUP < len(self._units):
                 if not started:
                     counts |= self.count_segments(self.units_of(group))
-                segments = self.shuffled(group, counts)
-                if not self._has_room(segments[started], [*lanes, *likely_finished]):
+                segments = self.shuffled_segments(group, counts)
+                if not self._fits_in_memory(segments[started], [*queue, *likely_ended]):
                     break
-                lanes.append(segments[started])
+                queue.append(segments[started])
                 group, started = (group, started + 1) if started + 1 < len(segments) else (group + 1, 0)
-            if not lanes:
+            if not queue:
                 break
-            planned.append(address := lanes.popleft())
-            following, likely = address.shifted(1), self._source.segments(address.unit)
-            if address.segment >= len(likely) or following.chunk == likely[address.segment]:
-                likely_finished.append(following)
+            chosen.append(address := queue.popleft())
+            following, likely_lengths = address.shifted(1), self._source.segments(address.unit)
+            if address.segment >= len(likely_lengths) or following.chunk == likely_lengths[address.segment]:
+                likely_ended.append(following)
             else:
-                lanes.append(following)
-            if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(likely):
-                # The file has grown since its group began, so its new segments follow its last.
-                lanes.append(Address(address.unit, address.segment + 1, 0))
-        return planned, self.with_counts(Place(group, started, (*lanes, *likely_finished)), counts)
+                queue.append(following)
+            if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(likely_lengths):
+                # The file has grown since its group started. Read its new segments after its old last one.
+                queue.append(Address(address.unit, address.segment + 1, 0))
+        return chosen, self.with_segment_counts(Place(group, started, (*queue, *likely_ended)), counts)
 
     def units_of(self, group: int) -> list[int]:
-        return self._units[group * GROUP_UNITS : (group + 1) * GROUP_UNITS]
+        return self._units[group * UNITS_PER_GROUP : (group + 1) * UNITS_PER_GROUP]
 
-    def units_in_progress(self, place: Place) -> list[int]:
-        return sorted({address.unit for address in place.open}.union(self.units_of(place.group) * bool(place.started)))
+    def units_in_progress(self, cursor: Place) -> list[int]:
+        current_group = self.units_of(cursor.group) if cursor.started else []
+        return sorted({address.unit for address in cursor.open}.union(current_group))
 
-    def with_counts(self, place: Place, counts: dict[int, int]) -> Place:
-        units = self.units_in_progress(place)
-        return replace(place, counts=tuple((unit, counts[unit]) for unit in units if counts[unit] != 1))
+    def with_segment_counts(self, cursor: Place, counts: dict[int, int]) -> Place:
+        units = self.units_in_progress(cursor)
+        return replace(cursor, segment_counts=tuple((unit, counts[unit]) for unit in units if counts[unit] != 1))
 
     def count_segments(self, units: list[int]) -> dict[int, int]:
         if self._source.files[0].remote:
-            in_parallel(self._source.segments, units)  # Each is a round trip, and the source remembers them.
+            in_parallel(self._source.segments, units)  # Each call is a network round trip, and the source caches it.
         return {unit: len(self._source.segments(unit)) for unit in units}
 
-    def shuffled(self, group: int, counts: dict[int, int]) -> list[Address]:
+    def shuffled_segments(self, group: int, counts: dict[int, int]) -> list[Address]:
         """A group's segments, in an order that spreads each file evenly through the group."""
         units = self.units_of(group)
         sizes = [counts[unit] for unit in units]
-        if self._shuffled[:2] != (group, sizes):
-            random = seeded(*self._seed, group)
-            timed = []
+        if self._last_shuffle[:2] != (group, sizes):
+            rng = seeded_rng(*self._seed, group)
+            keyed = []
             for unit, count in zip(units, sizes, strict=True):
-                times = (random.permutation(count) + random.random_sample(count)) / count
-                timed += [(time, Address(unit, segment, 0)) for segment, time in enumerate(times.tolist())]
-            self._shuffled = (group, sizes, [address for _, address in sorted(timed)])
-        return self._shuffled[2]
+                sort_keys = (rng.permutation(count) + rng.random_sample(count)) / count
+                keyed += [(key, Address(unit, segment, 0)) for segment, key in enumerate(sort_keys.tolist())]
+            self._last_shuffle = (group, sizes, [address for _, address in sorted(keyed)])
+        return self._last_shuffle[2]
 
-    def _has_room(self, new: Address, started: list[Address]) -> bool:
-        held, wanted = sum(map(self._window, started)), self._window(new)
-        return not held or not wanted or held + wanted <= DECODER_BYTES
+    def _fits_in_memory(self, new: Address, already_open: list[Address]) -> bool:
+        used, needed = sum(map(self._decompressor_bytes, already_open)), self._decompressor_bytes(new)
+        return not used or not needed or used + needed <= MAX_DECOMPRESSOR_BYTES
 
-    def _window(self, address: Address) -> int:
-        if self._source.is_bundle(address.unit):  # Small files are read to their end at once.
+    def _decompressor_bytes(self, address: Address) -> int:
+        if self._source.is_bundle(address.unit):  # Small files are read in one go, and do not stay open.
             return 0
         return sum(file.window for file in self._source.units[address.unit])
+
+
+def original_segment_count(source: Source, unit: int) -> int:
+    """Estimate how many segments a unit had before any amendment."""
+    original, current = source.first_listing[source.unit_slots[unit][0]], source.units[unit]
+    sequential = source.has_plugin_reader or format_for(original, source.options) in ("csv", "tsv", "arrow")
+    if source.is_bundle(unit) or original.compression or sequential:
+        return 1
+    return len(source.segments(unit)) if current and current[0].size == original.size else likely_chunks(original)

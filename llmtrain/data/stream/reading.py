@@ -1,4 +1,4 @@
-"""Read chunks by address, though many segments can only be read forwards."""
+"""Random access to chunks by address, on top of segments that can only be read sequentially."""
 
 import resource
 import threading
@@ -13,8 +13,8 @@ from llmtrain.data.stream.order import Order, Place
 PAST_THE_END = Chunk((), 0, last=True)
 
 
-class Location(NamedTuple):
-    """A chunk of one file. Unlike an `Address`, it does not depend on the source's other files."""
+class ChunkLocation(NamedTuple):
+    """A chunk of a named file. Unlike an `Address`, it does not depend on the source's other files."""
 
     file: str
     segment: int
@@ -22,21 +22,22 @@ class Location(NamedTuple):
 
 
 class StoppedError(Exception):
-    """Ends background work that is no longer wanted."""
+    """Raised in a background thread to end its work when the stream is closed."""
 
 
 class ChunkReader:
     def __init__(self, source: Source, stop: threading.Event | None = None) -> None:
-        _allow_more_open_files()
+        _raise_open_file_limit()
         self._source = source
         self._stop = stop or threading.Event()
+        # By (unit, segment): the generator of its chunks, and the index of its next chunk.
         self._open: dict[tuple[int, int], tuple[Generator[Chunk, None, None], int]] = {}
-        self._passed: dict[Address, Chunk] = {}
+        self._read_early: dict[Address, Chunk] = {}
 
     def read(self, address: Address, wanted_later: Collection[Address] = ()) -> Chunk:
-        """Chunks in `wanted_later` are kept if passed on the way, since going back means starting the file again."""
-        if address in self._passed:
-            return self._passed.pop(address)
+        """If it has to skip over chunks in `wanted_later`, it keeps them, since going back means rereading the file."""
+        if address in self._read_early:
+            return self._read_early.pop(address)
         segment = address[:2]
         if segment not in self._open or self._open[segment][1] > address.chunk:
             self._open[segment] = (self._source.read(*segment), 0)
@@ -47,31 +48,31 @@ class ChunkReader:
             chunk = next(chunks, PAST_THE_END)
             if chunk.last:
                 chunks.close()
-            if index < address.chunk and (passed := Address(*segment, index)) in wanted_later:
-                self._passed[passed] = chunk
+            if index < address.chunk and (skipped := Address(*segment, index)) in wanted_later:
+                self._read_early[skipped] = chunk
         self._open[segment] = (chunks, address.chunk + 1)
         return chunk
 
-    def close(self, but: Iterable[Address] = ()) -> None:
-        self._passed.clear()
-        for segment in self._open.keys() - {address[:2] for address in but}:
+    def close(self, keep_open: Iterable[Address] = ()) -> None:
+        self._read_early.clear()
+        for segment in self._open.keys() - {address[:2] for address in keep_open}:
             self._open.pop(segment)[0].close()
 
 
-def _allow_more_open_files() -> None:
-    """Each source keeps a file open for each lane, and the usual soft limit is only 1,024."""
+def _raise_open_file_limit() -> None:
+    """Each source keeps up to 16 files open, and the usual soft limit is only 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # macOS refuses its own unlimited hard limit.
+    with suppress(OSError, ValueError):  # macOS reports an unlimited hard limit, but refuses it as the soft limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def addressed_chunks(source: Source, order: Order) -> Generator[tuple[Address, Chunk, bool], None, None]:
-    """The whole source in this order, and whether each chunk is the very last."""
-    place = Place()
+    """Yield every chunk of the source in this order, with its address and whether it is the final one."""
+    cursor = Place()
     with closing(ChunkReader(source)) as reader:
-        while not order.finished(place):
-            (address,), place = order.plan(place, 1)
+        while not order.finished(cursor):
+            (address,), cursor = order.plan(cursor, 1)
             chunk = reader.read(address)
-            place = place.without([address] if chunk.last else [])
-            reader.close(but=place.open)
-            yield address, chunk, order.finished(place)
+            cursor = cursor.with_segments_closed([address] if chunk.last else [])
+            reader.close(keep_open=cursor.open)
+            yield address, chunk, order.finished(cursor)

@@ -1,112 +1,147 @@
-"""A source as an endless series of shuffle buffers: a few pieces each, whose documents, and then rows, are shuffled."""
+"""Turn a source into an endless series of shuffle buffers.
+
+A buffer holds the documents of a few cache shards. The documents are shuffled and packed into rows, and then the rows
+are shuffled too. The tokens left over after the last full row start the first row of the next buffer.
+"""
 
 import time
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from llmtrain.data import format1
 from llmtrain.data.formats.blocks import likely_chunks
 from llmtrain.data.rows import Row
 from llmtrain.data.sources.source import Address, Amendment, Source, blaming
-from llmtrain.data.stream.cache_shards import Piece
-from llmtrain.data.stream.documents import Documents, joined
-from llmtrain.data.stream.loader import Loader, LoaderContext
-from llmtrain.data.stream.order import Order, Place, seeded
-from llmtrain.data.stream.packing import Packed, followed_by, shuffled
-from llmtrain.data.stream.position import FIRST_PIECES, Cursor, Mark, first_count, recover_counts
-from llmtrain.data.stream.unread import Contents, cut_out, keys_of, moved, row_order, shuffled_order, unread
+from llmtrain.data.stream.buffer_contents import (
+    BufferContents,
+    document_keys,
+    extract_spans,
+    remap_spans,
+    unread_spans,
+)
+from llmtrain.data.stream.cache_shards import CacheShard
+from llmtrain.data.stream.encoding import EncodedDocuments, concat_documents
+from llmtrain.data.stream.order import Order, Place, original_segment_count, seeded_rng
+from llmtrain.data.stream.packing import PackedRows, concat_rows, row_order, shuffle_documents
+from llmtrain.data.stream.position import FIRST_BUFFER_SHARDS, BufferBoundary, SourcePosition
+from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
 from llmtrain.data.validation.holdout import HeldOut
 from llmtrain.errors import UserError
 
-MAX_PIECES = 64  # Over all sources, which bounds the memory.
+MAX_SHARDS = 64  # In the shuffle buffers of all sources together. This bounds the memory.
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What a buffer is made of."""
+class BufferSpec:
+    """What a shuffle buffer is built from."""
 
-    mark: Mark
-    end: Mark  # Within the same epoch.
-    plan: list[Address]
+    start: BufferBoundary
+    end: BufferBoundary  # In the same epoch as `start`.
+    chunks: list[Address]
     seed: tuple[object, ...]
-    amendments: int
-    contents: str | None = None  # Only if it was resumed across an amendment, so that its mark cannot build it again.
-    taken: int = 0  # Rows, before a resume.
+    amendments: int  # The number of amendments that the source has.
+    # Set only if the buffer was resumed after its files changed, in which case `start` is not enough to rebuild it.
+    contents: str | None = None
+    rows_taken: int = 0  # Before the run was resumed.
 
 
 @dataclass(frozen=True)
 class ShuffleBuffer:
-    origin: Origin
-    documents: Documents  # Shuffled.
-    packed: Packed
-    order: NDArray[np.int64]
-    completed: Row  # Stands for row 0 of `packed`, and comes first, so that a resumed buffer never needs it.
-    tokens_per_s: float  # At which it was made.
+    spec: BufferSpec
+    documents: EncodedDocuments  # Already shuffled.
+    packed: PackedRows
+    row_order: NDArray[np.int64]
+    # The previous buffer's leftover tokens, completed by row 0 of `packed`. This row is always taken first, so a
+    # resume never needs the previous buffer.
+    carried_row: Row
+    tokens_per_s: float  # How fast the buffer was built.
+
+    @property
+    def row_count(self) -> int:
+        return len(self.row_order)
 
     def row(self, index: int) -> Row:
-        number = self.order.item(index)
-        return self.packed.row(number) if number else self.completed
+        packed_index = self.row_order.item(index)
+        return self.packed.row(packed_index) if packed_index else self.carried_row
 
     @cached_property
     def contents(self) -> str:
-        """This hashes every document, so it waits until a checkpoint needs it."""
-        if self.origin.contents:
-            return self.origin.contents
+        """The encoded `BufferContents`. It hashes every document, so it is computed only when a checkpoint needs it."""
+        if self.spec.contents:
+            return self.spec.contents
         keys = np.empty(len(self.documents.lengths), np.int64)
-        keys[shuffled_order(len(keys), seeded(*self.origin.seed))] = keys_of(self.documents)
-        return Contents.of(self.origin.plan, self.origin.end, keys).encode()
+        keys[seeded_rng(*self.spec.seed).permutation(len(keys))] = document_keys(self.documents)  # Undo the shuffle.
+        return BufferContents.of(self.spec.chunks, self.spec.end, keys).encode()
 
 
 def shuffle_buffers(
-    source: Source, context: LoaderContext, held_out: HeldOut, start: Cursor, *, seed: int, seq_len: int, sources: int
+    source: Source,
+    context: LoaderContext,
+    held_out: HeldOut,
+    position: SourcePosition,
+    *,
+    seed: int,
+    seq_len: int,
+    source_count: int,
 ) -> Generator[ShuffleBuffer, None, None]:
-    short = Row(np.zeros(0, np.int32), np.zeros(0, np.int32), None)
-    with closing(Loader(source, context)) as loader:
-        filler = _Filler(loader, context, held_out, seed, seq_len, max(2 * FIRST_PIECES, MAX_PIECES // sources))
+    """The buffer that `position` is in, and all later ones."""
+    partial_row = Row(np.zeros(0, np.int32), np.zeros(0, np.int32), None)
+    max_shards = max(2 * FIRST_BUFFER_SHARDS, MAX_SHARDS // source_count)
+    with closing(ShardLoader(source, context)) as loader:
+        filler = _BufferFiller(loader, context, held_out, seed, seq_len, max_shards)
         began = time.perf_counter()
         with blaming(source.key):
-            origin, parts = filler.resume(start)
-        has_tokens = start.row > 0 or origin.mark.place != Place()
+            spec, parts = filler.resume(position)
+        epoch_has_tokens = position.rows_taken > 0 or spec.start.cursor != Place()
         while True:
-            mark, random = origin.mark, seeded(*origin.seed)
-            documents = shuffled(parts, random)
+            fill_tokens, rng = spec.start.fill_tokens, seeded_rng(*spec.seed)
+            documents = shuffle_documents(parts, rng)
             del parts
-            count = len(documents.tokens)
-            has_tokens |= count > 0
-            packed = Packed(documents, seq_len, mark.lead)
-            short = followed_by(short, packed.row(0))
-            if count >= mark.lead:
-                rows = row_order(mark.lead, packed.full, random)
-                buffer = ShuffleBuffer(origin, documents, packed, rows, short, count / (time.perf_counter() - began))
-                short = packed.row(packed.full + 1)
-                if len(rows):
+            tokens = len(documents.tokens)
+            epoch_has_tokens |= tokens > 0
+            packed = PackedRows(documents, seq_len, fill_tokens)
+            partial_row = concat_rows(partial_row, packed.row(0))
+            if tokens >= fill_tokens:
+                order = row_order(fill_tokens, packed.full_rows, rng)
+                tokens_per_s = tokens / (time.perf_counter() - began)
+                buffer = ShuffleBuffer(spec, documents, packed, order, partial_row, tokens_per_s)
+                partial_row = packed.row(packed.full_rows + 1)
+                if buffer.row_count:
                     yield buffer
-            mark = replace(origin.end, lead=(mark.lead - count) % seq_len)
-            if filler.order(mark.epoch).finished(mark.place):
-                if not has_tokens:
-                    raise nothing_left(source.key, source.config.min_tokens)
-                mark, has_tokens = replace(mark, epoch=mark.epoch + 1, place=Place(), epoch_share=0.0), False
+            start = replace(spec.end, fill_tokens=(fill_tokens - tokens) % seq_len)
+            if filler.order(start.epoch).finished(start.cursor):
+                if not epoch_has_tokens:
+                    raise no_training_tokens(source)
+                start = replace(start, epoch=start.epoch + 1, cursor=Place(), epoch_fraction=0.0)
+                epoch_has_tokens = False
             began = time.perf_counter()
-            origin, parts = filler.fill(mark)
+            spec, parts = filler.fill(start)
 
 
-def nothing_left(key: str, min_tokens: int) -> UserError:
-    fix = f"No document has min_tokens={min_tokens}: lower it." if min_tokens else "Add text, or give data.val."
-    return UserError(f"{key}: nothing is left to train on. {fix}")
+def no_training_tokens(source: Source) -> UserError:
+    min_tokens = source.config.min_tokens
+    fix = f"No document reaches min_tokens={min_tokens}. Lower it." if min_tokens else "Add text, or set data.val."
+    return UserError(f"{source.key}: nothing is left to train on. {fix}")
 
 
-class _Filler:
-    """Gathers the documents of a source's buffers."""
+_Filled = tuple[BufferSpec, list[EncodedDocuments]]
+_Amended = dict[int, list[Amendment]]  # By unit.
+
+
+class _BufferFiller:
+    """Loads the documents of each of a source's shuffle buffers."""
 
     def __init__(
-        self, loader: Loader, context: LoaderContext, held_out: HeldOut, seed: int, seq_len: int, max_pieces: int
+        self, loader: ShardLoader, context: LoaderContext, held_out: HeldOut, seed: int, seq_len: int, max_shards: int
     ) -> None:
         self._loader, self._source, self._tokenizer = loader, loader.source, context.tokenizer
-        self._held_out, self._seed, self._seq_len, self._max_pieces = held_out, seed, seq_len, max_pieces
+        self._held_out, self._seed, self._seq_len, self._max_shards = held_out, seed, seq_len, max_shards
         self._orders: dict[int, Order] = {}
 
     def order(self, epoch: int) -> Order:
@@ -114,99 +149,106 @@ class _Filler:
             self._orders = {epoch: Order(self._source, self._seed, self._source.name, epoch)}
         return self._orders[epoch]
 
-    def fill(self, mark: Mark, taken: int = 0) -> tuple[Origin, list[Documents]]:
-        loaded, place = self._loader.load(self.order(mark.epoch), mark.place, mark.pieces)
-        pieces = loaded.values()
-        end = Mark(
-            mark.epoch,
-            place,
-            min(2 * mark.pieces, self._max_pieces),
-            0,
-            min(1.0, mark.epoch_share + sum(piece.stored_bytes for piece in pieces) / self._source.stored_bytes),
-            mark.empty_rows + sum(piece.empty_rows for piece in pieces),
-            mark.bad_rows + sum(piece.bad_rows for piece in pieces),
+    def fill(self, start: BufferBoundary, rows_taken: int = 0) -> _Filled:
+        loaded, cursor = self._loader.load_next(self.order(start.epoch), start.cursor, start.shards)
+        shards = loaded.values()
+        fraction_read = sum(shard.stored_bytes for shard in shards) / self._source.stored_bytes
+        end = BufferBoundary(
+            epoch=start.epoch,
+            cursor=cursor,
+            shards=min(2 * start.shards, self._max_shards),
+            epoch_fraction=min(1.0, start.epoch_fraction + fraction_read),
+            empty_rows=start.empty_rows + sum(shard.empty_rows for shard in shards),
+            bad_rows=start.bad_rows + sum(shard.bad_rows for shard in shards),
         )
-        origin = Origin(mark, end, list(loaded), self._seed_of(mark), len(self._source.amendments), None, taken)
-        return origin, self._documents(pieces)
+        return self._spec(start, end, list(loaded), None, rows_taken), self._documents(shards)
 
-    def resume(self, start: Cursor) -> tuple[Origin, list[Documents]]:
-        """The buffer that `start` is in. If its files have changed, what is left of it."""
-        mark, source = start.mark, self._source
-        if mark.place.counts is None:
-            mark = replace(mark, place=recover_counts(mark.place, self.order(mark.epoch), source))
-        amended = source.amended_units(start.amendments)
-        contents = Contents.decode(start.contents) if start.contents else None
-        if contents and source.has_plugin_reader:  # It may have been edited, and give other text for any file.
-            amended = {address.unit: [] for address in contents.plan} | amended
+    def resume(self, position: SourcePosition) -> _Filled:
+        """Rebuild the buffer that `position` is in. If its files have changed, keep only its unread text."""
+        start, source = position.buffer_start, self._source
+        if start.cursor.segment_counts is None:
+            start = replace(start, cursor=format1.recover_segment_counts(start.cursor, self.order(start.epoch), source))
+        amended = source.amended_units(position.amendments)
+        contents = BufferContents.decode(position.contents) if position.contents else None
+        if contents and source.has_plugin_reader:  # If the reader was edited, any file may now give different text.
+            amended = {address.unit: [] for address in contents.chunks} | amended
         if contents and (amended or contents.stored_spans is not None):
-            return self._rest(mark, start.row, contents, amended)
-        if amended and self._may_differ(mark, amended):  # Nothing tells what was read of it, so it starts again.
-            place = _rewound(mark.place, self._shifted_bundles(mark.place, amended))
-            return self.fill(replace(mark, place=place, lead=0))
-        return self.fill(mark, start.row)
+            return self._fill_with_unread_text(start, position.rows_taken, contents, amended)
+        if amended and self._may_have_changed(start, amended):
+            # Without the list of its documents, there is no way to tell which text was read. Restart the buffer.
+            cursor = _rewind_bundles(start.cursor, self._shifted_bundles(start.cursor, amended))
+            return self.fill(replace(start, cursor=cursor, fill_tokens=0))
+        return self.fill(start, position.rows_taken)
 
-    def _rest(
-        self, mark: Mark, taken: int, old: Contents, amended: dict[int, list[Amendment]]
-    ) -> tuple[Origin, list[Documents]]:
-        shifted = self._shifted_bundles(mark.place, amended)
-        # A segment that ended in this buffer may go on now. Loading closes it again if not.
-        following = {address[:2]: address for address in old.end.place.open}
-        following |= {address[:2]: address.shifted(1) for address in old.plan if address.unit in amended}
-        pieces, place = self._loader.load_planned(old.plan, replace(old.end.place, open=tuple(following.values())))
-        documents = joined(self._documents(pieces.values()))
-        keys, spans, end = keys_of(documents), old.spans, replace(old.end, place=_rewound(place, shifted))
+    def _fill_with_unread_text(
+        self, start: BufferBoundary, rows_taken: int, old: BufferContents, amended: _Amended
+    ) -> _Filled:
+        shifted = self._shifted_bundles(start.cursor, amended)
+        # An amended segment that ended in this buffer may be longer now, so reopen it. If it is not, loading closes it.
+        still_open = {address[:2]: address for address in old.end.cursor.open}
+        still_open |= {address[:2]: address.shifted(1) for address in old.chunks if address.unit in amended}
+        shards, cursor = self._loader.load(old.chunks, replace(old.end.cursor, open=tuple(still_open.values())))
+        documents = concat_documents(self._documents(shards.values()))
+        keys, spans = document_keys(documents), old.spans
+        end = replace(old.end, cursor=_rewind_bundles(cursor, shifted))
         if not np.array_equal(keys, old.keys):
-            spans, done = unread(spans, mark.lead, self._seq_len, taken, seeded(*self._seed_of(mark)))
-            spans, taken = moved(spans, old.keys, keys), 0
-            mark = replace(mark, lead=0, epoch_share=mark.share_at(end, done))
-        elif old.stored_spans is None and not shifted and self._plan(mark)[0] == old.plan:
-            return self.fill(mark, taken)  # As if the files had always been so.
-        contents = Contents.of(old.plan, end, keys, spans).encode()
-        origin = Origin(mark, end, old.plan, self._seed_of(mark), len(self._source.amendments), contents, taken)
-        return origin, [cut_out(documents, spans)]
+            rng = seeded_rng(*self._seed_of(start))
+            spans, fraction_read = unread_spans(spans, start.fill_tokens, self._seq_len, rows_taken, rng)
+            spans, rows_taken = remap_spans(spans, old.keys, keys), 0
+            start = replace(start, fill_tokens=0, epoch_fraction=start.epoch_fraction_at(end, fraction_read))
+        elif old.stored_spans is None and not shifted and self._chunks_from(start)[0] == old.chunks:
+            return self.fill(start, rows_taken)  # The amendments did not affect this buffer.
+        contents = BufferContents.of(old.chunks, end, keys, spans).encode()
+        return self._spec(start, end, old.chunks, contents, rows_taken), [extract_spans(documents, spans)]
 
-    def _shifted_bundles(self, place: Place, amended: dict[int, list[Amendment]]) -> set[int]:
-        """Bundles that were partly read, and whose unread files may now lie in the chunks that were."""
+    def _shifted_bundles(self, cursor: Place, amended: _Amended) -> set[int]:
+        """Partly read bundles in which an amendment may have moved unread files into chunks that were already read."""
         return {
             unit
-            for unit, _, chunk in place.open
+            for unit, _, chunk in cursor.open
             if chunk and self._source.is_bundle(unit) and any(map(_moves_text, amended.get(unit, ())))
         }
 
-    def _may_differ(self, mark: Mark, amended: dict[int, list[Amendment]]) -> bool:
-        """Whether amendments can have changed a buffer of which only the mark is known."""
-        source, order = self._source, self.order(mark.epoch)
-        plan, after = self._plan(mark)
-        for unit, _, chunk in plan:
-            for each in amended.get(unit, ()):
-                resized = each.old.size != sum(file.size for file in source.units[unit]) and not source.is_bundle(unit)
-                # What lies before the damage stays in place only if the file is read from its start.
-                is_early = len(source.segments(unit)) == 1 and chunk < likely_chunks(each.old)
-                if _moves_text(each) or (resized and not is_early):
+    def _may_have_changed(self, start: BufferBoundary, amended: _Amended) -> bool:
+        """Whether the amendments could have changed the buffer that begins at `start`."""
+        source, order = self._source, self.order(start.epoch)
+        chunks, after = self._chunks_from(start)
+        for unit, _, chunk in chunks:
+            for amendment in amended.get(unit, ()):
+                size_now = sum(file.size for file in source.units[unit])
+                resized = amendment.old.size != size_now and not source.is_bundle(unit)
+                # If the size changed, chunks before the damage stay the same only in a file that is read sequentially.
+                before_damage = len(source.segments(unit)) == 1 and chunk < likely_chunks(amendment.old)
+                if _moves_text(amendment) or (resized and not before_damage):
                     return True
-        groups = range(mark.place.group + bool(mark.place.started), after.group + bool(after.started))
-        begun = [unit for group in groups for unit in order.units_of(group) if unit in amended]
-        recounted = any(first_count(source, unit) != len(source.segments(unit)) for unit in begun)
-        return recounted or bool(self._shifted_bundles(mark.place, amended))
+        new_groups = range(start.cursor.group + bool(start.cursor.started), after.group + bool(after.started))
+        new_units = [unit for group in new_groups for unit in order.units_of(group) if unit in amended]
+        counts_changed = any(original_segment_count(source, unit) != len(source.segments(unit)) for unit in new_units)
+        return counts_changed or bool(self._shifted_bundles(start.cursor, amended))
 
-    def _plan(self, mark: Mark) -> tuple[list[Address], Place]:
-        return self.order(mark.epoch).plan(mark.place, mark.pieces)
+    def _chunks_from(self, start: BufferBoundary) -> tuple[list[Address], Place]:
+        return self.order(start.epoch).plan(start.cursor, start.shards)
 
-    def _documents(self, pieces: Iterable[Piece]) -> list[Documents]:
-        minimum = self._source.config.min_tokens
-        return [piece.documents(self._tokenizer, self._held_out).at_least(minimum) for piece in pieces]
+    def _documents(self, shards: Iterable[CacheShard]) -> list[EncodedDocuments]:
+        min_tokens = self._source.config.min_tokens
+        return [shard.documents(self._tokenizer, self._held_out).at_least(min_tokens) for shard in shards]
 
-    def _seed_of(self, mark: Mark) -> tuple[object, ...]:
-        place = mark.place
-        numbers = (number for address in place.open for number in address)
-        return self._seed, self._source.name, mark.epoch, place.group, place.started, *numbers
+    def _spec(
+        self, start: BufferBoundary, end: BufferBoundary, chunks: list[Address], contents: str | None, rows_taken: int
+    ) -> BufferSpec:
+        return BufferSpec(start, end, chunks, self._seed_of(start), len(self._source.amendments), contents, rows_taken)
+
+    def _seed_of(self, start: BufferBoundary) -> tuple[object, ...]:
+        cursor = start.cursor
+        numbers = (number for address in cursor.open for number in address)
+        return self._seed, self._source.name, start.epoch, cursor.group, cursor.started, *numbers
 
 
 def _moves_text(amendment: Amendment) -> bool:
-    """A repair leaves the text before the damage as it was, and no more than that was read."""
+    """A repair does not: the run read only up to the damage, and the text before the damage stays where it was."""
     return amendment.action != "repaired"
 
 
-def _rewound(place: Place, bundles: set[int]) -> Place:
-    others = (address for address in place.open if address.unit not in bundles)
-    return replace(place, open=(*others, *(Address(unit, 0, 0) for unit in sorted(bundles))))
+def _rewind_bundles(cursor: Place, bundles: set[int]) -> Place:
+    others = (address for address in cursor.open if address.unit not in bundles)
+    return replace(cursor, open=(*others, *(Address(unit, 0, 0) for unit in sorted(bundles))))

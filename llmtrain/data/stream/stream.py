@@ -1,38 +1,39 @@
-"""The rows of a run, in an order that depends on the corpus and the seed, and never on the ranks or the cache."""
+"""The stream of training rows. Its order depends on the corpus and the seed, never on the ranks or the token cache."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
-from dataclasses import replace
+from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import Cache
+from llmtrain.data.cache import TokenCache
 from llmtrain.data.corpus.corpus import Corpus
 from llmtrain.data.files.failures import recorded
 from llmtrain.data.rows import Row
 from llmtrain.data.sources.checksums import Checksummer
-from llmtrain.data.stream.documents import tokenising_threads
-from llmtrain.data.stream.loader import LoaderContext
+from llmtrain.data.stream.encoding import tokenizer_thread_pool
 from llmtrain.data.stream.mixture import Mixture
-from llmtrain.data.stream.position import Cursor, starting_at
+from llmtrain.data.stream.position import SourcePosition, start_position
+from llmtrain.data.stream.shard_loader import LoaderContext
 from llmtrain.data.stream.shuffle_buffer import ShuffleBuffer, shuffle_buffers
 from llmtrain.errors import UserError
+from llmtrain.runtime.background import in_background
 from llmtrain.storage.remote_files import UnreachableError
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-STOP_WAIT_S = 1.0
-PATIENCE_S = 2.0
+CLOSE_TIMEOUT_S = 1.0
+STOP_CHECK_S = 2.0  # How often a wait for data checks whether the run was asked to stop.
 
 
 class Stream:
-    """Use it in a `with` block: leaving the block stops the work in the background."""
+    """Mixes the rows of all training sources. Use it in a `with` block, which stops its background threads on exit."""
 
     def __init__(
         self,
@@ -46,20 +47,20 @@ class Stream:
         ranks: int,
         position: dict[str, Any] | None,
     ) -> None:
-        self._position = start = starting_at(position, corpus.shares, data.seq_len)
+        self._position = start = start_position(position, corpus.shares, data.seq_len)
         self._folder = folder
         self._mixture = Mixture(start.shares, start.drawn)
-        self._context = LoaderContext(tokenizer, Cache(data, folder, ranks), tokenising_threads(), rank, ranks)
+        self._context = LoaderContext(tokenizer, TokenCache(data, folder, ranks), tokenizer_thread_pool(), rank, ranks)
         self._failure: BaseException | None = None
-        self._reported: dict[str, float] = {}
+        self._reported_bad_rows: dict[str, float] = {}
         self._feeds = {}
         for name in self._mixture.drawn:
-            series = partial(
+            open_buffers = partial(
                 shuffle_buffers, corpus.train[name], self._context, corpus.held_out[name],
-                seed=seed, seq_len=data.seq_len, sources=len(corpus.held_out),
+                seed=seed, seq_len=data.seq_len, source_count=len(corpus.held_out),
             )  # fmt: skip
-            self._feeds[name] = _Feed(series, start.cursors[name], data.seq_len)
-        self._buffers: dict[str, ShuffleBuffer] = {}  # Those that the position is in.
+            self._feeds[name] = _Feed(open_buffers, start.sources[name], data.seq_len)
+        self._buffers: dict[str, ShuffleBuffer] = {}  # The buffer that each source's position is in.
         self._checksummer = Checksummer([*corpus.train.values(), *corpus.val.values()], folder) if rank == 0 else None
 
     def __enter__(self) -> Self:
@@ -68,63 +69,67 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self._context.stop.set()
         self._context.threads.shutdown(wait=False, cancel_futures=True)
-        deadline = time.monotonic() + STOP_WAIT_S
+        deadline = time.monotonic() + CLOSE_TIMEOUT_S
         for feed in self._feeds.values():
             feed.close(deadline)
         if self._checksummer:
             self._checksummer.close(deadline)
 
     def take(self, rows: int, give_up: Callable[[], bool] = lambda: False) -> list[Row]:
-        """Advance by `rows` rows, and return this rank's: every `ranks`-th. If it raises, the position stays.
+        """Advance by `rows` rows, and return this rank's share of them: with N ranks, every Nth row.
 
-        During a long wait it asks `give_up`, and raises a `UserError` if so.
+        While it waits for data, it calls `give_up` regularly, and raises a `UserError` if that returns True. After any
+        error the position is unchanged.
         """
         if self._failure:
             raise self._failure
         rank, ranks = self._context.rank, self._context.ranks
-        mine = []
+        own_rows = []
         try:
             with recorded(self._folder):
                 for index in range(rows):
                     buffer, row = self._feeds[self._mixture.draw()].advance(give_up)
                     if index % ranks == rank:
-                        mine.append(buffer.row(row))
+                        own_rows.append(buffer.row(row))
         except BaseException as error:
             self._failure = error
             raise
-        cursors = self._position.cursors | {name: feed.cursor() for name, feed in self._feeds.items()}
-        self._position = replace(self._position, drawn=dict(self._mixture.drawn), cursors=cursors)
+        sources = self._position.sources | {name: feed.position() for name, feed in self._feeds.items()}
+        self._position = replace(self._position, drawn=dict(self._mixture.drawn), sources=sources)
         self._buffers = {name: feed.buffer for name, feed in self._feeds.items() if feed.buffer}
         if rank == 0:
             self._report_bad_rows()
-        return mine
+        return own_rows
 
     def _report_bad_rows(self) -> None:
-        """At the first, and then each time their count has doubled."""
+        """Warn at the first bad row, and again whenever the count has doubled."""
         for name, feed in self._feeds.items():
-            if (count := feed.progress().get("bad_rows", 0)) > 2 * self._reported.get(name, 0):
-                self._reported[name] = count
+            if (count := feed.progress().get("bad_rows", 0)) > 2 * self._reported_bad_rows.get(name, 0):
+                self._reported_bad_rows[name] = count
                 log.warning(f"Source '{name}': data.skip_bad_rows has left out {count:,} so far.")
 
     @property
     def position(self) -> dict[str, Any]:
-        """The same on every rank."""
+        """The data position as JSON. It is the same on every rank."""
         return self._position.to_json()
 
     def for_checkpoint(self, position: dict[str, Any] | None) -> dict[str, Any] | None:
-        """If that is this stream's position, it gains what a resume needs to find the unread text in changed files."""
+        """If `position` is the current position, add the list of documents in each shuffle buffer.
+
+        A resume needs these lists to find the unread text if files have changed.
+        """
         if position != self.position:
             return position
-        cursors = dict(self._position.cursors)
+        sources = dict(self._position.sources)
         for name, feed in self._feeds.items():
-            if not cursors[name].contents and (buffer := self._buffers.get(name) or feed.resumed_buffer()):
-                cursors[name] = replace(cursors[name], contents=buffer.contents)
-        return replace(self._position, cursors=cursors).to_json()
+            if not sources[name].contents and (buffer := self._buffers.get(name) or feed.resumed_buffer()):
+                sources[name] = replace(sources[name], contents=buffer.contents)
+        return replace(self._position, sources=sources).to_json()
 
     def tokens_after(self, more: int) -> dict[str, float]:
-        """What each source will have given in the whole run, once `more` tokens are taken at today's weights."""
+        """Each source's total tokens in the run, once `more` further tokens are taken at the current weights."""
         position = self._position
-        return {name: position.cursors[name].tokens + more * share for name, share in position.shares.items()}
+        return {name: position.sources[name].tokens + more * share for name, share in position.shares.items()}
 
     def progress(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -134,85 +139,80 @@ class Stream:
 
     def warn_if_slower_than(self, tokens_per_s: float) -> None:
         for name, feed in self._feeds.items():
-            needed, made = tokens_per_s * self._position.shares[name], feed.tokens_per_s()
-            if made < needed:
+            needed, actual = tokens_per_s * self._position.shares[name], feed.tokens_per_s()
+            if actual < needed:
                 log.warning(
-                    f"Source '{name}' is read and tokenised at {made:,.0f} tokens/s, and training wants {needed:,.0f}. "
+                    f"Source '{name}' is read and tokenised at {actual:,.0f} tokens/s, "
+                    f"but training needs {needed:,.0f}. "
                     "Run `llmtrain prepare` with the same settings first, or give each rank more cores."
                 )
 
 
 class _Feed:
-    """One source's rows, with the next shuffle buffer built in the background."""
+    """Hands out one source's rows, and builds its next shuffle buffer in the background."""
 
     def __init__(
-        self, series_from: Callable[[Cursor], Generator[ShuffleBuffer, None, None]], start: Cursor, seq_len: int
+        self,
+        open_buffers: Callable[[SourcePosition], Generator[ShuffleBuffer, None, None]],
+        start: SourcePosition,
+        seq_len: int,
     ) -> None:
-        self._series_from, self._seq_len = series_from, seq_len
-        self._begin(start)
+        self._open_buffers, self._seq_len = open_buffers, seq_len
+        self._open(start)
 
-    def _begin(self, start: Cursor) -> None:
-        self._start, self._series = start, self._series_from(start)
+    def _open(self, start: SourcePosition) -> None:
+        self._start, self._buffers = start, self._open_buffers(start)
         self.buffer: ShuffleBuffer | None = None
-        self._row, self._tokens = start.row, start.tokens
+        self._rows_taken, self._tokens = start.rows_taken, start.tokens
         self._build_next()
 
     def advance(self, give_up: Callable[[], bool]) -> tuple[ShuffleBuffer, int]:
-        if self.buffer and self._row == len(self.buffer.order) and isinstance(self._failed(), UnreachableError):
-            self._begin(self.cursor())  # That may have been hours ago.
-        while self.buffer is None or self._row == len(self.buffer.order):
-            while not wait([self._next], PATIENCE_S).done:
+        """Move on by one row, and return its buffer and its index there. Only the rank that needs the row builds it."""
+        if self.buffer and self._rows_taken == self.buffer.row_count and isinstance(self._error(), UnreachableError):
+            self._open(self.position())  # The prefetch may have failed hours ago, so try the server again.
+        while self.buffer is None or self._rows_taken == self.buffer.row_count:
+            while not wait([self._next], STOP_CHECK_S).done:
                 if give_up():
                     raise UserError("Asked to stop while waiting for data.")
-            self.buffer = self._next.result()
-            # After an upgrade the same chunks may give fewer rows.
-            self._row = min(self.buffer.origin.taken, len(self.buffer.order))
+            self.buffer = self._next.result()  # An error from the background is raised at the same row on every rank.
+            # After an upgrade of llmtrain, the same chunks may give fewer rows.
+            self._rows_taken = min(self.buffer.spec.rows_taken, self.buffer.row_count)
             self._build_next()
-        self._row += 1
+        self._rows_taken += 1
         self._tokens += self._seq_len
-        return self.buffer, self._row - 1
+        return self.buffer, self._rows_taken - 1
 
-    def cursor(self) -> Cursor:
+    def position(self) -> SourcePosition:
         if not self.buffer:
             return self._start
-        origin = self.buffer.origin
-        return Cursor(origin.mark, self._row, self._tokens, origin.amendments, origin.contents)
+        spec = self.buffer.spec
+        return SourcePosition(spec.start, self._rows_taken, self._tokens, spec.amendments, spec.contents)
 
     def resumed_buffer(self) -> ShuffleBuffer | None:
-        """Before the first row is taken, the buffer that the start is in, unless it takes long to build."""
-        if self.buffer or not self._start.row or not wait([self._next], PATIENCE_S).done or self._failed():
+        """The buffer that the run resumed in, if no row has been taken since and the buffer is ready soon."""
+        if self.buffer or not self._start.rows_taken or not wait([self._next], STOP_CHECK_S).done or self._error():
             return None
-        origin, start = self._next.result().origin, self._start
-        return self._next.result() if (origin.mark, origin.amendments) == (start.mark, start.amendments) else None
+        buffer, start = self._next.result(), self._start
+        return buffer if (buffer.spec.start, buffer.spec.amendments) == (start.buffer_start, start.amendments) else None
 
     def progress(self) -> dict[str, float]:
-        mark = self.cursor().mark
-        end, done = (self.buffer.origin.end, self._row / len(self.buffer.order)) if self.buffer else (mark, 0.0)
-        epochs = mark.epoch + mark.share_at(end, done)
+        start = self.position().buffer_start
+        end, done = (self.buffer.spec.end, self._rows_taken / self.buffer.row_count) if self.buffer else (start, 0.0)
+        epochs = start.epoch + start.epoch_fraction_at(end, done)
         skipped = {"empty_rows": end.empty_rows, "bad_rows": end.bad_rows}
         return {"tokens": self._tokens, "epochs": epochs} | {name: count for name, count in skipped.items() if count}
 
     def tokens_per_s(self) -> float:
-        """The later buffer is larger, and so nearer to the lasting speed."""
-        latest = self._next.result() if self._next.done() and not self._failed() else self.buffer
+        """Prefers the prefetched buffer, which is larger and so closer to the steady-state speed."""
+        latest = self._next.result() if self._next.done() and not self._error() else self.buffer
         return latest.tokens_per_s if latest else float("inf")
 
     def close(self, deadline: float) -> None:
-        self._thread.join(max(0.0, deadline - time.monotonic()))
-        if not self._thread.is_alive():
-            self._series.close()
+        if wait([self._next], max(0.0, deadline - time.monotonic())).done:
+            self._buffers.close()
 
-    def _failed(self) -> BaseException | None:
+    def _error(self) -> BaseException | None:
         return self._next.exception() if self._next.done() else None
 
     def _build_next(self) -> None:
-        def build(result: Future[ShuffleBuffer]) -> None:
-            try:
-                result.set_result(next(self._series))
-            except BaseException as error:  # Raised where the buffer is needed, which is the same row on every rank.
-                result.set_exception(error)
-
-        self._next: Future[ShuffleBuffer] = Future()
-        # A daemon, so that a server that does not answer cannot hold up the exit.
-        self._thread = threading.Thread(target=build, args=(self._next,), name="data", daemon=True)
-        self._thread.start()
+        self._next = in_background(partial(next, self._buffers), "data")

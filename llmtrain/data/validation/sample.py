@@ -1,7 +1,8 @@
-"""A bounded sample of a source, the same for every seed.
+"""The start-up sample: a fixed-size sample of a source that does not depend on the seed.
 
-It is drawn in two stages. A scan reads chunks that are spread evenly over the files, and over the length of each, until
-its budget is spent. The sample then keeps the same share of every scanned chunk.
+The held-out documents, the tokenizer's training text and the token count all come from it. First, a scan reads chunks
+spread evenly over the files and over the length of each file, until its read budget is spent. The sample then keeps the
+same fraction of every scanned chunk.
 """
 
 import logging
@@ -21,58 +22,60 @@ from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Document, size_of
 from llmtrain.data.sources.source import Source, blaming
-from llmtrain.data.stream.order import DECODER_BYTES, LANES
-from llmtrain.data.stream.reading import Location
+from llmtrain.data.stream.order import MAX_DECOMPRESSOR_BYTES, MAX_OPEN_SEGMENTS
+from llmtrain.data.stream.reading import ChunkLocation
 from llmtrain.errors import UserError
 from llmtrain.storage.remote_files import PARALLEL_REQUESTS, in_parallel
 
 log = logging.getLogger(__name__)
 
-SAMPLE_CHUNKS = 8
-READ_CHUNKS = 128  # The scan's budget, in chunks of plain local text. Other reading costs more:
-SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
-USUAL_SLOWDOWN = 2  # Of any other compression.
+SAMPLE_CHUNKS = 8  # The size of the sample.
+READ_CHUNKS = 128  # The scan's read budget, in chunks of uncompressed local text.
+# How many times more of the budget other kinds of file cost:
+COMPRESSION_SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
+OTHER_COMPRESSION_SLOWDOWN = 2
 REMOTE_SLOWDOWN = 4
-TAIL_SHARE = 0.04  # How much of each chunk of a token file the scan keeps, from its end.
+TAIL_FRACTION = 0.04  # The scan keeps this fraction of each chunk of a token file, from the chunk's end.
 ROW_COST = 256  # Parsing a row costs as much as reading this many bytes.
-GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Any run of its multiples, modulo 1, is evenly spread.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its consecutive multiples, modulo 1, are evenly spread over [0, 1).
 
 
 @dataclass(frozen=True)
 class Sample:
-    documents: list[Document]  # By rising hash, so that any stretch of them is a fair sample too.
-    whole: bool  # It is all of the source.
-    scale: float  # How many times larger the source is.
+    documents: list[Document]  # Sorted by hash, so that any slice of them is an unbiased sample too.
+    complete: bool  # Whether the sample is the entire source.
+    scale: float  # The size of the source divided by the size of the sample.
     undivided: bool
 
 
 class Tail(NamedTuple):
-    """The end of a chunk that is one run of tokens. Such chunks are so large that a sample holds only a few."""
+    """The end of a chunk of an unindexed token file. Such a chunk is one large document, so a sample has only a few."""
 
     hash: int
-    location: Location
-    length: int  # Of the chunk.
+    location: ChunkLocation
+    length: int  # The length of the entire chunk.
     tokens: Document
 
 
 @dataclass(frozen=True)
 class Scan:
     sample: Sample
-    hashes: NDArray[np.uint64]  # Of the sample's documents.
-    locations: list[Location]
-    seen_hashes: NDArray[np.uint64]  # Of every scanned document, copies included.
+    hashes: NDArray[np.uint64]  # The hash and the location of each document in the sample.
+    locations: list[ChunkLocation]
+    seen_hashes: NDArray[np.uint64]  # The hash and the size of every scanned document, including duplicates.
     seen_sizes: NDArray[np.int64]
-    seen_chunks: list[tuple[Location, int]]  # With the number of documents in each.
-    tails: list[Tail]  # By rising hash.
-    complete: bool  # It read all of the source.
-    archives: dict[str, bool]  # Large files that can only be read in order, and whether the scan reached each end.
-    archived_share: float  # The share of the scanned files' bytes that is in `archives`.
+    seen_chunks: list[tuple[ChunkLocation, int]]  # Each scanned chunk, with its number of documents.
+    tails: list[Tail]  # Sorted by hash.
+    complete: bool  # Whether the scan read the entire source.
+    # The large files that can only be read sequentially, and whether the scan reached the end of each.
+    sequential_files: dict[str, bool]
+    sequential_fraction: float  # Their fraction of the scanned files' bytes.
 
-    def find(self, hashes: NDArray[np.uint64]) -> dict[int, Location]:
-        """Where the scan saw these documents, if it did."""
+    def find(self, hashes: NDArray[np.uint64]) -> dict[int, ChunkLocation]:
+        """The locations of those of these documents that the scan saw."""
         found = np.flatnonzero(np.isin(self.seen_hashes, hashes))
-        owners = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), found, "right")
-        locations = (self.seen_chunks[owner][0] for owner in owners)
+        chunk_indices = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), found, "right")
+        locations = (self.seen_chunks[index][0] for index in chunk_indices)
         return dict(zip(self.seen_hashes[found].tolist(), locations, strict=True))
 
 
@@ -87,16 +90,16 @@ def hashes_of(documents: list[Document]) -> NDArray[np.uint64]:
 
 
 def draw_sample(source: Source, size: int | None = None) -> Sample:
-    """About `size` characters, and no fewer than `SAMPLE_CHUNKS` chunks hold."""
+    """A sample of about `size` characters, but at least `SAMPLE_CHUNKS` chunks' worth."""
     larger = size is not None and size > SAMPLE_CHUNKS * chunks.CHUNK_BYTES
-    return (scan(source, size) if larger else usual_scan(source)).sample
+    return (scan(source, size) if larger else cached_scan(source)).sample
 
 
 _scans: dict[int, Scan] = {}
 
 
-def usual_scan(source: Source) -> Scan:
-    """The held-out set, the tokenizer and the token count all need it, so it is kept for as long as its source."""
+def cached_scan(source: Source) -> Scan:
+    """A scan of the default size. Several steps of the start-up need it, so it is cached while its source is alive."""
     if id(source) not in _scans:
         _scans[id(source)] = scan(source)
         weakref.finalize(source, _scans.pop, id(source))
@@ -104,29 +107,31 @@ def usual_scan(source: Source) -> Scan:
 
 
 def scan(source: Source, size: int | None = None, read_chunks: int | None = None) -> Scan:
+    """Draw a sample of about `size` characters, with a read budget of `read_chunks`."""
     size = max(size or 0, SAMPLE_CHUNKS * chunks.CHUNK_BYTES)
     with blaming(source.key):
         return _Scanner(source, size, max((read_chunks or READ_CHUNKS) * chunks.CHUNK_BYTES, 2 * size)).run()
 
 
-def report_file_order(source: Source) -> None:
-    """Say what follows if much of a source is in large archives, which can only be read from their starts."""
-    scanned = usual_scan(source)
-    if scanned.archived_share <= 0.5:
+def warn_if_sequential(source: Source) -> None:
+    """Warn if most of a source is in large files that can only be read sequentially, so that it shuffles poorly."""
+    scanned = cached_scan(source)
+    if scanned.sequential_fraction <= 0.5:
         return
-    files = min(scanned.archives) + (", like the files beside it," if len(scanned.archives) > 1 else "")
-    effect = "training meets its documents in about their stored order"
-    if not all(scanned.archives.values()):
+    files = min(scanned.sequential_files) + (", like the files beside it," if len(scanned.sequential_files) > 1 else "")
+    effect = "training sees its documents in roughly their stored order"
+    if not all(scanned.sequential_files.values()):
         effect += ", and the held-out text, the tokenizer's sample and the token count come from its beginning"
     log.log(
-        logging.WARNING if len(scanned.archives) < LANES else logging.INFO,  # With more, each batch mixes many files.
+        # With that many files open at once, batches are well mixed anyway.
+        logging.WARNING if len(scanned.sequential_files) < MAX_OPEN_SEGMENTS else logging.INFO,
         f"{source.key}: {files} can only be read from the start, so {effect}. "
         "If it is sorted, by topic or by date, shuffle it or convert it to uncompressed JSON Lines.",
     )
 
 
-def leading(documents: list[Document], size: float) -> list[Document]:
-    """The first documents, up to `size` in all. The last may be cut short."""
+def take_up_to(documents: list[Document], size: float) -> list[Document]:
+    """The first documents, up to a total of `size`. The last one may be truncated."""
     taken = []
     for document in documents:
         if size <= 0:
@@ -142,7 +147,7 @@ def _uniform(*labels: object) -> float:
 
 
 class _Probe(NamedTuple):
-    """One of the equal parts of a file, and how much of the budget it may spend."""
+    """One of a file's `parts` equal parts, to be read until it has used `allowance` of the budget."""
 
     file: DataFile
     part: int
@@ -150,44 +155,45 @@ class _Probe(NamedTuple):
     allowance: float
 
 
-class _Kept(NamedTuple):
-    """What is left of one chunk."""
+class _KeptChunk(NamedTuple):
+    """The documents of one chunk that are still in the reservoir."""
 
-    location: Location
+    location: ChunkLocation
     documents: list[Document]
     priorities: NDArray[np.float64]
     hashes: NDArray[np.uint64]
     sizes: NDArray[np.int64]
 
-    def up_to(self, priority: float) -> "_Kept":
+    def up_to(self, priority: float) -> "_KeptChunk":
         if (kept := self.priorities <= priority).all():
             return self
         documents = list(compress(self.documents, kept.tolist()))
-        return _Kept(self.location, documents, self.priorities[kept], self.hashes[kept], self.sizes[kept])
+        return _KeptChunk(self.location, documents, self.priorities[kept], self.hashes[kept], self.sizes[kept])
 
 
 @dataclass
 class _Reservoir:
-    """Keeps the documents of lowest priority that make up `size`, whatever order their chunks come in."""
+    """Keeps the lowest-priority documents up to a total of `size`. The order in which chunks arrive does not matter."""
 
     size: int
-    kept: list[_Kept] = field(default_factory=list)
-    seen: dict[Location, tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=dict)
+    kept: list[_KeptChunk] = field(default_factory=list)
+    seen: dict[ChunkLocation, tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=dict)
     tails: list[Tail] = field(default_factory=list)
-    _limit: float = 1.0
+    _max_priority: float = 1.0
     _added: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def add(self, location: Location, documents: list[Document], undivided: bool) -> None:
+    def add(self, location: ChunkLocation, documents: list[Document], undivided: bool) -> None:
         hashes, sizes = hashes_of(documents), np.fromiter(map(size_of, documents), np.int64, len(documents))
         start = _uniform(*location)
-        new = _Kept(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
+        new = _KeptChunk(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
             self.seen[location] = hashes, sizes
             if undivided and len(documents) == 1:
-                end = np.array(documents[0][-math.ceil(TAIL_SHARE * len(documents[0])) :])  # A view would hold it all.
+                # Copy it, since a view would keep the entire chunk in memory.
+                end = np.array(documents[0][-math.ceil(TAIL_FRACTION * len(documents[0])) :])
                 self.tails.append(Tail(int(hashes[0]), location, len(documents[0]), end))
-            self.kept.append(new.up_to(self._limit))
+            self.kept.append(new.up_to(self._max_priority))
             self._added += int(self.kept[-1].sizes.sum())
             if self._added > self.size:
                 self.trim()
@@ -197,13 +203,13 @@ class _Reservoir:
         order = np.argsort(priorities)
         last = np.searchsorted(np.cumsum(np.concatenate([each.sizes for each in self.kept])[order]), self.size)
         if last < len(order):
-            self._limit = priorities[order[last]]
-            self.kept = [each.up_to(self._limit) for each in self.kept]
+            self._max_priority = priorities[order[last]]
+            self.kept = [each.up_to(self._max_priority) for each in self.kept]
         self._added = 0
 
 
-class _Read(NamedTuple):
-    """What one probe found, apart from its documents."""
+class _ProbeResult(NamedTuple):
+    """Statistics of one probe. Its documents go to the reservoir."""
 
     cost: float = 0
     stored_bytes: float = 0
@@ -215,18 +221,21 @@ class _Read(NamedTuple):
 class _Scanner:
     def __init__(self, source: Source, size: int, budget: int) -> None:
         self._source, self._budget, self._reservoir = source, budget, _Reservoir(size)
-        self._most_slowdown = budget / (2 * size)  # However slow the reading, the budget fills the sample twice.
+        # Cap the slowdown, so that the budget always pays for twice the sample's size.
+        self._max_slowdown = budget / (2 * size)
         self._segments_of: dict[str, list[int]] = {}
 
     def run(self) -> Scan:
-        probes, covers_all = self._plan()
-        # Threads pay where reading waits for a server or a decompressor.
+        probes, covers_all = self._choose_probes()
+        # Threads help only if reading waits for a server or a decompressor.
         threaded = any(self._slowdown(probe.file) > 1 for probe in probes)
-        threaded &= PARALLEL_REQUESTS * max((probe.file.window for probe in probes), default=0) <= DECODER_BYTES
-        reads: list[_Read] = []
+        threaded &= (
+            PARALLEL_REQUESTS * max((probe.file.window for probe in probes), default=0) <= MAX_DECOMPRESSOR_BYTES
+        )
+        reads: list[_ProbeResult] = []
         spent = 0.0
         while len(reads) < len(probes) and spent < self._budget:
-            # As many as the rest of the budget is likely to pay for, by what the earlier ones cost.
+            # Read as many probes as the remaining budget is likely to pay for, at the average cost so far.
             count = min(len(reads), math.ceil((self._budget - spent) * len(reads) / max(spent, 1)))
             batch = probes[len(reads) : len(reads) + max(1, count)]
             reads += in_parallel(self._read, batch) if threaded else map(self._read, batch)
@@ -239,56 +248,61 @@ class _Scanner:
         complete = covers_all and len(reads) == len(probes) and all(read.complete for read in reads)
         return self._result(list(zip(probes, reads, strict=False)), complete)
 
-    def _plan(self) -> tuple[list[_Probe], bool]:
-        """Probes at equal distances through the source, ordered so that the first few are spread over it too."""
+    def _choose_probes(self) -> tuple[list[_Probe], bool]:
+        """Evenly spaced probes, and whether they cover the entire source. Any prefix of them is spread evenly too."""
         files = [file for file in self._source.files if file.size]
         sizes = np.array([file.likely_size for file in files], float)
-        slots = np.ceil(sizes / chunks.CHUNK_BYTES)
-        costs = np.array([self._cost(file, size) for file, size in zip(files, (sizes / slots).tolist(), strict=True)])
-        share = self._budget / max(1.0, float(costs @ slots))
-        parts = np.diff(np.floor(np.cumsum(slots) * min(1.0, share) + 0.5), prepend=0).astype(int)
+        chunk_counts = np.ceil(sizes / chunks.CHUNK_BYTES)
+        costs = np.array(
+            [self._cost(file, size) for file, size in zip(files, (sizes / chunk_counts).tolist(), strict=True)]
+        )
+        fraction = self._budget / max(1.0, float(costs @ chunk_counts))
+        parts = np.diff(np.floor(np.cumsum(chunk_counts) * min(1.0, fraction) + 0.5), prepend=0).astype(int)
         probes = [
-            _Probe(files[index], part, int(parts[index]), costs[index] * max(1.0, share))
+            _Probe(files[index], part, int(parts[index]), costs[index] * max(1.0, fraction))
             for index in np.flatnonzero(parts).tolist()
             for part in range(parts[index])
         ]
         order = np.argsort(np.argsort(GOLDEN_RATIO * np.arange(len(probes)) % 1))
-        return [probes[index] for index in order], share >= 1
+        return [probes[index] for index in order], fraction >= 1
 
     def _slowdown(self, file: DataFile) -> int:
-        return max(SLOWDOWN.get(file.compression, USUAL_SLOWDOWN), REMOTE_SLOWDOWN * file.remote)
+        return max(
+            COMPRESSION_SLOWDOWN.get(file.compression, OTHER_COMPRESSION_SLOWDOWN), REMOTE_SLOWDOWN * file.remote
+        )
 
     def _cost(self, file: DataFile, size: float, rows: int = 0) -> float:
-        """Of reading `size` bytes of a file, in bytes of plain text."""
+        """The budget that reading `size` bytes of this file uses, in bytes of uncompressed local text."""
         size = max(size, chunks.CHUNK_BYTES / 4096)
-        opening = chunks.CHUNK_BYTES / 64 * (size < chunks.CHUNK_BYTES / 4)
-        return min(self._slowdown(file) * (size + opening) + ROW_COST * rows, self._most_slowdown * size)
+        open_cost = chunks.CHUNK_BYTES / 64 * (size < chunks.CHUNK_BYTES / 4)
+        return min(self._slowdown(file) * (size + open_cost) + ROW_COST * rows, self._max_slowdown * size)
 
     def _segments(self, probe: _Probe) -> tuple[list[int], float]:
-        """The probe's segments, and its allowance. A file with fewer segments than probes gives each of them more."""
+        """The probe's segments and its allowance. The allowance grows if the file has fewer segments than probes."""
         file = probe.file
         if file.name not in self._segments_of:
             self._segments_of[file.name] = self._source.file_segments(file)
         count = len(self._segments_of[file.name])
         start, end = (-(-part * count // probe.parts) for part in (probe.part, probe.part + 1))
-        first = start + int(_uniform(file.name, probe.part) * (end - start))  # Every file may be sorted alike.
+        # Start at a random segment, in case all files are sorted the same way.
+        first = start + int(_uniform(file.name, probe.part) * (end - start))
         return [*range(first, end), *range(start, first)], probe.allowance * max(1.0, probe.parts / max(1, count))
 
-    def _read(self, probe: _Probe) -> _Read:
+    def _read(self, probe: _Probe) -> _ProbeResult:
         segments, allowance = self._segments(probe)
-        read = _Read()
+        read = _ProbeResult()
         for segment in segments:
             with closing(self._source.read_file(probe.file, segment)) as found:
                 for index, chunk in enumerate(found):
                     usable = self._source.usable(chunk)
                     if usable.documents:
                         self._reservoir.add(
-                            Location(probe.file.name, segment, index), usable.documents, chunk.undivided
+                            ChunkLocation(probe.file.name, segment, index), usable.documents, chunk.undivided
                         )
                     size = max(sum(map(size_of, usable.documents)), chunk.stored_bytes)
                     rows = len(usable.documents) + usable.empty_rows + len(usable.bad_rows)
                     cost = self._cost(probe.file, size if chunk.last else max(size, chunks.CHUNK_BYTES), rows)
-                    read = _Read(
+                    read = _ProbeResult(
                         read.cost + cost,
                         read.stored_bytes + chunk.stored_bytes,
                         chunk.last and segment == segments[-1],
@@ -299,7 +313,7 @@ class _Scanner:
                         return read
         return read
 
-    def _result(self, reads: list[tuple[_Probe, _Read]], complete: bool) -> Scan:
+    def _result(self, reads: list[tuple[_Probe, _ProbeResult]], complete: bool) -> Scan:
         self._reservoir.trim()
         kept = sorted(self._reservoir.kept, key=lambda each: each.location)
         documents = [document for each in kept for document in each.documents]
@@ -313,17 +327,27 @@ class _Scanner:
         stored = sum(read.stored_bytes for _, read in reads)
         scale = float(seen_sizes.sum() / sum(each.sizes.sum() for each in kept))
         scale *= 1.0 if complete else max(1.0, self._source.stored_bytes / max(stored, 1))
-        whole, undivided = complete and len(documents) == len(seen_hashes), any(read.undivided for _, read in reads)
-        sample = Sample([documents[index] for index in order.tolist()], whole, scale, undivided)
+        kept_everything = complete and len(documents) == len(seen_hashes)
+        undivided = any(read.undivided for _, read in reads)
+        sample = Sample([documents[index] for index in order.tolist()], kept_everything, scale, undivided)
         files = {probe.file.name: probe.file.size for probe, _ in reads}
         unfinished = {probe.file.name for probe, read in reads if not read.complete}
-        # A file's length in chunks is a guess, which falls far short if the file compresses well.
-        long = {name for name in files if self._segments_of[name][0] > SAMPLE_CHUNKS}
-        long |= unfinished if len(files) < LANES else set()
-        archives = {name: name not in unfinished for name in long if len(self._segments_of[name]) == 1}
-        share = sum(files[name] for name in archives) / sum(files.values())
-        located = [locations[index] for index in order.tolist()]
+        # A file's estimated number of chunks is far too low if it compresses well, so also count unfinished files.
+        large = {name for name in files if self._segments_of[name][0] > SAMPLE_CHUNKS}
+        large |= unfinished if len(files) < MAX_OPEN_SEGMENTS else set()
+        sequential_files = {name: name not in unfinished for name in large if len(self._segments_of[name]) == 1}
+        fraction = sum(files[name] for name in sequential_files) / sum(files.values())
+        sorted_locations = [locations[index] for index in order.tolist()]
         tails = sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location))
         return Scan(
-            sample, hashes[order], located, seen_hashes, seen_sizes, seen_chunks, tails, complete, archives, share
+            sample,
+            hashes[order],
+            sorted_locations,
+            seen_hashes,
+            seen_sizes,
+            seen_chunks,
+            tails,
+            complete,
+            sequential_files,
+            fraction,
         )

@@ -1,0 +1,258 @@
+"""Compare a run's saved listing with the files as they are now, possibly at a new path, and classify each change."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote
+
+from msgspec import structs
+
+from llmtrain.config.data import SourceConfig
+from llmtrain.config.fields import FIXED, walk
+from llmtrain.data.files.decoders import with_windows
+from llmtrain.data.files.downloads import Downloads
+from llmtrain.data.files.extensions import extensions_of
+from llmtrain.data.files.failures import has_failed
+from llmtrain.data.files.file import DataFile, FileAccessError
+from llmtrain.data.formats import format_for
+from llmtrain.data.sources.checksums import checksum, load_checksums
+from llmtrain.data.sources.discovery import DEFAULT_SPLITS
+from llmtrain.data.sources.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled
+from llmtrain.data.sources.selection import some
+from llmtrain.data.sources.source import Source
+from llmtrain.errors import UserError
+from llmtrain.storage import remote_files as remote
+from llmtrain.storage.redaction import has_secrets, redacted, url_identity
+
+log = logging.getLogger(__name__)
+
+LOG_CHECKSUM_BYTES = 1 << 30  # The checksum of a larger file takes long enough to deserve a log line.
+MAGIC_BYTES = 2  # Enough to recognise the start of a gzip, zstd, xz or bzip2 stream.
+MISSING_SECRET_ADVICE = (
+    "A run's config and its remote copy never store a password or a signature. "
+    "If the URL had one, give the complete URL on the command line."
+)
+
+# "rewritten" means that only the timestamps differ: the size and sampled bytes match, and there is no checksum.
+FileStatus = Literal["repaired", "changed", "rewritten", "missing", "unreadable"]
+
+
+@dataclass(frozen=True)
+class SourceDiff:
+    """How a source's files differ from its saved listing."""
+
+    source: Source  # Unchanged files have their current locations. Changed files are as in the saved listing.
+    # By slot: what happened to the file, and its new version if there is one.
+    changes: dict[int, tuple[FileStatus, DataFile | None]] = field(default_factory=dict)
+    added: list[DataFile] = field(default_factory=list)
+    # Files assumed to be copies, though not all their bytes were compared.
+    unverified: list[str] = field(default_factory=list)
+    # Files that a new run would skip, because they are named like another split.
+    other_splits: list[str] = field(default_factory=list)
+
+    def report(self, amended: Source, validation: set[str]) -> None:
+        """Warn about differences that do not stop the run. `validation` has the locations of the validation files."""
+        key = self.source.key
+        if read := sorted(set(self.other_splits) & {file.name for file in amended.files}):
+            log.warning(
+                f"{key}: this run reads {some(read)}, which by name belongs to another split."
+                f"{amended.how_to_skip(read)}"
+            )
+        if self.unverified:
+            log.warning(
+                f"{key}: {some(self.unverified)} may have changed, since only sizes and sampled bytes could be "
+                "compared. That is expected once after a copy, a move or a new URL."
+            )
+        if added := [file.name for file in self.added if file.location not in validation]:
+            log.warning(
+                f"{key}: ignoring {some(added)}, added since the run began. "
+                "To train on new files, make them a source in a branch."
+            )
+
+
+def check_settings(role: str, saved: dict[str, Source], configs: dict[str, SourceConfig]) -> list[str]:
+    """One message for each source setting that differs from the saved one and is not allowed to change."""
+    if saved.keys() != configs.keys():
+        before, now = (" and ".join(map(repr, names)) or "none" for names in (saved, configs))
+        return [f"data.{role}: the run's sources are {before}, not {now}."]
+    return [
+        f"{source.key}: {key} is {getattr(source.config, key)!r} in this run, and cannot become {value!r}."
+        for name, source in saved.items()
+        for key, declared, value in walk(configs[name])
+        if declared.metadata["kind"] == FIXED and key != "path" and value != getattr(source.config, key)
+    ]
+
+
+def compare_source(saved: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> SourceDiff:
+    """Compare a saved source of the run in `run_folder` with the files that `config` points to now."""
+    same_path, here = config.path == saved.config.path, str(Path.cwd())
+    saved = replace(saved, config=config)
+    if not saved.stored_bytes or (same_path and remote.is_pinned(saved.files[0].location)):
+        return SourceDiff(saved)
+    if not same_path or saved.files[0].remote or config.path == DEMO:
+        return _compare(saved if same_path else replace(saved, start_folder=here), config, downloads, run_folder)
+    # The path is local. If it is relative, try it from the current directory and from the one where it last worked.
+    from_here, as_before = _relative_to(here, config), _relative_to(saved.start_folder, config)
+    if from_here == as_before:
+        return _compare(saved, as_before, downloads, run_folder)
+    diff = _compare(replace(saved, start_folder=here), from_here, downloads, run_folder)
+    return (
+        min(diff, _compare(saved, as_before, downloads, run_folder), key=_problem_score)
+        if _problem_score(diff)
+        else diff
+    )
+
+
+def _relative_to(folder: str, config: SourceConfig) -> SourceConfig:
+    paths = [str(folder / Path(path.removeprefix("file://")).expanduser()) for path in config.paths]
+    return replace(config, path=paths[0] if isinstance(config.path, str) else paths)
+
+
+def _problem_score(diff: SourceDiff) -> int:
+    """A missing file counts double, so that the folder that still has the files scores best."""
+    return sum(1 + (new is None) for status, new in diff.changes.values() if status != "repaired")
+
+
+def _compare(saved: Source, config: SourceConfig, downloads: Downloads, run_folder: Path) -> SourceDiff:
+    try:
+        listing = list_files(config, DEFAULT_SPLITS[saved.role], downloads, saved.files)
+    except remote.RefusedError as error:
+        if any(map(remote.is_web, config.paths)) and not any(map(has_secrets, config.paths)):
+            error.args = (f"{error} {MISSING_SECRET_ADVICE}",)
+        raise
+    listed = listing.files
+    now = _by_saved_name(listed, saved)
+    if len(listed) == len(saved.slots) == 1 and _may_be_renamed(saved.files[0], listed[0], config):
+        now = {saved.files[0].name: listed[0]}
+    checksums = load_checksums(run_folder)
+    # Copying a corpus, or running `touch` or `chmod` on it, changes every file's timestamps. An edit changes only some.
+    is_copy = not any(_is_untouched(file, now[file.name]) for file in saved.files if file.name in now)
+
+    def classify(old: DataFile, new: DataFile | None, slot: int) -> FileStatus | Literal["same", "unverified"]:
+        if new is None or (old.index and not new.index):
+            return "missing"
+        untouched = _is_untouched(old, new)
+        if untouched and (new.remote or old.ctime):
+            return "same"
+        same = _has_same_content(old, new, checksums.get(saved.version(slot)))
+        has_no_etag = new.remote and not new.stamp and not old.stamp  # There will never be a better way to check it.
+        if same or (same is None and (untouched or (has_no_etag and _same_url(old, new)))):
+            return "same"
+        if same is None and (is_copy or not _same_url(old, new)):
+            return "unverified"
+        if new.size and (has_failed(saved.version(slot), run_folder) or _was_truncated(old, new, saved)):
+            return "repaired"
+        return "rewritten" if same is None else "changed"
+
+    slots, diff = list(saved.slots), SourceDiff(saved, other_splits=listing.other_splits)
+    for slot, old in enumerate(saved.slots):
+        if old is None or old.size == 0:  # A file that was empty at the first start is never read.
+            continue
+        new = now.pop(old.name, None)
+        try:
+            status = classify(old, new, slot)
+            if new is None or status == "missing":
+                diff.changes[slot] = "missing", None
+            elif status == "same" or status == "unverified":
+                slots[slot] = _relocated(old, new)
+                diff.unverified.extend([old.name] if status == "unverified" else [])
+            else:
+                diff.changes[slot] = status, _new_version(new, old)
+        except remote.UnreachableError:
+            raise
+        except UserError:
+            diff.changes[slot] = "unreadable", None
+    skipped = {each.old.name for each in saved.amendments if each.action == "skipped"}
+    added = [file for name, file in now.items() if file.size and name not in skipped]
+    return replace(diff, source=replace(saved, files=[file for file in slots if file]), added=added)
+
+
+def _by_saved_name(listed: list[DataFile], saved: Source) -> dict[str, DataFile]:
+    """Index the files by their names in the saved listing. A renamed file is recognised by location, or by content."""
+    now, known = {file.name: file for file in listed}, {file.name for file in (*saved.first_listing, *saved.files)}
+    missing = [file for file in saved.files if file.size and file.name not in now]
+    by_location = {file.location: file for file in missing}
+    by_content = {(file.size, file.sample, extensions_of(file.name)): file for file in missing}
+    sample_bytes = {file.size: file.sample_bytes for file in missing if file.sample}
+    for new in (file for file in listed if missing and file.name not in known):
+        old = by_location.get(new.location)
+        if not old and new.size in sample_bytes:
+            with suppress(FileAccessError):
+                old = by_content.get((new.size, new.sample_of(sample_bytes[new.size]), extensions_of(new.name)))
+        if old and old.name not in now:
+            now[old.name] = structs.replace(now.pop(new.name), name=old.name)
+    return now
+
+
+def _may_be_renamed(old: DataFile, new: DataFile, config: SourceConfig) -> bool:
+    """For a source with one file: whether `new` is that file renamed, and not some other file such as a test split."""
+    is_named = unquote(remote.shown(config.paths[0])).endswith(new.name)
+    return extensions_of(new.name) == extensions_of(old.name) and (is_named or new.size == old.size)
+
+
+def _same_url(old: DataFile, new: DataFile) -> bool:
+    """The secrets in `old`'s URL may be redacted, if the listing was restored from the remote."""
+    return url_identity(new.location) == url_identity(old.location) or redacted(new.location) == old.location
+
+
+def _is_untouched(old: DataFile, new: DataFile) -> bool:
+    """Whether the size and the timestamps or ETag are the same. A format 1 listing has 0 for the ctime."""
+    if not new.stamp or (new.size, new.stamp) != (old.size, old.stamp):
+        return False
+    if old.index and not (new.index and _is_untouched(old.index, new.index)):
+        return False
+    return _same_url(old, new) if new.remote else old.ctime in (0, new.ctime)
+
+
+def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) -> bool | None:
+    """None if everything that could be compared matches, but not every byte could be compared."""
+    for before, now in zip(old.parts, new.parts, strict=False):
+        if now.size != before.size or (before.sample and now.sample_of(before.sample_bytes) != before.sample):
+            return False
+        has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_url(before, now)
+        if has_new_etag and not before.fully_sampled:  # Unlike an mtime, an ETag changes with the content.
+            return False
+    if old.fully_sampled:
+        return True
+    if not known_checksum or new.remote:
+        return None
+    if new.size > LOG_CHECKSUM_BYTES:
+        log.info(f"Computing the checksum of {new}, whose timestamps have changed.")
+    return checksum(new) == known_checksum
+
+
+def _relocated(old: DataFile, new: DataFile) -> DataFile:
+    """The saved entry `old`, with the location and timestamps of `new`."""
+    index = _relocated(old.index, new.index) if old.index and new.index else None
+    diff = structs.replace(
+        old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
+    )
+    if new.remote:  # A remote file's sampled bytes may be fetched every time it is opened, so keep its smaller sample.
+        return diff if old.remote else structs.replace(diff, sample=new.sample, sample_bytes=new.sample_bytes)
+    # In a large remote source, a file may have no sampled bytes. A local file needs them.
+    return diff if diff.sample else sampled(diff, MIN_SAMPLE_BYTES)
+
+
+def _new_version(new: DataFile, old: DataFile) -> DataFile:
+    """Fill in the details of `new` that a first listing would have recorded."""
+    if new.remote:
+        return structs.replace(new, window=old.window)
+    return with_windows([sampled(new, old.sample_bytes or MIN_SAMPLE_BYTES)])[0]
+
+
+def _was_truncated(old: DataFile, new: DataFile, source: Source) -> bool:
+    """Whether `old` was a prefix of `new` that ended in the middle of a record. Appending records is not a repair."""
+    if new.size <= old.size or not old.sample:
+        return False
+    if structs.replace(new, size=old.size).take_sample(old.sample_bytes) != old.sample:
+        return False
+    with new.open_stored(request_bytes=1) as stored:
+        magic = stored.read(MAGIC_BYTES)
+        stored.seek(old.size - 1)
+        before, after = stored.read(1), stored.read(MAGIC_BYTES)
+    if new.compression:
+        return after != magic
+    kind = format_for(new, source.options)
+    return kind in ("parquet", "arrow") or (kind == "json" and before not in b"\n}]")

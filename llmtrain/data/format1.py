@@ -1,0 +1,171 @@
+"""Read the data files of run format 1, which llmtrain wrote up to version 0.3.1.
+
+The listing, the data position and the held-out file are converted to today's format when they are loaded. Those runs
+also keep their old sampling method, because their validation text came from it.
+"""
+
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
+from copy import deepcopy
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmtrain.data.formats import chunks, format_for, format_of
+from llmtrain.data.formats.chunks import Chunk, Document, size_of
+from llmtrain.data.formats.text import separated
+from llmtrain.data.reading.locate import FoundDocuments, find_in_chunks, read_segment
+from llmtrain.data.sources.source import Address, Source, blaming
+from llmtrain.data.stream.order import Order, Place, original_segment_count
+from llmtrain.data.stream.reading import ChunkLocation, addressed_chunks
+from llmtrain.data.validation.sample import SAMPLE_CHUNKS, Sample, hash_of, hashes_of
+
+MAX_EXTRA_CHUNKS = 64  # How much more the sampler reads if most rows are empty or the chunks are small.
+MAX_GUESSED_SEGMENTS = 512
+
+
+def upgrade_listing(listing: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no amendments, and does not record the folder that a relative path started from."""
+    for source in (*listing["train"].values(), *listing["val"].values()):
+        name, location, *_ = source["files"][0]
+        # File names are relative to a root folder. The end of that root overlaps the start of the source's path.
+        root, path = Path(location.removesuffix(name)).parts, Path(source["settings"]["path"]).parts
+        overlap = max(count for count in range(len(path) + 1) if root[len(root) - count :] == path[:count])
+        source |= {"amendments": [], "start_folder": str(Path(*root[: len(root) - overlap]))}
+    return listing | {"amendments": []}
+
+
+def upgrade_position(position: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no segment counts. Mark them as unknown, until the source is opened and they can be recovered."""
+    position = deepcopy(position)
+    for source in position["cursors"].values():
+        source["mark"]["place"]["counts"] = None
+    return position
+
+
+def recover_segment_counts(cursor: Place, order: Order, source: Source) -> Place:
+    """Count the segments in the files. For an amended file, guess an old count that explains the open segments."""
+    units, amended = order.units_in_progress(cursor), source.amended_units(0)
+    counts = order.count_segments([unit for unit in units if unit not in amended])
+    unknown = [unit for unit in units if unit in amended]
+    estimates = {unit: original_segment_count(source, unit) for unit in unknown}
+    if not unknown or not cursor.started:
+        return order.with_segment_counts(cursor, counts | estimates)
+    group_units = order.units_of(cursor.group)
+    opened = [address for address in cursor.open if address.unit in group_units]
+    unread = [address for address in opened if address.chunk == 0]
+    other_guesses = (dict.fromkeys(unknown, count) for count in range(1, MAX_GUESSED_SEGMENTS))
+    for guess in (estimates, order.count_segments(unknown), *other_guesses):
+        segments = order.shuffled_segments(cursor.group, counts | guess)
+        started = segments[: cursor.started]
+        all_started = all(address._replace(chunk=0) in started for address in opened)
+        if all_started and started[len(started) - len(unread) :] == unread and cursor.started < len(segments):
+            return order.with_segment_counts(cursor, counts | guess)
+    # No guess fits, so restart the group.
+    from_earlier_groups = tuple(address for address in cursor.open if address.unit not in group_units)
+    return order.with_segment_counts(Place(cursor.group, 0, from_earlier_groups), counts | estimates)
+
+
+def upgrade_held_out(
+    saved: dict[str, Any], text: dict[int, Document], source: Source
+) -> tuple[dict[str, Any], dict[int, Document]]:
+    """Format 1 stored only the text. Return an entry for today's locations file, and the text by hash."""
+    hashes, tail_share = list(text), saved["tail_share"]
+    has_text_files = any(format_of(file.name, source.options) == "text" for file in source.files)
+    if source.options.text_split == "file" and has_text_files:
+        complete_hashes = hashes[1:] if tail_share < 1 else hashes
+        documents, tail_share = _split_at_separators(list(text.values()), tail_share)
+        text = {hash_of(document): document for document in documents}
+        hashes = list(dict.fromkeys([*text, *complete_hashes]))
+    entry = {
+        "hashes": hashes,
+        "locations": [(hash_, None) for hash_ in text],
+        "versions": {},
+        "tail_share": tail_share,
+        "all_tails": False,
+        "undivided": saved["undivided"],
+        "old_sample": True,
+    }
+    return entry, text
+
+
+def _split_at_separators(documents: list[Document], tail_share: float) -> tuple[list[Document], float]:
+    """Format 1 did not split text files at `<|endoftext|>`, so one of its documents can be several documents now."""
+    parts = [list[Document](separated(each)) if isinstance(each, str) else [each] for each in documents]
+    if tail_share < 1 and len(parts[0]) > 1:  # Keep only those parts of the first document that are in its tail.
+        tail_length = tail_share * len(documents[0])
+        count = int(np.searchsorted(np.cumsum([len(part) for part in reversed(parts[0])]), tail_length))
+        tail_share = 1.0 if count else min(1.0, tail_length / len(parts[0][-1]))
+        parts[0] = parts[0][-max(1, count) :]
+    return [part for each in parts for part in each], tail_share
+
+
+def draw_sample(source: Source, size: int = 0) -> Sample:
+    """The first chunks of the source, in one fixed shuffled order."""
+    size = max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES)
+    documents: list[Document] = []
+    sampled_size, stored_bytes, complete, undivided = 0, 0.0, True, False
+    with blaming(source.key):
+        for _, chunk, complete in islice(_in_sample_order(source), _max_chunks(size)):  # noqa: B007
+            usable = source.usable(chunk).documents
+            documents += usable
+            sampled_size += sum(map(size_of, usable))
+            stored_bytes += chunk.stored_bytes
+            undivided |= chunk.undivided
+            if sampled_size >= size:
+                break
+    scale = 1.0 if complete else max(1.0, source.stored_bytes / max(stored_bytes, 1))
+    by_hash = [documents[index] for index in np.argsort(hashes_of(documents), kind="stable")]
+    return Sample(by_hash, complete, scale, undivided)
+
+
+def search_sample(source: Source, hashes: Collection[int]) -> tuple[FoundDocuments, bool]:
+    """Search the chunks that `draw_sample` reads for held-out documents that have no recorded location.
+
+    Also return whether the search is conclusive: it either found every document or read the whole source.
+    """
+    if not hashes or not source.stored_bytes:
+        return {}, True
+    with closing(_in_sample_order(source)) as all_chunks:
+        found = find_in_chunks(_with_locations(source, islice(all_chunks, _max_chunks())), hashes)
+        return found, len(found) == len(hashes) or next(all_chunks, None) is None
+
+
+def is_sample_order_known(source: Source) -> bool:
+    """False once a parquet file or a JSON array is amended, since its old size does not give its old segment count."""
+    return not any(
+        format_for(amendment.old, source.options) == "parquet" or amendment.old.name.lower().endswith(".json")
+        for amendment in source.amendments
+    )
+
+
+def _max_chunks(size: int = 0) -> int:
+    return MAX_EXTRA_CHUNKS + max(SAMPLE_CHUNKS, size // chunks.CHUNK_BYTES)
+
+
+def _in_sample_order(source: Source) -> Generator[tuple[Address, Chunk, bool], None, None]:
+    return addressed_chunks(source, _OrderBeforeAmendments(source, "sample"))
+
+
+def _with_locations(
+    source: Source, addressed: Iterable[tuple[Address, Chunk, bool]]
+) -> Iterator[tuple[ChunkLocation, Chunk]]:
+    for address, chunk, _ in addressed:
+        files = source.units[address.unit]
+        if files and not source.is_bundle(address.unit):
+            yield ChunkLocation(files[0].name, address.segment, address.chunk), chunk
+        elif address.chunk == 0:  # A bundle's chunk does not say which file a document is from, so read each file.
+            for file in files:
+                for segment in range(len(source.file_segments(file))):
+                    yield from read_segment(source, file, segment)
+
+
+class _OrderBeforeAmendments(Order):
+    """Uses an amended file's original segment count. A new count would reshuffle the other files in its group."""
+
+    def count_segments(self, units: list[int]) -> dict[int, int]:
+        amended = self._source.amended_units(0).keys() & units
+        counts = super().count_segments([unit for unit in units if unit not in amended])
+        return counts | {unit: original_segment_count(self._source, unit) for unit in amended}

@@ -1,0 +1,112 @@
+"""List the documents in a shuffle buffer, so that a resume can find its unread text even if files have changed.
+
+Rows are cut from all of a buffer's documents concatenated. If one document is removed, every row changes, and the
+number of rows taken no longer says which text was read. So a checkpoint lists each document's hash and length.
+"""
+
+import base64
+import zlib
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from llmtrain.data.sources.source import Address
+from llmtrain.data.stream.encoding import EncodedDocuments
+from llmtrain.data.stream.packing import row_order
+from llmtrain.data.stream.position import BufferBoundary
+
+Keys = NDArray[np.int64]  # One key per document: 31 bits of its hash, then 32 bits of its length.
+Spans = NDArray[np.int64]  # [3, spans]: the index of each span's document, the span's offset in it, and its length.
+
+LENGTH_BITS = 32
+
+
+class BufferContents(msgspec.Struct, frozen=True):
+    chunks: list[Address] = msgspec.field(name="plan")
+    end: BufferBoundary
+    stored_keys: bytes  # The compressed `Keys`, in the order of `chunks`.
+    stored_spans: bytes | None = None  # The compressed `Spans`. None if the buffer holds every document in full.
+
+    @staticmethod
+    def of(chunks: list[Address], end: BufferBoundary, keys: Keys, spans: Spans | None = None) -> "BufferContents":
+        return BufferContents(chunks, end, _compress(keys), None if spans is None else _compress(spans))
+
+    @staticmethod
+    def decode(text: str) -> "BufferContents":
+        return msgspec.msgpack.decode(base64.b64decode(text), type=BufferContents)
+
+    def encode(self) -> str:
+        return base64.b64encode(msgspec.msgpack.encode(self)).decode()
+
+    @property
+    def keys(self) -> Keys:
+        return _decompress(self.stored_keys)
+
+    @property
+    def spans(self) -> Spans:
+        return (
+            _whole_documents(self.keys) if self.stored_spans is None else _decompress(self.stored_spans).reshape(3, -1)
+        )
+
+
+def document_keys(documents: EncodedDocuments) -> Keys:
+    ends, tokens = np.cumsum(documents.lengths).tolist(), documents.tokens
+    hashes = (xxhash.xxh3_64_intdigest(tokens[start:end].data) for start, end in zip([0, *ends], ends, strict=False))
+    short_hashes = np.fromiter(hashes, np.uint64, len(ends)).view(np.int64) & 0x7FFF_FFFF
+    return short_hashes << LENGTH_BITS | documents.lengths
+
+
+def unread_spans(
+    spans: Spans, fill_tokens: int, seq_len: int, rows_taken: int, rng: np.random.RandomState
+) -> tuple[Spans, float]:
+    """Repeat a buffer's shuffle and packing. Return the spans that are still unread, and the fraction of rows taken."""
+    documents, starts, lengths = spans[:, rng.permutation(spans.shape[1])]
+    bounds = np.concatenate([[0], np.cumsum(lengths)])
+    full_rows = max(0, bounds[-1] - fill_tokens) // seq_len
+    rows, is_read = row_order(fill_tokens, full_rows, rng), np.zeros(full_rows + 2, bool)
+    is_read[rows[:rows_taken]] = True
+    row_ends = fill_tokens + seq_len * np.arange(full_rows + 1)
+    cuts = np.union1d(bounds, row_ends[is_read[:-1] != is_read[1:]])  # Do not cut between two adjacent unread rows.
+    is_unread = ~is_read[np.searchsorted(row_ends, cuts[:-1], "right")]
+    first, size = cuts[:-1][is_unread], np.diff(cuts)[is_unread]
+    span = np.searchsorted(bounds, first, "right") - 1
+    return np.stack([documents[span], starts[span] + first - bounds[span], size]), min(
+        1.0, rows_taken / max(1, len(rows))
+    )
+
+
+def remap_spans(spans: Spans, old: Keys, new: Keys) -> Spans:
+    """Renumber the spans from the `old` documents to the `new`. Drop removed documents, and add new ones in full."""
+    old_order, new_order = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
+    old, new_sorted = old[old_order], new[new_order]
+    # Among identical documents, the Nth old one is matched with the Nth new one.
+    matches = np.searchsorted(new_sorted, old) + np.arange(len(old)) - np.searchsorted(old, old)
+    found = matches < np.searchsorted(new_sorted, old, "right")
+    new_index = np.full(len(old), -1)
+    new_index[old_order[found]] = new_order[matches[found]]
+    kept = np.stack([new_index[spans[0]], spans[1], spans[2]])
+    added = np.setdiff1d(np.arange(len(new)), new_index)
+    return np.concatenate([kept[:, kept[0] >= 0], _whole_documents(new)[:, added]], axis=1)
+
+
+def extract_spans(documents: EncodedDocuments, spans: Spans) -> EncodedDocuments:
+    """Make each span a document of its own."""
+    starts = (np.cumsum(documents.lengths) - documents.lengths)[spans[0]] + spans[1]
+    parts = [documents.tokens[start : start + size] for start, size in zip(starts, spans[2], strict=True)]
+    return EncodedDocuments(np.concatenate([documents.tokens[:0], *parts]), spans[2].astype(np.int32))
+
+
+def _whole_documents(keys: Keys) -> Spans:
+    return np.stack([np.arange(len(keys)), np.zeros_like(keys), keys & (1 << LENGTH_BITS) - 1])
+
+
+def _compress(numbers: NDArray[Any]) -> bytes:
+    """Group the bytes by significance first. Most high bytes are 0, so this compresses better."""
+    return zlib.compress(numbers.astype("<i8").reshape(-1, 1).view(np.uint8).T.tobytes(), 1)
+
+
+def _decompress(stored: bytes) -> NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(stored), np.uint8).reshape(8, -1).T.copy().view("<i8").ravel()

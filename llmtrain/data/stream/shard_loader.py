@@ -1,0 +1,198 @@
+"""Load cache shards. Each rank tokenises its share of the missing ones, and gets the rest through the token cache.
+
+A lookup has two steps. The chunk's address and its file's timestamps lead to the hash of its text, and that hash leads
+to the shard. So a file with new timestamps is read again, but only text that really changed is tokenised again. With a
+reader plug-in, every file is read again at each start.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import astuple, dataclass, field, replace
+
+import msgspec
+import xxhash
+
+from llmtrain.data.cache import TokenCache, key_of
+from llmtrain.data.files.failures import BadFileError
+from llmtrain.data.files.file import DataFile
+from llmtrain.data.formats import chunks
+from llmtrain.data.formats.chunks import BadRow, Chunk
+from llmtrain.data.sources.source import Address, Source, blaming
+from llmtrain.data.stream.cache_shards import SHARD_FORMAT, CacheShard, start_shard
+from llmtrain.data.stream.encoding import UnknownTokenIdError, encode
+from llmtrain.data.stream.order import Order, Place
+from llmtrain.data.stream.reading import ChunkReader, StoppedError
+from llmtrain.storage.redaction import url_identity
+from llmtrain.tokenizer import Tokenizer, fingerprint
+
+CHUNKS_AHEAD = 2  # Keeps the tokenizer threads busy while one shard is written and the next chunk is read.
+POLL_S = 0.01
+MIN_WAIT_S = 0.02  # For other ranks' shards, before this rank builds them itself.
+
+
+@dataclass(frozen=True)
+class LoaderContext:
+    """What the loaders of all sources in one process share."""
+
+    tokenizer: Tokenizer
+    cache: TokenCache
+    threads: Executor
+    rank: int = 0
+    ranks: int = 1
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+class ShardLoader:
+    def __init__(self, source: Source, context: LoaderContext) -> None:
+        self.source, self._context = source, context
+        self._reader = ChunkReader(source, context.stop)
+        self._settings_key = key_of(
+            SHARD_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(context.tokenizer)
+        )
+        # A source that fits in one load stays in memory, since it may be repeated for very many epochs.
+        self._whole_epoch: dict[Address, CacheShard] = {}
+        self._seconds_per_shard = 1.0  # A guess, until this rank has built a shard.
+
+    def load_next(self, order: Order, cursor: Place, count: int) -> tuple[dict[Address, CacheShard], Place]:
+        """The next `count` shards in `order`, and the cursor after them."""
+        with blaming(self.source.key):
+            addresses, after = order.plan(cursor, count)
+        shards, after = self.load(addresses, after)
+        if cursor == Place() and order.finished(after):
+            self._whole_epoch = shards
+        return shards, after
+
+    def load(self, addresses: list[Address], after: Place) -> tuple[dict[Address, CacheShard], Place]:
+        """The shards at `addresses`, and the cursor `after` with the segments closed that ended in them."""
+        with blaming(self.source.key):
+            found = self._gather({address: self._address_key(address) for address in addresses})
+        after = after.with_segments_closed(address for address, shard in found.items() if shard.last)
+        self._reader.close(keep_open=after.open)
+        return {address: found[address] for address in addresses}, after
+
+    def epoch(self, count: int) -> Iterator[CacheShard]:
+        """Yield every shard of the source once, loading `count` at a time."""
+        order, cursor = Order(self.source, "epoch"), Place()
+        while not order.finished(cursor):
+            shards, cursor = self.load_next(order, cursor, count)
+            yield from shards.values()
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _gather(self, keys: dict[Address, str | None]) -> dict[Address, CacheShard]:
+        """Build this rank's share of the missing shards, wait briefly for the others, then build any that are late."""
+        context = self._context
+        found = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
+
+        def missing(addresses: Iterable[Address]) -> Iterator[Address]:
+            for address in addresses:
+                if address not in found:
+                    previous = found.get(address.shifted(-1))
+                    shard = CacheShard() if previous and previous.last else self._get_by_address(keys[address])
+                    if shard is None:
+                        yield address
+                    else:
+                        found[address] = shard
+
+        def build(addresses: Iterable[Address]) -> None:
+            found.update(self._build(missing(addresses), keys, keys.keys() - found.keys()))
+
+        # If there are more ranks than shards, spread the work over all nodes.
+        stride = max(1, context.ranks // max(1, len(keys)))
+        owners = {address: index * stride % context.ranks for index, address in enumerate(keys)}
+        build([address for address in missing(keys) if owners[address] == context.rank or keys[address] is None])
+        deadline = time.monotonic() + max(self._seconds_per_shard, MIN_WAIT_S)
+        while context.cache.writable and next(missing(keys), None) and time.monotonic() < deadline:
+            if context.stop.wait(POLL_S):
+                raise StoppedError
+        # Work backwards, so as not to duplicate the shard that a slow rank is working on.
+        build(reversed(keys))
+        return found
+
+    def _build(
+        self, addresses: Iterator[Address], keys: dict[Address, str | None], wanted: set[Address]
+    ) -> dict[Address, CacheShard]:
+        context = self._context
+        built: dict[Address, CacheShard] = {}
+        pending: list[tuple[Address, str | None, Callable[[], CacheShard]]] = []
+        began = time.monotonic()
+
+        def finish_oldest() -> None:
+            address, text_key, finish = pending.pop(0)
+            try:
+                built[address] = finish()
+            except UnknownTokenIdError as error:
+                raise self._bad_file_error(address, error) from error
+            if text_key:
+                context.cache.put(text_key, msgspec.msgpack.encode(built[address]))
+
+        for address in addresses:
+            chunk, text_key = self._reader.read(address, wanted), None
+            if (key := keys[address]) and context.cache.limit:
+                chunk = replace(chunk, records=list(chunk.records))
+                text_key = self._text_key(chunk)
+                context.cache.put(key, text_key.encode())
+                if shard := self._get_shard(text_key):
+                    built[address] = shard
+                    continue
+            pending.append((address, text_key, start_shard(chunk, self.source, context.tokenizer, context.threads)))
+            if len(pending) > CHUNKS_AHEAD:
+                finish_oldest()
+        while pending:
+            finish_oldest()
+        if built:
+            self._seconds_per_shard = (time.monotonic() - began) / len(built)
+        return built
+
+    def _bad_file_error(self, address: Address, error: UnknownTokenIdError) -> BadFileError:
+        """A bundle's files are encoded together, so encode them one by one to find the file with the unknown id."""
+        source, tokenizer = self.source, self._context.tokenizer
+
+        def has_unknown_id(file: DataFile) -> bool:
+            try:
+                for chunk in source.read_file(file):
+                    encode([each for each in source.usable(chunk).documents if not isinstance(each, str)], tokenizer)
+            except UnknownTokenIdError:
+                return True
+            return False
+
+        *others, last = source.units[address.unit]
+        file = next(filter(has_unknown_id, others), last)
+        return source.bad_file(file, f"{file}: {error}")
+
+    def _get_by_address(self, key: str | None) -> CacheShard | None:
+        if self._context.stop.is_set():
+            raise StoppedError
+        if key is None or (text_key := self._context.cache.get(key)) is None:
+            return None
+        return self._get_shard(str(text_key, "ascii"))
+
+    def _get_shard(self, text_key: str) -> CacheShard | None:
+        if (content := self._context.cache.get(text_key)) is None:
+            return None
+        shard = msgspec.msgpack.decode(content, type=CacheShard)
+        # Rebuilding a shard with bad rows raises the error that names the row.
+        return None if shard.bad_rows and not self.source.skip_bad_rows else shard
+
+    def _address_key(self, address: Address) -> str | None:
+        """None if the chunk should not be cached: a local token file is as fast to read as the cache."""
+        files, bundled = self.source.units[address.unit], self.source.is_bundle(address.unit)
+        if not files or (self.source.holds_tokens(files[0]) and not files[0].remote):
+            return None
+        identities = [_identity(file) for file in files]
+        return key_of(self._settings_key, identities, bundled, address.segment, address.chunk, *self.source.start_key)
+
+    def _text_key(self, chunk: Chunk) -> str:
+        records = [False if isinstance(record, BadRow) else record for record in chunk.records]
+        encoded = msgspec.msgpack.encode(records, enc_hook=lambda ids: (ids.dtype.str, ids.tobytes()))
+        return key_of(self._settings_key, xxhash.xxh3_128_hexdigest(encoded), replace(chunk, records=()))
+
+
+def _identity(file: DataFile) -> tuple[object, ...]:
+    # Few or none of a remote file's bytes are hashed, so its URL is part of its identity.
+    url = url_identity(file.location) if file.remote else ""
+    index = file.index and _identity(file.index)
+    return file.name, file.size, file.stamp, file.ctime, file.sample, url, file.format, file.dtype, index

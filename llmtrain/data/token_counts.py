@@ -1,0 +1,91 @@
+"""Count the training tokens in one epoch of each source."""
+
+import json
+import logging
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+
+from llmtrain.config.data import DataConfig
+from llmtrain.data import format1
+from llmtrain.data.corpus.corpus import COUNTS_FILE, Corpus
+from llmtrain.data.formats.chunks import Document
+from llmtrain.data.sources.source import Source
+from llmtrain.data.stream.boundaries import is_packed
+from llmtrain.data.stream.encoding import encode, tokenizer_thread_pool
+from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
+from llmtrain.data.stream.shuffle_buffer import no_training_tokens
+from llmtrain.data.validation.holdout import HeldOut
+from llmtrain.data.validation.sample import Sample, draw_sample, take_up_to
+from llmtrain.storage.atomic import write_atomically
+from llmtrain.tokenizer import Tokenizer, fingerprint
+
+log = logging.getLogger(__name__)
+
+PROBE_DOCUMENTS = 256
+PROBE_CHARACTERS = 1 << 20
+
+
+def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder: Path) -> dict[str, int]:
+    """The count is exact if the source fits in its sample, and estimated otherwise. It is saved for later starts."""
+    with suppress(OSError, ValueError):
+        saved = json.loads((folder / COUNTS_FILE).read_bytes())
+        if saved["tokenizer"] == fingerprint(tokenizer):
+            return dict(saved["tokens"])
+    counts = {}
+    with tokenizer_thread_pool() as threads:
+        context = LoaderContext(tokenizer, corpus.cache, threads)
+        for name, source in corpus.train.items():
+            held_out = corpus.held_out[name]
+            sample = format1.draw_sample(source) if held_out.format1_sampling else draw_sample(source)
+            counts[name] = (
+                _count_exactly(source, held_out, context)
+                if sample.complete
+                else _estimate(source, sample, held_out, tokenizer)
+            )
+    write_atomically(folder / COUNTS_FILE, json.dumps({"tokenizer": fingerprint(tokenizer), "tokens": counts}).encode())
+    return counts
+
+
+def _count_exactly(source: Source, held_out: HeldOut, context: LoaderContext) -> int:
+    min_tokens = source.config.min_tokens
+    with closing(ShardLoader(source, context)) as loader:
+        count = sum(
+            len(shard.documents(context.tokenizer, held_out).at_least(min_tokens).tokens) for shard in loader.epoch(16)
+        )
+    if not count:
+        raise no_training_tokens(source)
+    return count
+
+
+def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Tokenizer) -> int:
+    texts = [document for document in sample.documents if isinstance(document, str)]
+    # Probe the start of many documents, so that one long document does not dominate the estimate.
+    longest = PROBE_CHARACTERS // min(PROBE_DOCUMENTS, max(1, len(texts)))
+    probe = take_up_to([text[:longest] for text in texts], PROBE_CHARACTERS)
+    tokens_per_character = (len(encode(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
+
+    # Pre-tokenised documents change length too, because BOS tokens are dropped and EOS tokens added.
+    ids = take_up_to([document for document in sample.documents if not isinstance(document, str)], PROBE_CHARACTERS)
+    undivided = sample.undivided or is_packed(ids, tokenizer)
+    tokens_per_id = len(encode(ids, tokenizer, undivided=undivided).tokens) / sum(map(len, ids)) if ids else 1.0
+
+    def tokens(documents: list[Document]) -> float:
+        lengths = np.array(
+            [
+                len(each) * tokens_per_character + 1 if isinstance(each, str) else len(each) * tokens_per_id
+                for each in documents
+            ]
+        )
+        return float(lengths[lengths >= source.config.min_tokens].sum())
+
+    sampled = tokens(sample.documents)
+    if not sampled:
+        log.warning(
+            f"{source.key}: no sampled document reaches min_tokens={source.config.min_tokens}, so reading may be slow."
+        )
+        return source.config.min_tokens
+    if held_out.all_tails:  # Most of the held-out tails are outside the sample.
+        return round(sampled * sample.scale - tokens_per_id * sum(map(len, held_out.documents)))
+    return round(sampled * (sample.scale - 1) + tokens(held_out.removed_from(sample.documents)))
