@@ -4,9 +4,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import stamina
 
 from llmtrain.data.formats import chunks
-from llmtrain.storage import remote_files as remote
 from tests.data.corpora import CHUNK_BYTES, write
 
 
@@ -62,10 +62,9 @@ class Handler(SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT_S", 0.001)
-    monkeypatch.setattr(remote, "LONGEST_WAIT_S", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    no_retry_waits = stamina.set_testing(True, attempts=100, cap=True)
+    with no_retry_waits, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.url = tmp_path / "served", f"http://127.0.0.1:{server.server_port}"
         server.fault, server.ranges, server.requests, server.closing = lambda: None, True, [], threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

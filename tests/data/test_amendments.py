@@ -381,7 +381,7 @@ def test_remote_files_are_amended_after_a_restore_on_an_empty_disk(tmp_path, ser
 
 @pytest.fixture
 def large_files(tmp_path, val, monkeypatch):
-    """Files too large for the listing's sampled bytes to cover them."""
+    """Files too large for their fingerprints to cover every byte."""
     monkeypatch.setattr(listing, "SAMPLED_BYTES", 1)
     for name in "ab":
         write(tmp_path / f"corpus/{name}.jsonl", [f"{name} row {number:04}" for number in range(800)])

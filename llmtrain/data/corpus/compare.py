@@ -35,7 +35,7 @@ MISSING_SECRET_ADVICE = (
     "If the URL had one, give the complete URL on the command line."
 )
 
-# "rewritten" means that only the timestamps differ: the size and sampled bytes match, and there is no checksum.
+# "rewritten" means that only the timestamps differ: the size and fingerprint match, and there is no checksum.
 FileStatus = Literal["repaired", "changed", "rewritten", "missing", "unreadable"]
 
 
@@ -229,9 +229,9 @@ def _relocated(old: DataFile, new: DataFile) -> DataFile:
     diff = structs.replace(
         old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
     )
-    if new.remote:  # A remote file's sampled bytes may be fetched every time it is opened, so keep its smaller sample.
+    if new.remote:  # A remote file's fingerprint may be checked every time it is opened, so keep the cheaper one.
         return diff if old.remote else structs.replace(diff, sample=new.sample, sample_bytes=new.sample_bytes)
-    # In a large remote source, a file may have no sampled bytes. A local file needs them.
+    # In a large remote source, a file may have no fingerprint. A local file needs one.
     return diff if diff.sample else sampled(diff, MIN_SAMPLE_BYTES)
 
 

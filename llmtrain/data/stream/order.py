@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from llmtrain.data.formats import format_for
-from llmtrain.data.formats.blocks import likely_chunks
+from llmtrain.data.formats.chunks import likely_chunks
 from llmtrain.data.sources.source import Address, Source
 from llmtrain.storage.remote_files import in_parallel
 

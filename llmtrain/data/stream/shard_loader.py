@@ -192,7 +192,7 @@ class ShardLoader:
 
 
 def _identity(file: DataFile) -> tuple[object, ...]:
-    # Few or none of a remote file's bytes are hashed, so its URL is part of its identity.
+    # A remote file's fingerprint is small or missing, so its URL is part of its identity.
     url = url_identity(file.location) if file.remote else ""
     index = file.index and _identity(file.index)
     return file.name, file.size, file.stamp, file.ctime, file.sample, url, file.format, file.dtype, index

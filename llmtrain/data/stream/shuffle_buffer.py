@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmtrain.data import format1
-from llmtrain.data.formats.blocks import likely_chunks
+from llmtrain.data.formats.chunks import likely_chunks
 from llmtrain.data.rows import Row
 from llmtrain.data.sources.source import Address, Amendment, Source, blaming
 from llmtrain.data.stream.buffer_contents import (
