@@ -38,10 +38,8 @@ def open_run(path: Path) -> RunFolder:
     run = RunFolder(path.expanduser())
     if not run.identity_file.is_file():
         near = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.around(path).path.glob("run.json")]
-        suggestions = [str(file.parent) for file in near]
-        raise UserError(
-            f"{path} is not a run folder." + f" Did you mean {' or '.join(suggestions)}?" * bool(suggestions)
-        )
+        suggestion = f" Did you mean {' or '.join(str(file.parent) for file in near)}?" if near else ""
+        raise UserError(f"{path} is not a run folder.{suggestion}")
     return run
 
 
@@ -66,6 +64,7 @@ def read_status(run: RunFolder) -> Status:
     timed = [row for row in rows[-RECENT_ROWS:] if row["step"] > 0]  # Step 0 is only an evaluation.
     recent = [row for row in timed if row["step"] not in firsts] or timed[-1:]
     speed = harmonic_mean([row["perf/tokens_per_s"] for row in recent]) if recent else None
+    seconds_left = max(0, steps - step) * _tokens_per_step(rows) / speed if steps and speed else None
     return Status(
         state=state,
         reason=reason,
@@ -75,9 +74,7 @@ def read_status(run: RunFolder) -> Status:
         loss=_last(rows[-1:], "train/loss"),
         val_loss=next((row["val/loss"] for row in chain(rows[::-1], older_rows) if "val/loss" in row), None),
         tokens_per_s=speed,
-        seconds_left=max(0, steps - step) * _tokens_per_step(rows) / speed
-        if steps and speed and state != "failed"
-        else None,
+        seconds_left=seconds_left if state != "failed" else None,
         last_checkpoint=str(checkpoints[-1]) if checkpoints else None,
         history=lineage.current.id if (lineage := run.lineage()) else None,
         set_aside=list_superseded(run),

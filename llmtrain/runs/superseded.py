@@ -75,29 +75,21 @@ def list_superseded(run: RunFolder) -> list[Superseded]:
         unclaimed[owner].append((step, run.checkpoints_folder / name))
 
     def claim(lineage: Lineage, history: History) -> list[Path]:
-        """A checkpoint that several histories share is counted once."""
+        """Take this history's checkpoints out of `unclaimed`, so that a shared checkpoint is listed only once."""
         taken = []
         for owner in lineage.ancestry(history):
             taken += [each for each in unclaimed[owner.id] if lineage.owner(each[0], history) is owner]
             unclaimed[owner.id] = [each for each in unclaimed[owner.id] if each not in taken]
         return [path for _, path in sorted(taken)]
 
+    def describe(history: str, reason: str | None, steps: int | None, checkpoints: list[Path]) -> Superseded:
+        folders = [*checkpoints, *([run.superseded_folder / history] if reason else [])]
+        size = sum(file.stat().st_size for folder in folders for file in folder.glob("*"))
+        return Superseded(history, reason, steps, list(map(str, checkpoints)), size)
+
     found = []
     for history in lineage.set_aside() if lineage else []:
         assert lineage and history.set_aside
-        checkpoints, folder = claim(lineage, history), run.superseded_folder / history.id
-        if checkpoints or folder.exists():
-            size = _total_bytes([*checkpoints, folder])
-            found.append(Superseded(history.id, history.set_aside.reason, history.steps, _strings(checkpoints), size))
-    for name, left in unclaimed.items():
-        if checkpoints := [path for _, path in left]:
-            found.append(Superseded(name, None, None, _strings(checkpoints), _total_bytes(checkpoints)))
-    return found
-
-
-def _strings(paths: list[Path]) -> list[str]:
-    return list(map(str, paths))
-
-
-def _total_bytes(folders: list[Path]) -> int:
-    return sum(file.stat().st_size for folder in folders for file in folder.glob("*"))
+        if (checkpoints := claim(lineage, history)) or files_of(run, history.id).path.exists():
+            found.append(describe(history.id, history.set_aside.reason, history.steps, checkpoints))
+    return found + [describe(name, None, None, [path for _, path in left]) for name, left in unclaimed.items() if left]

@@ -61,15 +61,14 @@ class Saver:
     def begin(self, state: TrainState, parent: Saved | None) -> None:
         """A new branch saves its starting point. A resume finishes any pruning and upload that a kill interrupted."""
         schedule = self.schedule
-        # The learning rate is at its peak, perhaps after lengthening.
         if state.step < (schedule.decay_start or schedule.steps):
-            state.decay_start = None
+            state.decay_start = None  # The learning rate is at its peak, perhaps again after lengthening.
         elif state.decay_start is None and schedule.decay_start and state.step < schedule.steps:
             state.decay_start = state.step  # The run was shortened, so the decay starts here.
-            state.milestones += [state.step] * (state.step not in state.milestones)
-        # There is no earlier checkpoint to roll back to.
+            if state.step not in state.milestones:
+                state.milestones.append(state.step)
         if not schedule.anchors(state.guard.sound, self.manager.steps()):
-            state.guard.sound = state.step
+            state.guard.sound = state.step  # There is no earlier checkpoint to roll back to.
         self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)
@@ -147,9 +146,8 @@ class Saver:
 
     def prune(self, state: TrainState) -> None:
         """Called only on rank 0."""
-        self.manager.prune(
-            self.schedule.retention(state, self.manager.known_steps(), self.manager.started_lineage.shared_steps())
-        )
+        manager = self.manager
+        manager.prune(self.schedule.retention(state, manager.known_steps(), manager.started_lineage.shared_steps()))
 
     @slow_phase("saving")
     def wait(self) -> None:
@@ -181,11 +179,11 @@ def check_space(config: Config, schedule: SaveSchedule, state: TrainState, run: 
     step, last = state.step, min(schedule.steps, config.train.stop_at or schedule.steps)
     kept = config.checkpoint.keep + (schedule.rollback_every is not None and schedule.rollback_every < last)
     # A new checkpoint is written before an old one is pruned.
-    rotating = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))
+    prunable = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))
     if config.checkpoint.minutes is None:
         periods = filter(None, (config.checkpoint.every, schedule.rollback_every))
-        rotating = min(rotating, 1 + sum((last - 1) // every - step // every for every in periods))
-    count = min(last - step, rotating + schedule.milestones_after(step, last))
+        prunable = min(prunable, 1 + sum((last - 1) // every - step // every for every in periods))
+    count = min(last - step, prunable + schedule.milestones_after(step, last))
     size, free = state_bytes(config), run.free_bytes()
     if count * size > free:
         set_aside = " `llmtrain status` lists set-aside checkpoints that you may no longer need."

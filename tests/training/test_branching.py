@@ -67,7 +67,7 @@ def test_other_text_under_the_same_name_starts_at_its_beginning(small_run, branc
     [
         ("model.layers=3", r"model\.layers"),
         ("run.seed=4", r"run\.seed: a branch keeps"),
-        ("train.steps=4", "keeps that step count"),
+        ("train.steps=4", "continues from that step"),
         ("train.branch_from=nowhere", "there is no nowhere"),
         ("train.branch_from={lone}", r"train\.init_from"),
     ],

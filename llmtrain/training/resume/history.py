@@ -48,8 +48,8 @@ def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     has_config = run.config_file.exists() and not run.pending_config_file.exists()
     if plan.fork_reason or not (plan.is_finished and has_config):
         run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
-    # A finished run still remembers new saving and logging settings.
     elif with_kept(config, stored_settings(run), given=()) != config:
+        # A finished run takes only new saving and logging settings.
         run.write_config(with_kept(compose(file=run.config_file, folder=PRESETS), asdict(config), given=()))
 
 

@@ -21,7 +21,7 @@ from llmtrain.runs.identity import Location, new_id, source_digest
 from llmtrain.runs.naming import remote_folder
 from llmtrain.runtime.world import World
 from llmtrain.storage.redaction import is_redacted, redacted
-from llmtrain.training.resume.start_point import resolved
+from llmtrain.training.resume.start_point import resumed_settings
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def claimed(
         manager.recover()
         if claim.remote:
             url = remote_folder(claim.remote, run.path)
-            stack.enter_context(manager.connected(url, claim.place, Command(asked, partial(resolved, asked))))
+            stack.enter_context(manager.connected(url, claim.place, Command(asked, partial(resumed_settings, asked))))
         yield manager, claim
 
 

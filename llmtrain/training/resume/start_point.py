@@ -93,7 +93,7 @@ def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, subm
     inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
     if inputs.steps <= state.step:
         raise UserError(
-            f"train.branch_from: {parent.path} is at step {state.step}, and a branch keeps that step count. "
+            f"train.branch_from: {parent.path} is at step {state.step}, and a branch continues from that step. "
             f"Give a length that ends later, such as train.steps={state.step + max(1, state.step // 5)}."
         )
     return StartPlan(inputs, state, parent.path, saved, (*changes, *corpus.amendments))
@@ -143,8 +143,7 @@ def _new_request(asked: Config, lineage: Lineage) -> Request:
 def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
     """The current history, unless the command selects a set-aside one by its id or by one of its steps.
 
-    Rerunning a set-aside history's command also selects it, if it had finished or if that undoes the user's last
-    change.
+    Rerunning a history's own command also returns to it, if it had finished or if that undoes the last change.
     """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
@@ -171,7 +170,7 @@ def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
         raise UserError(f"checkpoint.history: this run has no {name}. It has {choices}.")
 
     def would_change(history: History) -> bool:
-        return bool(changes_between(history.settings, resolved(asked, history.settings)))
+        return bool(changes_between(history.settings, resumed_settings(asked, history.settings)))
 
     return current if not named.set_aside or (would_change(named) and not would_change(current)) else named
 
@@ -183,7 +182,7 @@ def _is_command_for(earlier: History, asked: Config, current: History) -> bool:
     # Compare names, since the command may omit the setting that changed.
     if (command := automatic_name(asked)) in earlier.commands:
         return command not in current.commands
-    return not changes_between(earlier.settings, resolved(asked, current.settings))
+    return not changes_between(earlier.settings, resumed_settings(asked, current.settings))
 
 
 def _returning_is_pointless(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
@@ -293,6 +292,6 @@ def stored_settings(run: RunFolder) -> Settings:
         raise UserError(f"{file} is not valid YAML. Correct it, or restore it from a copy.") from None
 
 
-def resolved(asked: Config, saved: Settings) -> Settings:
+def resumed_settings(asked: Config, saved: Settings) -> Settings:
     """The settings that this command would resume a run with."""
     return to_saved(_reconciled(asked, saved))
