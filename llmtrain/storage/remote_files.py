@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar, cast
 
 from llmtrain.errors import UserError
 from llmtrain.storage.redaction import has_secrets, is_redacted, redacted, scrub
-from llmtrain.storage.retry import FIRST_WAIT_S, LONGEST_WAIT_S, retry
+from llmtrain.storage.retry import retry
 
 ATTEMPTS = 10  # About two minutes in total.
 SILENCE_S = 30.0  # The timeout for connecting, and for each read.
@@ -85,7 +85,7 @@ def filesystem(url: str) -> Any:
 def retried(url: str, action: Callable[[], Result], attempts: int | None = None, verb: str = "read") -> Result:
     """Make a request for `url`, with retries. If it fails, raise an `UnreachableError` or a `RefusedError`."""
     try:
-        return retry(action, _is_transient, attempts or ATTEMPTS, (FIRST_WAIT_S, LONGEST_WAIT_S))
+        return retry(action, _is_transient, attempts or ATTEMPTS)
     except UserError:
         raise
     except Exception as error:  # Each storage client has its own exception types.

@@ -11,19 +11,13 @@ DISK_ATTEMPTS = 4  # About four seconds in total.
 T = TypeVar("T")
 
 
-def retry(
-    action: Callable[[], T],
-    is_transient: Callable[[BaseException], bool],
-    attempts: int,
-    waits_s: tuple[float, float] | None = None,
-) -> T:
+def retry(action: Callable[[], T], is_transient: Callable[[BaseException], bool], attempts: int) -> T:
     import stamina
 
-    first, longest = waits_s or (FIRST_WAIT_S, LONGEST_WAIT_S)
     logging.getLogger("stamina").setLevel(logging.ERROR)
     with_retries = stamina.retry(
         on=is_transient, attempts=attempts, timeout=None,
-        wait_initial=first, wait_max=longest, wait_jitter=first,
+        wait_initial=FIRST_WAIT_S, wait_max=LONGEST_WAIT_S, wait_jitter=FIRST_WAIT_S,
     )  # fmt: skip
     return with_retries(lambda: action())()
 

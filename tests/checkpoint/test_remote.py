@@ -13,6 +13,7 @@ from llmtrain.config.compose import compose, compose_jobs
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import kept_apart
+from llmtrain.storage import retry
 from llmtrain.storage.remote_files import UnreachableError
 from llmtrain.training.saver import Saver
 from tests.helpers import CPU, assert_same_bits, column, events, on_ranks, run, saved_tensors
@@ -45,7 +46,7 @@ def disconnect(monkeypatch, *methods):
     def unreachable(*_, **__):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr("llmtrain.storage.remote_files.FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(retry, "FIRST_WAIT_S", 0.001)
     for method in methods:
         monkeypatch.setattr(LocalFileSystem, method, unreachable)
 
