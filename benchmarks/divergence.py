@@ -1,6 +1,8 @@
-"""Poisoned runs and awkward but healthy runs, each with the guard off and on.
+"""Train with injected faults, and on uneven but healthy data, each with the guard off and on.
 
-python benchmarks/divergence.py [--seed N] [--folder FOLDER] [NAME ...]      # A kept folder lets it be run in parts.
+python benchmarks/divergence.py [--seed N] [--folder FOLDER] [NAME ...]
+
+Give the same --folder again to resume the benchmark.
 """
 
 import argparse
@@ -38,28 +40,28 @@ TOLERANCE = 0.02
 
 
 def gradient_times(factor):
-    def poison(job, rows, step):
+    def fault(job, rows, step):
         with ExitStack() as hooks:
             for weight in job.stepper.model.parameters():
                 hooks.enter_context(weight.register_hook(lambda grad: grad * factor))
             return step(job, rows)
 
-    return poison
+    return fault
 
 
 def weights_plus(noise):
-    """An update that passes the guard, and does damage that shows only afterwards."""
+    """Damage the weights after an update, so that the guard sees nothing until the next step's loss."""
 
-    def poison(job, rows, step):
+    def fault(job, rows, step):
         report = step(job, rows)
         for weight in map(local, job.stepper.model.parameters()):
             weight += noise * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
         return report
 
-    return poison
+    return fault
 
 
-POISONS = {
+FAULTS = {
     "nan-gradients": dict.fromkeys([120, 121, 122, 250], gradient_times(math.nan)),
     "uphill-spikes": dict.fromkeys([*range(181, 189), *range(331, 339)], gradient_times(-1000)),
     "nan-weights": {233: weights_plus(math.nan)},
@@ -68,16 +70,16 @@ POISONS = {
 
 
 @contextmanager
-def poisoned(poisons):
-    """`poisons` is by the batch's number in the stream, so a rollback meets a poison again unless it skips it."""
+def poisoned(faults):
+    """Inject faults by batch number, not by step, so a fault recurs after a rollback unless its batch is skipped."""
     step = Job.step
 
-    def poisoned_step(job, rows):
+    def faulty_step(job, rows):
         read = sum(cursor["tokens"] for cursor in job.stream.position["cursors"].values())
-        poison = poisons.get(read // job.config.train.batch_tokens)
-        return poison(job, rows, step) if poison else step(job, rows)
+        fault = faults.get(read // job.config.train.batch_tokens)
+        return fault(job, rows, step) if fault else step(job, rows)
 
-    with patch.object(Job, "step", poisoned_step):
+    with patch.object(Job, "step", faulty_step):
         yield
 
 
@@ -109,7 +111,7 @@ def mixture(folder, **weights):
 
 
 def sorted_file(folder, *topics):
-    """One archive whose topics, each given with its count of documents, are trained on in order.
+    """Write one archive whose topics are trained on in order. Each topic is a name and a number of documents.
 
     Empty rows pad each topic to one shuffle buffer, which is 8 MiB at first and then doubles.
     """
@@ -129,25 +131,30 @@ ONE_ROW, TWO_ROWS = "train.batch_tokens=64", "train.batch_tokens=128"
 HALF_WAY = f"train.stop_at={STEPS // 2}"
 # Each run's stages: the settings of its first start, and of each resume.
 HEALTHY = {
-    "rare-source": lambda at: [(mixture(at, logs=0.98, plays=0.02), TWO_ROWS)],
-    "rare-sources-adamw": lambda at: [(mixture(at, logs=0.99, hex=0.005, code=0.005), TWO_ROWS, "optim=adamw")],
-    "rare-source-added": lambda at: [
-        (mixture(at, logs=1, plays=0), TWO_ROWS, HALF_WAY),
-        (mixture(at, logs=0.98, plays=0.02), TWO_ROWS),
+    "rare-source": lambda folder: [(mixture(folder, logs=0.98, plays=0.02), TWO_ROWS)],
+    "rare-sources-adamw": lambda folder: [(mixture(folder, logs=0.99, hex=0.005, code=0.005), TWO_ROWS, "optim=adamw")],
+    "rare-source-added": lambda folder: [
+        (mixture(folder, logs=1, plays=0), TWO_ROWS, HALF_WAY),
+        (mixture(folder, logs=0.98, plays=0.02), TWO_ROWS),
     ],
-    "sorted-topics": lambda at: [(sorted_file(at, ("logs", 700), ("plays", 600), ("code", 900)), "eval.tokens=4096")],
-    "sorted-early-change": lambda at: [
-        (sorted_file(at, ("logs", 72), ("plays", 512)), "train.batch_tokens=256", "eval.tokens=1024")
+    "sorted-topics": lambda folder: [
+        (sorted_file(folder, ("logs", 700), ("plays", 600), ("code", 900)), "eval.tokens=4096")
     ],
-    "sorted-interlude": lambda at: [
-        (sorted_file(at, ("logs", 260), ("hex", 6), ("logs", 900)), "train.batch_tokens=256", "eval.tokens=1024")
+    "sorted-early-change": lambda folder: [
+        (sorted_file(folder, ("logs", 72), ("plays", 512)), "train.batch_tokens=256", "eval.tokens=1024")
     ],
-    "one-row": lambda at: [(mixture(at, plays=0.4, code=0.2, logs=0.4), ONE_ROW)],
-    "one-row-repetitive": lambda at: [(mixture(at, plays=0.97, repeats=0.03), ONE_ROW)],
-    "new-mixture": lambda at: [(mixture(at, logs=1, code=0), HALF_WAY), (mixture(at, logs=0.02, code=0.98),)],
-    "new-batch-and-lr": lambda at: [
-        (mixture(at, plays=0.5, code=0.5), "optim.lr=0.005", HALF_WAY),
-        (mixture(at, plays=0.5, code=0.5), "optim.lr=0.02", ONE_ROW),
+    "sorted-interlude": lambda folder: [
+        (sorted_file(folder, ("logs", 260), ("hex", 6), ("logs", 900)), "train.batch_tokens=256", "eval.tokens=1024")
+    ],
+    "one-row": lambda folder: [(mixture(folder, plays=0.4, code=0.2, logs=0.4), ONE_ROW)],
+    "one-row-repetitive": lambda folder: [(mixture(folder, plays=0.97, repeats=0.03), ONE_ROW)],
+    "new-mixture": lambda folder: [
+        (mixture(folder, logs=1, code=0), HALF_WAY),
+        (mixture(folder, logs=0.02, code=0.98),),
+    ],
+    "new-batch-and-lr": lambda folder: [
+        (mixture(folder, plays=0.5, code=0.5), "optim.lr=0.005", HALF_WAY),
+        (mixture(folder, plays=0.5, code=0.5), "optim.lr=0.02", ONE_ROW),
     ],
 }
 
@@ -155,10 +162,10 @@ HEALTHY = {
 def run(folder, *settings):
     """The final validation loss, and the count of each kind of event."""
     try:
-        outcome = train(compose(*SETTINGS, f"run.dir={folder}", *settings), World(torch.device("cpu")))
-        if outcome.interrupted:
+        result = train(compose(*SETTINGS, f"run.dir={folder}", *settings), World(torch.device("cpu")))
+        if result.interrupted:
             raise SystemExit("Stopped. The same --folder resumes it.")
-        loss = outcome.metrics["val/loss"]
+        loss = result.metrics["val/loss"]
     except UserError as error:
         if "diverged" not in str(error):
             raise
@@ -169,7 +176,7 @@ def run(folder, *settings):
 def recovers(folder, name, seed):
     settings = "data.train=demo:shakespeare", "tokenizer.vocab_size=512", f"run.seed={seed}"
     clean, _ = run(folder / f"clean-{seed}", *settings)
-    with poisoned(POISONS[name]):
+    with poisoned(FAULTS[name]):
         off, _ = run(folder / f"{name}-{seed}-off", *settings, "guard.enabled=false")
         on, events = run(folder / f"{name}-{seed}-on", *settings)
     print(
@@ -180,7 +187,7 @@ def recovers(folder, name, seed):
     return off > (1 + TOLERANCE) * clean and abs(on / clean - 1) <= TOLERANCE
 
 
-def is_left_alone(folder, name, seed):
+def is_unaffected(folder, name, seed):
     """All these runs share a tokenizer that has seen each topic."""
     topics = mixture(folder, plays=1, code=1, logs=0.1, hex=0.1)
     run(folder / "tokenizer", topics, "tokenizer.vocab_size=512", "train.steps=1")
@@ -198,14 +205,14 @@ def is_left_alone(folder, name, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=[*POISONS, *HEALTHY], help=", ".join([*POISONS, *HEALTHY]))
+    parser.add_argument("names", nargs="*", default=[*FAULTS, *HEALTHY], help=", ".join([*FAULTS, *HEALTHY]))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         (folder := (args.folder or Path(temporary)).resolve()).mkdir(exist_ok=True)
-        held = [(recovers if name in POISONS else is_left_alone)(folder, name, args.seed) for name in args.names]
-    raise SystemExit(not all(held))
+        passed = [(recovers if name in FAULTS else is_unaffected)(folder, name, args.seed) for name in args.names]
+    raise SystemExit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ class EarlyStopping(llmtrain.Callback):
 
     def on_evaluate(self, trainer, metrics):
         loss = metrics["val/loss"]
-        self.best, self.misses = min(self.best, loss), 0 if loss < self.best else self.misses + 1
+        self.misses = 0 if loss < self.best else self.misses + 1
+        self.best = min(self.best, loss)
         trainer.log({"val/best_loss": self.best})
         if self.misses >= self.patience:
             trainer.request_stop()

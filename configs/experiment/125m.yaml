@@ -1,5 +1,5 @@
 # @package _global_
-# 20 tokens a parameter, on one GPU.
+# 20 tokens per parameter, on one GPU.
 defaults:
   - override /model: 125m
 

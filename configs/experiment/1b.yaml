@@ -1,5 +1,5 @@
 # @package _global_
-# 20 tokens a parameter, on one node.
+# 20 tokens per parameter, on one node.
 defaults:
   - override /model: 1b
 

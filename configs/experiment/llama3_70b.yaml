@@ -8,7 +8,7 @@ data:
     web: {path: HuggingFaceFW/fineweb-edu, config: default}
   seq_len: 8192
 tokenizer:
-  path: HuggingFaceTB/SmolLM3-3B-Base # Llama 3's vocabulary, with no gate.
+  path: HuggingFaceTB/SmolLM3-3B-Base # Llama 3's vocabulary, from a repository that is not gated.
   vocab_size: 128256
 train:
   tokens: 1_300_000_000_000

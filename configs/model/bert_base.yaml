@@ -1,4 +1,5 @@
-# BERT's blocks, without its segment embeddings, their norm, or the extra layer of its head. The paper has dropout: 0.1.
+# BERT's blocks, without the segment embeddings, the embedding norm and the head's extra layer.
+# The paper has dropout: 0.1.
 objective: masked
 dim: 768
 layers: 12

@@ -27,12 +27,12 @@ COMMANDS = (
     "report",
     "doctor",
 )
-HABITS = {
-    "--resume": "The same command resumes by itself, as does run.dir=RUN.",
-    "--dry-run": "`llmtrain train --cfg job` prints the settings, and `llmtrain plan` the memory and the time.",
+OTHER_TRAINERS_OPTIONS = {
+    "--resume": "To resume, run the same command again, or give run.dir=RUN.",
+    "--dry-run": "`llmtrain train --cfg job` prints the settings, and `llmtrain plan` estimates memory and time.",
 }
 
-# Failures of the file system that are the user's to fix, wherever they arise.
+# File system errors that the user can fix. They are shown without a traceback.
 FILE_ADVICE: dict[int | None, str] = {
     errno.EACCES: "Ask its owner for access, or use a path of your own.",
     errno.EPERM: "Ask its owner for access, or use a path of your own.",
@@ -40,9 +40,9 @@ FILE_ADVICE: dict[int | None, str] = {
     errno.ENOSPC: "Free some space, and run the command again.",
     errno.EDQUOT: "Free some space, and run the command again.",
     errno.ENAMETOOLONG: "Use a shorter name.",
-    errno.ELOOP: "Fix the link.",
+    errno.ELOOP: "Fix the symbolic link.",
     errno.ENOTDIR: "A part of the path is a file, where a folder is needed.",
-    errno.EISDIR: "A file is needed there.",
+    errno.EISDIR: "Give a file instead.",
 }
 
 
@@ -52,21 +52,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("llmtrain", description="Pretrain LLaMA-style language models from raw text.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in argv[:1] if argv[:1] and argv[0] in COMMANDS else COMMANDS:
+    names_a_command = bool(argv) and argv[0] in COMMANDS
+    for name in argv[:1] if names_a_command else COMMANDS:  # Importing only one command starts faster.
         module = importlib.import_module(f"llmtrain.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.configure(command)
-    if not argv or argv[0] not in COMMANDS:
+    if not names_a_command:
         parser.parse_args(argv or ["--help"])
     # Only the command's own parser can take options between its KEY=VALUE arguments.
     args, unknown = commands.choices[argv[0]].parse_known_intermixed_args(argv[1:])
     if unknown:
-        commands.choices[argv[0]].error(_not_understood(unknown[0], args))
-    # torch's threads otherwise spin while they wait, which halves the speed of a CPU that has other work too.
+        commands.choices[argv[0]].error(_unknown_argument(unknown[0], args))
+    # By default torch's idle threads busy-wait, which halves the speed on a shared CPU.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack characters that are in a sample.
 
     adopt_srun()
     try:
@@ -86,8 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _not_understood(argument: str, args: argparse.Namespace) -> str:
+def _unknown_argument(argument: str, args: argparse.Namespace) -> str:
     if not argument.startswith("-"):
-        return f"unexpected {argument!r}." + " Give a prompt as --prompt TEXT." * ("prompt" in args)
-    usual = "A setting is written KEY=VALUE, without dashes."
-    return f"no option {argument}." + f" {HABITS.get(argument.partition('=')[0], usual)}" * ("settings" in args)
+        return f"unexpected {argument!r}." + (" Give a prompt as --prompt TEXT." if "prompt" in args else "")
+    hint = OTHER_TRAINERS_OPTIONS.get(argument.partition("=")[0], "A setting is written KEY=VALUE, without dashes.")
+    return f"no option {argument}." + (f" {hint}" if "settings" in args else "")

@@ -1,4 +1,4 @@
-"""The arguments of every command that takes settings."""
+"""The arguments that all commands with settings share."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         "--config", "--config-name", "-cn", action="append", metavar="FILE", help="your own YAML file of settings"
     )
     parser.add_argument(
-        "--config-dir", "--config-path", "-cd", "-cp", metavar="FOLDER", help="where that file and your presets are"
+        "--config-dir", "--config-path", "-cd", "-cp", metavar="FOLDER", help="the folder of that file and your presets"
     )
 
 
@@ -28,6 +28,6 @@ def read_configs(args: argparse.Namespace, *, multirun: bool, submitting: bool =
     if folder and not folder.is_dir():
         raise UserError(f"--config-dir: there is no folder {folder}.")
     if len(files := args.config or []) > 1:
-        raise UserError("--config: give one file. Its `defaults` list can name others.")
+        raise UserError("--config: give one file. Its `defaults` list can include others.")
     file = Path(files[0]) if files else None
     return read_jobs(args.settings, file, folder, multirun=multirun, submitting=submitting)

@@ -1,4 +1,4 @@
-"""Train a model, or resume the run that these settings name. With no settings, run the demo."""
+"""Train a model, or resume the run that has these settings. With no settings, run the demo."""
 
 import argparse
 import shlex
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_configs
 from llmtrain.config.schema import Config
+from llmtrain.monitor.console import printable
 from llmtrain.runtime.imports import large_imports
 from llmtrain.storage.redaction import scrub
 from llmtrain.training.stopping import listening
 
 if TYPE_CHECKING:
-    from llmtrain.training.loop import Outcome
+    from llmtrain.training.loop import TrainResult
 
 AFTER_THE_DEMO = """
 Next, try:
@@ -26,8 +27,8 @@ Next, try:
 def configure(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B,C")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and stop; null ones are derived later")
-    parser.add_argument("--resolve", action="store_true", help="accepted as in Hydra; --cfg always resolves")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and exit; derived ones show as null")
+    parser.add_argument("--resolve", action="store_true", help="has no effect: --cfg always resolves interpolations")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,38 +44,32 @@ def run(args: argparse.Namespace) -> None:
 
 def _train_each(configs: dict[str, Config]) -> None:
     with large_imports():
-        from llmtrain.launch.train import joined, train_watched
+        from llmtrain.launch.train import process_group, train_with_watchdog
 
-    with joined(configs.values()) as world:
-        for swept, config in configs.items():
-            if swept and world.is_rank_zero:
-                print(f"\n=== {scrub(swept)}", flush=True)
-            outcome = train_watched(config, world)
+    with process_group(configs.values()) as world:
+        for label, config in configs.items():
+            if label and world.is_rank_zero:
+                print(f"\n=== {scrub(label)}", flush=True)
+            result = train_with_watchdog(config, world)
             if world.is_rank_zero:
-                print(_summary(outcome), flush=True)
-            if outcome.interrupted:
+                print(_summary(result), flush=True)
+            if result.interrupted:
                 return
-        if world.is_rank_zero and outcome.step >= outcome.steps and config.data.train == "demo:shakespeare":
+        if world.is_rank_zero and result.step >= result.steps and config.data.train == "demo:shakespeare":
             print(AFTER_THE_DEMO)
 
 
-def _summary(outcome: "Outcome") -> str:
-    from llmtrain.monitor.console import printable
-
-    folder, metrics = shlex.quote(str(outcome.folder)), outcome.metrics
-    if outcome.step >= outcome.steps:
-        lines = [f"Finished at step {outcome.step}. The run is in {folder}"]
-        lines += [] if outcome.trained else ["It had finished already. To train again, give a new run.dir."]
+def _summary(result: "TrainResult") -> str:
+    folder, metrics = shlex.quote(str(result.folder)), result.metrics
+    if result.step >= result.steps:
+        lines = [f"Finished at step {result.step}. The run is in {folder}"]
+        lines += [] if result.trained else ["It had already finished. To train again, give a new run.dir."]
     else:
-        how = (
-            "The same command resumes it."
-            if outcome.stop_reason
-            else "Without train.stop_at, the same command resumes it."
-        )
-        lines = [f"Stopped after step {outcome.step} of {outcome.steps}, and saved in {folder}", how]
+        how = "The same command resumes it." if result.stop_reason else "To resume it, leave out train.stop_at."
+        lines = [f"Stopped after step {result.step} of {result.steps}, and saved in {folder}", how]
     if (loss := metrics.get("val/loss")) is not None:
         bits = metrics.get("val/bits_per_byte")
         lines.append(f"Validation loss {loss:.3f}" + (f" ({bits:.3f} bits per byte)" if bits else ""))
-    if outcome.sample:
-        lines.append("\nSample:\n" + textwrap.indent(printable(outcome.sample).strip(), "    "))
+    if result.sample:
+        lines.append("\nSample:\n" + textwrap.indent(printable(result.sample).strip(), "    "))
     return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""Typed settings: their schema, their composition by Hydra, and the values derived from them."""
+"""Typed settings: their schema, their composition with Hydra, and their validation."""

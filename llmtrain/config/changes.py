@@ -1,4 +1,4 @@
-"""What can differ between a checkpoint and the start that resumes from it."""
+"""The changes of settings and data files that a resume records."""
 
 from typing import Any, Literal
 
@@ -15,8 +15,8 @@ class SettingChange(msgspec.Struct, frozen=True, tag="setting"):
 
 
 class FileChange(msgspec.Struct, frozen=True, tag="file"):
-    key: str  # The source's, such as "data.train.web".
-    file: str  # Its name within the source.
+    key: str  # The source's key, such as "data.train.web".
+    file: str  # The file's name within the source.
     action: Literal["repaired", "edited", "removed", "skipped"]
 
     def __str__(self) -> str:

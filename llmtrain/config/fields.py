@@ -1,4 +1,4 @@
-"""How a setting is declared: its default, its meaning, its bounds, and what a resume may do with it."""
+"""Declare a setting: its default, its documentation, its bounds, and whether a resume may change it."""
 
 from collections.abc import Iterator
 from dataclasses import Field, field, fields, is_dataclass
@@ -7,8 +7,8 @@ from typing import Any
 
 
 class Kind(StrEnum):
-    FIXED = "fixed"  # A resume refuses another value.
-    CHANGEABLE = "changeable"  # A resume applies and reports another value.
+    FIXED = "fixed"  # A resume refuses a different value.
+    CHANGEABLE = "changeable"  # A resume applies and reports a different value.
     OPERATIONAL = "operational"  # The value does not change what is learned.
 
 
@@ -21,12 +21,12 @@ def setting(default: Any, kind: Kind, doc: str, **bounds: float) -> Any:
 
 
 def derived(kind: Kind, doc: str, **bounds: float) -> Any:
-    """Declare a setting that is None until the user or `config.derive` fills it in, and has its type from then on."""
+    """Declare a setting that, despite its type, is None until the user or `llmtrain.recipe` fills it in."""
     return field(default=None, metadata={"kind": kind, "doc": doc, "bounds": bounds, "derived": True})
 
 
 def as_list(value: str | list[str] | None) -> list[str]:
-    """For a setting that takes one name or several."""
+    """Return the value of a setting that takes one name or several, as a list."""
     return [value] if isinstance(value, str) else value or []
 
 

@@ -1,11 +1,10 @@
-"""The whole config, and the settings of the run itself. `docs/config.md` is generated from these declarations."""
+"""`Config`, and its sections for training itself. `docs/config.md` is generated from these declarations."""
 
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting, walk
-from llmtrain.config.guard import GuardConfig
 from llmtrain.config.launching import JobConfig, SlurmConfig
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.parallel import ParallelConfig
@@ -15,7 +14,7 @@ from llmtrain.config.tokenizer import TokenizerConfig
 from llmtrain.config.watching import EvalConfig, LogConfig, ProfileConfig, WandbConfig
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
-SHORTEST_SPAN_CONTEXT = 8
+MIN_SPAN_CONTEXT = 8
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")
 
 
@@ -48,9 +47,9 @@ class TrainConfig:
 
     def problems(self) -> list[str]:
         if self.init_from and self.branch_from:
-            return ["train.init_from and train.branch_from each say where the run begins. Give one."]
+            return ["train.init_from and train.branch_from both set the starting point. Give only one."]
         given = [f"train.{key}" for key in LENGTH_KEYS if getattr(self, key) is not None]
-        return [f"{' and '.join(given)} each set the length of the run. Give one."] if len(given) > 1 else []
+        return [f"{' and '.join(given)} each set the length of the run. Give only one."] if len(given) > 1 else []
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,23 @@ class OptimConfig:
     def problems(self) -> list[str]:
         if self.args and not self.is_custom:
             return [f"optim.args: {self.name} takes none. Use settings such as optim.beta1, or set optim.args=null."]
-        return ["optim.args.lr: set optim.lr instead, which is scheduled."] if "lr" in (self.args or {}) else []
+        return ["optim.args.lr: set optim.lr instead, so the schedule applies."] if "lr" in (self.args or {}) else []
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    enabled: bool = setting(True, CHANGEABLE, "Skip steps with a bad gradient, and roll back damaged weights.")
+    loss_rise: float = setting(
+        0.25, CHANGEABLE, "Check the weights when the median loss rises by this fraction.", gt=0, le=1e6
+    )
+    grad_norm_factor: float = setting(
+        5.0,
+        CHANGEABLE,
+        "Skip a step if its loss is normal but its gradient norm is this many times the peak.",
+        gt=1,
+        le=1e6,
+    )
+    rollbacks: int = setting(3, CHANGEABLE, "How many rollbacks to try for one divergence before giving up.", ge=0)
 
 
 @dataclass(frozen=True)
@@ -135,10 +150,10 @@ class Config:
     given: InitVar[frozenset[str] | None] = None  # Not a setting: see `given_keys`.
 
     def __post_init__(self, given: frozenset[str] | None) -> None:
-        vars(self)["given"] = given
+        vars(self)["given"] = given  # `replace` copies it from here, while `asdict` and `==` ignore it.
 
     def given_keys(self) -> frozenset[str]:
-        """The settings that the command asks for. Unless `given` says, those that differ from their defaults."""
+        """The keys that the user set. If they were not recorded in `given`, the keys that differ from the defaults."""
         changed = (key for key, declared, value in walk(self) if value != declared.default)
         return frozenset(changed if vars(self)["given"] is None else vars(self)["given"])
 
@@ -148,7 +163,7 @@ class Config:
             nearest = max(1, round(batch / context)) * context
             found.append(f"train.batch_tokens: {batch} is not a multiple of data.seq_len={context}. Try {nearest}.")
         if context and (learned := self.model.position_rows) and context > learned:
-            found.append(f"data.seq_len: {context} is more than model.learned_positions={learned}. Change either.")
-        if context and self.model.objective == "span" and context < SHORTEST_SPAN_CONTEXT:
-            found.append(f"data.seq_len: span corruption needs at least {SHORTEST_SPAN_CONTEXT}, not {context}.")
+            found.append(f"data.seq_len: {context} is more than model.learned_positions={learned}. Change one of them.")
+        if context and self.model.objective == "span" and context < MIN_SPAN_CONTEXT:
+            found.append(f"data.seq_len: span corruption needs at least {MIN_SPAN_CONTEXT}, not {context}.")
         return found

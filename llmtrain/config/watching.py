@@ -1,4 +1,4 @@
-"""The settings of what a run shows of itself."""
+"""The settings for evaluation, logging, wandb and profiling."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,8 +39,10 @@ class ProfileConfig:
     all_ranks: bool = setting(False, OPERATIONAL, "Profile every rank, and not only rank 0.")
 
     @property
-    def chosen(self) -> list[int]:
+    def step_list(self) -> list[int]:
         return [self.steps] if isinstance(self.steps, int) else self.steps or []
 
     def problems(self) -> list[str]:
-        return [f"profile.steps: steps count from 1, so there is no step {step}." for step in self.chosen if step < 1]
+        return [
+            f"profile.steps: the first step is 1, so there is no step {step}." for step in self.step_list if step < 1
+        ]

@@ -1,1 +1,1 @@
-"""From settings to a finished run: what the command line and `llmtrain.train` share."""
+"""Read the settings and start training. The command line and `llmtrain.train` share this code."""

@@ -1,8 +1,8 @@
-"""A run's `config.yaml` hides the secrets of its URLs. Its owner gets them back from the run's private files."""
+"""Restore the URLs that are redacted in a run's `config.yaml`, from files that only the run's owner can read."""
 
 import json
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,17 @@ from llmtrain.storage.redaction import redacted, url_identity
 
 
 def with_real_urls(config: Config, run: Path) -> Config:
-    """Each setting that is the redacted form of the one that `run` was given becomes that one again."""
+    """Replace each redacted URL with the URL that `run` was started with."""
     tree = asdict(config)
-    with suppress(OSError, ValueError, KeyError):  # Reading the data says so, if a URL stays hidden.
+    with suppress(OSError, ValueError, KeyError):  # If a URL stays redacted, opening it gives a clear error.
         listing = json.loads((run / LISTING_FILE).read_bytes())
         for role in ("train", "val"):
             sources = {name: source["settings"] for name, source in listing[role].items()}
-            unnamed = isinstance(tree["data"][role], str | list)
-            tree["data"][role] = _restored(
-                tree["data"][role], sources.get(role, {}).get("path") if unnamed else sources
-            )
+            is_mixture = isinstance(given := tree["data"][role], dict)
+            tree["data"][role] = _restored(given, sources if is_mixture else sources.get(role, {}).get("path"))
     with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
         tree["slurm"] = _restored(tree["slurm"], yaml.safe_load(Submission(run).config_file.read_bytes())["slurm"])
-    return to_config(tree)
+    return replace(to_config(tree), given=config.given_keys())
 
 
 def _restored(given: Any, real: Any) -> Any:
@@ -36,5 +34,5 @@ def _restored(given: Any, real: Any) -> Any:
         return {key: _restored(value, real.get(key)) for key, value in given.items()}
     if isinstance(given, list) and isinstance(real, list) and len(given) == len(real):
         return list(map(_restored, given, real))
-    # Up to 0.3.1, a config held the URL's identity.
+    # Runs of format 1 stored `url_identity(url)` instead of the redacted URL.
     return real if isinstance(real, str) and given in (redacted(real), url_identity(real)) else given

@@ -1,4 +1,4 @@
-"""Join the ranks, and train under the watchdog."""
+"""`llmtrain.train`: set up the process group, and train under the watchdog."""
 
 import os
 import re
@@ -20,11 +20,13 @@ from llmtrain.runtime.watchdog import joining, watched
 from llmtrain.runtime.world import World, join_world
 from llmtrain.training import loop
 from llmtrain.training.callbacks import Callback, checked_callbacks
-from llmtrain.training.loop import Outcome
+from llmtrain.training.loop import TrainResult
 from llmtrain.training.stopping import listening
 
+OVERRIDE = re.compile(r"~\w|[^/]*=")  # `~KEY` or `KEY=VALUE`, as opposed to a path.
 
-def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ()) -> Outcome:
+
+def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ()) -> TrainResult:
     """Train or resume a run, as `llmtrain train` does. Under torchrun, every rank calls this.
 
     `settings` are `KEY=VALUE` overrides. The first may instead be your YAML file.
@@ -32,46 +34,45 @@ def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ())
     if not all(isinstance(each, str | os.PathLike) for each in settings):
         raise UserError('llmtrain.train takes settings as text, as in train("job.yaml", "optim.lr=0.02").')
     overrides = [os.fspath(each) for each in settings]
-    names_a_file = settings and (not isinstance(settings[0], str) or not re.match(r"~\w|[^/]*=", overrides[0]))
-    file = Path(overrides.pop(0)) if names_a_file else None
+    starts_with_file = settings and not (isinstance(settings[0], str) and OVERRIDE.match(settings[0]))
+    file = Path(overrides.pop(0)) if starts_with_file else None
     config, callbacks = read_jobs(overrides, file)[""], checked_callbacks(callbacks)
     if dist.is_initialized():
-        raise UserError("llmtrain.train joins the ranks itself. Leave out your call of init_process_group.")
+        raise UserError("llmtrain.train sets up the process group itself. Remove your call to init_process_group.")
     scrub_stderr()
     adopt_srun()
-    with show_log(), listening(), joined([config]) as world:
-        return train_watched(config, world, callbacks)
+    with show_log(), listening(), process_group([config]) as world:
+        return train_with_watchdog(config, world, callbacks)
 
 
 @contextmanager
-def joined(configs: Iterable[Config]) -> Iterator[World]:
+def process_group(configs: Iterable[Config]) -> Iterator[World]:
     jobs = [config.job for config in configs]
-    timeout = (
-        max(job.slow_timeout_s + 2 * job.timeout_s for job in jobs) + 60
-    )  # The watchdog, which can say why, is first.
+    # The watchdog must fire before this timeout does, because only the watchdog can say which rank hung.
+    timeout = max(job.slow_timeout_s + 2 * job.timeout_s for job in jobs) + 60
     with ExitStack() as stack:
         with joining(jobs[0]):
             world = stack.enter_context(join_world(timedelta(seconds=timeout)))
         yield world
 
 
-def train_watched(config: Config, world: World, callbacks: Sequence[Callback] = ()) -> Outcome:
-    """It also leaves the flags that tell a scheduler how the run ended."""
+def train_with_watchdog(config: Config, world: World, callbacks: Sequence[Callback] = ()) -> TrainResult:
+    """Train, and then write the flag file that tells a scheduler how the run ended."""
     folder = loop.folder_for(config, world)
     flags = Flags(folder.path)
 
-    def record(cause: str) -> None:
+    def record_failure(cause: str) -> None:
         with suppress(OSError, UserError):
             folder.record("failure", reason=cause)
 
-    with watched(config.job, world, record):
+    with watched(config.job, world, record_failure):
         try:
-            outcome = loop.train(config, world, folder, callbacks)
+            result = loop.train(config, world, folder, callbacks)
         except Diverged:
             if world.is_rank_zero:
                 folder.write(flags.diverged.touch)
             raise
-        last_step = min(outcome.steps, config.train.stop_at or outcome.steps)
-        if world.is_rank_zero and (outcome.step >= last_step or outcome.stop_reason == "callback"):
+        last_step = min(result.steps, config.train.stop_at or result.steps)
+        if world.is_rank_zero and (result.step >= last_step or result.stop_reason == "callback"):
             folder.write(flags.done.touch)
-    return outcome
+    return result

@@ -1,1 +1,1 @@
-"""What a run tells its user: the console, `metrics.jsonl` and wandb."""
+"""A run's output: the console, `metrics.jsonl`, wandb and profiles."""

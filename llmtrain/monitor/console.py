@@ -1,4 +1,4 @@
-"""The log and the progress line."""
+"""Logging to the console and to `train.log`, and the progress line."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from llmtrain.storage.redaction import scrub
 log = logging.getLogger("llmtrain")
 
 
-class LastingConsole(Console):
+class FailSafeConsole(Console):
     """Goes quiet when its terminal or pipe is closed, so that the run can still save."""
 
     def _check_buffer(self) -> None:
@@ -33,7 +33,7 @@ class LastingConsole(Console):
         self.quiet = True
 
 
-console = LastingConsole(stderr=True, soft_wrap=True)  # Standard output is kept for results.
+console = FailSafeConsole(stderr=True, soft_wrap=True)  # Standard output is kept for results.
 
 SECONDS_BETWEEN_LINES = 5
 SECONDS_PER_YEAR = 365 * 86400
@@ -41,12 +41,12 @@ CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text that a terminal will show, not obey."""
+    """Replace control characters, so that model output cannot send escape sequences to the terminal."""
     return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def duration(seconds: float) -> str:
-    years = seconds / SECONDS_PER_YEAR  # A timedelta cannot hold that of a run with no real end.
+    years = seconds / SECONDS_PER_YEAR  # An effectively endless run would overflow a timedelta.
     return f"{years:,.0f} years" if years > 2 else str(timedelta(seconds=round(seconds)))
 
 
@@ -63,7 +63,7 @@ class ScrubbedStream:
 
 
 def scrub_stderr() -> None:
-    """Hide secrets in tracebacks, warnings and other libraries' logs. It stays for the traceback at exit."""
+    """Redact URLs in tracebacks, warnings and libraries' logs. This is never undone, so it covers errors at exit."""
     if sys.stderr is not None and not isinstance(sys.stderr, ScrubbedStream):
         sys.stderr = ScrubbedStream(sys.stderr)
 
@@ -79,8 +79,8 @@ class ConsoleHandler(logging.Handler):
         console.print(Text(f"warning: {message}", "yellow") if record.levelno >= logging.WARNING else Text(message))
 
 
-class LastingFileHandler(logging.FileHandler):
-    """Says nothing of a full disk, which would bury the run's own message under a traceback for every line."""
+class FailSafeFileHandler(logging.FileHandler):
+    """Ignores a full disk. Otherwise every log line would print a traceback, and bury the run's own error."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -92,7 +92,8 @@ class LastingFileHandler(logging.FileHandler):
 
 
 @contextmanager
-def _handled_by(handler: logging.Handler) -> Iterator[None]:
+def _using_handler(handler: logging.Handler) -> Iterator[None]:
+    log.setLevel(logging.DEBUG)
     log.addHandler(handler)
     try:
         yield
@@ -103,20 +104,19 @@ def _handled_by(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def show_log() -> Iterator[None]:
-    """Show everything from rank 0, and warnings from the others."""
-    log.setLevel(logging.DEBUG)
+    """Log to the console: information from rank 0, and only warnings from the other ranks."""
     handler = ConsoleHandler(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
-    with _handled_by(handler):
+    with _using_handler(handler):
         yield
 
 
 @contextmanager
 def keep_log(path: Path, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    log.setLevel(logging.DEBUG)
-    handler = LastingFileHandler(path, encoding="utf-8", errors="backslashreplace")
+    """Log everything to a file, including the traceback of an error."""
+    handler = FailSafeFileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(ScrubbingFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     handler.addFilter(lambda _: may_write())
-    with _handled_by(handler):
+    with _using_handler(handler):
         try:
             yield
         except Exception as error:
@@ -124,26 +124,26 @@ def keep_log(path: Path, may_write: Callable[[], bool] = lambda: True) -> Iterat
             raise
 
 
-class Progress:
+class ProgressLine:
     """One line that is redrawn on a terminal, and printed every few seconds elsewhere."""
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self.first: tuple[float, int] | None = None  # The time and the step of the first line, which ends compiling.
+        self.timed_from: tuple[float, int] | None = None  # The time and step of the first line, after compilation.
         self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self.printed = -float("inf")
+        self.last_printed = -float("inf")
 
     def show(self, metrics: dict[str, float]) -> None:
         line = self._line(metrics)
-        lasting = "val/loss" in metrics
+        permanent = "val/loss" in metrics
         if console.is_interactive:
             self.live.start()
             self.live.update(Text(line, no_wrap=True), refresh=True)
         else:
-            lasting |= time.monotonic() - self.printed >= SECONDS_BETWEEN_LINES
-        if lasting:
-            self.printed = time.monotonic()
-        log.log(logging.INFO if lasting else logging.DEBUG, line)
+            permanent |= time.monotonic() - self.last_printed >= SECONDS_BETWEEN_LINES
+        if permanent and metrics["step"] > 0:
+            self.last_printed = time.monotonic()
+        log.log(logging.INFO if permanent else logging.DEBUG, line)
 
     def close(self) -> None:
         self.live.stop()
@@ -158,7 +158,8 @@ class Progress:
         parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
         if "perf/mfu" in metrics:
             parts.append(f"MFU {metrics['perf/mfu']:.0%}")
-        began, first_step = self.first = self.first or (time.monotonic(), step)
+        self.timed_from = self.timed_from or (time.monotonic(), step)
+        began, first_step = self.timed_from
         if first_step < step < self.steps:
             seconds = (time.monotonic() - began) / (step - first_step) * (self.steps - step)
             parts.append(f"{duration(seconds)} left")

@@ -1,4 +1,4 @@
-"""Speed and memory, by the wall clock and over all ranks."""
+"""Measure throughput, MFU and peak memory across all ranks."""
 
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from llmtrain.runtime.world import World
 class Meter:
     def __init__(self, config: Config, dtype: torch.dtype, tokens: int, world: World) -> None:
         self.config, self.world = config, world
-        slowest = world.min(peak_flops(device_name(world.device), dtype) or 0)  # It sets the pace of all.
+        slowest = world.min(peak_flops(device_name(world.device), dtype) or 0)  # Every rank waits for the slowest GPU.
         self.peak_flops = slowest * world.size
         self.since, self.tokens, self.waited, self.readings = time.perf_counter(), tokens, 0.0, 0
 
@@ -26,7 +26,7 @@ class Meter:
         self.waited += time.perf_counter() - began
 
     def read(self, tokens: int, attended: float) -> dict[str, float]:
-        """The figures since the last reading. `attended` is the mean number of keys that a query saw."""
+        """Return the metrics since the last call. `attended` is the mean number of keys that a query attended to."""
         now = time.perf_counter()
         speed = (tokens - self.tokens) / (now - self.since)
         metrics = {

@@ -1,4 +1,4 @@
-"""Where a run's metrics and events go."""
+"""Send a run's metrics and events to its folder, the console and wandb."""
 
 import logging
 from collections.abc import Iterator
@@ -7,78 +7,54 @@ from typing import Any
 
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
-from llmtrain.monitor.console import Progress
-from llmtrain.monitor.wandb_link import WandbLink
+from llmtrain.monitor.console import ProgressLine
+from llmtrain.monitor.wandb_process import WandbProcess
 from llmtrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 class Diverged(UserError):
-    """The run is beyond what the guard can repair, so starting it again unchanged would not help."""
+    """The guard cannot repair the run, so restarting it with the same settings would not help."""
 
 
 class Recorder:
-    """Records nothing. Every rank but rank 0 has one."""
+    """Records nothing. It is used on every rank except rank 0."""
 
     def log(self, metrics: dict[str, float]) -> None: ...
 
-    def baseline(self, metrics: dict[str, float]) -> None: ...
-
     def event(self, name: str, **details: Any) -> None: ...
 
-    def skipped(self, step: int, reason: str, loss: float, grad_norm: float) -> None: ...
-
-    def shifted(self, step: int) -> None: ...
-
-    def rolled_back(self, step: int, to: int, sound: int, reason: str) -> None: ...
+    def message(self, level: int, text: str) -> None: ...
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While `metrics.jsonl` is replaced."""
+        """Stop following `metrics.jsonl` while a rollback replaces it."""
         yield
 
 
-class FirstRankRecorder(Recorder):
+class RankZeroRecorder(Recorder):
     def __init__(self, config: Config, run: RunFolder, steps: int) -> None:
         self.config, self.run = config, run
-        self.progress, self.wandb = Progress(steps), WandbLink(config, run)
-        self.last_skip: int | None = None
+        self.progress, self.wandb = ProgressLine(steps), WandbProcess(config, run)
 
     def log(self, metrics: dict[str, float]) -> None:
         self.run.append_metrics(metrics)
         self.progress.show(metrics)
-        self.wandb.check()
-
-    def baseline(self, metrics: dict[str, float]) -> None:
-        self.run.append_metrics({"step": 0, "tokens": 0} | metrics)
-        log.info("Before step 1, the validation loss is %.3f.", metrics["val/loss"])
+        self.wandb.warn_if_failed()
 
     def event(self, name: str, **details: Any) -> None:
         self.run.record(name, **details)
 
-    def skipped(self, step: int, reason: str, loss: float, grad_norm: float) -> None:
-        level = logging.DEBUG if self.last_skip == step - 1 else logging.WARNING  # train.log has them all.
-        log.log(level, "Step %d was skipped: %s (loss %.3g, gradient norm %.3g).", step, reason, loss, grad_norm)
-        self.last_skip = step
-        self.event("skip", step=step, reason=reason, loss=loss, grad_norm=grad_norm)
-
-    def shifted(self, step: int) -> None:
-        log.info("The loss rose at step %d. The data is probably harder, so there is no rollback.", step)
-        self.event("shift", step=step)
-
-    def rolled_back(self, step: int, to: int, sound: int, reason: str) -> None:
-        log.warning(
-            "At step %d, %s. Rolling back to step %d, and skipping the batches of steps %d to %d.",
-            step, reason, to, sound + 1, step,
-        )  # fmt: skip
+    def message(self, level: int, text: str) -> None:
+        log.log(level, text)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         self.wandb.close()
         yield
-        self.wandb = WandbLink(self.config, self.run)
-        self.progress.first = None
+        self.wandb = WandbProcess(self.config, self.run)
+        self.progress.timed_from = None
 
     def close(self) -> None:
         self.progress.close()
@@ -87,10 +63,11 @@ class FirstRankRecorder(Recorder):
 
 @contextmanager
 def recording(config: Config, run: RunFolder, steps: int, is_rank_zero: bool) -> Iterator[Recorder]:
+    """Yield this rank's recorder. An exception is recorded as a `failure` event."""
     if not is_rank_zero:
         yield Recorder()
         return
-    with closing(FirstRankRecorder(config, run, steps)) as recorder:
+    with closing(RankZeroRecorder(config, run, steps)) as recorder:
         try:
             yield recorder
         except Exception as error:

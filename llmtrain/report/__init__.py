@@ -1,1 +1,1 @@
-"""One HTML file that shows runs side by side."""
+"""The HTML report, which shows one run or compares several."""

@@ -1,4 +1,4 @@
-"""The page. Whatever came from a run or a user is escaped here, or set as text by the script."""
+"""Render the report. All text from a run or a user is either escaped here, or inserted as plain text by the script."""
 
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -9,13 +9,13 @@ import numpy as np
 from llmtrain import __version__
 from llmtrain.report import charts, compare
 from llmtrain.report.inside import Inside
-from llmtrain.report.run import Run
+from llmtrain.report.run import RunData
 
 SIGNATURE = b'<meta name="generator" content="llmtrain'
 EVENTS_SHOWN = 200
 
 
-def render(runs: list[Run], insides: list[Inside]) -> str:
+def render(runs: list[RunData], insides: list[Inside]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("llmtrain.report"),
         autoescape=True,
@@ -29,38 +29,38 @@ def render(runs: list[Run], insides: list[Inside]) -> str:
         {
             "name": run.name,
             "summary": _summary(run),
-            "incidents": charts.incidents(run),
+            "event_rows": charts.event_rows(run),
             "samples": {sample["step"]: sample["text"] for sample in run.folder.samples()},
             "inside": inside,
-            "drawn": charts.drawn(run) | {"attention": inside.attention},
+            "chart_data": charts.chart_data(run) | {"attention": inside.attention},
         }
         for run, inside in zip(runs, insides, strict=True)
     ]
     return templates.get_template("page.html.jinja").render(
         runs=sections,
-        cautions=compare.cautions(runs),
+        warnings=compare.warnings(runs),
         differing=differing,
         shared=shared,
-        small_charts=charts.small_charts(runs),
+        chart_titles=charts.chart_titles(runs),
         norms=charts.NORMS,
         events_shown=EVENTS_SHOWN,
         version=__version__,
-        made=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
     )
 
 
-def _summary(run: Run) -> dict[str, str]:
-    def figure(key: str, form: str, *, median: bool = False) -> str:
-        values = run.history.columns(key)[2]
-        return format(np.median(values) if median else values[-1], form) if len(values) else ""
+def _summary(run: RunData) -> dict[str, str]:
+    def cell(key: str, spec: str, *, median: bool = False) -> str:
+        values = run.metrics.columns(key)[2]
+        return format(np.median(values) if median else values[-1], spec) if len(values) else ""
 
     return {
         "State": run.state(),
-        "Step": figure("step", ",.0f"),
-        "Tokens": figure("tokens", ",.0f"),
-        "Training loss": figure("train/loss", ".3f"),
-        "Validation loss": figure("val/loss", ".3f"),
-        "Bits per byte": figure("val/bits_per_byte", ".3f"),
-        "Median tokens/s": figure("perf/tokens_per_s", ",.0f", median=True),
+        "Step": cell("step", ",.0f"),
+        "Tokens": cell("tokens", ",.0f"),
+        "Training loss": cell("train/loss", ".3f"),
+        "Validation loss": cell("val/loss", ".3f"),
+        "Bits per byte": cell("val/bits_per_byte", ".3f"),
+        "Median tokens/s": cell("perf/tokens_per_s", ",.0f", median=True),
     }

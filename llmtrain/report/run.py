@@ -1,4 +1,4 @@
-"""What a report knows of one run. It only reads, so the run may be live."""
+"""Read a run folder for the report. Nothing is written, so the run may still be training."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from llmtrain.config.data import DataConfig
 from llmtrain.config.validate import SETTINGS
 from llmtrain.data import cache, load_corpus
 from llmtrain.errors import UserError
-from llmtrain.report.history import History
+from llmtrain.report.metrics import Metrics
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import ENDINGS, is_live, open_run
 from llmtrain.storage.redaction import redacted
@@ -18,26 +18,26 @@ from llmtrain.tokenizer import fingerprint, load_tokenizer
 
 
 @dataclass(frozen=True)
-class Run:
+class RunData:
     name: str
     folder: RunFolder
     settings: dict[str, Any]  # By dotted key.
-    history: History
+    metrics: Metrics
     events: list[dict[str, Any]]
 
     def state(self) -> str:
         endings = [ENDINGS[event["event"]] for event in self.events if event["event"] in ENDINGS]
         return "running" if is_live(self.folder) else ["not started", *endings][-1]
 
-    def tokenizer(self) -> str | None:
-        """Equal for equal tokenizers. None if the folder does not say."""
+    def tokenizer_fingerprint(self) -> str | None:
+        """None if the folder has no tokenizer."""
         try:
             return fingerprint(load_tokenizer(self.folder.path))
         except UserError:
             return None
 
-    def validation(self) -> frozenset[object] | None:
-        """Equal for the same validation text, wherever its files are. None if the folder does not say."""
+    def validation_fingerprint(self) -> frozenset[object] | None:
+        """Identifies the validation text, wherever its files are. None if the folder does not record it."""
         try:
             corpus = load_corpus(DataConfig(), self.folder.path)
         except UserError:
@@ -50,33 +50,34 @@ class Run:
         return frozenset(files if corpus.val else held_out)
 
 
-def read_runs(paths: list[Path]) -> list[Run]:
-    """Named by their folders, or by their paths where that is not enough."""
+def read_runs(paths: list[Path]) -> list[RunData]:
+    """Each run is named after its folder, or after its full path if two folders have the same name."""
     distinct = {path.expanduser().resolve(): path for path in paths}
-    wanted = [path for place, path in distinct.items() if place.name != cache.DEFAULT_NAME]  # As `runs/*` gives it.
+    # `runs/*` also matches the token cache's folder.
+    wanted = [path for resolved, path in distinct.items() if resolved.name != cache.DEFAULT_NAME]
     runs = [_read(open_run(path)) for path in wanted or paths]
     names = [run.name for run in runs]
     return [run if names.count(run.name) == 1 else replace(run, name=str(run.folder.path)) for run in runs]
 
 
-def _read(folder: RunFolder) -> Run:
+def _read(folder: RunFolder) -> RunData:
     path = folder.path
     try:
         saved = yaml.safe_load(folder.config_file.read_bytes())
-        history, events = History(folder.metric_rows()), folder.events()
+        metrics, events = Metrics(folder.metric_rows()), folder.events()
     except FileNotFoundError:
         raise UserError(f"{path} has no {folder.config_file.name} yet. Try again once its first step begins.") from None
     except (OSError, yaml.YAMLError, ValueError) as error:
         raise UserError(f"Cannot read the run in {path}: {error}") from None
-    return Run(path.resolve().name, folder, _settings(redacted(saved)), history, events)
+    return RunData(path.resolve().name, folder, _settings(redacted(saved)), metrics, events)
 
 
 def _settings(saved: Any) -> dict[str, Any]:
-    """One that an older run does not name is at its default. Slurm's can hold a token or an address."""
-    named = _flattened(saved)
-    groups = {key[:index] for key in named for index, sign in enumerate(key) if sign == "."}
+    """Fill in the defaults that an older run lacks. Omit `slurm.*`, which may contain a secret or an email address."""
+    stored = _flattened(saved)
+    groups = {key[:index] for key in stored for index, char in enumerate(key) if char == "."}
     defaults = {key: declared.default for key, declared in SETTINGS.items() if key not in groups}
-    return {key: value for key, value in (defaults | named).items() if not key.startswith("slurm.")}
+    return {key: value for key, value in (defaults | stored).items() if not key.startswith("slurm.")}
 
 
 def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:

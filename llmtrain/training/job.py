@@ -1,5 +1,6 @@
-"""One start of a run: its parts, and the things that the loop does with them."""
+"""`Job` holds the parts of a run in progress, and has the operations that the training loop calls."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass
@@ -8,7 +9,7 @@ import torch
 
 from llmtrain.data import Row, Stream, ValidationSet
 from llmtrain.errors import UserError
-from llmtrain.monitor.layers import layer_metrics
+from llmtrain.monitor.layer_norms import layer_metrics
 from llmtrain.monitor.meter import Meter
 from llmtrain.monitor.profiler import Profiler
 from llmtrain.monitor.recorder import Recorder
@@ -17,7 +18,7 @@ from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
 from llmtrain.step.stepper import Report, Stepper
 from llmtrain.tokenizer import Tokenizer
-from llmtrain.training.callbacks import Callback, Callbacks
+from llmtrain.training.callbacks import Callback, CallbackRunner
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard.spikes import Guard
 from llmtrain.training.guard.state import Position
@@ -26,8 +27,9 @@ from llmtrain.training.saver import Saver
 from llmtrain.training.state import TrainState
 from llmtrain.training.stopping import Stop
 
-EVALUATIONS = 10
-EVALUATION_SHARE = 0.02
+# These set the default for `eval.every`.
+MAX_EVALUATIONS = 10
+MAX_EVAL_TIME_FRACTION = 0.02
 
 
 @dataclass
@@ -37,27 +39,28 @@ class Job:
     run: RunFolder
     tokenizer: Tokenizer
     stream: Stream
-    stream_at: Callable[[Position | None], Stream]  # Closes the one before.
+    stream_at: Callable[[Position | None], Stream]  # Closes the current stream, and opens one at a position.
     validation: dict[str, ValidationSet]
     stepper: Stepper
     state: TrainState
     saver: Saver
     stop: Stop
     recorder: Recorder
-    observers: InitVar[Sequence[Callback]] = ()
+    user_callbacks: InitVar[Sequence[Callback]] = ()
 
-    def __post_init__(self, observers: Sequence[Callback]) -> None:
+    def __post_init__(self, user_callbacks: Sequence[Callback]) -> None:
         self.config, self.steps = self.inputs.config, self.inputs.steps
         self.guard = Guard(self.config.guard, self.state, self.world.device)
         self.stepper.judge = self.guard.judge
         self.meter = Meter(self.config, self.stepper.runtime.dtype, self.state.tokens, self.world)
         self.last_step = min(self.steps, self.config.train.stop_at or self.steps)
-        to_come = range(self.state.step + 1, self.last_step + 1)
-        self.profiler = Profiler(self.config.profile, self.run.path, to_come, self.world)
-        # A forward pass costs a third of a forward and a backward pass.
-        cost = sum(len(held.rows) for held in self.validation.values()) / self.rows_per_step / 3
-        self.eval_every = self.config.eval.every or math.ceil(max(self.steps / EVALUATIONS, cost / EVALUATION_SHARE))
-        self.callbacks = Callbacks(observers, self)
+        remaining_steps = range(self.state.step + 1, self.last_step + 1)
+        self.profiler = Profiler(self.config.profile, self.run.path, remaining_steps, self.world)
+        # The cost of one evaluation, in training steps. A forward pass takes a third of a step.
+        cost = sum(len(source.rows) for source in self.validation.values()) / self.rows_per_step / 3
+        default_eval_every = math.ceil(max(self.steps / MAX_EVALUATIONS, cost / MAX_EVAL_TIME_FRACTION))
+        self.eval_every = self.config.eval.every or default_eval_every
+        self.callbacks = CallbackRunner(user_callbacks, self)
 
     @property
     def rows_per_step(self) -> int:
@@ -65,8 +68,8 @@ class Job:
 
     @slow_phase("waiting for data")
     def fetch(self) -> list[Row] | None:
-        """None if the job was asked to stop while it waited."""
-        if position := self.guard.detour():
+        """Return this rank's part of the next batch, or None if the job was asked to stop while it waited."""
+        if position := self.state.guard.data_jump(self.state.step):
             self.stream = self.stream_at(position)
         try:
             with self.meter.waiting_for_data(), torch.profiler.record_function("data"):
@@ -82,18 +85,22 @@ class Job:
         self.state.step += 1
         self.state.tokens += self.config.train.batch_tokens
         self.state.position = self.stream.position
-        self.guard.note(report)
+        self.guard.record_step(report)
         return report
 
-    def read_skips(self) -> None:
-        for skip in self.guard.read():
-            self.recorder.skipped(*skip)
+    def log_skipped_steps(self) -> None:
+        for step, reason, loss, grad_norm in self.guard.sync():
+            level = logging.DEBUG if step - 1 in self.state.skipped[-2:] else logging.WARNING  # One warning per streak.
+            message = f"Step {step} was skipped: {reason} (loss {loss:.3g}, gradient norm {grad_norm:.3g})."
+            self.recorder.message(level, message)
+            self.recorder.event("skip", step=step, reason=reason, loss=loss, grad_norm=grad_norm)
 
     def measure(self, report: Report) -> dict[str, float]:
-        self.read_skips()
+        """Return the metrics of the step that was just taken. This waits for the GPU."""
+        self.log_skipped_steps()
         values = {name: value.item() for name, value in report.items() if name != "taken"}
         speed = self.meter.read(self.state.tokens, attended=values.pop("attended"))
-        if self.world.is_rank_zero and self.meter.readings == 2:  # The first reading includes compiling.
+        if self.world.is_rank_zero and self.meter.readings == 2:  # The first reading includes compilation.
             self.stream.warn_if_slower_than(speed["perf/tokens_per_s"])
         progress = {"step": self.state.step, "tokens": self.state.tokens}
         train = {f"train/{name}": value for name, value in values.items()} | self.guard.summarise_losses()
@@ -103,20 +110,20 @@ class Job:
     @slow_phase("evaluating")
     def evaluate(self) -> dict[str, float]:
         metrics = evaluate(self.stepper, self.validation)
-        self.callbacks.evaluated(metrics)
+        self.callbacks.on_evaluate(metrics)
         return metrics
 
     def save(self) -> None:
-        self.read_skips()
+        self.log_skipped_steps()
         self.state.position = self.stream.for_checkpoint(self.state.position)
         if self.state.step != self.saver.saved_step:
             self.callbacks.store_states()
             self.saver.save(self.state)
-            self.callbacks.saved(self.run.checkpoint(self.state.step))
+            self.callbacks.on_save(self.run.checkpoint(self.state.step))
 
-    def return_to(self, state: TrainState) -> None:
-        """After the tensors of that state were loaded."""
+    def load_state(self, state: TrainState) -> None:
+        """Complete a rollback, after the checkpoint's tensors have been loaded."""
         self.meter.tokens -= self.state.tokens - state.tokens
         self.state, self.stream = state, self.stream_at(state.position)
-        self.guard.follow(state)
+        self.guard.load_state(state)
         self.callbacks.load_states()

@@ -14,41 +14,43 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.identity import new_id
 from llmtrain.runtime.world import World
 from llmtrain.training.callbacks import Callback
-from llmtrain.training.guard.divergence import rolled_back
+from llmtrain.training.guard.divergence import roll_back_if_diverged
 from llmtrain.training.job import Job
 from llmtrain.training.sample import sample
 from llmtrain.training.setup import start
 
-FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     folder: Path
-    step: int
-    steps: int
-    stop_reason: str | None  # Why it was asked to stop, if it was.
-    trained: bool  # Whether this start took any step.
-    metrics: dict[str, float]  # The last that were logged.
+    step: int  # The step that the run has reached.
+    steps: int  # The length of the run.
+    stop_reason: str | None  # None unless the run was asked to stop.
+    trained: bool  # Whether this call took any step.
+    metrics: dict[str, float]  # The last logged metrics.
     sample: str  # Empty unless the run is finished.
 
     @property
     def interrupted(self) -> bool:
-        """Whether it was stopped from outside. A callback's stop is the run's own decision."""
+        """Whether the run was stopped from outside, as opposed to by one of its own callbacks."""
         return self.stop_reason not in (None, "callback")
 
 
-def train(config: Config, world: World, run: RunFolder | None = None, callbacks: Sequence[Callback] = ()) -> Outcome:
+def train(
+    config: Config, world: World, run: RunFolder | None = None, callbacks: Sequence[Callback] = ()
+) -> TrainResult:
     try:
         with start(config, run or folder_for(config, world), world, callbacks) as job:
             first_step = job.state.step
-            job.callbacks.start()
+            job.callbacks.on_start()
             with job.stop.stepping():
                 loop(job)
-            return _end(job, trained=job.state.step > first_step)
+            return _finish(job, trained=job.state.step > first_step)
     except (RuntimeError, MemoryError, OSError) as error:
-        if shortage := _shortage(error):
-            raise UserError(shortage) from None
+        if message := _out_of_space_message(error):
+            raise UserError(message) from None
         raise
 
 
@@ -63,14 +65,14 @@ def loop(job: Job) -> None:
             if (rows := job.fetch()) is None:
                 return
             report = job.step(rows)
-        if job.guard.is_due(job.steps) and rolled_back(job, rows):
+        if job.guard.review_is_due(job.steps) and roll_back_if_diverged(job, rows):
             continue
 
-        has_metrics = job.callbacks.step(report)
+        callback_logged = job.callbacks.on_step(report)
         step, stopping = job.state.step, job.stop.agreed()
         last = step == job.last_step
         evaluating = last or step % job.eval_every == 0
-        if evaluating or stopping or has_metrics or step == 1 or step % job.config.log.every == 0:
+        if evaluating or stopping or callback_logged or step == 1 or step % job.config.log.every == 0:
             metrics = job.measure(report)
             if evaluating:
                 metrics |= job.evaluate()
@@ -80,23 +82,23 @@ def loop(job: Job) -> None:
             job.saver.check_remote()
 
 
-def _shortage(error: Exception) -> str | None:
-    """What to do, if the error says that memory or the disk ran out."""
-    if isinstance(error, OSError) and error.errno in FULL:
-        return f"run.dir: {error.strerror}. Make room, and the same command resumes."
-    on_a_gpu = isinstance(error, torch.OutOfMemoryError)
-    if on_a_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+def _out_of_space_message(error: Exception) -> str | None:
+    """Return advice if the error means that memory or disk space ran out."""
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return f"run.dir: {error.strerror}. Free some space, and run the same command to resume."
+    on_gpu = isinstance(error, torch.OutOfMemoryError)
+    if on_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return (
-            f"The {'GPU' if on_a_gpu else 'machine'} ran out of memory. Lower train.micro_batch_size, set "
+            f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Lower train.micro_batch_size, set "
             "parallel.activation_checkpointing=full, or shard over more GPUs or nodes."
         )
     return None
 
 
-def _end(job: Job, *, trained: bool) -> Outcome:
+def _finish(job: Job, *, trained: bool) -> TrainResult:
     job.saver.wait()
     step, reason = job.state.step, job.stop.reason
-    job.callbacks.finish()
+    job.callbacks.on_end()
     if finished := step >= job.steps:
         job.recorder.event("finish", step=step)
     else:
@@ -105,4 +107,4 @@ def _end(job: Job, *, trained: bool) -> Outcome:
     if text and trained and job.world.is_rank_zero:
         job.run.append_sample(step, text)
     metrics = job.world.on_rank_zero(lambda: next(job.run.metric_rows(newest_first=True), {}))
-    return Outcome(job.run.path, step, job.steps, reason, trained, metrics, text)
+    return TrainResult(job.run.path, step, job.steps, reason, trained, metrics, text)

@@ -1,4 +1,4 @@
-"""From settings to a job that is ready for its next step."""
+"""Set up a job: claim the run folder, open the data, build the model, and load a checkpoint if there is one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -32,7 +32,7 @@ from llmtrain.training.stopping import watch_for_stop
 
 @contextmanager
 def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
-    """Open the run at its newest good checkpoint, or at its beginning."""
+    """Yield a job that is ready for its next step. `asked` is the command's config, before any setting is derived."""
     layout = layout_of(asked.parallel, world.size, asked.model)
     release_memory(world.device)
     make_deterministic(asked.run.deterministic)
@@ -52,13 +52,15 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
 
         corpus, tokenizer = world.on_all_ranks(lambda: (load_corpus(data, run.path), load_tokenizer(run.path)))
         validation = world.on_all_ranks(lambda: validation_sets(corpus, tokenizer, data, run.path, config.eval.tokens))
-        place = {"seed": config.run.seed, "rank": layout.data_rank(world.rank), "ranks": layout.data_ranks}
-        reading = stack.enter_context(ExitStack())
+        stream_args = {"seed": config.run.seed, "rank": layout.data_rank(world.rank), "ranks": layout.data_ranks}
+        open_stream = stack.enter_context(ExitStack())
 
         def stream_at(position: Position | None) -> Stream:
-            reading.close()
+            open_stream.close()
             return world.on_all_ranks(
-                lambda: reading.enter_context(Stream(corpus, tokenizer, data, run.path, position=position, **place))
+                lambda: open_stream.enter_context(
+                    Stream(corpus, tokenizer, data, run.path, position=position, **stream_args)
+                )
             )
 
         stream = stream_at(state.position)
@@ -66,18 +68,18 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         if world.is_rank_zero:
             announce(plan, stream, runtime, manager)
         stepper = Stepper(config, mesh, runtime, tokenizer.bos_id, world, draw=not (plan.checkpoint or origin))
-        _load(stepper, plan, origin)
+        _load_weights(stepper, plan, origin)
         world.on_rank_zero(lambda: claim.write_identity(run))
         commit(asked, plan, manager)
 
         stack.enter_context(manager.uploading())
         recorder = stack.enter_context(recording(config, run, steps, world.is_rank_zero))
         saver = stack.enter_context(saving(stepper, tokenizer.files, manager, schedule))
-        where = {"step": state.step, "steps": steps, "history": manager.started_lineage.current.id}
-        recorder.event("start", **where, ranks=world.size, changes=plan.changes)
+        progress = {"step": state.step, "steps": steps, "history": manager.started_lineage.current.id}
+        recorder.event("start", **progress, ranks=world.size, changes=plan.changes)
         saver.begin(state, plan.saved)
         if origin and state.step == 0:
-            recorder.baseline(evaluate(stepper, validation))
+            recorder.log({"step": 0, "tokens": 0} | evaluate(stepper, validation))
         yield Job(
             plan.inputs,
             world,
@@ -95,7 +97,7 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         )
 
 
-def _load(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
+def _load_weights(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
     if (checkpoint := plan.checkpoint) and plan.saved:
         check_parts(checkpoint, plan.saved.parts, stepper.model)
         stepper.world.on_all_ranks(lambda: stepper.restore(checkpoint))

@@ -30,19 +30,19 @@ def test_torchrun_gives_the_losses_of_one_process(small_run, tmp_path):
     assert column(tmp_path / "deux rangés", "train/loss") == pytest.approx(column(alone, "train/loss"), abs=1e-4)
 
 
-def test_after_a_kill_the_same_command_ends_with_the_same_bits(small_run, tmp_path):
+def test_a_killed_run_resumes_bit_for_bit(small_run, tmp_path):
     arguments = [*small_run, "train.steps=60", "checkpoint.every=1"]
     with command("train", *arguments, f"run.dir={tmp_path}/killed", background=True) as process:
         while process.poll() is None and not list(tmp_path.glob("killed/checkpoints/step-*")):
             time.sleep(0.01)
         process.kill()
-    for name in ("killed", "whole"):
+    for name in ("killed", "uninterrupted"):
         assert main(["train", *arguments, f"run.dir={tmp_path}/{name}"]) == 0
     assert 0 < [event["step"] for event in events(tmp_path / "killed") if event["event"] == "start"][1] < 60
-    assert_same_bits(saved_tensors(tmp_path / "killed"), saved_tensors(tmp_path / "whole"))
+    assert_same_bits(saved_tensors(tmp_path / "killed"), saved_tensors(tmp_path / "uninterrupted"))
 
 
-def test_a_run_dir_alone_resumes_and_its_config_file_starts_another(small_run, tmp_path, monkeypatch):
+def test_a_run_dir_alone_resumes_and_its_config_file_starts_a_new_run(small_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["train", *small_run, "run.dir=first", "train.stop_at=4"]) == 0
     assert main(["train", "--config", "first/config.yaml"]) == 0
@@ -52,36 +52,36 @@ def test_a_run_dir_alone_resumes_and_its_config_file_starts_another(small_run, t
     assert main(["train", "run.dir=first", "train.steps=9"]) == 1
 
 
-@pytest.mark.parametrize("path", ["my/texts", "my/**/*.jsonl", "../began/my/texts/train.jsonl"])
+@pytest.mark.parametrize("path", ["my/texts", "my/**/*.jsonl", "../start/my/texts/train.jsonl"])
 def test_a_run_with_a_relative_path_resumes_from_another_folder(small_run, tmp_path, monkeypatch, path):
-    (texts := tmp_path / "began/my/texts").mkdir(parents=True)
+    (texts := tmp_path / "start/my/texts").mkdir(parents=True)
     shutil.copy(compose(*small_run).data.train, texts)
-    monkeypatch.delattr("llmtrain.data.sources.listing._remote")
-    monkeypatch.chdir(tmp_path / "began")
+    monkeypatch.delattr("llmtrain.data.sources.hub.hub_files")  # my/texts must not be taken for a Hub dataset.
+    monkeypatch.chdir(tmp_path / "start")
     assert main(["train", *small_run, f"data.train={path}", "run.dir=run", "train.stop_at=1"]) == 0
     monkeypatch.chdir(tmp_path)
-    assert main(["train", "run.dir=began/run", "train.stop_at=2"]) == 0
-    assert column("began/run", "step") == [1, 2]
+    assert main(["train", "run.dir=start/run", "train.stop_at=2"]) == 0
+    assert column("start/run", "step") == [1, 2]
     shutil.rmtree(texts.parent)
-    assert main(["train", "run.dir=began/run"]) == 1
+    assert main(["train", "run.dir=start/run"]) == 1
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "expected"),
     [
         (["generate", "run", "Once upon"], "--prompt TEXT"),
-        (["train", "--resume"], "resumes by itself"),
+        (["train", "--resume"], "run the same command again"),
         (["train", "--lr=1"], "KEY=VALUE, without dashes"),
         (["status", "run", "--all"], "no option --all.\n"),
     ],
 )
-def test_an_unknown_argument_gets_a_hint_that_suits_the_command(arguments, said, capsys):
+def test_an_unknown_argument_gets_a_hint_that_suits_the_command(arguments, expected, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
-    assert said in capsys.readouterr().err
+    assert expected in capsys.readouterr().err
 
 
-def test_a_run_dir_alone_is_not_the_demo_before_a_save_or_on_an_empty_disk(small_run, tmp_path, capsys):
+def test_a_run_dir_alone_finds_its_settings_before_a_save_and_from_the_remote(small_run, tmp_path, capsys):
     short = [f"run.dir={tmp_path}/run", f"checkpoint.remote={tmp_path}/remote"]
     assert main(["train", *small_run, *short, "train.stop_at=1"]) == 0
     (tmp_path / "run/events.jsonl").unlink()
@@ -92,8 +92,8 @@ def test_a_run_dir_alone_is_not_the_demo_before_a_save_or_on_an_empty_disk(small
         assert yaml.safe_load(capsys.readouterr().out)["data"]["train"].endswith("train.jsonl")
 
 
-def test_a_closed_terminal_saves(small_run, tmp_path, request):
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the run would rightly go on.
+def test_closing_the_terminal_saves_the_run(small_run, tmp_path, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the run would ignore the signal.
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with command("train", *small_run, "train.steps=99999", f"run.dir={tmp_path}", background=True) as process:
         next(line for line in process.stdout if line.startswith("step"))
@@ -108,7 +108,7 @@ def test_a_sweep_trains_each_job(small_run, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--config", "{}/train.yaml"], ["--config-path", "{}", "--config-name", "train"]])
-def test_cfg_job_prints_the_users_file_composed(tmp_path, capsys, flags):
+def test_cfg_job_prints_the_composed_settings(tmp_path, capsys, flags):
     (tmp_path / "train.yaml").write_text("data: {train: corpus}\nmodel: 1b")
     assert main(["train", *(flag.format(tmp_path) for flag in flags), "--cfg", "job", "model.layers=3"]) == 0
     model = yaml.safe_load(capsys.readouterr().out)["model"]
@@ -150,10 +150,10 @@ def test_doctor_says_what_works_and_what_to_install(monkeypatch, capsys):
     assert lines["compiler"].startswith("no") and "install" in lines["compiler"]
 
 
-def test_text_that_the_locale_lacks_is_escaped():
+def test_characters_that_the_locale_lacks_are_escaped():
     result = command("train", "data.train=é", "--cfg", "job", env={"PYTHONIOENCODING": "ascii"})
     assert (result.returncode, "train: \\xe9" in result.stdout) == (0, True)
 
 
-def test_a_sample_cannot_drive_the_terminal():
+def test_a_sample_cannot_send_escape_sequences():
     assert printable("a\x1b]0;title\x07\n\tb") == "a\ufffd]0;title\ufffd\n\tb"

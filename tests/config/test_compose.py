@@ -15,7 +15,7 @@ def refusal(*arguments, **options):
     return str(caught.value)
 
 
-def test_no_data_means_the_demo_and_data_means_none_of_it():
+def test_the_demo_settings_apply_only_without_data():
     assert compose().data.train == "demo:shakespeare"
     assert compose("model=tiny").model.dim == 256
     own = compose("data.train=corpus")
@@ -45,7 +45,7 @@ def test_named_sources(sources):
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    ("typo", "meant"),
     [
         ("model.layer=2", "model.layers"),
         ("+train.step=2", "train.steps"),
@@ -57,8 +57,8 @@ def test_named_sources(sources):
         ("data.train={a:{path:x,wieght:1}}", "data.train.a.weight"),
     ],
 )
-def test_a_typo_gets_the_nearest_key(typed, meant):
-    assert f"Did you mean {meant}?" in refusal(typed)
+def test_a_typo_gets_the_nearest_key(typo, meant):
+    assert f"Did you mean {meant}?" in refusal(typo)
 
 
 def test_all_problems_come_in_one_message():
@@ -72,7 +72,7 @@ def test_all_problems_come_in_one_message():
     "choice", ["defaults:\n  - model: 1b\n  - _self_", "defaults: [override /model: 1b]", "model: 1b"]
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_users_file_lies_between_presets_and_the_command_line(tmp_path, choice, encoding):
+def test_a_file_overrides_presets_and_the_command_line_overrides_the_file(tmp_path, choice, encoding):
     file = tmp_path / "mes réglages" / "train.yaml"
     file.parent.mkdir()
     file.write_text(f"{choice}\ndata: {{train: é}}\ntrain: {{steps: 5}}\nrun: {{seed: 3}}\n", encoding, newline="\r\n")
@@ -101,6 +101,8 @@ def test_a_users_own_presets_and_includes(tmp_path):
         ("train: 5", "train"),
         ("defaults: [job]", "back to itself"),
         ("hydra: {run: {dir: x}}", "run.dir"),
+        ("hydra.run.dir: x", "run.dir"),
+        ("defaults: [1: a]", "not the name of a group"),
         ("run: {dir: '${nothing}'}", "nothing"),
     ],
 )
@@ -109,7 +111,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     assert message in refusal(file=tmp_path / "job.yaml")
 
 
-def test_a_file_builds_on_another_that_chose_presets(tmp_path):
+def test_an_included_file_can_choose_presets(tmp_path):
     (tmp_path / "base.yaml").write_text("defaults: [model: 125m]\noptim: adamw\ndata.train: a\ntrain: {steps: 5}")
     (tmp_path / "job.yaml").write_text("defaults: [base]\ndata.seq_len: 64\ntrain.tokens: 1e6")
     config = compose(file=tmp_path / "job.yaml")
@@ -117,7 +119,7 @@ def test_a_file_builds_on_another_that_chose_presets(tmp_path):
     assert (config.train.steps, config.train.tokens) == (None, 10**6)
 
 
-def test_a_typed_preset_replaces_a_model_or_optimizer_that_the_file_spells_out(tmp_path):
+def test_a_command_line_preset_replaces_the_files_model_or_optimizer(tmp_path):
     file = tmp_path / "job.yaml"
     file.write_text("model: {dim: 64, ffn_dim: 99, window: 8, attention: sdpa}\noptim: {name: muon, lr: 0.5, clip: 2}")
     config = compose("model=tiny", "optim=adamw", file=file)
@@ -130,12 +132,12 @@ def test_a_typed_preset_replaces_a_model_or_optimizer_that_the_file_spells_out(t
     assert (config.model.layers, config.optim.lr) == (6, 0.5)
 
 
-def test_a_bare_no_in_yaml_is_the_word(tmp_path):
+def test_an_unquoted_no_in_yaml_is_read_as_text(tmp_path):
     (tmp_path / "job.yaml").write_text("data: {train: a, quoted: no}")
     assert compose(file=tmp_path / "job.yaml").data.quoted == "no"
 
 
-def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
+def test_each_job_of_a_sweep_gets_its_own_folder():
     arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
     jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True)).values()
     assert [(job.optim.name, job.run.seed) for job in jobs] == [("muon", 0), ("muon", 1), ("adamw", 0), ("adamw", 1)]
@@ -146,7 +148,7 @@ def test_a_sweep_makes_every_job_in_a_folder_of_its_own():
 
 
 @pytest.mark.parametrize("preset", ["tiny", "bert_base", "mistral_7b"])
-def test_a_typed_preset_replaces_the_whole_model_of_a_saved_config(tmp_path, preset):
+def test_a_command_line_preset_replaces_the_model_of_a_saved_config(tmp_path, preset):
     other = "model=mixtral", "model.objective=span", "model.window=9", "model.tie_embeddings=true", "model.noise.span=2"
     (tmp_path / "config.yaml").write_text(to_yaml(derive_shape(compose("data.train=x", "data.seq_len=64", *other), 0)))
     found = compose(f"model={preset}", file=tmp_path / "config.yaml")
@@ -157,3 +159,17 @@ def test_a_url_in_a_mapping_needs_quotes_and_the_error_says_so():
     with pytest.raises(UserError, match="put a URL in quotes"):
         compose("data.train={a: {path: http://host/a.jsonl?id=1, weight: 2}}")
     assert compose('data.train={a: {path: "http://host/a.jsonl?id=1"}}').data.train["a"].path.endswith("?id=1")
+
+
+def test_a_mapping_is_overridden_key_by_key(tmp_path):
+    (file := tmp_path / "job.yaml").write_text("optim: {name: torch.optim.SGD, args: {momentum: 0.9, dampening: 1}}")
+    config = compose("optim.args.dampening=0", "optim.args.nesterov=true", file=file)
+    assert config.optim.args == {"momentum": 0.9, "dampening": 0, "nesterov": True}
+    assert refusal("optim.args.a=nan", "optim.args.b=inf", file=file).startswith("2 problems")
+
+
+def test_an_escaped_interpolation_in_a_list_survives_saving(tmp_path):
+    (file := tmp_path / "job.yaml").write_text(r"data: {train: a, exclude: ['\${NAME}.txt']}")
+    config = compose(file=file)
+    file.write_text(to_yaml(config))
+    assert compose(file=file).data.exclude == config.data.exclude == ["${NAME}.txt"]

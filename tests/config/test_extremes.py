@@ -73,7 +73,7 @@ def test_a_deeply_nested_prompt_is_refused(tmp_path):
         read_prompts(tmp_path / "a.jsonl")
 
 
-def test_a_file_that_may_not_be_read_is_named_without_a_traceback(monkeypatch, capsys):
+def test_a_permission_error_names_the_file_without_a_traceback(monkeypatch, capsys):
     def run(_):
         raise OSError(errno.EACCES, "Permission denied", "theirs/run.json")
 

@@ -40,11 +40,11 @@ def test_an_impossible_layout_is_refused_with_valid_ones_to_paste(ranks, overrid
     assert valid[0] == nearest
 
 
-def test_a_shape_that_is_still_open_refuses_nothing():
+def test_any_layout_is_accepted_before_the_model_shape_is_known():
     assert layout_of(ParallelConfig(tensor=7), 7) == Layout(tensor=7)
 
 
-def test_the_valid_layouts_are_all_there():
+def test_all_valid_layouts_are_listed():
     found = [str(each) for each in valid_layouts(compose(*MODEL, "model.kv_heads=1").model, 4)]
     assert found == [
         "4 shards",

@@ -4,7 +4,7 @@ import sys
 from tests.helpers import ROOT
 
 
-def test_the_documented_settings_are_the_schemas():
+def test_the_config_reference_is_up_to_date():
     result = subprocess.run(
         [sys.executable, ROOT / "scripts/config-reference", "--check"], capture_output=True, text=True
     )

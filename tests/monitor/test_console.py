@@ -1,10 +1,10 @@
 import logging
 from pathlib import Path
 
-from llmtrain.monitor.console import Progress, keep_log, log
+from llmtrain.monitor.console import ProgressLine, keep_log, log
 
 
-def test_a_full_disk_does_not_fill_the_console(capsys):
+def test_logging_to_a_full_disk_prints_no_traceback(capsys):
     with keep_log(Path("/dev/full")):
         log.debug("A line.")
     assert capsys.readouterr().err == ""
@@ -12,12 +12,12 @@ def test_a_full_disk_does_not_fill_the_console(capsys):
 
 def test_the_evaluation_before_the_first_step_is_shown(tmp_path):
     with keep_log(tmp_path / "log"):
-        Progress(30).show({"step": 0, "tokens": 0, "val/loss": 2.5})
+        ProgressLine(30).show({"step": 0, "tokens": 0, "val/loss": 2.5})
     assert "step 0/30  val 2.500" in (tmp_path / "log").read_text()
 
 
 def test_the_time_left_of_an_endless_run_is_shown(caplog):
-    progress = Progress(10**18)
+    progress = ProgressLine(10**18)
     with caplog.at_level(logging.DEBUG, "llmtrain"):
         for step in (1, 2):
             progress.show({"step": step, "train/loss": 1.0, "perf/tokens_per_s": 1.0})

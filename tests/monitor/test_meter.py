@@ -11,23 +11,23 @@ from llmtrain.runtime.device import peak_flops
 from tests.helpers import make_stepper, on_ranks, random_rows, settings
 
 
-def test_the_peak_is_the_exact_cards_dense_one_or_unknown():
+def test_peak_flops_are_dense_and_need_an_exact_gpu_name():
     assert peak_flops("NVIDIA H100 80GB HBM3", torch.bfloat16) == 989e12
     assert peak_flops("NVIDIA H100 PCIe", torch.bfloat16) == 756e12
     assert peak_flops("NVIDIA H100 80GB HBM3 MIG 1g.10gb", torch.bfloat16) is None
     assert peak_flops("NVIDIA H100 80GB HBM3", torch.float32) is None
 
 
-def read_on(world, card):
-    meter.device_name = lambda _: card
+def read_on(world, gpu):
+    meter.device_name = lambda _: gpu
     return meter.Meter(settings(), torch.bfloat16, 0, world).read(1000, attended=5)
 
 
-def test_mfu_is_against_all_the_cards_and_absent_for_an_unknown_one():
+def test_mfu_counts_all_gpus_and_is_absent_for_an_unknown_gpu():
     metrics = on_ranks(2, read_on, "NVIDIA H200")
     flops = training_flops(settings().model, 301, 1, 5) * metrics["perf/tokens_per_s"]
     assert metrics["perf/mfu"] == pytest.approx(flops / (2 * 989e12), rel=1e-6, abs=0)
-    assert "perf/mfu" not in on_ranks(1, read_on, "A new card")
+    assert "perf/mfu" not in on_ranks(1, read_on, "A new gpu")
 
 
 def test_flops_equal_torchs_count():

@@ -5,11 +5,12 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from llmtrain.config.watching import WandbConfig
-from llmtrain.monitor import wandb_link
+from llmtrain.monitor import wandb_process
 from tests.helpers import CPU, column, run
 
 
 def records(path):
+    """Parse a .wandb file, which is a LevelDB log: 32 KiB blocks of records, each with a 7-byte header."""
     content, at, parts = path.read_bytes(), 7, b""
     while at + 7 <= len(content):
         if (left := -at % 32768) and left < 7:
@@ -23,7 +24,7 @@ def records(path):
 
 
 def test_one_offline_run_across_restarts_gets_every_row_and_no_text(small_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(wandb_link, "SECONDS_TO_FINISH", 120)
+    monkeypatch.setattr(wandb_process, "SECONDS_TO_FINISH", 120)
     for stop_at in (4, "null"):
         run(CPU, *small_run, "wandb.mode=null", f"run.dir={tmp_path}", f"train.stop_at={stop_at}")
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
@@ -38,17 +39,17 @@ def test_one_offline_run_across_restarts_gets_every_row_and_no_text(small_run, t
 
 
 @pytest.mark.parametrize("program", ["raise SystemExit('no key')", "import time; time.sleep(600)"])
-def test_training_outlives_a_wandb_that_fails_or_hangs(small_run, tmp_path, monkeypatch, caplog, program):
-    (tmp_path / "follower.py").write_text(program)
-    monkeypatch.setattr(wandb_link, "FOLLOWER", tmp_path / "follower.py")
-    monkeypatch.setattr(wandb_link, "SECONDS_TO_FINISH", 1)
+def test_training_continues_if_wandb_fails_or_hangs(small_run, tmp_path, monkeypatch, caplog, program):
+    (tmp_path / "script.py").write_text(program)
+    monkeypatch.setattr(wandb_process, "SCRIPT", tmp_path / "script.py")
+    monkeypatch.setattr(wandb_process, "SECONDS_TO_FINISH", 1)
     run(CPU, *small_run, "wandb.mode=offline", f"run.dir={tmp_path}/run")
     assert column(tmp_path / "run", "step") == list(range(1, 11))
     assert sum(message.startswith("wandb") for message in caplog.messages) == 1
 
 
-def test_nothing_is_uploaded_unasked(monkeypatch):
-    assert wandb_link.wandb_mode(WandbConfig()) == "offline"
-    assert wandb_link.wandb_mode(WandbConfig(project="mine")) == "online"
+def test_nothing_is_uploaded_by_default(monkeypatch):
+    assert wandb_process.wandb_mode(WandbConfig()) == "offline"
+    assert wandb_process.wandb_mode(WandbConfig(project="mine")) == "online"
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    assert wandb_link.wandb_mode(WandbConfig(project="mine")) == "disabled"
+    assert wandb_process.wandb_mode(WandbConfig(project="mine")) == "disabled"

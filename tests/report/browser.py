@@ -20,7 +20,7 @@ FLAGS = (
 
 @contextmanager
 def chromium(*flags):
-    """Given the driver's path, selenium neither downloads nor reports anything."""
+    """The driver's path is given so that selenium neither downloads a driver nor sends telemetry."""
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or ""
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})

@@ -10,7 +10,7 @@ MARKUP = "</script><img src=x onerror=window.ran=1><b>&amp; {{ 7*7 }}"
 
 @pytest.fixture(scope="session")
 def runs(small_run, tmp_path_factory):
-    """One with a restart, a skip, a rollback and markup in its texts; a plain one; an encoder-decoder; an old one."""
+    """Four runs: a plain one, an encoder-decoder, one of format 1, and one with events and with HTML in its text."""
     folder = tmp_path_factory.mktemp("runs")
     paths = {name: folder / name for name in ("plain", "span", "released")}
     paths["eventful"] = folder / '<a href="x">a<img src=x onerror=window.ran=1>'

@@ -12,7 +12,7 @@ from tests.report.conftest import MARKUP
 pytestmark = needs("chromedriver")
 
 
-def test_the_page_draws_everything_offline_and_keeps_text_as_text(runs, tmp_path):
+def test_the_page_draws_everything_offline_and_escapes_html(runs, tmp_path):
     page, order = tmp_path / "report.html", [runs[name] for name in ("eventful", "plain", "span", "released")]
     assert main(["report", *map(str, order), "--prompt", MARKUP, "--out", str(page)]) == 0
     with chromium() as browser:

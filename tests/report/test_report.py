@@ -4,22 +4,22 @@ from dataclasses import replace
 import pytest
 
 from llmtrain.cli import main
-from llmtrain.monitor.layers import layer_metrics
-from llmtrain.report import charts, compare, history
+from llmtrain.monitor.layer_norms import layer_metrics
+from llmtrain.report import charts, compare, metrics
 from llmtrain.report.run import read_runs
 from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, column, run
 
 
-def cautions(*paths):
-    return [text.split(",")[0] for text, _ in compare.cautions(read_runs(list(paths)))]
+def warnings(*paths):
+    return [text.partition(" differ")[0] for text, _ in compare.warnings(read_runs(list(paths)))]
 
 
-def test_only_the_settings_that_differ_are_set_apart(runs):
+def test_differing_and_shared_settings_are_separated(runs):
     differing, shared = compare.settings(read_runs([runs["plain"], runs["eventful"]]))
     assert differing["optim.lr"][1] == "0.01" and all(key.startswith("optim.") for key in differing)
     assert shared["model.dim"] == "32" and not any(key.startswith("slurm.") for key in shared)
-    # The old run does not name this setting.
+    # The old run does not record this setting.
     assert compare.settings(read_runs([runs["plain"], runs["released"]]))[1]["model.norm"] == "rms"
 
 
@@ -28,24 +28,24 @@ def test_the_token_cache_beside_the_runs_is_skipped(runs):
 
 
 def test_tokenizers_and_validation_sets_are_compared_by_content(runs, small_run, tmp_path):
-    assert cautions(runs["plain"], runs["eventful"]) == []
-    assert cautions(runs["plain"], runs["span"]) == ["The objectives differ"]
-    assert cautions(runs["plain"], runs["released"]) == [
-        f"The {x} differ" for x in ("tokenizers", "validation sets", "contexts")
+    assert warnings(runs["plain"], runs["eventful"]) == []
+    assert warnings(runs["plain"], runs["span"]) == ["The objectives or their noise settings"]
+    assert warnings(runs["plain"], runs["released"]) == [
+        f"The {x}" for x in ("tokenizers", "validation sets", "context lengths")
     ]
     text = next(setting for setting in small_run if setting.startswith("data.val=")).partition("=")[2]
-    for name, wanted in (("moved", []), ("edited", ["The validation sets differ"])):
+    for name, wanted in (("moved", []), ("edited", ["The validation sets"])):
         copy = shutil.copyfile(text, tmp_path / f"{name}.jsonl")
         copy.write_text(copy.read_text().replace("o", "a") if name == "edited" else copy.read_text())
         run(CPU, *small_run, f"data.val={copy}", f"run.dir={tmp_path / name}", "train.steps=1", "data.seq_len=112")
-        assert cautions(runs["plain"], tmp_path / name) == wanted
+        assert warnings(runs["plain"], tmp_path / name) == wanted
 
 
-def test_a_long_curve_is_thinned_and_keeps_its_spikes():
-    odd = {777: None, 31_415: 99.0}
-    rows = ({"step": step, "tokens": 8 * step, "train/loss": odd.get(step, 2.0)} for step in range(1, 50_001))
-    curve = history.History(rows).curve("train/loss")
-    assert len(curve["mean"]) == history.POINTS and curve["step"][-1] == 50_000
+def test_a_long_curve_is_downsampled_and_keeps_its_spikes():
+    outliers = {777: None, 31_415: 99.0}
+    rows = ({"step": step, "tokens": 8 * step, "train/loss": outliers.get(step, 2.0)} for step in range(1, 50_001))
+    curve = metrics.Metrics(rows).curve("train/loss")
+    assert len(curve["mean"]) == metrics.MAX_POINTS and curve["step"][-1] == 50_000
     assert set(curve["low"]) == {2} and set(curve["high"]) == {2, 99}
     assert 0 <= curve["step"][curve["high"].index(99)] - 31_415 < 25
 
@@ -58,11 +58,11 @@ def with_losses(runs, *events):
         for step, mean, highest in ((20, 4.0, 9.0), (30, 3.0, 3.5))
     ]
     events = [{"event": kind, "time": "", **details} for kind, details in (("start", {"step": 0}), *events)]
-    return replace(read_runs([runs["plain"]])[0], history=history.History(rows), events=events)
+    return replace(read_runs([runs["plain"]])[0], metrics=metrics.Metrics(rows), events=events)
 
 
 def test_the_training_loss_is_drawn_as_its_mean_shaded_up_to_its_maximum(runs):
-    curves = charts.drawn(with_losses(runs))["curves"]
+    curves = charts.chart_data(with_losses(runs))["curves"]
     assert list(curves) == ["train/loss"]
     assert curves["train/loss"]["mean"] == [5, 4, 3] and curves["train/loss"]["high"] == [5, 9, 3.5]
 
@@ -70,7 +70,7 @@ def test_the_training_loss_is_drawn_as_its_mean_shaded_up_to_its_maximum(runs):
 def test_a_skipped_step_is_drawn_at_its_own_loss_unless_it_was_undone(runs):
     events = [("skip", {"step": step, "loss": loss}) for step, loss in ((12, 9.0), (15, None), (23, 7.0))]
     events += [("rollback", {"step": 30, "to": 20}), ("skip", {"step": 27, "loss": 3.4})]
-    skips = charts.drawn(with_losses(runs, *events))["marks"]["skip"]
+    skips = charts.chart_data(with_losses(runs, *events))["markers"]["skip"]
     assert (skips["step"], skips["loss"]) == ([12, 15, 27], [9, 4.5, 3.4])
 
 
@@ -86,22 +86,22 @@ def test_unknown_events_are_ignored_and_an_old_run_shows_no_secret(runs, tmp_pat
     assert page.count("example.invalid") == 2 and "hunter2" not in page and "from-the-future" not in page
 
 
-def test_norms_by_layer_grow_with_the_logarithm_of_the_length():
+def test_the_number_of_layer_norm_records_grows_logarithmically():
     kept = [step for step in range(10, 10**6, 10) if layer_metrics(step, 10, lambda: {"head": (1, 2)})]
     assert kept[:200] == list(range(10, 2001, 10)) and kept[-1] > 990_000 and len(kept) < 1500
 
 
-def test_norms_by_layer_make_up_the_whole_and_come_once_after_a_resume(runs):
+def test_layer_norms_add_up_to_the_total_and_are_not_repeated_after_a_resume(runs):
     rows = RunFolder(runs["eventful"]).metrics()
     assert [row["step"] for row in rows if "layers/update_norm/head" in row] == list(range(1, 11))
-    wholes = [sum(x**2 for key, x in row.items() if key.startswith("layers/grad_norm/")) ** 0.5 for row in rows]
-    assert wholes == pytest.approx(column(runs["eventful"], "train/grad_norm"), rel=1e-3)
+    totals = [sum(x**2 for key, x in row.items() if key.startswith("layers/grad_norm/")) ** 0.5 for row in rows]
+    assert totals == pytest.approx(column(runs["eventful"], "train/grad_norm"), rel=1e-3)
 
 
-def test_a_live_run_with_no_checkpoint_and_half_a_line(runs, tmp_path, capsys):
+def test_a_live_run_with_no_checkpoint_and_a_partly_written_line_is_reported(runs, tmp_path, capsys):
     live = RunFolder(shutil.copytree(runs["plain"], tmp_path / "live", ignore=shutil.ignore_patterns("checkpoints")))
-    for metrics in (live.metrics_file.read_text() + '{"step": 11, "tok', ""):
-        live.metrics_file.write_text(metrics)
+    for text in (live.metrics_file.read_text() + '{"step": 11, "tok', ""):
+        live.metrics_file.write_text(text)
         with live.claim():
             assert main(["report", str(live.path)]) == 0
         assert capsys.readouterr().out == f"{live.path}/report.html\n"
@@ -111,10 +111,10 @@ def test_a_live_run_with_no_checkpoint_and_half_a_line(runs, tmp_path, capsys):
 
 def test_the_last_sample_is_shown_without_the_model(runs, tmp_path):
     assert main(["report", str(runs["plain"]), "--no-model", "-o", str(tmp_path / "page.html")]) == 0
-    assert "From the start of a document, at step 10" in (tmp_path / "page.html").read_text()
+    assert "Sample without a prompt, at step 10" in (tmp_path / "page.html").read_text()
 
 
-def test_what_is_not_a_run_or_not_a_report_is_refused(runs, tmp_path, capsys, monkeypatch):
+def test_a_folder_that_is_not_a_run_and_an_output_that_is_not_a_report_are_refused(runs, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (theirs := tmp_path / "report.html").write_text("mine")
     assert main(["report", str(runs["plain"]), str(runs["span"])]) == main(["report", str(tmp_path)]) == 1

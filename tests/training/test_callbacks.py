@@ -19,7 +19,7 @@ from llmtrain.training.loop import train
 from tests.helpers import CPU, ROOT, assert_same_bits, column, events, on_ranks, run, saved_tensors
 
 
-class Witness(llmtrain.Callback):
+class Spy(llmtrain.Callback):
     def __init__(self):
         self.calls, self.losses, self.count = [], [], 0
 
@@ -51,24 +51,29 @@ class Witness(llmtrain.Callback):
 def test_callbacks_see_the_run_and_do_not_change_it(small_run, tmp_path):
     plain = run(CPU, *small_run, f"run.dir={tmp_path}/plain", "eval.every=5").folder
     (file := tmp_path / "job.yaml").write_text("eval: {every: 5}")
-    witness, handler = Witness(), signal.getsignal(signal.SIGINT)
-    result = llmtrain.train(file, *small_run, "log.every=100", f"run.dir={tmp_path}/run", callbacks=[witness])
+    spy, handler = Spy(), signal.getsignal(signal.SIGINT)
+    result = llmtrain.train(file, *small_run, "log.every=100", f"run.dir={tmp_path}/run", callbacks=[spy])
 
-    half, whole = column(plain, "val/loss")
-    assert witness.calls == [
-        *(("start", 0, None), ("save", "step-00000004", True), ("evaluate", 5, half), ("evaluate", 10, whole)),
+    at_step_5, at_step_10 = column(plain, "val/loss")
+    assert spy.calls == [
+        *(
+            ("start", 0, None),
+            ("save", "step-00000004", True),
+            ("evaluate", 5, at_step_5),
+            ("evaluate", 10, at_step_10),
+        ),
         *(("save", "step-00000010", True), ("end", 10, 2240)),
     ]
-    assert witness.losses == column(plain, "train/loss") and result.metrics["val/loss"] == whole
+    assert spy.losses == column(plain, "train/loss") and result.metrics["val/loss"] == at_step_10
     assert column(result.folder, "step") == [1, 3, 5, 6, 9, 10] and column(result.folder, "count") == [3, 6, 9]
     assert_same_bits(saved_tensors(result.folder), saved_tensors(plain))
     assert signal.getsignal(signal.SIGINT) is handler and (result.folder / "done").exists()
 
 
-def test_state_survives_resumes_also_one_without_the_callback(small_run, tmp_path):
-    llmtrain.train(*small_run, f"run.dir={tmp_path}", "train.stop_at=2", callbacks=[Witness(), EarlyStopping()])
+def test_state_survives_even_a_resume_without_the_callback(small_run, tmp_path):
+    llmtrain.train(*small_run, f"run.dir={tmp_path}", "train.stop_at=2", callbacks=[Spy(), EarlyStopping()])
     llmtrain.train(f"run.dir={tmp_path}", "train.stop_at=4")
-    llmtrain.train(f"run.dir={tmp_path}", callbacks=[EarlyStopping(), Witness()])
+    llmtrain.train(f"run.dir={tmp_path}", callbacks=[EarlyStopping(), Spy()])
     assert column(tmp_path, "count") == [4, 7]
 
 
@@ -86,7 +91,7 @@ def test_an_infinite_value_in_a_state_is_kept(small_run, tmp_path):
 def test_a_rollback_restores_the_state(small_run, tmp_path, step, saves):
     settings = "model.layers=1", "train.steps=60", f"checkpoint.every={saves}", "eval.every=60", "eval.sample_tokens=0"
     with poisoned({step: weights_plus(math.nan)}):
-        llmtrain.train(*small_run, f"run.dir={tmp_path}", *settings, callbacks=[Witness()])
+        llmtrain.train(*small_run, f"run.dir={tmp_path}", *settings, callbacks=[Spy()])
     assert "rollback" in [event["event"] for event in events(tmp_path)]
     assert column(tmp_path, "count") == list(range(3, 61, 3))
 
@@ -118,27 +123,27 @@ def test_one_rank_may_log_and_stop_alone(small_run, tmp_path):
 
 def only_on_rank_0(world, *settings):
     with pytest.raises(UserError, match="every rank needs the same"):
-        train(compose(*settings), world, callbacks=[Witness()] * world.is_rank_zero)
+        train(compose(*settings), world, callbacks=[Spy()] * world.is_rank_zero)
 
 
 def test_callbacks_that_differ_between_ranks_are_refused(small_run, tmp_path):
     on_ranks(2, only_on_rank_0, *small_run, f"run.dir={tmp_path}")
 
 
-def test_an_error_in_a_callback_costs_no_step(small_run, tmp_path):
+def test_the_run_is_saved_when_a_callback_raises(small_run, tmp_path):
     with pytest.raises(KeyError):
-        callback = Careless(on_evaluate=lambda trainer, metrics: metrics["typo"])
+        callback = FromFunctions(on_evaluate=lambda trainer, metrics: metrics["typo"])
         llmtrain.train(*small_run, f"run.dir={tmp_path}", "eval.every=3", callbacks=[callback])
     assert RunFolder(tmp_path).saved_steps() == [3] and events(tmp_path)[-1]["event"] == "failure"
 
     states = iter([{}, {"late": torch.ones(1)}])
     with pytest.raises(UserError, match="state_dict"):
-        llmtrain.train(f"run.dir={tmp_path}", callbacks=[Careless(state_dict=lambda: next(states))])
+        llmtrain.train(f"run.dir={tmp_path}", callbacks=[FromFunctions(state_dict=lambda: next(states))])
     assert RunFolder(tmp_path).saved_steps() == [3, 4]
 
 
 def test_a_callback_cannot_leave_dropout_off(small_run, tmp_path):
-    for name, callbacks in ("plain", []), ("eval", [Careless(on_step=lambda trainer: trainer.model.eval())]):
+    for name, callbacks in ("plain", []), ("eval", [FromFunctions(on_step=lambda trainer: trainer.model.eval())]):
         settings = "model.dropout=0.3", "train.stop_at=3", "eval.every=9"
         llmtrain.train(*small_run, *settings, f"run.dir={tmp_path}/{name}", callbacks=callbacks)
     assert column(tmp_path / "eval", "train/loss") == column(tmp_path / "plain", "train/loss")
@@ -160,30 +165,30 @@ def test_a_script_trains_twice_under_torchrun_with_the_losses_of_one_process(sma
         assert column(tmp_path / "two", key) == pytest.approx(column(one, key), abs=1e-4)
 
 
-class Careless(llmtrain.Callback):
+class FromFunctions(llmtrain.Callback):
     def __init__(self, **methods):
         vars(self).update(methods)
 
 
 @pytest.mark.parametrize(
-    ("callbacks", "said"),
+    ("callbacks", "expected"),
     [
-        ([Witness], "instances"),
-        (Witness(), "a list"),
-        ([Careless(state_dict=lambda: {"x": torch.ones(1)})], r"Careless\.state_dict: .*Tensor"),
-        ([Careless(on_start=lambda trainer: trainer.log({"x": 1}))], "from on_step or on_evaluate"),
-        ([Careless(on_step=lambda trainer: trainer.log({"train/loss": 1}))], "logs train/loss itself"),
+        ([Spy], "instances"),
+        (Spy(), "a list"),
+        ([FromFunctions(state_dict=lambda: {"x": torch.ones(1)})], r"FromFunctions\.state_dict: .*Tensor"),
+        ([FromFunctions(on_start=lambda trainer: trainer.log({"x": 1}))], "from on_step or on_evaluate"),
+        ([FromFunctions(on_step=lambda trainer: trainer.log({"train/loss": 1}))], "logs train/loss itself"),
     ],
 )
-def test_a_mistake_in_a_callback_is_named_by_step_1(small_run, tmp_path, callbacks, said):
-    with pytest.raises(UserError, match=said):
+def test_a_mistake_in_a_callback_is_reported_by_step_1(small_run, tmp_path, callbacks, expected):
+    with pytest.raises(UserError, match=expected):
         llmtrain.train(*small_run, f"run.dir={tmp_path}/run", callbacks=callbacks)
     assert column(tmp_path / "run", "step") in ([], [1])
 
 
 @pytest.mark.parametrize(
-    ("first", "said"), [("~/no/job.yaml", "no file"), ("lr=1/2", "no such"), ({"a": 1}, "as text")]
+    ("first", "expected"), [("~/no/job.yaml", "no file"), ("lr=1/2", "no such"), ({"a": 1}, "as text")]
 )
-def test_the_first_argument_is_a_file_or_a_setting(first, said):
-    with pytest.raises(UserError, match=said):
+def test_the_first_argument_is_a_file_or_a_setting(first, expected):
+    with pytest.raises(UserError, match=expected):
         llmtrain.train(first)

@@ -18,19 +18,19 @@ from tests.helpers import CPU, column, events, on_ranks, run
 
 
 def test_the_last_step_is_evaluated_logged_and_saved(small_run, tmp_path):
-    outcome = run(CPU, *small_run, f"run.dir={tmp_path}", "log.every=4", "eval.every=7")
+    result = run(CPU, *small_run, f"run.dir={tmp_path}", "log.every=4", "eval.every=7")
     assert column(tmp_path, "step") == [1, 4, 7, 8, 10]
     assert len(column(tmp_path, "val/loss")) == 2
     assert RunFolder(tmp_path).saved_steps() == [4, 10]  # The decay begins after step 4.
     named = {"tokens", "train/grad_norm", "train/lr", "perf/tokens_per_s", "perf/peak_memory_gib", "perf/data_wait_s"}
-    assert named <= outcome.metrics.keys()
+    assert named <= result.metrics.keys()
     assert "step 10/10" in (tmp_path / "train.log").read_text()
 
     val = next(setting for setting in small_run if setting.startswith("data.val=")).partition("=")[2]
     texts = [json.loads(line)["text"] for line in Path(val).read_text().splitlines()]
     targets = sum(len(ids) + 1 for ids in load_tokenizer(tmp_path).encode(texts))
-    bits = outcome.metrics["val/loss"] * targets / math.log(2)
-    assert outcome.metrics["val/bits_per_byte"] == pytest.approx(bits / len("".join(texts).encode()))
+    bits = result.metrics["val/loss"] * targets / math.log(2)
+    assert result.metrics["val/bits_per_byte"] == pytest.approx(bits / len("".join(texts).encode()))
 
 
 def test_the_same_command_finds_its_run_and_a_changed_one_says_how_to_continue(
@@ -46,7 +46,7 @@ def test_the_same_command_finds_its_run_and_a_changed_one_says_how_to_continue(
 
 
 def disturbed(world, disturbance, *overrides):
-    """Run, with something happening to the last rank alone as it fetches its fourth batch."""
+    """Train, while the last rank gets a signal or a data error as it fetches its fourth batch."""
     take, calls = Stream.take, iter(range(1, 100))
 
     def disturbed_take(self, rows, **options):
@@ -64,12 +64,12 @@ def disturbed(world, disturbance, *overrides):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_to_one_rank_saves_and_stops_all(small_run, tmp_path, number):
+def test_a_signal_to_one_rank_saves_and_stops_all_ranks(small_run, tmp_path, number):
     assert on_ranks(2, disturbed, number, *small_run, f"run.dir={tmp_path}") == 4
     assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000004"]
 
 
-def test_bad_data_on_one_rank_saves_and_is_reported_by_all(small_run, tmp_path):
+def test_bad_data_on_one_rank_saves_and_is_reported_by_all_ranks(small_run, tmp_path):
     assert on_ranks(2, disturbed, "bad data", *small_run, f"run.dir={tmp_path}") == ["line 7 is bad"] * 2
     assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000003"]
 
@@ -92,7 +92,7 @@ def test_running_out_of_memory_says_which_keys_to_change(small_run, tmp_path, mo
     assert events(tmp_path)[-1]["event"] == "failure"
 
 
-def test_weights_that_are_about_to_be_loaded_are_not_drawn(small_run, tmp_path, monkeypatch):
+def test_weights_that_are_about_to_be_loaded_are_not_initialised(small_run, tmp_path, monkeypatch):
     first = run(CPU, *small_run, f"run.dir={tmp_path}/first", "train.stop_at=1").folder
     monkeypatch.delattr("llmtrain.step.build.initialise")
     assert run(CPU, *small_run, f"run.dir={first}", "train.stop_at=2").step == 2

@@ -1,5 +1,6 @@
-"""Tell damaged weights from harder data, and decide whether to roll back."""
+"""Decide whether a high loss comes from damaged weights or from harder data, and roll back if it is the weights."""
 
+import logging
 import math
 import random
 from pathlib import Path
@@ -11,129 +12,132 @@ from llmtrain.errors import UserError
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runtime.phase import slow_phase
 from llmtrain.training.evaluate import evaluate
-from llmtrain.training.guard.rollback import last_good, load_weights, roll_back
-from llmtrain.training.guard.spikes import REVIEW_EVERY, Guard, Trouble
+from llmtrain.training.guard.rollback import last_good_checkpoint, load_weights, roll_back
+from llmtrain.training.guard.spikes import REVIEW_EVERY, Guard, Symptom
 from llmtrain.training.job import Job
 
 SAMPLE_ROWS = 256
-# How much worse than the checkpoint's damaged weights are, in multiples of `guard.loss_rise`.
+# Weights count as damaged if their loss exceeds the checkpoint's by this multiple of `guard.loss_rise`.
 MARGIN = 1 / 2
-NEW_STAGE_MARGIN = 4  # A higher learning rate or a smaller batch than the checkpoint had raises the loss by design.
-
-
-def rolled_back(job: Job, rows: list[Row]) -> bool:
-    """Review the run, after a step on `rows`."""
-    job.read_skips()
-    if (trouble := job.guard.review(job.steps)) is None:
-        return False
-    with slow_phase("rolling back"):
-        job.saver.wait()
-        step, checkpoint = last_good(job)
-        if step is None and trouble is not Trouble.RISE:
-            raise Diverged(f"{_diagnosis(job, trouble)} No good checkpoint is left to roll back to.")
-        if step is not None and (trouble is Trouble.STUCK or _is_damaged(job, step, checkpoint, rows)):
-            give_up = job.guard.tries() >= job.config.guard.rollbacks
-            roll_back(job, step, checkpoint, trouble.value, _giving_up(job, trouble) if give_up else None)
-            return True
-    if job.guard.accept():
-        job.recorder.shifted(job.state.step)
-    return False
+NEW_STAGE_MARGIN = 4  # A higher learning rate or a smaller batch than the checkpoint had is expected to raise the loss.
 
 
 class Losses(NamedTuple):
-    """On one sample of text."""
+    """The loss on one sample of text, with the current weights and with those of the last good checkpoint."""
 
-    current: float  # With the current weights.
-    saved: float  # With the last good checkpoint's.
+    current: float
+    saved: float
+
+
+def roll_back_if_diverged(job: Job, rows: list[Row]) -> bool:
+    """Review the run after a step on `rows`. Return whether it was rolled back."""
+    job.log_skipped_steps()
+    if (symptom := job.guard.review(job.steps)) is None:
+        return False
+    with slow_phase("rolling back"):
+        job.saver.wait()
+        step, checkpoint = last_good_checkpoint(job)
+        if step is None and symptom is not Symptom.HIGH_LOSS:
+            raise Diverged(f"{_diagnosis(job, symptom)} No good checkpoint is left to roll back to.")
+        if step is not None and (symptom is Symptom.STUCK or _is_damaged(job, step, checkpoint, rows)):
+            roll_back(job, step, checkpoint, symptom.value, _reason_to_give_up(job, symptom))
+            return True
+    if job.guard.accept_higher_loss():
+        message = f"The loss rose at step {job.state.step}. The data is probably harder, so there is no rollback."
+        job.recorder.message(logging.INFO, message)
+        job.recorder.event("shift", step=job.state.step)
+    return False
 
 
 def _is_damaged(job: Job, step: int, checkpoint: Path | None, rows: list[Row]) -> bool:
-    """Whether the weights, and not the data, have raised the loss.
+    """Compare the current weights with the checkpoint's, on batches that were trained on after the checkpoint.
 
-    Healthy training lowers the loss of the batches that it trains on, however hard they are. Validation text alone
-    cannot tell: a model that turns to a new topic forgets the old one, and may get worse at any third.
+    Healthy training lowers the loss on those batches, however hard they are. Validation text is not enough: a model
+    that moves on to a new topic can get worse at every other topic.
     """
-    [batch] = _compare(job, checkpoint, [_sample(job, [rows])])
-    if batch.saved >= job.guard.above(batch.current, MARGIN):  # This clears most runs, with no data to read again.
+    [latest] = _compare_with_checkpoint(job, checkpoint, [_sample_rows(job, [rows])])
+    if latest.saved >= job.guard.plus_rise(latest.current, MARGIN):  # Most healthy runs stop here, and reread no data.
         return False
-    samples = _past_batches(job)
+    samples = _reread_batches(job)
     if len(samples) == 1:  # The run or its stage has just begun, so validation text stands in for earlier batches.
-        samples.insert(0, [row for held in job.validation.values() for row in held.rows[:SAMPLE_ROWS]])
+        samples.insert(0, [row for source in job.validation.values() for row in source.rows[:SAMPLE_ROWS]])
     stage_start = job.state.guard.stage_start or 0
     new_stage = step <= stage_start and (stage_start > 0 or job.config.train.init_from)
-    return weights_are_to_blame(
-        _compare(job, checkpoint, samples), job.guard, NEW_STAGE_MARGIN if new_stage else MARGIN
-    )
+    margin = NEW_STAGE_MARGIN if new_stage else MARGIN
+    return weights_are_to_blame(_compare_with_checkpoint(job, checkpoint, samples), job.guard, margin)
 
 
 def weights_are_to_blame(samples: list[Losses], guard: Guard, margin: float = MARGIN) -> bool:
-    """They are worse on all text, clearly so on the oldest, and explain more of the rise than harder text does."""
     oldest, latest = samples[0], samples[-1]
+    rise_from_weights, rise_from_data = latest.current - latest.saved, latest.saved - oldest.saved
     return (
-        all(each.current > each.saved for each in samples)
-        and oldest.current > guard.above(oldest.saved, margin)
-        and latest.current - latest.saved > latest.saved - oldest.saved
+        all(sample.current > sample.saved for sample in samples)
+        and oldest.current > guard.plus_rise(oldest.saved, margin)
+        and rise_from_weights > rise_from_data
     )
 
 
-def _compare(job: Job, checkpoint: Path | None, samples: list[list[Row]]) -> list[Losses]:
-    """The weights are left as they were. NaN counts as infinite."""
+def _compare_with_checkpoint(job: Job, checkpoint: Path | None, samples: list[list[Row]]) -> list[Losses]:
+    """Evaluate each sample with both sets of weights, and then restore the current weights."""
 
     def losses() -> list[float]:
-        found = (evaluate(job.stepper, {"": ValidationSet(rows, 0)})["val/loss"] for rows in samples)
-        return [math.inf if math.isnan(loss) else loss for loss in found]
+        values = (evaluate(job.stepper, {"": ValidationSet(rows, 0)})["val/loss"] for rows in samples)
+        return [math.inf if math.isnan(loss) else loss for loss in values]
 
     model = {name: shard for name, shard in job.stepper.tensors().items() if name.startswith("model.")}
-    current, kept = losses(), {name: shard.local.to("cpu", copy=True) for name, shard in model.items()}
+    current, backup = losses(), {name: shard.local.to("cpu", copy=True) for name, shard in model.items()}
     load_weights(job, checkpoint, model)
     saved = losses()
     for name, shard in model.items():
-        shard.local.copy_(kept[name])
+        shard.local.copy_(backup[name])
     return [Losses(*pair) for pair in zip(current, saved, strict=True)]
 
 
-def _past_batches(job: Job) -> list[list[Row]]:
-    """One sample of the batches after each kept position: from before the loss rose to the latest."""
-    history, samples = job.state.guard, []
+def _reread_batches(job: Job) -> list[list[Row]]:
+    """Return a sample of the batches after each recorded data position. The first is from before the loss rose."""
+    samples = []
     try:
-        for start, position in history.positions:
-            batches = []
-            for step in range(start, min(job.state.step, (start // REVIEW_EVERY + 1) * REVIEW_EVERY)):
-                if (detour := history.detour(step)) or step == start:
-                    job.stream = job.stream_at(detour or position)
+        for start, position in job.state.guard.positions:
+            batches, next_review = [], (start // REVIEW_EVERY + 1) * REVIEW_EVERY
+            for step in range(start, min(job.state.step, next_review)):
+                if (jump := job.state.guard.data_jump(step)) or step == start:
+                    job.stream = job.stream_at(jump or position)
                 batches.append(job.world.on_all_ranks(lambda: job.stream.take(job.rows_per_step)))
             if batches:
-                samples.append(_sample(job, batches))
-    except UserError:  # The data is out of reach. As in `Job.fetch`, the steps so far are not lost.
+                samples.append(_sample_rows(job, batches))
+    except UserError:  # The data cannot be read. Save first, so that no step is lost.
         job.save()
         raise
     job.stream = job.stream_at(job.state.position)
     return samples
 
 
-def _sample(job: Job, batches: list[list[Row]]) -> list[Row]:
-    """Rows of these steps, given this rank's share of each. They are the same on every rank and in every layout."""
+def _sample_rows(job: Job, batches: list[list[Row]]) -> list[Row]:
+    """Sample from the global batches, given this rank's part of each. Any rank in any layout gets the same rows."""
     layout, total = layout_of(job.config.parallel, job.world.size), len(batches) * job.rows_per_step
     rank, wanted = layout.data_rank(job.world.rank), set(random.Random(0).sample(range(total), min(total, SAMPLE_ROWS)))
-    numbered = (
-        (number * job.rows_per_step + index * layout.data_ranks + rank, row)
-        for number, rows in enumerate(batches)
-        for index, row in enumerate(rows)
-    )
-    shares = job.world.gather({place: row for place, row in numbered if place in wanted})
-    chosen = {place: row for share in shares for place, row in share.items()}
-    return [chosen[place] for place in sorted(chosen)]
+    by_global_index = {
+        batch_index * job.rows_per_step + row_index * layout.data_ranks + rank: row
+        for batch_index, rows in enumerate(batches)
+        for row_index, row in enumerate(rows)
+    }
+    per_rank = job.world.gather({index: row for index, row in by_global_index.items() if index in wanted})
+    chosen = {index: row for rows in per_rank for index, row in rows.items()}
+    return [chosen[index] for index in sorted(chosen)]
 
 
-def _diagnosis(job: Job, trouble: Trouble) -> str:
-    history, step = job.state.guard, job.state.step
-    skipped = sum(each > history.sound for each in job.state.skipped)
-    rise = f", from {history.level:.3g} to {job.guard.loss():.3g}" if trouble is Trouble.RISE else ""
+def _diagnosis(job: Job, symptom: Symptom) -> str:
+    last_good, baseline = job.state.guard.sound, job.state.guard.baseline_loss
+    skipped = sum(step > last_good for step in job.state.skipped)
+    rise = f", from {baseline:.3g} to {job.guard.median_loss():.3g}" if symptom is Symptom.HIGH_LOSS else ""
     return (
-        f"The run has diverged: {trouble.value}{rise}. Of steps {history.sound + 1} to {step}, {skipped} were skipped."
+        f"The run has diverged: {symptom.value}{rise}. "
+        f"Of steps {last_good + 1} to {job.state.step}, {skipped} were skipped."
     )
 
 
-def _giving_up(job: Job, trouble: Trouble) -> str:
-    tried = f"{job.guard.tries()} rollbacks did not help. " if job.guard.tries() else ""
-    return f"{_diagnosis(job, trouble)} {tried}Lower optim.lr, raise optim.warmup_steps, or look at the data."
+def _reason_to_give_up(job: Job, symptom: Symptom) -> str | None:
+    if (rollbacks := job.guard.recent_rollbacks()) < job.config.guard.rollbacks:
+        return None
+    tried = f"{rollbacks} rollback{'s' if rollbacks > 1 else ''} did not help. " if rollbacks else ""
+    return f"{_diagnosis(job, symptom)} {tried}Lower optim.lr, raise optim.warmup_steps, or check the data."

@@ -1,4 +1,4 @@
-"""Take a run with damaged weights back to its last good checkpoint."""
+"""Roll a run with damaged weights back to its last good checkpoint."""
 
 import logging
 from pathlib import Path
@@ -17,11 +17,9 @@ from llmtrain.training.resume.pretrained import open_origin
 from llmtrain.training.resume.start_point import catch_up
 from llmtrain.training.state import TrainState, read_saved
 
-log = logging.getLogger(__name__)
 
-
-def last_good(job: Job) -> tuple[int | None, Path | None]:
-    """Step 0 needs no checkpoint."""
+def last_good_checkpoint(job: Job) -> tuple[int | None, Path | None]:
+    """Return its step and its path. Step 0 has no path, because the initial weights can be recreated."""
     manager = job.saver.manager
     for step in job.saver.schedule.anchors(job.state.guard.sound, manager.steps()):
         if (checkpoint := manager.get(step) if step else None) or step == 0:
@@ -31,6 +29,7 @@ def last_good(job: Job) -> tuple[int | None, Path | None]:
 
 
 def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -> None:
+    """Fill `tensors` from the checkpoint. Without one, zero them and recreate the initial weights."""
     if checkpoint:
         job.world.on_all_ranks(lambda: restore(checkpoint, tensors))
         return
@@ -43,28 +42,34 @@ def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -
         initialise(job.stepper.model, shards, job.config.run.seed)
 
 
-def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, giving_up: str | None) -> None:
-    """A run that gives up goes back too, so that no later start resumes from its damaged weights."""
-    bad, saver, run, sound = job.state, job.saver, job.run, job.state.guard.sound
+def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, fatal_error: str | None) -> None:
+    """Roll back even if there is a `fatal_error` to raise, so that no later start resumes from the damaged weights."""
+    damaged, saver, run, last_good = job.state, job.saver, job.run, job.state.guard.sound
     saved = job.world.on_rank_zero(lambda: read_saved(checkpoint) if checkpoint else None)
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), to_saved(job.config))
-    state.guard.include([*bad.guard.rollbacks, Rollback(bad.step, step, sound, job.stream.position)])
+    state.guard.include([*damaged.guard.rollbacks, Rollback(damaged.step, step, last_good, job.stream.position)])
     catch_up(state, trained_with, job.inputs)
 
-    skipped, left = [sound + 1, bad.step], saver.manager.started_lineage.current.id
-    job.recorder.event("rollback", step=bad.step, to=step, passed_over=skipped, reason=reason, set_aside=left)
+    skipped, old_history = [last_good + 1, damaged.step], saver.manager.started_lineage.current.id
+    job.recorder.event(
+        "rollback", step=damaged.step, to=step, passed_over=skipped, reason=reason, set_aside=old_history
+    )
     with job.recorder.paused():
         saver.manager.switch(fork(saver.manager, state, job.inputs), Reason.ROLLED_BACK)
         job.world.on_rank_zero(lambda: run.rewind_logs(step))
         job.world.on_rank_zero(lambda: run.write_config(job.config, as_trained(job.config, trained_with)))
     saver.saved_step = step
     saver.follow(saved)
-    if giving_up:
-        raise Diverged(f"{giving_up} With run.dir={run.path} the run resumes from step {step}.")
-    job.recorder.rolled_back(bad.step, step, sound, reason)
+    if fatal_error:
+        raise Diverged(f"{fatal_error} With run.dir={run.path} the run resumes from step {step}.")
+    job.recorder.message(
+        logging.WARNING,
+        f"At step {damaged.step}, {reason}. Rolling back to step {step}, "
+        f"and skipping the batches of steps {last_good + 1} to {damaged.step}.",
+    )
     if checkpoint:
         job.world.on_all_ranks(lambda: job.stepper.restore(checkpoint))
     else:
         job.stepper.forget_custom_state()
         load_weights(job, None, job.stepper.tensors())
-    job.return_to(state)
+    job.load_state(state)

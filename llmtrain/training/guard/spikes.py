@@ -1,9 +1,10 @@
-"""Skip steps with a broken gradient, and notice a loss that stays high.
+"""Skip steps with a bad gradient, and detect a loss that stays high.
 
-A high loss alone never skips a step: a hard batch is what the model has most to learn from.
+A high loss alone never causes a skip, because the model has the most to learn from a hard batch.
 
-The device decides each skip from two limits. The host sets them, and judges the run, only at reviews. Those fall on
-fixed steps and use figures that all ranks share, so no verdict depends on the rank, the clock or a resume.
+The device decides each skip from two thresholds, so a step needs no host sync. Every `REVIEW_EVERY` steps the host
+reviews the run: it updates the thresholds and looks for divergence. Reviews fall on fixed steps and use numbers that
+all ranks share, so no decision depends on the rank, on timing or on a resume.
 """
 
 import math
@@ -16,18 +17,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmtrain.config.guard import GuardConfig
+from llmtrain.config.schema import GuardConfig
 from llmtrain.step.stepper import Report
-from llmtrain.training.guard.state import LossSummary, Position
+from llmtrain.training.guard.state import LossSummary
 from llmtrain.training.state import TrainState
 
 REVIEW_EVERY = 10
 RECENT_STEPS = 100
-MIN_HISTORY = 8
-SETTLING_STEPS = 20  # Gradients can grow fast at first, so their limit is wider until then.
-STUCK = (16, 20)  # 16 of the last 20 steps are not finite.
-LEVEL_DRIFT = 1.001  # Per review, to follow text that slowly gets harder.
-PEAK_DECAY = 0.99  # Per review: a half-life of about 700 steps.
+MIN_STEPS = 8  # There are no thresholds until this many steps were finite.
+SETTLING_STEPS = 20  # Gradients can grow fast at first, so their threshold is higher for this many steps.
+STUCK_STEPS, STUCK_OUT_OF = 16, 20  # The run is stuck if 16 of the last 20 steps were not finite.
+BASELINE_DRIFT = 1.001  # The most that the baseline loss may grow per review, for text that slowly gets harder.
+PEAK_DECAY = 0.99  # Per review, which is a half-life of about 700 steps.
 
 
 class Skip(NamedTuple):
@@ -37,148 +38,143 @@ class Skip(NamedTuple):
     grad_norm: float
 
 
-class Trouble(Enum):
+class Symptom(Enum):
     STUCK = "the loss or its gradient stays non-finite"
     NOT_FINITE = "the loss or its gradient is mostly non-finite"
-    RISE = "the loss has risen and stays high"
+    HIGH_LOSS = "the loss has risen and stays high"
 
 
 class Guard:
-    def __init__(self, config: GuardConfig, state: TrainState, device: torch.device) -> None:
+    def __init__(self, config: GuardConfig, train: TrainState, device: torch.device) -> None:
         self.config = config
-        # Changed in place, since a CUDA graph holds its address. In fp64, so that the host's copy is exactly equal.
-        self.limits = torch.empty(2, dtype=torch.float64, device=device)
-        self.follow(state)
+        # Updated in place, because a CUDA graph holds its address. In fp64, so that it equals the host's copy exactly.
+        self.thresholds = torch.empty(2, dtype=torch.float64, device=device)
+        self.load_state(train)
 
-    def follow(self, state: TrainState) -> None:
-        self.state, self.history = state, state.guard
-        self.unread: dict[int, Tensor] = {}
-        self.history.positions = self.history.positions or [(state.step, state.position)]
-        if self.history.stage_start is None:
-            self.history.stage_start = state.step
-        self._send_limits()
+    def load_state(self, train: TrainState) -> None:
+        self.train, self.state = train, train.guard
+        self.pending: dict[int, Tensor] = {}  # The steps whose results are still on the device.
+        self.state.positions = self.state.positions or [(train.step, train.position)]
+        if self.state.stage_start is None:
+            self.state.stage_start = train.step
+        self._copy_thresholds_to_device()
 
     def judge(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
-        """1 if the step is to be taken, else 0. On the device, where each step taken can raise the norm's limit."""
+        """Return 1 to apply the update, or 0 to skip it. An applied update can raise the gradient norm's threshold."""
         if not self.config.enabled:
             return torch.ones_like(grad_norm)
-        hard_loss, max_grad_norm = self.limits
-        taken: Tensor = (loss + grad_norm).isfinite() & ((loss > hard_loss) | (grad_norm < max_grad_norm))
-        max_grad_norm.clamp_(min=torch.where(taken, self.config.grad_norm_factor * grad_norm.double(), 0))
-        return taken.float()
+        hard_loss, max_grad_norm = self.thresholds
+        applied: Tensor = (loss + grad_norm).isfinite() & ((loss > hard_loss) | (grad_norm < max_grad_norm))
+        max_grad_norm.clamp_(min=torch.where(applied, self.config.grad_norm_factor * grad_norm.double(), 0))
+        return applied.float()
 
-    def note(self, report: Report) -> None:
-        self.unread[self.state.step] = torch.stack([report["loss"], report["grad_norm"], report["taken"]])
-        if not self.config.enabled:  # A guard that is turned on later starts afresh, and trusts these steps.
-            self.history.sound = self.state.step
-            self.history.settings_changed(data=True)
+    def record_step(self, report: Report) -> None:
+        self.pending[self.train.step] = torch.stack([report["loss"], report["grad_norm"], report["taken"]])
+        if not self.config.enabled:  # If the guard is turned on later, it starts afresh and trusts these steps.
+            self.state.sound = self.train.step
+            self.state.settings_changed(data=True)
 
-    def read(self) -> Iterator[Skip]:
-        """Wait for the steps noted so far, and yield those that were skipped. It decides nothing."""
-        history, unread, self.unread = self.history, self.unread, {}
-        rows = torch.stack(list(unread.values())).tolist() if unread else []
-        for step, (loss, grad_norm, taken) in zip(unread, rows, strict=True):
-            history.unlogged.add(loss)
+    def sync(self) -> Iterator[Skip]:
+        """Copy the pending steps' results to the host, and yield the steps that were skipped."""
+        state, pending, self.pending = self.state, self.pending, {}
+        results = torch.stack(list(pending.values())).tolist() if pending else []
+        for step, (loss, grad_norm, applied) in zip(pending, results, strict=True):
+            state.unlogged.add(loss)
             if not self.config.enabled:
                 continue
             finite = math.isfinite(loss) and math.isfinite(grad_norm)
-            history.recent = [*history.recent, (loss, grad_norm) if finite else None][-RECENT_STEPS:]
-            if finite and history.level is None:  # The first step's, since even the second may have blown up.
-                history.level = loss
-            if taken:
+            state.recent = [*state.recent, (loss, grad_norm) if finite else None][-RECENT_STEPS:]
+            if finite and state.baseline_loss is None:  # Use the first step, since even the second may have diverged.
+                state.baseline_loss = loss
+            if applied:
                 self._raise_peak(grad_norm)
             else:
-                self.state.skipped.append(step)
+                self.train.skipped.append(step)
                 not_finite = "non-finite gradient" if math.isfinite(loss) else "non-finite loss"
                 yield Skip(step, "gradient spike" if finite else not_finite, loss, grad_norm)
 
     def summarise_losses(self) -> dict[str, float]:
-        """The mean and the maximum loss of the steps read since the last call."""
-        summary, self.history.unlogged = self.history.unlogged, LossSummary()
+        """Return the mean and the maximum loss of the steps synced since the last call."""
+        summary, self.state.unlogged = self.state.unlogged, LossSummary()
         return summary.metrics()
 
-    def is_due(self, steps: int) -> bool:
-        return self.config.enabled and (self.state.step % REVIEW_EVERY == 0 or self.state.step == steps)
+    def review_is_due(self, total_steps: int) -> bool:
+        return self.config.enabled and (self.train.step % REVIEW_EVERY == 0 or self.train.step == total_steps)
 
-    def review(self, steps: int) -> Trouble | None:
-        """Set the limits for the steps to come, and judge those just read."""
-        history, step, loss = self.history, self.state.step, self.loss()
-        self._set_limits()
-        self._keep_position()
-        if history.recent[-STUCK[1] :].count(None) >= STUCK[0]:
-            return Trouble.STUCK
-        if (level := history.level) is None or math.isinf(loss):
-            return Trouble.NOT_FINITE
-        # No later review will see damage from the run's last few steps, which a median hides.
-        ends_badly = step == steps and self._losses()[-1] > self.above(level)
-        if loss > self.above(level) or ends_badly:
-            return Trouble.RISE
-        if loss <= self.above(level, 1 / 4) and self._skips() < REVIEW_EVERY / 2:
-            history.sound = max(history.sound, _review_before(step))
-        history.level = min(loss, level * LEVEL_DRIFT)
+    def review(self, total_steps: int) -> Symptom | None:
+        """Update the thresholds, and look for divergence in the steps that were just synced."""
+        state, step, loss = self.state, self.train.step, self.median_loss()
+        self._update_thresholds()
+        self._record_data_position()
+        if state.recent[-STUCK_OUT_OF:].count(None) >= STUCK_STEPS:
+            return Symptom.STUCK
+        if (baseline := state.baseline_loss) is None or math.isinf(loss):
+            return Symptom.NOT_FINITE
+        # The median hides damage in the last few steps, and at the end of the run no later review will catch it.
+        ends_high = step == total_steps and self._latest_losses()[-1] > self.plus_rise(baseline)
+        if loss > self.plus_rise(baseline) or ends_high:
+            return Symptom.HIGH_LOSS
+        if loss <= self.plus_rise(baseline, 1 / 4) and self._latest_skips() < REVIEW_EVERY / 2:
+            state.sound = max(state.sound, _previous_review(step))
+        state.baseline_loss = min(loss, baseline * BASELINE_DRIFT)
         return None
 
-    def loss(self) -> float:
-        """The median of the last review's steps."""
-        return statistics.median(self._losses())
+    def median_loss(self) -> float:
+        return statistics.median(self._latest_losses())
 
-    def accept(self) -> bool:
-        """The weights are not damaged, so the data is harder. Return whether the loss is at a new level."""
-        loss, level = self.loss(), self.history.level
-        if shifted := level is not None and self.above(level) < loss < math.inf:
-            self.history.level = loss
+    def accept_higher_loss(self) -> bool:
+        """Make the current loss the baseline, if it is much higher. Return whether it was."""
+        loss, baseline = self.median_loss(), self.state.baseline_loss
+        if shifted := baseline is not None and self.plus_rise(baseline) < loss < math.inf:
+            self.state.baseline_loss = loss
         return shifted
 
-    def above(self, loss: float, fraction: float = 1.0) -> float:
-        """A loss higher by a fraction of `guard.loss_rise`. Near zero, a ratio would mean nothing."""
-        return loss + fraction * self.config.loss_rise * max(1.0, loss)
+    def plus_rise(self, loss: float, multiple: float = 1.0) -> float:
+        """Add a multiple of `guard.loss_rise` to a loss. The rise is relative, but absolute for a loss below 1."""
+        return loss + multiple * self.config.loss_rise * max(1.0, loss)
 
-    def detour(self) -> Position | None:
-        return self.history.detour(self.state.step)
-
-    def tries(self) -> int:
-        """The rollbacks that the run has not yet left well behind."""
-        return sum(rollback.step + RECENT_STEPS > self.history.sound for rollback in self.history.rollbacks)
+    def recent_rollbacks(self) -> int:
+        """Count the rollbacks that have not yet been followed by `RECENT_STEPS` good steps."""
+        return sum(rollback.step + RECENT_STEPS > self.state.sound for rollback in self.state.rollbacks)
 
     def _raise_peak(self, grad_norm: float) -> None:
-        """As `judge` did on the device, so that a resume starts with the same limits."""
-        history = self.history
-        history.peak_grad_norm = max(history.peak_grad_norm, grad_norm)
-        if history.limits:
-            history.limits = history.limits[0], max(history.limits[1], self.config.grad_norm_factor * grad_norm)
+        """Repeat on the host what the device did to its threshold, so that a resume starts with the same value."""
+        self.state.peak_grad_norm = max(self.state.peak_grad_norm, grad_norm)
+        if self.state.thresholds:
+            hard_loss, max_grad_norm = self.state.thresholds
+            self.state.thresholds = hard_loss, max(max_grad_norm, self.config.grad_norm_factor * grad_norm)
 
-    def _losses(self) -> list[float]:
-        return [each[0] if each else math.inf for each in self.history.recent[-REVIEW_EVERY:]]
+    def _latest_losses(self) -> list[float]:
+        return [each[0] if each else math.inf for each in self.state.recent[-REVIEW_EVERY:]]
 
-    def _skips(self) -> int:
-        return sum(step > self.state.step - REVIEW_EVERY for step in self.state.skipped[-REVIEW_EVERY:])
+    def _latest_skips(self) -> int:
+        return sum(step > self.train.step - REVIEW_EVERY for step in self.train.skipped[-REVIEW_EVERY:])
 
-    def _keep_position(self) -> None:
-        """Keep those of the last three reviews, and the first since the weights were known to be good."""
-        step = self.state.step
-        positions = [*self.history.positions, (step, self.state.position)]
-        first = min((start for start, _ in positions if start >= self.history.sound), default=step)
-        oldest = _review_before(step) - REVIEW_EVERY
-        self.history.positions = [(start, at) for start, at in positions if start == first or start >= oldest]
+    def _record_data_position(self) -> None:
+        """Keep the positions at the last three reviews, and the first position at or after the last good step."""
+        step = self.train.step
+        positions = [*self.state.positions, (step, self.train.position)]
+        first = min((start for start, _ in positions if start >= self.state.sound), default=step)
+        oldest = _previous_review(step) - REVIEW_EVERY
+        self.state.positions = [(start, at) for start, at in positions if start == first or start >= oldest]
 
-    def _set_limits(self) -> None:
-        """Spikes raise the peak, so whatever lasts or keeps coming is soon trained on."""
-        history = self.history
-        latest = [each[1] for each in history.recent[-REVIEW_EVERY:] if each]
-        spikes = self._skips() - history.recent[-REVIEW_EVERY:].count(None)
-        history.peak_grad_norm *= 2 if spikes > 0 else PEAK_DECAY
+    def _update_thresholds(self) -> None:
+        """Spikes raise the peak, so large gradients that persist or recur are soon trained on."""
+        state, latest = self.state, self.state.recent[-REVIEW_EVERY:]
+        spikes = self._latest_skips() - latest.count(None)
+        state.peak_grad_norm *= 2 if spikes > 0 else PEAK_DECAY
         if spikes == REVIEW_EVERY:
-            history.peak_grad_norm = max(history.peak_grad_norm, statistics.median(latest))
-        losses = [each[0] for each in history.recent if each]
-        if len(losses) >= MIN_HISTORY:
-            hard_loss = min(max(losses), self.above(statistics.median(losses)))
+            state.peak_grad_norm = max(state.peak_grad_norm, statistics.median(each[1] for each in latest if each))
+        losses = [each[0] for each in state.recent if each]
+        if len(losses) >= MIN_STEPS:
+            hard_loss = min(max(losses), self.plus_rise(statistics.median(losses)))
             factor = self.config.grad_norm_factor * max(1, SETTLING_STEPS / len(losses)) ** 2
-            history.limits = hard_loss, max(factor * history.peak_grad_norm, sys.float_info.epsilon)
-            self._send_limits()
+            state.thresholds = hard_loss, max(factor * state.peak_grad_norm, sys.float_info.epsilon)
+            self._copy_thresholds_to_device()
 
-    def _send_limits(self) -> None:
-        self.limits.copy_(torch.tensor(self.history.limits or (math.inf, math.inf), dtype=torch.float64))
+    def _copy_thresholds_to_device(self) -> None:
+        self.thresholds.copy_(torch.tensor(self.state.thresholds or (math.inf, math.inf), dtype=torch.float64))
 
 
-def _review_before(step: int) -> int:
+def _previous_review(step: int) -> int:
     return (step - 1) // REVIEW_EVERY * REVIEW_EVERY

@@ -1,22 +1,24 @@
-"""What the guard keeps in a checkpoint."""
+"""The guard's state, which is saved in each checkpoint. `name=` gives a field's name in the stored JSON."""
 
 import math
 from typing import Any
 
 import msgspec
 
-Position = dict[str, Any]  # Of the data stream.
+Position = dict[str, Any]  # A position in the data stream.
 
 
 class Rollback(msgspec.Struct, frozen=True):
-    step: int  # Where the damage was found.
-    to: int  # The checkpoint that the run rolled back to, or 0.
-    sound: int  # It trains on the same batches again up to this step,
-    position: Position  # and then reads on from here, after the suspect batches.
+    """After a rollback, the run repeats its batches up to `last_good_step`, and then jumps to `position`."""
+
+    step: int  # The step at which the damage was found.
+    to: int  # The step of the checkpoint that was loaded, or 0 for the initial weights.
+    last_good_step: int = msgspec.field(name="sound")
+    position: Position  # The data position after the suspect batches.
 
 
 class LossSummary(msgspec.Struct):
-    """The finite losses of some steps, skipped ones included."""
+    """The mean and maximum of the finite losses over several steps, including skipped steps."""
 
     count: int = 0
     total: float = 0.0
@@ -32,34 +34,34 @@ class LossSummary(msgspec.Struct):
 
 
 class GuardState(msgspec.Struct):
-    """What the guard knows."""
-
-    recent: list[tuple[float, float] | None] = []  # Each step's loss and gradient norm, if both were finite.
-    limits: tuple[float, float] | None = None  # A gradient spike has a loss below the first, a norm above the second.
-    level: float | None = None  # The loss that the run has settled at.
-    sound: int = 0  # The weights were good up to this step.
+    # The loss and gradient norm of each recent step, or None if either was not finite.
+    recent: list[tuple[float, float] | None] = []
+    # A step is a gradient spike if its loss is below the first threshold and its gradient norm is above the second.
+    thresholds: tuple[float, float] | None = msgspec.field(default=None, name="limits")
+    baseline_loss: float | None = msgspec.field(default=None, name="level")  # A rise is measured from this.
+    sound: int = msgspec.field(default=0, name="sound")  # The weights are known to be good up to this step.
     rollbacks: list[Rollback] = []
-    peak_grad_norm: float = 0.0  # Of the steps taken. It decays slowly.
-    positions: list[tuple[int, Position | None]] = []  # After a few past steps, to read the next batches again.
-    stage_start: int | None = None  # The step after which the current settings apply. The guard fills it in.
-    unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The steps since the last logged one.
+    peak_grad_norm: float = 0.0  # The largest norm of a step that was not skipped. It decays slowly.
+    positions: list[tuple[int, Position | None]] = []  # The data position after a few past steps, to reread batches.
+    stage_start: int | None = None  # The step after which the current settings apply. `Guard` fills it in.
+    unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The losses since the last logged step.
 
     def __post_init__(self) -> None:
-        if self.limits and not self.peak_grad_norm:  # Saved by 0.3.1 or earlier, whose limits skipped hard batches.
-            self.limits, self.peak_grad_norm = None, max((each[1] for each in self.recent if each), default=0.0)
-            self.stage_start = 0
+        if self.thresholds and not self.peak_grad_norm:  # Format 1's thresholds would skip hard batches, so drop them.
+            self.thresholds, self.stage_start = None, 0
+            self.peak_grad_norm = max((each[1] for each in self.recent if each), default=0.0)
 
     def settings_changed(self, *, data: bool) -> None:
-        """With another batch size, learning rate or data, the recent steps say little about the next."""
-        self.recent, self.limits, self.positions, self.stage_start = [], None, [], None
+        """Forget the recent steps, which say little about a run with a new batch size, learning rate or data."""
+        self.recent, self.thresholds, self.positions, self.stage_start = [], None, [], None
         if data:
-            self.level = None
+            self.baseline_loss = None
 
     def include(self, rollbacks: list[Rollback]) -> None:
-        """Add the rollbacks that were made after this was saved."""
+        """Add the rollbacks that happened after this state was saved."""
         if len(rollbacks) > len(self.rollbacks):
-            self.rollbacks, self.sound = list(rollbacks), rollbacks[-1].sound
+            self.rollbacks, self.sound = list(rollbacks), rollbacks[-1].last_good_step
 
-    def detour(self, step: int) -> Position | None:
-        """Where the data continues after `step`, if a rollback skips the batches that would come next."""
-        return {rollback.sound: rollback.position for rollback in self.rollbacks}.get(step)
+    def data_jump(self, step: int) -> Position | None:
+        """The position to read from after `step`, if a rollback skips the batches that would come next."""
+        return {rollback.last_good_step: rollback.position for rollback in self.rollbacks}.get(step)

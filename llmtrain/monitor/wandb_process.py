@@ -1,4 +1,4 @@
-"""wandb runs in a process of its own that follows `metrics.jsonl`, so that it can neither block nor end training."""
+"""Run wandb in a separate process that tails `metrics.jsonl`, so that it can neither block nor crash training."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from llmtrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-FOLLOWER = Path(__file__).with_name("wandb_follower.py")
+SCRIPT = Path(__file__).with_name("wandb_script.py")
 SECONDS_TO_FINISH = 20
 
 
@@ -23,13 +23,13 @@ def wandb_mode(config: WandbConfig) -> str:
     return config.mode or os.environ.get("WANDB_MODE") or ("online" if config.project else "offline")
 
 
-class WandbLink:
+class WandbProcess:
     def __init__(self, config: Config, run: RunFolder) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.output = run.path / "wandb.log"
         if (mode := wandb_mode(config.wandb)) == "disabled":
             return
-        orders = {
+        arguments = {
             "metrics": str(run.metrics_file),
             "offset": run.metrics_file.stat().st_size,
             "config": str(run.latest_config_file()),
@@ -46,19 +46,18 @@ class WandbLink:
             log.info("wandb    uploading metrics and settings; the link will be in %s", self.output)
         with self.output.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", FOLLOWER, json.dumps(orders)],
-                stdin=subprocess.PIPE,  # Closed when training ends, in whatever way.
+                [sys.executable, "-P", SCRIPT, json.dumps(arguments)],
+                stdin=subprocess.PIPE,  # The pipe closes when training ends, even on a crash.
                 stdout=output,
                 stderr=output,
                 env={"WANDB_ERROR_REPORTING": "false"} | os.environ,
-                start_new_session=True,  # Out of reach of Ctrl-C, so that it still sends the last step.
+                start_new_session=True,  # Ctrl-C does not reach the process, so it still sends the last step.
             )
 
-    def check(self) -> None:
-        """Warn, once, if the follower has ended before its time."""
+    def warn_if_failed(self) -> None:
         if self.process and self.process.poll():
             reason = self.output.read_text(errors="replace").strip().rpartition("\n")[2]
-            log.warning("wandb has failed (%s). Training goes on, and metrics.jsonl has everything.", reason)
+            log.warning("wandb has failed (%s). Training continues, and metrics.jsonl is complete.", reason)
             self.process.communicate()
             self.process = None
 
@@ -70,6 +69,6 @@ class WandbLink:
         if self.process.returncode is None:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-            log.warning("wandb did not finish in %d s. metrics.jsonl has everything.", SECONDS_TO_FINISH)
+            log.warning("wandb did not finish in %d s. metrics.jsonl is complete.", SECONDS_TO_FINISH)
         else:
-            self.check()
+            self.warn_if_failed()
