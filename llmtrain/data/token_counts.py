@@ -23,8 +23,9 @@ from llmtrain.tokenizer import Tokenizer, fingerprint
 
 log = logging.getLogger(__name__)
 
-PROBE_DOCUMENTS = 256
-PROBE_CHARACTERS = 1 << 20
+# How much of the sample is tokenised to measure the tokens per character:
+RATIO_DOCUMENTS = 256
+RATIO_CHARACTERS = 1 << 20
 
 
 def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder: Path) -> dict[str, int]:
@@ -39,11 +40,10 @@ def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder:
         for name, source in corpus.train.items():
             held_out = corpus.held_out[name]
             sample = format1.draw_sample(source) if held_out.format1_sampling else draw_sample(source)
-            counts[name] = (
-                _count_exactly(source, held_out, context)
-                if sample.complete
-                else _estimate(source, sample, held_out, tokenizer)
-            )
+            if sample.complete:
+                counts[name] = _count_exactly(source, held_out, context)
+            else:
+                counts[name] = _estimate(source, sample, held_out, tokenizer)
     write_atomically(folder / COUNTS_FILE, json.dumps({"tokenizer": fingerprint(tokenizer), "tokens": counts}).encode())
     return counts
 
@@ -61,23 +61,21 @@ def _count_exactly(source: Source, held_out: HeldOut, context: LoaderContext) ->
 
 def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Tokenizer) -> int:
     texts = [document for document in sample.documents if isinstance(document, str)]
-    # Probe the start of many documents, so that one long document does not dominate the estimate.
-    longest = PROBE_CHARACTERS // min(PROBE_DOCUMENTS, max(1, len(texts)))
-    probe = take_up_to([text[:longest] for text in texts], PROBE_CHARACTERS)
-    tokens_per_character = (len(encode(probe, tokenizer).tokens) - len(probe)) / max(1, sum(map(len, probe)))
+    # Take the start of many documents, so that one long document does not dominate the estimate.
+    longest = RATIO_CHARACTERS // min(RATIO_DOCUMENTS, max(1, len(texts)))
+    prefixes = take_up_to([text[:longest] for text in texts], RATIO_CHARACTERS)
+    tokens_per_character = (len(encode(prefixes, tokenizer).tokens) - len(prefixes)) / max(1, sum(map(len, prefixes)))
 
     # Pre-tokenised documents change length too, because BOS tokens are dropped and EOS tokens added.
-    ids = take_up_to([document for document in sample.documents if not isinstance(document, str)], PROBE_CHARACTERS)
+    ids = take_up_to([document for document in sample.documents if not isinstance(document, str)], RATIO_CHARACTERS)
     undivided = sample.undivided or is_packed(ids, tokenizer)
     tokens_per_id = len(encode(ids, tokenizer, undivided=undivided).tokens) / sum(map(len, ids)) if ids else 1.0
 
+    def length(document: Document) -> float:
+        return len(document) * tokens_per_character + 1 if isinstance(document, str) else len(document) * tokens_per_id
+
     def tokens(documents: list[Document]) -> float:
-        lengths = np.array(
-            [
-                len(each) * tokens_per_character + 1 if isinstance(each, str) else len(each) * tokens_per_id
-                for each in documents
-            ]
-        )
+        lengths = np.array([length(document) for document in documents])
         return float(lengths[lengths >= source.config.min_tokens].sum())
 
     sampled = tokens(sample.documents)

@@ -41,11 +41,7 @@ def pin_tokenizer(
     tokenizer: Tokenizer
     if resuming:
         tokenizer = load_tokenizer(folder)
-        if (
-            config.path
-            and not _is_unavailable_origin(config.path, folder)
-            and not _matches_saved(config.path, tokenizer)
-        ):
+        if config.path and not (_is_original_path_gone(config.path, folder) or _matches_saved(config.path, tokenizer)):
             raise UserError(
                 f"tokenizer.path: {config.path} is not the tokenizer that this run began with. "
                 f"Set tokenizer.path={folder} to resume, or another run.dir to start a new run."
@@ -60,9 +56,8 @@ def pin_tokenizer(
     if not resuming:
         if config.path:
             check_tokenizer(config, tokenizer, corpus)
-        save_tokenizer(tokenizer, folder)
-        if config.path:
             write_atomically(folder / ORIGIN_FILE, os.fsencode(config.path))
+        save_tokenizer(tokenizer, folder)
     return tokenizer
 
 
@@ -114,8 +109,8 @@ def _matches_saved(path: str, tokenizer: Tokenizer) -> bool:
     return fingerprint(tokenizer) in map(fingerprint, loaded)
 
 
-def _is_unavailable_origin(path: str, folder: Path) -> bool:
-    """Whether the run started with this path, and it is a Hub name or has been deleted. The run's copy is enough."""
+def _is_original_path_gone(path: str, folder: Path) -> bool:
+    """Whether this is the path of the run's first start, and no file is there: it was deleted, or is a Hub name."""
     origin = folder / ORIGIN_FILE
     return origin.exists() and origin.read_bytes() == os.fsencode(path) and not Path(path).expanduser().exists()
 

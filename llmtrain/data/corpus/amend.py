@@ -38,8 +38,8 @@ RESTORE_ADVICE = (
 
 def amend(diffs: list[SourceDiff], data: DataConfig) -> tuple[list[Source], list[FileChange]]:
     """Return the amended sources and the newly accepted changes. Raise an error for any change that is not accepted."""
-    skipped = _slots_to_skip([each.source for each in diffs], data)
-    training = {file.location for each in diffs if each.source.role == "train" for file in each.source.files}
+    skipped = _slots_to_skip([diff.source for diff in diffs], data)
+    training = {file.location for diff in diffs if diff.source.role == "train" for file in diff.source.files}
     sources, changes, unaccepted = [], [], []
     for diff in diffs:
         source, skips = diff.source, skipped[diff.source.key]
@@ -98,9 +98,7 @@ def _slots_to_skip(sources: list[Source], data: DataConfig) -> dict[str, list[in
         matches = [
             (source, slot)
             for source in sources
-            for slot, file in enumerate(
-                now or first for now, first in zip(source.slots, source.first_listing, strict=True)
-            )
+            for slot, file in enumerate(_latest_versions(source))
             # An unknown label matches every source, because a branch may have renamed the source.
             if (file.name == name and (label == source.label or label not in labels))
             or file.name == entry
@@ -115,6 +113,11 @@ def _slots_to_skip(sources: list[Source], data: DataConfig) -> dict[str, list[in
         for source, slot, _ in files:
             skipped[source.key].append(slot)
     return skipped
+
+
+def _latest_versions(source: Source) -> list[DataFile]:
+    """One file per slot, including those that were already removed or skipped."""
+    return [current or first for current, first in zip(source.slots, source.first_listing, strict=True)]
 
 
 def _is_at(file: DataFile, path: str) -> bool:
@@ -133,7 +136,7 @@ def _check_text_remains(sources: list[Source], unaccepted: list[SourceDiff]) -> 
     for role, verb in (("train", "train"), ("val", "validate")):
         with_role = [source for source in sources if source.role == role]
         if any(source.amendments for source in with_role) and not any(map(_is_in_use, with_role)):
-            if changed := [each for each in unaccepted if each.source.role == role]:
+            if changed := [diff for diff in unaccepted if diff.source.role == role]:
                 other = f" Or give data.{role} other text." if role == "val" else ""
                 raise UserError(f"{_describe(changed)}\nThat leaves nothing to {verb} on. {RESTORE_ADVICE}{other}")
             raise UserError(f"data.{role}: with its files skipped or removed, nothing is left to {verb} on.")
@@ -141,12 +144,12 @@ def _check_text_remains(sources: list[Source], unaccepted: list[SourceDiff]) -> 
 
 def _describe(unaccepted: list[SourceDiff]) -> str:
     lines = []
-    for each in unaccepted:
+    for diff in unaccepted:
         names: dict[str, list[str]] = {}
-        for slot, (status, _) in each.changes.items():
-            names.setdefault(HEADINGS[status], []).append(each.source.first_listing[slot].name)
+        for slot, (status, _) in diff.changes.items():
+            names.setdefault(HEADINGS[status], []).append(diff.source.first_listing[slot].name)
         lists = "; ".join(f"{heading}: {some(names[heading], 10)}" for heading in HEADINGS.values() if heading in names)
-        lines.append(f"{each.source.key}: these files differ from those that the run has used ({lists}).")
+        lines.append(f"{diff.source.key}: these files differ from those that the run has used ({lists}).")
     return "\n".join(lines)
 
 
@@ -158,8 +161,8 @@ def _acceptance_code(unaccepted: list[SourceDiff]) -> str:
         return [(part.size, part.sample, part.remote and part.stamp) for part in file.parts]
 
     changes = [
-        (each.source.version(slot), each.source.first_listing[slot].name, new and content(new))
-        for each in unaccepted
-        for slot, (_, new) in each.changes.items()
+        (diff.source.version(slot), diff.source.first_listing[slot].name, new and content(new))
+        for diff in unaccepted
+        for slot, (_, new) in diff.changes.items()
     ]
     return f"{len(changes)}-file{'s' * (len(changes) > 1)}-{key_of(changes)[:10]}"

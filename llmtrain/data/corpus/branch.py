@@ -28,14 +28,19 @@ from llmtrain.storage.remote_files import UnreachableError
 log = logging.getLogger(__name__)
 
 ORIGINS_FILE = "data-origins.json"  # Maps each source that resumes to its name in the parent run.
-# A source at a new path counts as the parent's source if both of these hold, measured in bytes:
+# A source at a new path counts as the parent's source if enough of its bytes are unchanged and few enough are added.
 MIN_UNCHANGED_FRACTION = 0.25
 MAX_ADDED_FRACTION = 0.1
+
 MAX_CHANCE_OVERLAP = 0.01  # Even unrelated sources share a few documents, such as licences.
 
 
 def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
-    """Like `pin_corpus`. Sources shared with the parent keep its listing and held-out text, as its position needs."""
+    """Like `pin_corpus`, but for a branch.
+
+    A source shared with the parent keeps the parent's listing and held-out documents, because the data position depends
+    on both.
+    """
     parent, configs = load_corpus(data, parent_folder), source_configs(data, "train")
     diffs, origins = _match_parent_sources(configs, parent, Downloads(cache_root(data, folder)), parent_folder)
     others = {name: config for name, config in configs.items() if name not in diffs}
@@ -53,9 +58,7 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
         if name in origins:
             held_out[name] = parent.held_out[origins[name]]
             if shared := sorted(validation_files_in(source, corpus.val)):
-                log.warning(
-                    f"data.val has {some(shared)}, which the parent trains on, so the model may have seen that text."
-                )
+                log.warning(f"data.val has {some(shared)}, which the parent trains on, so the model may have seen it.")
         else:
             held_out[name] = _unseen_by_parent(own, source, parent) if own.hashes.size else own
         if not val and name in chosen and not held_out[name].hashes.size:
@@ -63,7 +66,9 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
                 f"data.val: the parent trained on all of {source.key}, so none of it can be held out. "
                 "Give the branch validation text, such as the parent's."
             )
-        log.info(f"{source.key}: {'resumes where the parent was' if name in origins else 'is new in this branch'}.")
+        log.info(
+            f"{source.key}: {'resumes where the parent left off' if name in origins else 'is new in this branch'}."
+        )
     corpus = replace(corpus, held_out=refresh_held_out(held_out, train), text_bytes=text_bytes)
     write_atomically(folder / ORIGINS_FILE, json.dumps(origins).encode())
     save_corpus(corpus, folder, is_new=True)
@@ -90,19 +95,20 @@ def _match_parent_sources(
         for old in old_sources
         if not check_settings("train", {"": old}, {"": config})
     ]
+    # Match by path first, then by name.
+    pairs.sort(key=lambda pair: (not _same_path(pair[1], configs[pair[0]]), pair[0] != pair[1].name))
     diffs, origins = dict[str, SourceDiff](), dict[str, str]()
-    for name, old in sorted(
-        pairs, key=lambda pair: (not _same_path(pair[1], configs[pair[0]]), pair[0] != pair[1].name)
-    ):
+    for name, old in pairs:
         if name in origins or old.name in origins.values():
             continue
-        # At the same path it is always the same source, and changes must be accepted. Treating it as new would repeat
-        # text.
-        key, compare = source_key("train", name), compare_source if _same_path(old, configs[name]) else _compare_moved
+        key = source_key("train", name)
+        # The same path is always the same source, however much it changed. As a new source it would repeat old text.
+        compare = compare_source if _same_path(old, configs[name]) else _compare_moved
         with blaming(key):
-            same = compare(old, configs[name], downloads, parent_folder)
-        if same:
-            diffs[name], origins[name] = replace(same, source=replace(same.source, name=name, key=key)), old.name
+            diff = compare(old, configs[name], downloads, parent_folder)
+        if diff:
+            diffs[name] = replace(diff, source=replace(diff.source, name=name, key=key))
+            origins[name] = old.name
     return diffs, origins
 
 
@@ -121,8 +127,8 @@ def _compare_moved(old: Source, config: SourceConfig, downloads: Downloads, pare
         return None
     differing = [
         file
-        for slot, (finding, new) in diff.changes.items()
-        if (file := old.slots[slot]) and not (finding == "repaired" and new and new.name == file.name)
+        for slot, (status, new) in diff.changes.items()
+        if (file := old.slots[slot]) and not (status == "repaired" and new and new.name == file.name)
     ]
     unchanged_bytes = old.stored_bytes - sum(file.size for file in differing)
     # A resumed source ignores added files, but the user probably gave this path in order to train on them.
@@ -133,7 +139,7 @@ def _compare_moved(old: Source, config: SourceConfig, downloads: Downloads, pare
 
 
 def _unseen_by_parent(own: HeldOut, source: Source, parent: Corpus) -> HeldOut:
-    """Held-out documents for a new source that the parent did not train on.
+    """For a new source, choose validation documents that the parent never trained on.
 
     The source may contain the parent's files under new names, or the parent's text in new files.
     """
@@ -141,9 +147,8 @@ def _unseen_by_parent(own: HeldOut, source: Source, parent: Corpus) -> HeldOut:
     for name, old in by_name(parent.sources, "train").items():
         parent_held_out, shared = parent.held_out[name], _shared_files(source, old)
         in_this_source = scanned.find(parent_held_out.hashes)
-        if not shared and len(in_this_source) <= MAX_CHANCE_OVERLAP * min(
-            len(scanned.seen_hashes), len(parent_held_out.hashes)
-        ):
+        by_chance = MAX_CHANCE_OVERLAP * min(len(scanned.seen_hashes), len(parent_held_out.hashes))
+        if not shared and len(in_this_source) <= by_chance:
             continue
         unseen = {
             hash_: location
@@ -161,11 +166,11 @@ def _unseen_by_parent(own: HeldOut, source: Source, parent: Corpus) -> HeldOut:
 
 def _shared_files(source: Source, old: Source) -> set[str]:
     """The names of the files that `old` has too. Once any file matches by content, a matching base name also counts."""
-    sample_bytes_by_size = {file.size: file.sample_bytes for file in old.files}
+    fingerprint_bytes_by_size = {file.size: file.sample_bytes for file in old.files}
     known = {(file.size, file.sample or file.stamp) for file in old.files}
 
     def is_copy(file: DataFile) -> bool:
-        sample_bytes = sample_bytes_by_size.get(file.size)
+        sample_bytes = fingerprint_bytes_by_size.get(file.size)
         return (file.size, file.sample_of(sample_bytes) if sample_bytes else file.stamp) in known
 
     copies = {file.name for file in source.files if file.size and is_copy(file)}

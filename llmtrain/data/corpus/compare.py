@@ -67,7 +67,7 @@ class SourceDiff:
             )
         if added := [file.name for file in self.added if file.location not in validation]:
             log.warning(
-                f"{key}: ignoring {some(added)}, added since the run began. "
+                f"{key}: ignoring {some(added)}, which the run did not start with. "
                 "To train on new files, make them a source in a branch."
             )
 
@@ -94,18 +94,16 @@ def compare_source(saved: Source, config: SourceConfig, downloads: Downloads, ru
     if not same_path or saved.files[0].remote or config.path == DEMO:
         return _compare(saved if same_path else replace(saved, start_folder=here), config, downloads, run_folder)
     # The path is local. If it is relative, try it from the current directory and from the one where it last worked.
-    from_here, as_before = _relative_to(here, config), _relative_to(saved.start_folder, config)
+    from_here, as_before = _resolved_in(here, config), _resolved_in(saved.start_folder, config)
     if from_here == as_before:
         return _compare(saved, as_before, downloads, run_folder)
     diff = _compare(replace(saved, start_folder=here), from_here, downloads, run_folder)
-    return (
-        min(diff, _compare(saved, as_before, downloads, run_folder), key=_problem_score)
-        if _problem_score(diff)
-        else diff
-    )
+    if not _problem_score(diff):
+        return diff
+    return min(diff, _compare(saved, as_before, downloads, run_folder), key=_problem_score)
 
 
-def _relative_to(folder: str, config: SourceConfig) -> SourceConfig:
+def _resolved_in(folder: str, config: SourceConfig) -> SourceConfig:
     paths = [str(folder / Path(path.removeprefix("file://")).expanduser()) for path in config.paths]
     return replace(config, path=paths[0] if isinstance(config.path, str) else paths)
 
@@ -134,13 +132,13 @@ def _compare(saved: Source, config: SourceConfig, downloads: Downloads, run_fold
         if new is None or (old.index and not new.index):
             return "missing"
         untouched = _is_untouched(old, new)
-        if untouched and (new.remote or old.ctime):
+        if untouched and (new.remote or old.ctime):  # Without a ctime, a local file's mtime is not enough.
             return "same"
         same = _has_same_content(old, new, checksums.get(saved.version(slot)))
         has_no_etag = new.remote and not new.stamp and not old.stamp  # There will never be a better way to check it.
-        if same or (same is None and (untouched or (has_no_etag and _same_url(old, new)))):
+        if same or (same is None and (untouched or (has_no_etag and _same_location(old, new)))):
             return "same"
-        if same is None and (is_copy or not _same_url(old, new)):
+        if same is None and (is_copy or not _same_location(old, new)):
             return "unverified"
         if new.size and (has_failed(saved.version(slot), run_folder) or _was_truncated(old, new, saved)):
             return "repaired"
@@ -157,14 +155,15 @@ def _compare(saved: Source, config: SourceConfig, downloads: Downloads, run_fold
                 diff.changes[slot] = "missing", None
             elif status == "same" or status == "unverified":
                 slots[slot] = _relocated(old, new)
-                diff.unverified.extend([old.name] if status == "unverified" else [])
+                if status == "unverified":
+                    diff.unverified.append(old.name)
             else:
                 diff.changes[slot] = status, _new_version(new, old)
         except remote.UnreachableError:
             raise
         except UserError:
             diff.changes[slot] = "unreadable", None
-    skipped = {each.old.name for each in saved.amendments if each.action == "skipped"}
+    skipped = {amendment.old.name for amendment in saved.amendments if amendment.action == "skipped"}
     added = [file for name, file in now.items() if file.size and name not in skipped]
     return replace(diff, source=replace(saved, files=[file for file in slots if file]), added=added)
 
@@ -192,8 +191,8 @@ def _may_be_renamed(old: DataFile, new: DataFile, config: SourceConfig) -> bool:
     return extensions_of(new.name) == extensions_of(old.name) and (is_named or new.size == old.size)
 
 
-def _same_url(old: DataFile, new: DataFile) -> bool:
-    """The secrets in `old`'s URL may be redacted, if the listing was restored from the remote."""
+def _same_location(old: DataFile, new: DataFile) -> bool:
+    """Ignores the secrets in a URL, which may have been renewed, or redacted in a listing restored from the remote."""
     return url_identity(new.location) == url_identity(old.location) or redacted(new.location) == old.location
 
 
@@ -203,7 +202,7 @@ def _is_untouched(old: DataFile, new: DataFile) -> bool:
         return False
     if old.index and not (new.index and _is_untouched(old.index, new.index)):
         return False
-    return _same_url(old, new) if new.remote else old.ctime in (0, new.ctime)
+    return _same_location(old, new) if new.remote else old.ctime in (0, new.ctime)
 
 
 def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) -> bool | None:
@@ -211,7 +210,7 @@ def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) 
     for before, now in zip(old.parts, new.parts, strict=False):
         if now.size != before.size or (before.sample and now.sample_of(before.sample_bytes) != before.sample):
             return False
-        has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_url(before, now)
+        has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_location(before, now)
         if has_new_etag and not before.fully_sampled:  # Unlike an mtime, an ETag changes with the content.
             return False
     if old.fully_sampled:
@@ -226,13 +225,13 @@ def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) 
 def _relocated(old: DataFile, new: DataFile) -> DataFile:
     """The saved entry `old`, with the location and timestamps of `new`."""
     index = _relocated(old.index, new.index) if old.index and new.index else None
-    diff = structs.replace(
+    file = structs.replace(
         old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
     )
     if new.remote:  # A remote file's fingerprint may be checked every time it is opened, so keep the cheaper one.
-        return diff if old.remote else structs.replace(diff, sample=new.sample, sample_bytes=new.sample_bytes)
+        return file if old.remote else structs.replace(file, sample=new.sample, sample_bytes=new.sample_bytes)
     # In a large remote source, a file may have no fingerprint. A local file needs one.
-    return diff if diff.sample else sampled(diff, MIN_SAMPLE_BYTES)
+    return file if file.sample else sampled(file, MIN_SAMPLE_BYTES)
 
 
 def _new_version(new: DataFile, old: DataFile) -> DataFile:
@@ -253,6 +252,6 @@ def _was_truncated(old: DataFile, new: DataFile, source: Source) -> bool:
         stored.seek(old.size - 1)
         before, after = stored.read(1), stored.read(MAGIC_BYTES)
     if new.compression:
-        return after != magic
+        return after != magic  # If a new compressed stream starts there, it was appended.
     kind = format_for(new, source.options)
     return kind in ("parquet", "arrow") or (kind == "json" and before not in b"\n}]")

@@ -136,9 +136,8 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
     ]
     held_out = load_held_out(folder, by_name(sources, "train"))
     changes = msgspec.convert(listing["amendments"], list[FileChange])
-    return Corpus.of(
-        with_skip_advice(sources, data), held_out, listing["text_bytes"], TokenCache(data, folder), changes
-    )
+    sources = with_skip_advice(sources, data)
+    return Corpus.of(sources, held_out, listing["text_bytes"], TokenCache(data, folder), changes)
 
 
 def newly_listed(source: Source) -> SourceDiff:
@@ -179,12 +178,10 @@ def _list_new_corpus(data: DataConfig, folder: Path) -> Corpus:
 def _check_saved_corpus(data: DataConfig, folder: Path) -> Corpus:
     saved, downloads = load_corpus(data, folder), Downloads(cache_root(data, folder))
     configs = {role: source_configs(data, role) for role in ROLES}
-    if problems := [
-        each for role in ROLES for each in check_settings(role, by_name(saved.sources, role), configs[role])
-    ]:
-        raise UserError(
-            "\n".join([*problems, "Restore these settings to resume, or set another run.dir to start a new run."])
-        )
+    problems = [line for role in ROLES for line in check_settings(role, by_name(saved.sources, role), configs[role])]
+    if problems:
+        advice = "Restore these settings to resume, or set another run.dir to start a new run."
+        raise UserError("\n".join([*problems, advice]))
     diffs = []
     for source in saved.sources:
         with blaming(source.key):

@@ -40,6 +40,7 @@ def strip_special_tokens(
     specials, ends = np.flatnonzero(is_special(tokens, tokenizer)), np.cumsum(lengths)
     document_of = np.searchsorted(ends, specials, side="right")
     starts, ends, ordinals = (ends - lengths)[document_of], ends[document_of], np.arange(len(specials))
+    # A special token is leading if every token before it in its document is special too, and likewise trailing.
     leading = specials - starts == ordinals - np.searchsorted(specials, starts)
     trailing = ends - specials == np.searchsorted(specials, ends) - ordinals
     return _delete(tokens, lengths, specials[(leading | trailing) & pretokenised[document_of]])

@@ -19,7 +19,7 @@ from llmtrain.data.stream.packing import row_order
 from llmtrain.data.stream.position import BufferBoundary
 
 Keys = NDArray[np.int64]  # One key per document: 31 bits of its hash, then 32 bits of its length.
-Spans = NDArray[np.int64]  # [3, spans]: the index of each span's document, the span's offset in it, and its length.
+Spans = NDArray[np.int64]  # A span is a slice of a document. [3, spans]: the document's index, offset and length.
 
 LENGTH_BITS = 32
 
@@ -47,9 +47,9 @@ class BufferContents(msgspec.Struct, frozen=True):
 
     @property
     def spans(self) -> Spans:
-        return (
-            _whole_documents(self.keys) if self.stored_spans is None else _decompress(self.stored_spans).reshape(3, -1)
-        )
+        if self.stored_spans is None:
+            return _whole_documents(self.keys)
+        return _decompress(self.stored_spans).reshape(3, -1)
 
 
 def document_keys(documents: EncodedDocuments) -> Keys:
@@ -73,9 +73,8 @@ def unread_spans(
     is_unread = ~is_read[np.searchsorted(row_ends, cuts[:-1], "right")]
     first, size = cuts[:-1][is_unread], np.diff(cuts)[is_unread]
     span = np.searchsorted(bounds, first, "right") - 1
-    return np.stack([documents[span], starts[span] + first - bounds[span], size]), min(
-        1.0, rows_taken / max(1, len(rows))
-    )
+    fraction_taken = min(1.0, rows_taken / max(1, len(rows)))
+    return np.stack([documents[span], starts[span] + first - bounds[span], size]), fraction_taken
 
 
 def remap_spans(spans: Spans, old: Keys, new: Keys) -> Spans:

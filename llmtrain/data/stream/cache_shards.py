@@ -29,7 +29,7 @@ class CacheShard(msgspec.Struct, frozen=True):
     empty_rows: int = 0
     bad_rows: int = 0
     last: bool = True  # Whether it ends its segment.
-    undivided: bool = False
+    undivided: bool = False  # Whether it is a stretch of tokens that still has to be split into documents at EOS.
 
     def documents(self, tokenizer: Tokenizer, held_out: HeldOut | None = None) -> EncodedDocuments:
         documents = EncodedDocuments(np.frombuffer(self.tokens, self.dtype), np.frombuffer(self.lengths, "<i4"))

@@ -33,9 +33,8 @@ class EncodedDocuments:
         if np.array_equal(lengths, self.lengths):
             return self
         runs = np.stack([lengths, self.lengths - lengths], axis=1).ravel()
-        return EncodedDocuments(
-            self.tokens[np.repeat(np.tile([True, False], len(lengths)), runs)], lengths[lengths > 0]
-        )
+        keep = np.repeat(np.tile([True, False], len(lengths)), runs)
+        return EncodedDocuments(self.tokens[keep], lengths[lengths > 0])
 
     def at_least(self, length: int) -> "EncodedDocuments":
         """Keep only the documents with at least `length` tokens."""
@@ -64,7 +63,7 @@ def start_encoding(
     `undivided`, the token arrays are arbitrary stretches of a token file, not documents, so no EOS is appended.
     """
     parts: list[Document] = []
-    first_parts = []
+    first_parts = []  # A long text is encoded in several parts. This is the index of each document's first part.
     for document in documents:
         first_parts.append(len(parts))
         if isinstance(document, str) and len(document) > PART_CHARACTERS:

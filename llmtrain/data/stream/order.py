@@ -1,7 +1,7 @@
 """The order in which one epoch reads a source's chunks. It follows from the seed, without reading ahead.
 
-The source's units are shuffled and taken in groups of 16. The segments of each group are shuffled in turn. Up to 16
-segments are open at a time, and they take turns to supply the next chunk.
+The source's units (files, or bundles of small files) are shuffled and taken in groups of 16. Then each group's segments
+are shuffled. Up to 16 segments are open at a time, and they take turns to supply the next chunk.
 """
 
 from collections import deque

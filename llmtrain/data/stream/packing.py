@@ -25,8 +25,9 @@ def shuffle_documents(parts: list[EncodedDocuments], rng: np.random.RandomState)
 
 
 class PackedRows:
-    """Documents cut into rows. Row 0 has the first `fill_tokens` tokens, rows 1 to `full_rows` have `seq_len` tokens
-    each, and the last row has the remainder.
+    """Documents cut into rows.
+
+    Row 0 has the first `fill_tokens` tokens. Rows 1 to `full_rows` have `seq_len` each. The last row has the rest.
     """
 
     def __init__(self, documents: EncodedDocuments, seq_len: int, fill_tokens: int = 0) -> None:

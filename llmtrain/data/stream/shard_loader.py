@@ -65,7 +65,7 @@ class ShardLoader:
         return shards, after
 
     def load(self, addresses: list[Address], after: Place) -> tuple[dict[Address, CacheShard], Place]:
-        """The shards at `addresses`, and the cursor `after` with the segments closed that ended in them."""
+        """Load the shards at `addresses`. Also return the cursor `after`, without the segments that ended in them."""
         with blaming(self.source.key):
             found = self._gather({address: self._address_key(address) for address in addresses})
         after = after.with_segments_closed(address for address, shard in found.items() if shard.last)
@@ -88,6 +88,7 @@ class ShardLoader:
         found = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
 
         def missing(addresses: Iterable[Address]) -> Iterator[Address]:
+            """Add cached shards to `found`, and yield the other addresses. Past a segment's end, a shard is empty."""
             for address in addresses:
                 if address not in found:
                     previous = found.get(address.shifted(-1))
@@ -186,6 +187,7 @@ class ShardLoader:
         return key_of(self._settings_key, identities, bundled, address.segment, address.chunk, *self.source.start_key)
 
     def _text_key(self, chunk: Chunk) -> str:
+        """The cache key of a chunk's shard, which depends on the chunk's text and not on its file."""
         records = [False if isinstance(record, BadRow) else record for record in chunk.records]
         encoded = msgspec.msgpack.encode(records, enc_hook=lambda ids: (ids.dtype.str, ids.tobytes()))
         return key_of(self._settings_key, xxhash.xxh3_128_hexdigest(encoded), replace(chunk, records=()))

@@ -58,7 +58,7 @@ class HeldOut:
     versions: dict[str, str] = field(default_factory=dict)
     tail_share: float = 1.0  # If below 1, only this fraction of the first document is held out, from its end.
     all_tails: bool = False  # Whether `tail_share` applies to every document. If so, `text` has only their tails.
-    undivided: bool = False
+    undivided: bool = False  # Whether the "documents" are chunks of an unindexed token file, still to be split at EOS.
     format1_sampling: bool = False  # Whether the run was started in format 1, and so keeps that format's sampler.
     others: tuple["HeldOut", ...] = ()  # What the other sources hold out. This source may contain the same text.
 
@@ -133,9 +133,12 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
         return held
     with blaming(source.key):
         found = locate(source, to_find, files_by_name(source, _files_of(to_find) | held.versions.keys()))
-        unlocated, conclusive = format1.search_sample(source, [hash_ for hash_, at in to_find.items() if not at])
+        unlocated, conclusive = format1.search_sample(
+            source, [hash_ for hash_, location in to_find.items() if not location]
+        )
     found |= unlocated
-    # A document with no location may be in a part of the source that was not searched, so do not drop it too readily.
+    # A document with no location may be in a part of the source that was not searched. It counts as gone only if files
+    # were amended and the search covered every chunk that it could be in.
     unlocated_are_gone = bool(source.amendments) and (
         conclusive or (held.format1_sampling and format1.is_sample_order_known(source))
     )
@@ -176,7 +179,7 @@ def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
 
 def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
     """This never reads the corpus, so text may be missing: after a restore from a remote, or in another user's run."""
-    if not (folder / LOCATIONS_FILE).exists():
+    if not (folder / LOCATIONS_FILE).exists():  # Format 1.
         stored = read_run_json(folder / HELD_OUT_FILE)
         upgraded = {
             name: format1.upgrade_held_out(stored[name], _text_by_hash(stored[name]), source)
@@ -195,7 +198,7 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
     held_out = {
         name: _hold_out_tails(train[name], scanned.tails)
         for name, scanned in scans.items()
-        if 1 < len(scanned.tails) == len(scanned.seen_hashes)
+        if 1 < len(scanned.tails) == len(scanned.seen_hashes)  # The source has only unindexed token files.
     }
     scans = {name: scanned for name, scanned in scans.items() if name not in held_out}
     choices = choose_documents(scans, {name: train[name].config.min_tokens for name in scans}) if scans else {}
@@ -203,8 +206,10 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
         indices, tail_share = choices[name]
         hashes = scanned.hashes[indices]
         chosen = dict(zip(hashes.tolist(), indices, strict=True))
-        locations: dict[int, ChunkLocation | None] = {hash_: scanned.locations[at] for hash_, at in chosen.items()}
-        text = {hash_: scanned.sample.documents[at] for hash_, at in chosen.items()}
+        locations: dict[int, ChunkLocation | None] = {
+            hash_: scanned.locations[index] for hash_, index in chosen.items()
+        }
+        text = {hash_: scanned.sample.documents[index] for hash_, index in chosen.items()}
         versions = _file_versions(train[name], _files_of(locations))
         held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, undivided=scanned.sample.undivided)
     return held_out

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE_CHUNKS = 8  # The size of the sample.
 READ_CHUNKS = 128  # The scan's read budget, in chunks of uncompressed local text.
-# How many times more of the budget other kinds of file cost:
+# Reading other kinds of file is slower, and uses up the budget this many times faster:
 COMPRESSION_SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
 OTHER_COMPRESSION_SLOWDOWN = 2
 REMOTE_SLOWDOWN = 4
@@ -45,7 +45,7 @@ class Sample:
     documents: list[Document]  # Sorted by hash, so that any slice of them is an unbiased sample too.
     complete: bool  # Whether the sample is the entire source.
     scale: float  # The size of the source divided by the size of the sample.
-    undivided: bool
+    undivided: bool  # Whether some "documents" are chunks of an unindexed token file, still to be split at EOS.
 
 
 class Tail(NamedTuple):
@@ -72,7 +72,7 @@ class Scan:
     sequential_fraction: float  # Their fraction of the scanned files' bytes.
 
     def find(self, hashes: NDArray[np.uint64]) -> dict[int, ChunkLocation]:
-        """The locations of those of these documents that the scan saw."""
+        """Look up documents by hash, and return the location of each one that the scan saw."""
         found = np.flatnonzero(np.isin(self.seen_hashes, hashes))
         chunk_indices = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), found, "right")
         locations = (self.seen_chunks[index][0] for index in chunk_indices)
@@ -118,7 +118,7 @@ def warn_if_sequential(source: Source) -> None:
     scanned = cached_scan(source)
     if scanned.sequential_fraction <= 0.5:
         return
-    files = min(scanned.sequential_files) + (", like the files beside it," if len(scanned.sequential_files) > 1 else "")
+    files = min(scanned.sequential_files) + (", like other files here," if len(scanned.sequential_files) > 1 else "")
     effect = "training sees its documents in roughly their stored order"
     if not all(scanned.sequential_files.values()):
         effect += ", and the held-out text, the tokenizer's sample and the token count come from its beginning"
@@ -126,7 +126,7 @@ def warn_if_sequential(source: Source) -> None:
         # With that many files open at once, batches are well mixed anyway.
         logging.WARNING if len(scanned.sequential_files) < MAX_OPEN_SEGMENTS else logging.INFO,
         f"{source.key}: {files} can only be read from the start, so {effect}. "
-        "If it is sorted, by topic or by date, shuffle it or convert it to uncompressed JSON Lines.",
+        "If it is sorted, for example by topic or date, shuffle it or convert it to uncompressed JSON Lines.",
     )
 
 
@@ -147,7 +147,7 @@ def _uniform(*labels: object) -> float:
 
 
 class _Probe(NamedTuple):
-    """One of a file's `parts` equal parts, to be read until it has used `allowance` of the budget."""
+    """One of the equal parts of a file. The scan reads from it until it has spent `allowance` of the budget."""
 
     file: DataFile
     part: int
@@ -180,11 +180,12 @@ class _Reservoir:
     seen: dict[ChunkLocation, tuple[NDArray[np.uint64], NDArray[np.int64]]] = field(default_factory=dict)
     tails: list[Tail] = field(default_factory=list)
     _max_priority: float = 1.0
-    _added: int = 0
+    _added: int = 0  # The size of the documents added since the last trim.
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, location: ChunkLocation, documents: list[Document], undivided: bool) -> None:
         hashes, sizes = hashes_of(documents), np.fromiter(map(size_of, documents), np.int64, len(documents))
+        # Evenly spread priorities make every chunk keep the same fraction of its documents.
         start = _uniform(*location)
         new = _KeptChunk(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
@@ -228,25 +229,24 @@ class _Scanner:
     def run(self) -> Scan:
         probes, covers_all = self._choose_probes()
         # Threads help only if reading waits for a server or a decompressor.
-        threaded = any(self._slowdown(probe.file) > 1 for probe in probes)
-        threaded &= (
-            PARALLEL_REQUESTS * max((probe.file.window for probe in probes), default=0) <= MAX_DECOMPRESSOR_BYTES
-        )
-        reads: list[_ProbeResult] = []
+        is_slow = any(self._slowdown(probe.file) > 1 for probe in probes)
+        memory_per_thread = max((probe.file.window for probe in probes), default=0)
+        threaded = is_slow and PARALLEL_REQUESTS * memory_per_thread <= MAX_DECOMPRESSOR_BYTES
+        results: list[_ProbeResult] = []
         spent = 0.0
-        while len(reads) < len(probes) and spent < self._budget:
+        while len(results) < len(probes) and spent < self._budget:
             # Read as many probes as the remaining budget is likely to pay for, at the average cost so far.
-            count = min(len(reads), math.ceil((self._budget - spent) * len(reads) / max(spent, 1)))
-            batch = probes[len(reads) : len(reads) + max(1, count)]
-            reads += in_parallel(self._read, batch) if threaded else map(self._read, batch)
-            spent = sum(read.cost for read in reads)
+            count = min(len(results), math.ceil((self._budget - spent) * len(results) / max(spent, 1)))
+            batch = probes[len(results) : len(results) + max(1, count)]
+            results += in_parallel(self._read, batch) if threaded else map(self._read, batch)
+            spent = sum(result.cost for result in results)
         if not self._reservoir.kept:
-            if bad_row := next((read.bad_row for read in reads if read.bad_row), None):
+            if bad_row := next((result.bad_row for result in results if result.bad_row), None):
                 raise UserError(f"no row can be used. {bad_row}.")
             files = self._source.files
             raise UserError(f"found no text in {files[0]}{' or the other files' * (len(files) > 1)}.")
-        complete = covers_all and len(reads) == len(probes) and all(read.complete for read in reads)
-        return self._result(list(zip(probes, reads, strict=False)), complete)
+        complete = covers_all and len(results) == len(probes) and all(result.complete for result in results)
+        return self._to_scan(list(zip(probes, results, strict=False)), complete)
 
     def _choose_probes(self) -> tuple[list[_Probe], bool]:
         """Evenly spaced probes, and whether they cover the entire source. Any prefix of them is spread evenly too."""
@@ -267,14 +267,13 @@ class _Scanner:
         return [probes[index] for index in order], fraction >= 1
 
     def _slowdown(self, file: DataFile) -> int:
-        return max(
-            COMPRESSION_SLOWDOWN.get(file.compression, OTHER_COMPRESSION_SLOWDOWN), REMOTE_SLOWDOWN * file.remote
-        )
+        decompression = COMPRESSION_SLOWDOWN.get(file.compression, OTHER_COMPRESSION_SLOWDOWN)
+        return max(decompression, REMOTE_SLOWDOWN * file.remote)
 
     def _cost(self, file: DataFile, size: float, rows: int = 0) -> float:
         """The budget that reading `size` bytes of this file uses, in bytes of uncompressed local text."""
         size = max(size, chunks.CHUNK_BYTES / 4096)
-        open_cost = chunks.CHUNK_BYTES / 64 * (size < chunks.CHUNK_BYTES / 4)
+        open_cost = chunks.CHUNK_BYTES / 64 * (size < chunks.CHUNK_BYTES / 4)  # It only matters for small files.
         return min(self._slowdown(file) * (size + open_cost) + ROW_COST * rows, self._max_slowdown * size)
 
     def _segments(self, probe: _Probe) -> tuple[list[int], float]:
@@ -290,7 +289,7 @@ class _Scanner:
 
     def _read(self, probe: _Probe) -> _ProbeResult:
         segments, allowance = self._segments(probe)
-        read = _ProbeResult()
+        result = _ProbeResult()
         for segment in segments:
             with closing(self._source.read_file(probe.file, segment)) as found:
                 for index, chunk in enumerate(found):
@@ -302,18 +301,18 @@ class _Scanner:
                     size = max(sum(map(size_of, usable.documents)), chunk.stored_bytes)
                     rows = len(usable.documents) + usable.empty_rows + len(usable.bad_rows)
                     cost = self._cost(probe.file, size if chunk.last else max(size, chunks.CHUNK_BYTES), rows)
-                    read = _ProbeResult(
-                        read.cost + cost,
-                        read.stored_bytes + chunk.stored_bytes,
+                    result = _ProbeResult(
+                        result.cost + cost,
+                        result.stored_bytes + chunk.stored_bytes,
                         chunk.last and segment == segments[-1],
-                        read.undivided or chunk.undivided,
-                        read.bad_row or (None if self._reservoir.kept else next(iter(usable.bad_rows), None)),
+                        result.undivided or chunk.undivided,
+                        result.bad_row or (None if self._reservoir.kept else next(iter(usable.bad_rows), None)),
                     )
-                    if read.cost + cost > allowance:
-                        return read
-        return read
+                    if result.cost + cost > allowance:  # Another chunk like this one would exceed the allowance.
+                        return result
+        return result
 
-    def _result(self, reads: list[tuple[_Probe, _ProbeResult]], complete: bool) -> Scan:
+    def _to_scan(self, results: list[tuple[_Probe, _ProbeResult]], complete: bool) -> Scan:
         self._reservoir.trim()
         kept = sorted(self._reservoir.kept, key=lambda each: each.location)
         documents = [document for each in kept for document in each.documents]
@@ -324,30 +323,27 @@ class _Scanner:
         seen_hashes, seen_sizes = map(np.concatenate, zip(*seen.values(), strict=True))
         seen_chunks = [(location, len(sizes)) for location, (_, sizes) in seen.items()]
 
-        stored = sum(read.stored_bytes for _, read in reads)
+        stored = sum(result.stored_bytes for _, result in results)
         scale = float(seen_sizes.sum() / sum(each.sizes.sum() for each in kept))
         scale *= 1.0 if complete else max(1.0, self._source.stored_bytes / max(stored, 1))
         kept_everything = complete and len(documents) == len(seen_hashes)
-        undivided = any(read.undivided for _, read in reads)
+        undivided = any(result.undivided for _, result in results)
         sample = Sample([documents[index] for index in order.tolist()], kept_everything, scale, undivided)
-        files = {probe.file.name: probe.file.size for probe, _ in reads}
-        unfinished = {probe.file.name for probe, read in reads if not read.complete}
+        files = {probe.file.name: probe.file.size for probe, _ in results}
+        unfinished = {probe.file.name for probe, result in results if not result.complete}
         # A file's estimated number of chunks is far too low if it compresses well, so also count unfinished files.
         large = {name for name in files if self._segments_of[name][0] > SAMPLE_CHUNKS}
         large |= unfinished if len(files) < MAX_OPEN_SEGMENTS else set()
         sequential_files = {name: name not in unfinished for name in large if len(self._segments_of[name]) == 1}
-        fraction = sum(files[name] for name in sequential_files) / sum(files.values())
-        sorted_locations = [locations[index] for index in order.tolist()]
-        tails = sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location))
         return Scan(
-            sample,
-            hashes[order],
-            sorted_locations,
-            seen_hashes,
-            seen_sizes,
-            seen_chunks,
-            tails,
-            complete,
-            sequential_files,
-            fraction,
+            sample=sample,
+            hashes=hashes[order],
+            locations=[locations[index] for index in order.tolist()],
+            seen_hashes=seen_hashes,
+            seen_sizes=seen_sizes,
+            seen_chunks=seen_chunks,
+            tails=sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location)),
+            complete=complete,
+            sequential_files=sequential_files,
+            sequential_fraction=sum(files[name] for name in sequential_files) / sum(files.values()),
         )

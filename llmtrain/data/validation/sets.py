@@ -53,7 +53,7 @@ def validation_sets(
         held_out = replace(held_out, undivided=held_out.undivided or is_packed(documents, tokenizer))
         with blaming(source.key):
             encoded = _encode_cached(documents, tokenizer, cache, held_out.undivided)
-            encoded = (each for each in encoded if len(each[1]) >= min_tokens)
+            encoded = ((document, tokens) for document, tokens in encoded if len(tokens) >= min_tokens)
             packed = _pack(encoded, held_out, tokenizer, data.seq_len, max_tokens)
         # The model never predicts text that the tokenizer loses, so that text must not count in bits per byte.
         text_bytes = round(packed.text_bytes * preserved_fraction(tokenizer, documents, source.key))
@@ -75,7 +75,7 @@ def _with_text(held_out: HeldOut, source: Source) -> HeldOut:
 def _encode_cached(
     documents: list[Document], tokenizer: Tokenizer, cache: TokenCache, undivided: bool
 ) -> Iterator[tuple[Document, Tokens]]:
-    """Lazy, since only a few documents may be needed. Cached, since every start needs the same ones."""
+    """Yield each document with its tokens. It works in batches, as few may be needed, and uses the token cache."""
     tokenizer_key = fingerprint(tokenizer)
     for batch in batched(documents, chunks.CHUNK_BYTES // 2):
         key = key_of("validation", SHARD_FORMAT, tokenizer_key, undivided, [hash_of(document) for document in batch])
@@ -90,6 +90,7 @@ def _encode_cached(
 def _pack(
     encoded: Iterator[tuple[Document, Tokens]], held_out: HeldOut, tokenizer: Tokenizer, seq_len: int, max_tokens: int
 ) -> ValidationSet:
+    """Pack up to `max_tokens` tokens into rows, and count the bytes of text in them."""
     parts, text_bytes, tokens_left, before = [], 0, max_tokens, None
     for index, (document, tokens) in enumerate(encoded):
         start = 0  # If only the tail of the first document is held out, skip the part that is trained on.
