@@ -59,7 +59,7 @@ def _is_markup(file: DataFile) -> bool:
 
 
 def _separators(content: bytes, markup: bool) -> Iterator[Span]:
-    """Skips separators that the text only mentions: in quotes, in a sentence, or in Markdown not on their own line."""
+    """A separator in quotes or in mid-sentence is ordinary text. In Markdown, one counts only on its own line."""
     for match in SEPARATOR.finditer(content):
         start, end = match.span()
         before, ends_line = content[max(0, start - 1) : start], REST_OF_LINE.match(content, end)
@@ -126,7 +126,7 @@ def _records(part: lines.LineRange, split: TextSplit, code: bool) -> Iterator[Re
 
 
 def _without_bad_lines(file: DataFile, document: bytes, offset: int, where: Callable[[int], str]) -> Iterator[Record]:
-    """A bad row for each line that is not UTF-8, then the document without them."""
+    """Yields a bad row for each line that is not UTF-8, and then the document without those lines."""
     kept = []
     for line in document.split(b"\n"):
         try:

@@ -59,7 +59,8 @@ def _read_flat(file: DataFile, content: IO[bytes], options: ReadOptions, segment
     start, end = equal_part(array.count, segment, parts)
     tokens = read_array(content, array.dtype, array.offset + start * array.dtype.itemsize, end - start)
     chunk = Chunk([tokens], file.size / parts, last=True, undivided=True)
-    if not file.format:  # A format 1 run listed it. Such a run resumes with the same batches, so fix no file's edges.
+    # Format 1 runs left a file's first and last tokens as they were, and must resume with the same batches.
+    if not file.format:
         return chunk
     first_id = first.item() if segment == parts - 1 and array.count else None
     return replace(chunk, starts_file=start == 0, first_id_of_file=first_id)
@@ -84,8 +85,8 @@ def _find_array(file: DataFile, content: IO[bytes], options: ReadOptions) -> _Fl
 def _read_npy_header(file: DataFile, content: IO[bytes]) -> _FlatArray:
     content.seek(0)
     try:
-        first_version = np.lib.format.read_magic(content) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        is_version_1 = np.lib.format.read_magic(content) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
         shape, fortran_order, dtype = read_header(content)
     except (ValueError, SyntaxError, TokenError) as error:
         raise EOFError(str(error)) from error
@@ -96,7 +97,7 @@ def _read_npy_header(file: DataFile, content: IO[bytes]) -> _FlatArray:
 
 def _headerless_dtype(file: DataFile, head: bytes) -> np.dtype[Any]:
     dtype = guess_dtype(head)
-    # dolma (.npy) and datatrove (.ds) choose the dtype by the vocabulary. For any other file, a guess is too risky.
+    # dolma (.npy) and datatrove (.ds) choose the dtype by vocabulary size. For other files, a guess is too risky.
     if dtype.itemsize == 4 and extensions_of(file.name)[0] not in ("npy", "ds"):
         raise UserError(f"{file} seems to hold 32-bit ids. Set data.token_dtype=uint32 or uint16.")
     return dtype

@@ -13,7 +13,8 @@ from llmtrain.config.data import require_readers as require_readers
 from llmtrain.data.cache import cache_root
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.formats import format_for, text
-from llmtrain.data.sources.listing import DEMO, list_files, with_samples
+from llmtrain.data.sources.listing import list_files, with_samples
+from llmtrain.data.sources.paths import DEMO
 from llmtrain.data.sources.selection import Selection, some
 from llmtrain.data.sources.source import PER_SOURCE_SETTINGS, Source, blaming
 
