@@ -6,7 +6,7 @@ The headers are parsed here because neither `lzma` nor `compression.zstd` report
 from msgspec.structs import replace
 
 from llmtrain.data.files.file import DataFile
-from llmtrain.storage import remote_files as remote
+from llmtrain.runtime.background import in_parallel
 
 HEADER_BYTES = 256
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -21,7 +21,7 @@ def with_windows(files: list[DataFile]) -> list[DataFile]:
         return files
     if compressed[0].remote:  # Each header costs a request, so check only the largest files.
         largest = sorted(compressed, key=lambda file: -file.size)[:MAX_URLS_CHECKED]
-        most = max(remote.in_parallel(_decompressor_bytes, largest))
+        most = max(in_parallel(_decompressor_bytes, largest))
         needed = {file.name: most for file in compressed}
     else:
         needed = {file.name: _decompressor_bytes(file) for file in compressed}

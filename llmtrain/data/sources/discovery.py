@@ -8,8 +8,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from llmtrain.config.data import DataConfig, SourceConfig, Sources
-from llmtrain.config.data import require_readers as require_readers
+from llmtrain.config.data import DataConfig, SourceConfig, Sources, require_readers
 from llmtrain.data.cache import cache_root
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.formats import format_for, text

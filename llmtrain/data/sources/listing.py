@@ -19,6 +19,7 @@ from llmtrain.data.sources.paths import find_files, folder_of, is_remote
 from llmtrain.data.sources.selection import Selection, is_missing, select
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import LISTING_FILE as LISTING_FILE
+from llmtrain.runtime.background import in_parallel
 from llmtrain.storage import remote_files as remote
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,9 @@ def list_files(
     files = [downloads.attach(file) for file in listing.files]
     # A fingerprint costs three requests. A Hub file does not need one, because the Hub reports its hash.
     if len(files) <= MAX_SAMPLED_URLS and not hub.dataset_name(remotes[0]) and not remotes[0].startswith(hub.PREFIX):
-        files = remote.in_parallel(lambda file: _fingerprint_url(file, downloads), files)
+        files = in_parallel(lambda file: _fingerprint_url(file, downloads), files)
     elif any(file.size < 0 for file in files):
-        files = remote.in_parallel(lambda file: _fingerprint_url(file, downloads) if file.size < 0 else file, files)
+        files = in_parallel(lambda file: _fingerprint_url(file, downloads) if file.size < 0 else file, files)
     return Selection(files, listing.skipped, listing.other_splits)
 
 
