@@ -12,7 +12,7 @@ from llmtrain.data.formats.chunks import Chunk, Document
 from llmtrain.data.sources.source import Source
 from llmtrain.data.stream.reading import ChunkLocation
 from llmtrain.data.validation.sample import hash_of
-from llmtrain.storage.remote_files import in_parallel
+from llmtrain.runtime.background import in_parallel
 
 SEARCH_CHUNKS = 512  # The most chunks of an edited file to search for a document that has moved.
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from llmtrain.data.formats import format_for
 from llmtrain.data.formats.chunks import likely_chunks
 from llmtrain.data.sources.source import Address, Source
-from llmtrain.storage.remote_files import in_parallel
+from llmtrain.runtime.background import in_parallel
 
 UNITS_PER_GROUP = 16
 MAX_OPEN_SEGMENTS = 16

@@ -25,7 +25,7 @@ from llmtrain.data.sources.source import Source, blaming
 from llmtrain.data.stream.order import MAX_DECOMPRESSOR_BYTES, MAX_OPEN_SEGMENTS
 from llmtrain.data.stream.reading import ChunkLocation
 from llmtrain.errors import UserError
-from llmtrain.storage.remote_files import PARALLEL_REQUESTS, in_parallel
+from llmtrain.runtime.background import PARALLEL_REQUESTS, in_parallel
 
 log = logging.getLogger(__name__)
 
