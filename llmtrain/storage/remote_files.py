@@ -2,10 +2,8 @@
 
 import io
 import re
-import threading
 import uuid
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -17,11 +15,9 @@ from llmtrain.storage.retry import retry
 
 ATTEMPTS = 10  # About two minutes in total.
 SILENCE_S = 30.0  # The timeout for connecting, and for each read.
-PARALLEL_REQUESTS = 16
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -99,28 +95,6 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None,
         raise RefusedError(
             f"cannot {verb} {shown(url)} ({reason}). Check the address and your credentials."
         ) from safe_cause
-
-
-def in_parallel(action: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map `action` over `items` on daemon threads. A `ThreadPoolExecutor` would block the exit on a hung server."""
-    results = [Future[Result]() for _ in items]
-    jobs = iter(list(zip(items, results, strict=True)))
-
-    def work() -> None:
-        for item, result in jobs:
-            if result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(action(item))
-                except BaseException as error:
-                    result.set_exception(error)
-
-    for _ in items[:PARALLEL_REQUESTS]:
-        threading.Thread(target=work, name="request", daemon=True).start()
-    try:
-        return [result.result() for result in results]
-    finally:
-        for result in results:
-            result.cancel()
 
 
 def _cause(error: BaseException) -> BaseException:
