@@ -122,6 +122,9 @@ def connect(
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
-    yield World(device, rank, size, dist.new_group(backend="gloo"), store)
+    yield (world := World(device, rank, size, dist.new_group(backend="gloo"), store))
     # Skipped after an exception, since it would wait for ranks that may be stuck in a collective.
     dist.destroy_process_group()
+    # Dropping the last reference joins the group's threads. Otherwise one of them may still be freeing the final
+    # collective's tensor while Python exits, which aborts the process.
+    object.__setattr__(world, "control", None)
