@@ -68,17 +68,16 @@ def read_jobs(
     """Return the settings of each run, keyed as in `compose_jobs`. `submitting` is true for a Slurm submission."""
     command = Command(overrides, preset_folder, multirun, submitting)
     given = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
+    names_data = "data.train" in given or "experiment" in given
     if config_file:
         if not (file := find_yaml(path := (preset_folder or Path()) / config_file.expanduser())):
             raise UserError(f"There is no file {path} to read the settings from.")
         run = RunFolder.around(file.parent)
         trusted = not (file.name == run.config_file.name and run.identity_file.exists())
         jobs = command.compose(file) if trusted else command.compose_untrusted(file)
-    elif given.keys() & {"data.train", "experiment"}:
-        trusted, jobs = True, command.compose(None)
-    elif file := _own_config(given):
+    elif not names_data and (file := _own_config(given)):
         trusted, jobs = False, _compose_from_stored_config(command, file)
-    elif file := _parent_config(given):
+    elif not names_data and (file := _parent_config(given)):
         trusted, jobs = False, _compose_from_stored_config(command, file, "train.init_from=null")
     else:
         trusted, jobs = True, command.compose(None)

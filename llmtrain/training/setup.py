@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from llmtrain.checkpoint.models import StoredModel, check_parts
 from llmtrain.config.parallel import layout_of
@@ -52,16 +53,13 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
 
         corpus, tokenizer = world.on_all_ranks(lambda: (load_corpus(data, run.path), load_tokenizer(run.path)))
         validation = world.on_all_ranks(lambda: validation_sets(corpus, tokenizer, data, run.path, config.eval.tokens))
-        stream_args = {"seed": config.run.seed, "rank": layout.data_rank(world.rank), "ranks": layout.data_ranks}
-        open_stream = stack.enter_context(ExitStack())
+        rank, ranks = layout.data_rank(world.rank), layout.data_ranks
+        new_stream = partial(Stream, corpus, tokenizer, data, run.path, seed=config.run.seed, rank=rank, ranks=ranks)
+        current_stream = stack.enter_context(ExitStack())
 
         def stream_at(position: Position | None) -> Stream:
-            open_stream.close()
-            return world.on_all_ranks(
-                lambda: open_stream.enter_context(
-                    Stream(corpus, tokenizer, data, run.path, position=position, **stream_args)
-                )
-            )
+            current_stream.close()
+            return world.on_all_ranks(lambda: current_stream.enter_context(new_stream(position=position)))
 
         stream = stream_at(state.position)
         runtime = choose(config, steps, world, plan.saved.fitted if plan.saved and not origin else None)
@@ -81,20 +79,9 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         if origin and state.step == 0:
             recorder.log({"step": 0, "tokens": 0} | evaluate(stepper, validation))
         yield Job(
-            plan.inputs,
-            world,
-            run,
-            tokenizer,
-            stream,
-            stream_at,
-            validation,
-            stepper,
-            state,
-            saver,
-            stop,
-            recorder,
-            callbacks,
-        )
+            plan.inputs, world, run, tokenizer, stream, stream_at, validation,
+            stepper, state, saver, stop, recorder, callbacks,
+        )  # fmt: skip
 
 
 def _load_weights(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
