@@ -17,7 +17,7 @@ import yaml
 
 from llmtrain.cli import main as llmtrain
 from llmtrain.config.compose import compose
-from llmtrain.model.size import count_parameters
+from llmtrain.model.size import size_of
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.world import World
 from llmtrain.training.evaluate import overall
@@ -76,7 +76,7 @@ def table(runs, losses, longer):
     for name, own in losses.items():
         config = compose(file=runs[name][0].config_file)
         gaps = [a - b for a, b in zip(own, losses["default"], strict=True)]  # A seed fixes the order of the data.
-        cells = [name, f"{count_parameters(config.model, config.tokenizer.vocab_size) / 1e3:,.0f}k", spread(own)]
+        cells = [name, f"{size_of(config).parameters / 1e3:,.0f}k", spread(own)]
         cells += [f"{statistics.mean(gaps):+.3f} ± {statistics.stdev(gaps):.3f}" if any(gaps) else ""]
         yield f"| {' | '.join(cells + [spread(longer[name][n]) if name in longer else '' for n in LONGER])} |"
 

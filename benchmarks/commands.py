@@ -45,14 +45,14 @@ def bookkeeping(settings):
         return mock.patch.object(owner, name, wrapper)
 
     with ExitStack() as stack:
-        for target in ((loop, "loop"), (Stepper, "step"), (Job, "fetch"), (Job, "evaluate"), (Guard, "judge")):
+        for target in ((loop, "loop"), (Stepper, "step"), (Job, "fetch"), (Job, "evaluate"), (Guard, "should_apply")):
             stack.enter_context(timed(*target))
         stack.enter_context(timed(Saver, "_write", time.thread_time))
         if command(["train", *settings]):
             sys.exit(1)
     seconds = {name: sum(each) for name, each in calls.items()}
     between = seconds["loop"] - seconds["step"] - seconds["fetch"] - seconds["evaluate"]
-    return (between + seconds["judge"] + seconds["_write"]) / sum(calls["step"][1:])  # The first may compile.
+    return (between + seconds["should_apply"] + seconds["_write"]) / sum(calls["step"][1:])  # The first may compile.
 
 
 def to_first_step(settings):

@@ -20,7 +20,7 @@ def llmtrain_step(shape, device, precision, settings):
 
     from llmtrain.config.compose import compose
     from llmtrain.data.rows import Row
-    from llmtrain.model.size import count_parameters
+    from llmtrain.model.size import model_size
     from llmtrain.recipe import derive_recipe, derive_shape
     from llmtrain.runtime.world import World
     from llmtrain.step.stepper import Stepper
@@ -28,7 +28,8 @@ def llmtrain_step(shape, device, precision, settings):
 
     config = compose(*shape.settings(), f"train.precision={precision}", "train.steps=100000", "data.train=x", *settings)
     config, world = derive_shape(config, 0), World(device)
-    config = derive_recipe(config, shape.vocab_size, 10**12, count_parameters(config.model, shape.vocab_size))
+    size = model_size(config.model, shape.vocab_size, shape.seq_len)
+    config = derive_recipe(config, shape.vocab_size, 10**12, size.active_parameters)
     stepper = Stepper(config, None, choose(config, config.train.steps, world), 0, world)
     random, count = np.random.default_rng(0), itertools.count(1)
 
@@ -37,7 +38,7 @@ def llmtrain_step(shape, device, precision, settings):
         return Row(random.integers(shape.vocab_size, size=shape.seq_len), np.diff([0, *ends, shape.seq_len]), None)
 
     batches = itertools.cycle([[row() for _ in range(shape.rows)] for _ in range(32)])
-    return lambda: stepper.step(next(batches), next(count), config.train.steps), config
+    return lambda: stepper.step(next(batches), next(count), config.train.steps)
 
 
 def peer_step(name, shape, device, dtype):
@@ -67,7 +68,7 @@ def main(name, shape_name, precision, *settings):
     shape, device = SHAPES[shape_name], claim_device()
     dtype = compute_dtype(precision, device)
     if name == "llmtrain":
-        step, config = llmtrain_step(shape, device, precision, settings)
+        step = llmtrain_step(shape, device, precision, settings)
     else:
         step = peer_step(name, shape, device, dtype)
 
@@ -93,10 +94,7 @@ def main(name, shape_name, precision, *settings):
         step_s, report = run(max(2, round(float(seconds) / step_s)))
         speed, facts = shape.batch_tokens / step_s, {}
         if name == "llmtrain" and peak:
-            from llmtrain.model.size import training_flops
-
-            pairs = speed * report["attended"].item()
-            facts["mfu"] = training_flops(config.model, shape.vocab_size, speed, pairs) / peak
+            facts["mfu"] = speed * report["flops_per_token"].item() / peak
         answer(tokens_per_s=speed, **facts)
 
 

@@ -25,14 +25,14 @@ from pathlib import Path
 import msgspec
 
 from llmtrain.config.data import DataConfig
+from llmtrain.config.monitoring import EvalConfig
 from llmtrain.config.tokenizer import TokenizerConfig
-from llmtrain.config.watching import EvalConfig
 from llmtrain.data import Stream, count_tokens, load_corpus, pin_corpus, pin_tokenizer, validation_sets
 from llmtrain.data.formats.chunks import CHUNK_BYTES
-from llmtrain.data.stream.order import Order, Place
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor
+from llmtrain.data.reading.sample import draw_sample
 from llmtrain.data.stream.position import POSITION_FORMAT, BufferBoundary, DataPosition, SourcePosition
 from llmtrain.data.stream.shuffle_buffer import MAX_SHARDS
-from llmtrain.data.validation.sample import draw_sample
 from llmtrain.tokenizer import load_tokenizer
 
 SEQ_LEN, BATCH_ROWS, RANKS = 256, 16, 2
@@ -166,7 +166,7 @@ def position_after(path, folder, fraction):
     """The data position after this fraction of an epoch, with full-size shuffle buffers, found without tokenising."""
     source = load_corpus(DataConfig(train=str(path)), folder).train["train"]
     shards = int(fraction * int(path.name.split("MB")[0]) * 1e6 / CHUNK_BYTES)
-    _, cursor = Order(source, 0, "train", 0).plan(Place(), shards)
+    _, cursor = ChunkOrder(source, 0, "train", 0).next_chunks(EpochCursor(), shards)
     sources = {"train": SourcePosition(BufferBoundary(cursor=cursor, shards=MAX_SHARDS))}
     return msgspec.to_builtins(DataPosition(POSITION_FORMAT, SEQ_LEN, {"train": 1.0}, {}, sources))
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import LENGTH_KEYS, Config, OptimConfig
-from llmtrain.config.validate import checked
+from llmtrain.config.validate import validated
 
 TOKENS_PER_PARAMETER = 20
 MAX_EPOCHS = 4  # Up to here, repeated text is nearly as good as new (arXiv 2305.16264).
@@ -25,13 +25,13 @@ def derive_shape(config: Config, text_bytes: int) -> Config:
     """Complete `model` and `data.seq_len`. With no width given, take the largest that the corpus can feed."""
     affordable = MAX_EPOCHS * text_bytes / BYTES_PER_TOKEN / TOKENS_PER_PARAMETER
     dim = config.model.dim or max(width for width, parameters in DEFAULT_SIZES.items() if parameters <= affordable)
-    config = checked(replace(config, model=_fill(config.model, dim=dim)))
+    config = validated(replace(config, model=_fill(config.model, dim=dim)))
     model = _shape(config.model)
     seq_len = model.learned_positions or _by_width(dim, {0: 256, 384: 512, 512: 1024, 768: 2048, 2048: 4096})
     data = _fill(config.data, seq_len=seq_len)
     if model.positions == "learned":
         model = _fill(model, learned_positions=data.seq_len)
-    return checked(replace(config, model=model, data=data))
+    return validated(replace(config, model=model, data=data))
 
 
 def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int, active_parameters: int) -> Config:
@@ -52,7 +52,7 @@ def derive_recipe(config: Config, vocab_size: int, epoch_tokens: int, active_par
     if optim.is_custom:
         optim = _beside_custom(optim, rates(OptimConfig("adamw"), config.model, steps))
     optim = rates(optim, config.model, steps)
-    return checked(replace(config, optim=_betas(optim, config)))
+    return validated(replace(config, optim=_betas(optim, config)))
 
 
 def total_steps(config: Config, epoch_tokens: int, steps_done: int = 0, tokens_done: int = 0) -> int:

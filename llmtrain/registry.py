@@ -1,11 +1,13 @@
 """Implementations by kind and name. Built-in ones and users' plug-ins register in the same way."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from llmtrain.errors import UserError, suggest
 
-KINDS = ("callback", "optimizer", "reader")
+KINDS = ("mixer", "feed_forward", "norm", "positions", "model", "loss", "optimizer", "reader", "callback")
 
 T = TypeVar("T")
 
@@ -31,16 +33,26 @@ def registered(kind: str) -> dict[str, Any]:
     return dict(_registered[kind])
 
 
-def look_up(kind: str, name: str, key: str) -> Any:
-    """`key` is the setting that names it."""
-    if name not in (known := _registered[kind]):
+class NotRegistered(UserError):
+    def __init__(self, kind: str, name: str, key: str) -> None:
+        known = _registered[kind]
         choices = f" There are: {', '.join(sorted(known))}." if known else ""
-        raise UserError(
+        super().__init__(
             f"{key}: there is no {kind} {name!r}.{suggest(name, known)}{choices} "
             "If a plug-in registers it, add run.plugins=FILE."
         )
-    return known[name]
+        self.kind, self.name = kind, name
+
+
+def look_up(kind: str, name: str, key: str) -> Any:
+    """`key` is the setting that names it, for the error message."""
+    if name not in _registered[kind]:
+        raise NotRegistered(kind, name, key)
+    return _registered[kind][name]
 
 
 def _origin(implementation: Any) -> str:
-    return f"{getattr(implementation, '__module__', '')}.{getattr(implementation, '__qualname__', implementation)}"
+    """Its name and its file, which may have been imported both by path and as a module."""
+    module = getattr(implementation, "__module__", "")
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return f"{getattr(implementation, '__qualname__', implementation)} in {Path(file).resolve() if file else module}"

@@ -22,7 +22,7 @@ from llmtrain.checkpoint.restore import restore
 from llmtrain.config.compose import compose
 from llmtrain.config.parallel import layout_of
 from llmtrain.data.rows import Row
-from llmtrain.model.size import count_parameters
+from llmtrain.model.size import model_size
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.recipe import derive_recipe, derive_shape
 from llmtrain.runs.folder import RunFolder
@@ -58,7 +58,8 @@ def settings(*overrides, vocab_size=VOCAB):
 
 def derived(config, vocab_size, epoch_tokens=10**6):
     config = derive_shape(config, 0)
-    return derive_recipe(config, vocab_size, epoch_tokens, count_parameters(config.model, vocab_size, active=True))
+    size = model_size(config.model, vocab_size, config.data.seq_len)
+    return derive_recipe(config, vocab_size, epoch_tokens, size.active_parameters)
 
 
 def make_stepper(config, world=CPU):

@@ -10,9 +10,10 @@ from llmtrain.config.resume import changes_between, reconcile, to_saved
 from llmtrain.errors import UserError
 from llmtrain.hf.config import family_of
 from llmtrain.hf.families import OWN
-from llmtrain.hf.tensor_map import parameters, skeleton
-from llmtrain.model.size import count_parameters
-from llmtrain.recipe import derive_shape, total_steps
+from llmtrain.hf.tensor_map import parameters
+from llmtrain.model.meta import meta_model
+from llmtrain.model.size import model_size, size_of
+from llmtrain.recipe import DEFAULT_SIZES, derive_shape, total_steps
 from tests.helpers import SMALL, derived, settings
 from tests.model.stock import stock_config
 
@@ -25,12 +26,12 @@ NAMED = {"125m": 125e6, "350m": 350e6, "1b": 1e9, "3b": 3e9}
 def test_parameter_counts_equal_transformers(preset):
     model = derive_shape(compose(f"model={preset}"), 0).model
     vocab_size = model.default_vocab_size
-    pieces = [piece for each in parameters(skeleton(model, vocab_size), OWN).values() for piece in each.pieces]
+    pieces = [piece for each in parameters(meta_model(model, vocab_size, 1), OWN).values() for piece in each.pieces]
     ours = sum(math.prod(piece.shape) for piece in pieces)  # Without the vocabulary's padding.
     with torch.device("meta"):
         if family_of(model).architecture:
             assert ours == AutoModelForCausalLM.from_config(stock_config(model, vocab_size)).num_parameters()
-    assert ours == count_parameters(model, vocab_size) == PUBLISHED.get(preset, ours)
+    assert ours == model_size(model, vocab_size, 1).parameters == PUBLISHED.get(preset, ours)
     assert ours == pytest.approx(NAMED.get(preset, ours), rel=0.05)
 
 
@@ -39,7 +40,7 @@ def test_a_corpus_alone_gives_a_run_in_proportion(text_bytes, dim):
     config = derive_shape(compose("data.train=corpus"), text_bytes)
     config = derived(config, config.model.default_vocab_size, text_bytes // 4)
     assert config.model.dim == dim
-    assert config.train.tokens == min(text_bytes, 20 * count_parameters(config.model, config.tokenizer.vocab_size))
+    assert config.train.tokens == min(text_bytes, 20 * size_of(config).parameters)
     assert 15 <= total_steps(config, text_bytes // 4) <= 20_000
 
 
@@ -85,3 +86,9 @@ def test_a_run_keeps_the_betas_that_it_began_with():
     saved = to_saved(settings("optim.beta1=0.8", "optim.beta2=0.95"))
     config = reconcile(compose("data.train=none", *SMALL), saved)
     assert (config.optim.beta1, config.optim.beta2, changes_between(saved, to_saved(config))) == (0.8, 0.95, [])
+
+
+@pytest.mark.parametrize("dim", list(DEFAULT_SIZES)[1:])
+def test_the_sizes_that_choose_the_default_width_are_the_models(dim):
+    model = derive_shape(compose("data.train=none", f"model.dim={dim}"), 0).model
+    assert model_size(model, model.default_vocab_size, 1).parameters == DEFAULT_SIZES[dim]

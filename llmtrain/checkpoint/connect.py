@@ -68,7 +68,8 @@ class Connection:
         behind = there is not None and self._is_behind(here, there)
         if behind and not may_restore:
             raise RemoteConflict(
-                f"checkpoint.remote: {self.remote.shown} is further along than {self.run.path}, so this job stops. "
+                f"checkpoint.remote: {self.remote.display_url} is further along than {self.run.path}, "
+                "so this job stops. "
                 "Rerun the command to resume from the remote."
             )
         if identity and there and (behind or not identity.place or identity.place.id != self.location.id):
@@ -91,13 +92,13 @@ class Connection:
             return Progress(lineage, max(steps, default=0))
         if here is None and self.remote.has_saved():
             raise UserError(
-                f"checkpoint.remote: {self.remote.shown} once held a run's checkpoints, but they are gone. "
+                f"checkpoint.remote: {self.remote.display_url} once held a run's checkpoints, but they are gone. "
                 "Restore one, or give another checkpoint.remote to start again."
             )
         return None
 
     def _is_behind(self, here: Progress | None, there: Progress) -> bool:
-        run, shown = self.run, self.remote.shown
+        run, shown = self.run, self.remote.display_url
         if here is None:
             return True
         if here.lineage.root.id != there.lineage.root.id:
@@ -117,7 +118,7 @@ class Connection:
     def _refuse_changes(self, lineage: Lineage, identity: Identity, local: Progress | None) -> None:
         """`local` is the folder's progress, or None if the folder is about to be restored from the remote."""
         asked, current, last = self.command.asked.checkpoint, lineage.current, lineage.last_request
-        holds = f"checkpoint.remote: {self.remote.shown} holds a run"
+        holds = f"checkpoint.remote: {self.remote.display_url} holds a run"
         elsewhere = f"give another checkpoint.remote, or {NO_REMOTE}"
         if problems := missing_plugins(self.command.asked, current.settings):
             raise RemoteConflict(" ".join(problems))

@@ -16,14 +16,15 @@ from llmtrain.checkpoint.models import StoredModel
 from llmtrain.config.data import DataConfig
 from llmtrain.config.describe import counted
 from llmtrain.data import load_corpus
-from llmtrain.data.vocabulary import sample_texts
+from llmtrain.data.tokenizer_setup import corpus_excerpts
 from llmtrain.errors import UserError
 from llmtrain.hf.card import model_card
 from llmtrain.hf.config import Described, family_of, write_config
 from llmtrain.hf.export_tokenizer import check_tokenizer_files, tokenizer_files
 from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
-from llmtrain.hf.tensor_map import parameters, skeleton
+from llmtrain.hf.tensor_map import parameters
 from llmtrain.hf.writing import write_weights
+from llmtrain.model.meta import meta_model
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.superseded import logs_of
 from llmtrain.storage.atomic import sync
@@ -64,7 +65,7 @@ def export(
         "transformers_version": TRANSFORMERS_VERSION,
     }
     with _staged(out, replace) as stage:
-        tensors = parameters(skeleton(stored.config, stored.vocab_size), family)
+        tensors = parameters(meta_model(stored.config, stored.vocab_size, stored.seq_len), family)
         index = write_weights(stage, tensors, stored.fill, dtype, shard_bytes)
         for name, content in (files | index).items():
             (stage / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
@@ -77,9 +78,9 @@ def _run_texts(stored: StoredModel) -> list[str]:
     """Samples of the run's corpus. An export does not need them: they may be gone, or another user's."""
     if not stored.state:
         return []
-    run = RunFolder.around(stored.path).path
+    run = RunFolder.containing(stored.path).path
     try:
-        return sample_texts(load_corpus(DataConfig(), run))
+        return corpus_excerpts(load_corpus(DataConfig(), run))
     except (UserError, OSError):
         return []
 

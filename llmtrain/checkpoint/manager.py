@@ -14,7 +14,7 @@ from llmtrain.checkpoint.folders import Retention, damaged_name, delete, identif
 from llmtrain.checkpoint.manifest import Damaged, read_manifest
 from llmtrain.checkpoint.remote import Remote
 from llmtrain.checkpoint.remote_lease import RemoteConflict
-from llmtrain.checkpoint.restore import damage, unreadable
+from llmtrain.checkpoint.restore import find_damage, unreadable
 from llmtrain.checkpoint.upload import Uploader
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, superseded
@@ -129,7 +129,7 @@ class CheckpointManager:
         wanted = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
         path = self.run.checkpoints_folder / (name_of(wanted, lineage) if wanted and lineage else checkpoint_name(step))
         if path not in self.damaged and world.on_rank_zero(path.exists):
-            if not (found := damage(path, world, tensors=self.verify_tensors)):
+            if not (found := find_damage(path, world, tensors=self.verify_tensors)):
                 return path
             self.damaged[path] = found
             if world.is_rank_zero:
@@ -145,7 +145,7 @@ class CheckpointManager:
         run, world = self.run, self.world
         if not (files := world.on_rank_zero(lambda: remote.files(name))):
             return False
-        log.info("Downloading %s from %s.", name, remote.shown)
+        log.info("Downloading %s from %s.", name, remote.display_url)
         partial_folder = world.on_rank_zero(lambda: run.write(lambda: new_partial(path.parent)))
 
         def download_my_share() -> None:
@@ -154,10 +154,10 @@ class CheckpointManager:
                 sync(partial_folder / file)
 
         world.on_all_ranks(download_my_share)
-        if found := damage(partial_folder, world):
+        if found := find_damage(partial_folder, world):
             self._damaged_at_remote.append(name)
             if world.is_rank_zero:
-                log.warning("%s at %s is damaged: %s.", name, remote.shown, found)
+                log.warning("%s at %s is damaged: %s.", name, remote.display_url, found)
             return False
         world.on_rank_zero(partial(self._set_aside_damaged, path))
         world.on_rank_zero(partial(self._rename, partial_folder, path.name))

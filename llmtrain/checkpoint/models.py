@@ -1,5 +1,6 @@
 """Open any MODEL: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,22 +12,29 @@ import torch
 
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.manifest import NAME, read_manifest
-from llmtrain.checkpoint.restore import damage, restore
+from llmtrain.checkpoint.restore import find_damage, restore
 from llmtrain.config.model import ModelConfig
+from llmtrain.config.plugins import edited_plugins
+from llmtrain.config.resume import PLUGIN_PREFIX
 from llmtrain.errors import UserError
 from llmtrain.hf.config import read_config
 from llmtrain.hf.folder import CONFIG, download, has_weights, read_json
 from llmtrain.hf.reading import Weights
-from llmtrain.hf.tensor_map import parameters, skeleton
+from llmtrain.hf.tensor_map import parameters
 from llmtrain.hf.tokenizer import read_tokenizer
+from llmtrain.model import Model
 from llmtrain.model.inherit import model_config
 from llmtrain.model.linear import Parts
-from llmtrain.model.transformer import Transformer
+from llmtrain.model.meta import meta_model
+from llmtrain.model.plugins import plugins_of
+from llmtrain.registry import NotRegistered
 from llmtrain.runs.folder import CHECKPOINT_NAME, RunFolder
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.tokenizer import Tokenizer, load_tokenizer
 from llmtrain.tokenizer.load import could_be_on_the_hub
+
+log = logging.getLogger(__name__)
 
 ALONE = World(torch.device("cpu"))
 ACCEPTED = "Give a run folder, a checkpoint, a Hugging Face folder or a Hub name."
@@ -44,7 +52,7 @@ class StoredModel:
 
     @property
     def vocab_size(self) -> int:
-        """What `Transformer` is given."""
+        """The tokenizer's, without the objective's mask or sentinel tokens."""
         return self.tokenizer.vocab_size
 
     @property
@@ -70,7 +78,7 @@ def _checkpoint(path: Path, world: World) -> Path | None:
     if world.on_rank_zero(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
         return None
     if world.on_rank_zero(lambda: (path / NAME).exists() or (path.is_dir() and bool(CHECKPOINT_NAME.match(path.name)))):
-        damaged = {path: found} if (found := damage(path, world)) else {}
+        damaged = {path: found} if (found := find_damage(path, world)) else {}
         checkpoint = None if damaged else path
     else:
         manager = CheckpointManager(run, world)
@@ -83,7 +91,7 @@ def _checkpoint(path: Path, world: World) -> Path | None:
     return checkpoint
 
 
-def check_parts(path: Path, saved: dict[str, Parts], model: Transformer) -> None:
+def check_parts(path: Path, saved: dict[str, Parts], model: Model) -> None:
     if saved != model.fused_parts():
         raise UserError(f"{path} orders the rows of its fused matrices differently from this llmtrain.")
 
@@ -91,9 +99,29 @@ def check_parts(path: Path, saved: dict[str, Parts], model: Transformer) -> None
 def _from_checkpoint(path: Path) -> StoredModel:
     state, tokenizer = read_manifest(path).state, load_tokenizer(path)
     config = saved_model(state["settings"])
-    check_parts(path, msgspec.convert(state["parts"], dict[str, Parts]), skeleton(config, tokenizer.vocab_size))
+    _require_plugins(config, state["settings"])
     context = max(state["settings"]["data.seq_len"], config.max_context or 0)
+    parts = msgspec.convert(state["parts"], dict[str, Parts])
+    check_parts(path, parts, meta_model(config, tokenizer.vocab_size, context))
     return StoredModel(path, config, tokenizer, context, partial(_restore, path), state)
+
+
+def _require_plugins(config: ModelConfig, settings: Mapping[str, Any]) -> None:
+    """A stored model may be someone else's, so it never imports its own plug-ins."""
+    recorded = {
+        key.removeprefix(PLUGIN_PREFIX): digest for key, digest in settings.items() if key.startswith(PLUGIN_PREFIX)
+    }
+    try:
+        needs_plugins = plugins_of(config)
+    except NotRegistered as missing:
+        trained_with = f" It was trained with {', '.join(recorded)}." if recorded else ""
+        raise UserError(
+            f"This model needs the {missing.kind} {missing.name!r} from a plug-in, and llmtrain runs only code that "
+            f"you name.{trained_with} If you trust it, name its file: --plugin FILE, run.plugins=FILE for a new run, "
+            "or plugins=FILE in llmtrain.load."
+        ) from None
+    if needs_plugins and (edited := edited_plugins(recorded)):
+        log.warning("%s has changed since this model was trained, so it may compute something else.", ", ".join(edited))
 
 
 def saved_model(settings: Mapping[str, Any]) -> ModelConfig:
@@ -133,5 +161,7 @@ def _from_hub(name: str, world: World) -> Path:
 def _from_hugging_face(folder: Path) -> StoredModel:
     described = read_config(read_json(folder / CONFIG))
     tokenizer = read_tokenizer(folder, described)
-    weights = Weights(folder, parameters(skeleton(described.model, tokenizer.vocab_size), described.family))
+    _require_plugins(described.model, {})
+    model = meta_model(described.model, tokenizer.vocab_size, described.context)
+    weights = Weights(folder, parameters(model, described.family))
     return StoredModel(folder, described.model, tokenizer, described.context, weights.fill)

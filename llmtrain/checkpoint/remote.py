@@ -21,9 +21,9 @@ from llmtrain.runs import format1, superseded
 from llmtrain.runs.folder import (
     CHECKPOINT_NAME,
     INPUT_FILES,
-    LAYOUT,
     LISTING_FILE,
     RESERVED_NAMES,
+    RUN_FILES,
     RunFolder,
     checkpoint_name,
     checkpoint_steps,
@@ -35,16 +35,16 @@ from llmtrain.storage.redaction import redacted, scrub
 from llmtrain.storage.remote_files import is_url
 from llmtrain.storage.store import Store
 
-IDENTITY, LINEAGE, HAS_SAVED = LAYOUT.identity_file.name, LAYOUT.lineage_file.name, LAYOUT.has_saved_file.name
-CONFIG, PENDING_CONFIG = LAYOUT.config_file.name, LAYOUT.pending_config_file.name
-LOGS = LAYOUT.events_file.name, LAYOUT.log_file.name  # Only ever appended to.
-CHECKPOINTS, SUPERSEDED = LAYOUT.checkpoints_folder.name, LAYOUT.superseded_folder.name
+IDENTITY, LINEAGE, HAS_SAVED = RUN_FILES.identity_file.name, RUN_FILES.lineage_file.name, RUN_FILES.has_saved_file.name
+CONFIG, PENDING_CONFIG = RUN_FILES.config_file.name, RUN_FILES.pending_config_file.name
+LOGS = RUN_FILES.events_file.name, RUN_FILES.log_file.name  # Only ever appended to.
+CHECKPOINTS, SUPERSEDED = RUN_FILES.checkpoints_folder.name, RUN_FILES.superseded_folder.name
 
 
 class Remote:
     def __init__(self, url: str, check_lease: Callable[[], None] = lambda: None) -> None:
         self.store = Store(url, check_lease)
-        self.shown = self.store.shown
+        self.display_url = self.store.display_url
 
     def identity(self) -> Identity | None:
         """The identity of the run stored here, if any. Refuse a folder where an upload would overwrite other files."""
@@ -53,7 +53,8 @@ class Remote:
                 return msgspec.json.decode(self.store.read(IDENTITY), type=Identity)
         if existing := [name for name in (IDENTITY, *RESERVED_NAMES) if name in names]:
             raise UserError(
-                f"checkpoint.remote: {self.shown} is not a run folder, and already holds {existing[0]}. Choose another."
+                f"checkpoint.remote: {self.display_url} is not a run folder, "
+                f"and already holds {existing[0]}. Choose another."
             )
         return None
 
@@ -83,7 +84,7 @@ class Remote:
 
     def _state(self, checkpoint: str) -> dict[str, Any] | None:
         with suppress(Damaged):
-            return decode_manifest(self.store.read(f"{CHECKPOINTS}/{checkpoint}/{MANIFEST}"), self.shown).state
+            return decode_manifest(self.store.read(f"{CHECKPOINTS}/{checkpoint}/{MANIFEST}"), self.display_url).state
         return None
 
     def upload(self, checkpoint: Path) -> bool:
@@ -154,7 +155,7 @@ def absolute_remote(remote: str) -> str:
     return str(path)
 
 
-def locate(config: Config) -> Path:
+def find_run_folder(config: Config) -> Path:
     """Like `run_path`, but also looks on the remote for a run that an older version named differently."""
     path, remote = run_path(config), config.checkpoint.remote
     if config.run.dir or path.exists() or not remote or remote == NO_REMOTE:
@@ -163,7 +164,7 @@ def locate(config: Config) -> Path:
     return path if path.name in names else path.with_name(old_name(config).find_among(names, store.read) or path.name)
 
 
-def config_of(remote: str, run: Path, history: str | None = None) -> Path | None:
+def download_config(remote: str, run: Path, history: str | None = None) -> Path | None:
     """Download the remote's settings to a temporary file, for a command that gives only a run and its remote."""
     if remote == NO_REMOTE or not (copy := Remote(remote_folder(absolute_remote(remote), run))).identity():
         return None

@@ -51,7 +51,7 @@ class RemoteLease:
         recent = time.time() - holder.time < lease.CLOCK_SKEW_SECONDS
         if not gone and recent and lease.has_heartbeat(live_holder):
             raise RemoteConflict(
-                f"checkpoint.remote: {self.store.shown} is in use by a live job ({holder.process}). "
+                f"checkpoint.remote: {self.store.display_url} is in use by a live job ({holder.process}). "
                 "Stop that job first, or give another checkpoint.remote."
             )
         return own
@@ -73,8 +73,9 @@ class RemoteLease:
         assert self.name
         if not self.lost and max(self.store.names(FOLDER), default=self.name) != self.name:
             self.lost = RemoteConflict(
-                f"checkpoint.remote: another job ({self._newest()[1].process}) has taken over {self.store.shown}, "
-                "so this one stops. When that job has ended, rerun the command to resume from its last checkpoint."
+                f"checkpoint.remote: another job ({self._newest()[1].process}) has taken over "
+                f"{self.store.display_url}, so this one stops. When that job has ended, "
+                "rerun the command to resume from its last checkpoint."
             )
         if self.lost:
             raise self.lost

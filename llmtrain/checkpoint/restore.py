@@ -15,7 +15,7 @@ from llmtrain.runtime.world import World
 from llmtrain.storage.retry import retry_disk
 
 
-def damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
+def find_damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
     """Describe what is wrong with a checkpoint, or return None if it is valid. Each file is checked by one rank."""
 
     def check_my_share() -> str | None:

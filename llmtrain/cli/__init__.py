@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from llmtrain import __version__
 from llmtrain.errors import UserError
-from llmtrain.monitor.console import scrub_stderr, show_log
-from llmtrain.runtime.launcher import adopt_srun
+from llmtrain.monitor.console import log_to_console, scrub_stderr
+from llmtrain.runtime.launcher import set_env_from_srun
 
 COMMANDS = (
     "train",
@@ -69,9 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack characters that are in a sample.
 
-    adopt_srun()
+    set_env_from_srun()
     try:
-        with show_log():
+        with log_to_console():
             args.run(args)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from llmtrain.cli.settings import add_settings, read_config
+from llmtrain.cli.settings import add_plugin_option, add_settings, load_plugin_option, read_config
 from llmtrain.errors import UserError
 from llmtrain.runtime.imports import large_imports
 
@@ -18,6 +18,7 @@ UNUSED = "unused"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, a Hugging Face folder or Hub name")
     add_settings(parser)
+    add_plugin_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -33,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
         from llmtrain.training.evaluate import overall
         from llmtrain.training.evaluate_stored import evaluate_stored
 
+    load_plugin_option(args)
     with join_world() as world:
         scores = evaluate_stored(args.model, config, world)
     if not world.is_rank_zero:

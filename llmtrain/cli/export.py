@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from llmtrain.cli.settings import add_plugin_option, load_plugin_option
 from llmtrain.errors import UserError
 from llmtrain.runtime.imports import large_imports
 
@@ -18,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-tokenizer-mismatch", action="store_true", help="even if tokenizer.json gives other ids than training"
     )
+    add_plugin_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
         from llmtrain.checkpoint.models import open_model
         from llmtrain.hf.config import exports_as
 
+    load_plugin_option(args)
     stored, out, dtype = open_model(args.model), args.out.expanduser(), getattr(torch, DTYPES[args.dtype])
     shard_bytes, mismatch = round(args.shard_gb * 1e9), args.allow_tokenizer_mismatch
     export(stored, out, dtype, shard_bytes=shard_bytes, replace=args.force, allow_tokenizer_mismatch=mismatch)

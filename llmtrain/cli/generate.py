@@ -8,6 +8,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from llmtrain.cli.settings import add_plugin_option, load_plugin_option
 from llmtrain.errors import UserError
 from llmtrain.runtime.imports import large_imports
 
@@ -36,6 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--int8", action="store_true", help="hold the weights in 8 bits")
     parser.add_argument("--batch-size", type=count, metavar="N", help="the most prompts to serve at once (default 64)")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, if any)")
+    parser.add_argument("--no-cache", action="store_true", help="recompute all tokens at each step, to check a cache")
+    add_plugin_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -61,13 +64,14 @@ def _generate(args: argparse.Namespace) -> None:
     def show(text: str) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    sampling = asdict(Sampling.of({key: getattr(args, key) for key in SAMPLING}))
+    options = asdict(Sampling.of({key: getattr(args, key) for key in SAMPLING})) | {"use_cache": not args.no_cache}
     max_tokens = args.max_tokens or MAX_TOKENS
     requests = read_prompts(args.prompts.expanduser()) if args.prompts else {"--prompt": Request(args.prompt)}
+    load_plugin_option(args)
     model = load(args.model, dtype=args.dtype, int8=args.int8, device=args.device)
 
     if not args.prompts and not args.json:
-        pieces = model.stream(args.prompt, max_tokens=max_tokens, **sampling)
+        pieces = model.stream(args.prompt, max_tokens=max_tokens, **options)
         first = next(pieces, "")
         show(args.prompt + first if sys.stdout.isatty() and model.continues(args.prompt) else first)
         for piece in pieces:
@@ -79,7 +83,7 @@ def _generate(args: argparse.Namespace) -> None:
     prompts = [request.prompt for request in requests.values()]
     lengths = [request.max_tokens or max_tokens for request in requests.values()]
     try:
-        for each in model.complete(prompts, max_tokens=lengths, batch_size=args.batch_size or BATCH_SIZE, **sampling):
+        for each in model.complete(prompts, max_tokens=lengths, batch_size=args.batch_size or BATCH_SIZE, **options):
             results.append(asdict(each) | {"tokens": len(each.ids)})
             if not args.json:
                 show(f"=== {len(results)}\n{each.prompt if model.continues(each.prompt) else ''}{each.text}\n")

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
     """A temporary run folder, and a config that uses the same token cache as the real run."""
-    from llmtrain.data.cache import cache_root
+    from llmtrain.data.token_cache import cache_root
 
     data = replace(config.data, cache_dir=str(cache_root(config.data, run_path(config))))
     with TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from llmtrain.cli.settings import add_plugin_option, load_plugin_option
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 
@@ -15,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="for the attention maps and a sample")
     parser.add_argument("--no-model", action="store_true", help="load no weights, and so leave those two out")
     parser.add_argument("--force", action="store_true", help="replace FILE even if it is not a report")
+    add_plugin_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.no_model and args.prompt is not None:
         raise UserError("--prompt needs the model. Leave out --no-model.")
+    load_plugin_option(args)
     runs = read_runs(args.runs)
     out = args.out.expanduser() if args.out else (runs[0].folder.path if len(runs) == 1 else Path()) / "report.html"
     try:

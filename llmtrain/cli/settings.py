@@ -1,10 +1,12 @@
-"""The arguments that all commands with settings share."""
+"""The arguments that several commands share."""
 
 import argparse
 from pathlib import Path
 
+from llmtrain.config.plugins import import_plugins
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
+from llmtrain.runtime.imports import large_imports
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +17,21 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-dir", "--config-path", "-cd", "-cp", metavar="FOLDER", help="the folder of that file and your presets"
     )
+
+
+def add_plugin_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a Python file or module that registers the model's own layers; may be repeated",
+    )
+
+
+def load_plugin_option(args: argparse.Namespace) -> None:
+    with large_imports():
+        import_plugins(args.plugin, "--plugin")
 
 
 def read_config(args: argparse.Namespace, *, submitting: bool = False) -> Config:

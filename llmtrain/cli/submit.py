@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
 from llmtrain.config.parallel import layout_of
-from llmtrain.config.resume import spelled_out
+from llmtrain.config.resume import with_resumed_values
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.recipe import derive_shape
@@ -31,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmtrain.checkpoint.remote import locate
+    from llmtrain.checkpoint.remote import find_run_folder
     from llmtrain.slurm.script import write_script
 
     config = read_config(args, submitting=True)
     layout_of(config.parallel, config.slurm.ranks, (derive_shape(config, 0) if config.model.dim else config).model)
-    run = RunFolder((run_path(config) if args.dry_run else locate(config)).absolute())
+    run = RunFolder((run_path(config) if args.dry_run else find_run_folder(config)).absolute())
     config = replace(config, run=replace(config.run, dir=str(run.path)))
     script = write_script(config, run.path)
     _describe(config, run)
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
             return
         flags.clear()
         flags.pin(config)
-        job_id = submission.submit(script, spelled_out(config, plan.inputs.config))
+        job_id = submission.submit(script, with_resumed_values(config, plan.inputs.config))
     print(
         f"Submitted job {job_id}, for a run of {plan.inputs.steps:,} steps.\n"
         f"  llmtrain status {folder}\n"
@@ -78,12 +78,12 @@ def _describe(config: Config, run: RunFolder) -> None:
 def _preflight(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
     """Run the start-up checks that need no compute nodes: the remote, the corpus, the tokenizer and the disk."""
     from llmtrain.checkpoint.models import ALONE
-    from llmtrain.training.resume.leases import claimed
+    from llmtrain.training.resume.leases import acquire_run
     from llmtrain.training.resume.start_point import plan_start
     from llmtrain.training.save_schedule import SaveSchedule
     from llmtrain.training.saver import check_space
 
-    with claimed(config, run, ALONE, verify_tensors=False) as (manager, _claim):
+    with acquire_run(config, run, ALONE, verify_tensors=False) as (manager, _claim):
         Flags(run.path).unpin()
         plan, _ = plan_start(config, manager, config.slurm.ranks)
         check_space(plan.inputs.config, SaveSchedule(plan.inputs.config, plan.inputs.steps), plan.state, run)

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from llmtrain.data import pin_corpus
-    from llmtrain.data.vocabulary import fit_tokenizer
+    from llmtrain.data.tokenizer_setup import train_tokenizer_on_corpus
     from llmtrain.tokenizer.interface import MODEL_FILE
 
     out: Path = args.out.expanduser()
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
             raise UserError("tokenizer.path names an existing tokenizer. Leave it out to train a new one.")
         corpus = pin_corpus(config.data, folder, resuming=False)
         config = derive_shape(config, corpus.text_bytes)
-        tokenizer = fit_tokenizer(config.tokenizer, config.model.default_vocab_size, corpus)
+        tokenizer = train_tokenizer_on_corpus(config.tokenizer, config.model.default_vocab_size, corpus)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, tokenizer.files[MODEL_FILE])

@@ -10,7 +10,7 @@ from llmtrain.config.schema import Config
 from llmtrain.monitor.console import printable
 from llmtrain.runtime.imports import large_imports
 from llmtrain.storage.redaction import scrub
-from llmtrain.training.stopping import listening
+from llmtrain.training.stopping import handling_signals
 
 if TYPE_CHECKING:
     from llmtrain.training.loop import TrainResult
@@ -34,11 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     configs = read_configs(args, multirun=args.multirun)
     if args.cfg:
-        from llmtrain.config.text import to_yaml
+        from llmtrain.config.dump import to_yaml
 
         print("---\n".join(map(to_yaml, configs.values())), end="")
         return
-    with listening(then_exit=True):
+    with handling_signals(then_exit=True):
         _train_each(configs)
 
 

@@ -36,5 +36,5 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]
         value = getattr(section, declared.name)
         if is_dataclass(value) and not declared.metadata:
             yield from walk(value, f"{prefix}{declared.name}.")
-        else:
+        elif declared.metadata:
             yield prefix + declared.name, declared, value

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting
 
 AttentionName = Literal["auto", "flash3", "flash4", "flash2", "varlen", "blocked", "sdpa"]
 
-# Far above any real model, so that a slip is refused before it is built.
+# Far above any real model, so that a typo is refused before the model is built.
 MAX_WIDTH, MAX_COUNT, MAX_CONTEXT = 2**18, 2**13, 2**31 - 1
 
 
@@ -43,7 +43,7 @@ class ExpertsConfig:
 
     @property
     def renormalised(self) -> bool:
-        """A lone gate scaled to 1 would leave the router no gradient."""
+        """With `top_k=1`, a gate weight scaled to 1 would leave the router without a gradient."""
         return self.renormalise and self.top_k > 1
 
     def problems(self) -> list[str]:
@@ -62,11 +62,12 @@ class NoiseConfig:
 
     @property
     def target_share(self) -> float:
-        """What a decoder writes, a token of text: the hidden tokens, and a sentinel for each span."""
+        """The decoder's tokens per token of text: the corrupted tokens, and a sentinel for each span."""
         return self.fraction * (1 + 1 / self.span)
 
     @property
     def source_share(self) -> float:
+        """The encoder's tokens per token of text."""
         return 1 - self.fraction * (1 - 1 / self.span)
 
 
@@ -75,6 +76,7 @@ class ModelConfig:
     objective: Literal["causal", "masked", "span"] = setting(
         "causal", FIXED, "Train a decoder, an encoder (as in BERT) or an encoder-decoder (as in T5)."
     )
+    name: str | None = setting(None, FIXED, "A registered model. Unset: the built-in model for the objective.")
     dim: int = derived(FIXED, "The model width. Default: 256 to 768, by corpus size.", ge=1, le=MAX_WIDTH)
     layers: int = derived(FIXED, "The number of blocks. Default: `dim / 64`, at least 2.", ge=1, le=MAX_COUNT)
     encoder_layers: int | None = derived(
@@ -89,9 +91,15 @@ class ModelConfig:
     head_dim: int = derived(FIXED, "The head size. Default: `dim / heads`.", ge=2, le=MAX_COUNT)
     ffn_dim: int = derived(
         FIXED,
-        "The feed-forward width. Default: `8/3 dim` rounded up for SwiGLU, else `4 dim`.",
+        "The feed-forward width. Default: `4 dim` for `gelu` and `relu`, else `8/3 dim` rounded up.",
         ge=1,
         le=4 * MAX_WIDTH,
+    )
+    layer_types: list[str] | None = setting(
+        None,
+        FIXED,
+        "Each layer's mixer, repeated to the depth: `attention`, `sliding` or a registered name. "
+        "Unset: attention, with the `window` if there is one.",
     )
     window: int | None = setting(
         None, FIXED, "The sliding window, including the token itself. Unset: full attention.", ge=1, le=MAX_CONTEXT
@@ -99,17 +107,25 @@ class ModelConfig:
     full_every: int | None = setting(None, FIXED, "With a `window`, every Nth layer uses full attention.", ge=2)
     qk_norm: bool = setting(True, FIXED, "RMSNorm on each head's queries and keys.")
     tie_embeddings: bool = setting(False, FIXED, "Share the weights of the embedding and the output layer.")
-    norm: Literal["rms", "layer"] = setting("rms", FIXED, "RMSNorm or LayerNorm.")
+    norm: str = setting("rms", FIXED, "`rms` (RMSNorm), `layer` (LayerNorm) or a registered name.")
     norm_place: Literal["pre", "post"] = setting("pre", FIXED, "Pre-norm or post-norm.")
     norm_eps: float = setting(1e-5, FIXED, "The epsilon of the norms.", gt=0, le=1)
     bias: bool = setting(False, FIXED, "Biases in the blocks' linear layers and LayerNorm, but not experts.")
-    feed_forward: Literal["swiglu", "gelu", "relu"] = setting("swiglu", FIXED, "The feed-forward layer's activation.")
-    positions: Literal["rope", "sinusoidal", "learned"] = setting("rope", FIXED, "The positional encoding.")
+    feed_forward: str = setting("swiglu", FIXED, "`swiglu`, `gelu`, `relu` or a registered name.")
+    positions: str = setting(
+        "rope", FIXED, "The positional encoding: `rope`, `sinusoidal`, `learned` or a registered name."
+    )
     learned_positions: int | None = derived(
         FIXED, "The number of `learned` positions. Default: `data.seq_len`.", ge=1, le=MAX_CONTEXT
     )
     init: Literal["recipe", "normal", "xavier"] = setting(
         "recipe", FIXED, "The weight initialisation. `normal` is GPT-2's."
+    )
+    args: dict[str, Any] | None = setting(
+        None, FIXED, "Keyword arguments for the constructors of plug-in layers. Each gets the ones that it names."
+    )
+    allow_leaks: bool = setting(
+        False, OPERATIONAL, "Train even if a plug-in layer lets a token see later tokens or other documents."
     )
     dropout: float = setting(0.0, CHANGEABLE, "Dropout on the embeddings and on each sublayer's output.", ge=0, lt=1)
     attention_dropout: float = setting(0.0, CHANGEABLE, "Dropout on the attention probabilities.", ge=0, lt=1)
@@ -138,7 +154,7 @@ class ModelConfig:
 
     @property
     def causal(self) -> bool:
-        """Whether the blocks that lead to the output layer are a decoder's."""
+        """Whether the blocks before the output layer have a causal mask."""
         return self.objective != "masked"
 
     @property
@@ -147,34 +163,49 @@ class ModelConfig:
 
     @property
     def gated(self) -> bool:
-        return self.feed_forward == "swiglu"
+        """A plug-in counts as gated, so that it gets the same default width as the SwiGLU that it is compared with."""
+        return self.feed_forward not in ("gelu", "relu")
+
+    @property
+    def default_name(self) -> str:
+        return {"causal": "decoder", "masked": "encoder", "span": "encoder_decoder"}[self.objective]
 
     @property
     def position_rows(self) -> int:
-        """Of the table of learned positions, which bound the context. 0 if there is none."""
+        """The number of learned positions, which limits the context length. 0 if positions are not learned."""
         return (self.learned_positions or 0) if self.positions == "learned" else 0
 
     @property
     def extra_ids(self) -> int:
-        """The objective's own ids, which follow the tokenizer's."""
+        """The number of mask or sentinel tokens. Their ids follow the tokenizer's."""
         return {"causal": 0, "masked": 1, "span": self.noise.sentinels}[self.objective]
 
-    @property
-    def token_shares(self) -> tuple[float, float]:
-        """The tokens that pass the encoder's layers and the others, a token of text."""
-        return (self.noise.source_share, self.noise.target_share) if self.objective == "span" else (0, 1)
+    def mixer_at(self, layer: int) -> str:
+        if self.layer_types:
+            return self.layer_types[layer % len(self.layer_types)]
+        return "sliding" if self.window else "attention"
 
     def window_at(self, layer: int) -> int | None:
-        return None if self.full_every and (layer + 1) % self.full_every == 0 else self.window
+        is_full = self.mixer_at(layer) == "attention" or (self.full_every and (layer + 1) % self.full_every == 0)
+        return None if is_full else self.window
 
     def problems(self) -> list[str]:
         unused = {
             "encoder_layers": (self.encoder_layers and self.objective != "span", "model.objective=span"),
             "full_every": (self.full_every and not self.window, "model.window"),
+            "window": (self.window and set(self.layer_types or ()) == {"attention"}, "`sliding` in model.layer_types"),
             "rope.factor": (self.rope.factor > 1 and self.positions != "rope", "model.positions=rope"),
             "noise": (self.noise != NoiseConfig() and self.objective == "causal", "model.objective=masked or span"),
         }
         found = [f"model.{key}: has no effect without {needed}." for key, (wrong, needed) in unused.items() if wrong]
+        if "sliding" in (self.layer_types or ()) and not self.window:
+            found.append("model.layer_types: a `sliding` layer needs model.window.")
+        if self.layer_types == []:
+            found.append("model.layer_types: is empty. Name at least one mixer, or set it to null.")
+        if self.layers and len(self.layer_types or ()) > self.layers:
+            found.append(f"model.layer_types: has more entries than model.layers={self.layers}.")
+        if self.experts.count and self.feed_forward not in ("swiglu", "gelu", "relu"):
+            found.append("model.experts.count: experts need model.feed_forward=swiglu, gelu or relu.")
         if self.experts.count:
             uneven = [f"model.{key}" for key in ("dim", "ffn_dim") if (getattr(self, key) or 0) % 8]
             found += [f"{key}: experts need a multiple of 8." for key in uneven]

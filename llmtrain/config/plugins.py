@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import shlex
 import sys
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -17,16 +18,28 @@ from llmtrain.errors import UserError, suggest
 from llmtrain.registry import register, registered
 
 _digests: dict[Path, str] = {}  # Of each source file, as this process first read it.
+_imported: dict[str, str] = {}  # The digest of each imported plug-in, by its name.
 
 
 def load_plugins(config: Config) -> None:
-    """Import each, once in a process. An error in a plug-in keeps its traceback."""
     plugin_digests(config)
-    for plugin in as_list(config.run.plugins):
+    import_plugins(as_list(config.run.plugins))
+
+
+def import_plugins(plugins: Iterable[str], option: str = "run.plugins") -> None:
+    """Each is imported once per process. An error in a plug-in keeps its traceback. `option` is for messages."""
+    for plugin in plugins:
+        source = _source(plugin, option)
+        _imported[_name(plugin)] = _digest(plugin)
         if _is_file(plugin):
-            _import_file(_source(plugin))
+            _import_file(source)
         else:
             importlib.import_module(plugin)
+
+
+def edited_plugins(recorded: Mapping[str, str]) -> list[str]:
+    """The imported plug-ins whose digests differ from the ones that a checkpoint recorded."""
+    return [name for name, digest in recorded.items() if _imported.get(name, digest) != digest]
 
 
 def load_optimizer(name: str) -> None:
@@ -74,34 +87,39 @@ def _import_optimizer(path: str) -> Any:
 
 
 def plugin_digests(config: Config) -> dict[str, str]:
-    """By name. A file is named without its folder, so that it may move."""
+    """A hash of each plug-in's source, by its name."""
     plugins = as_list(config.run.plugins)
-    digests = {Path(plugin).name if _is_file(plugin) else plugin: _digest(plugin) for plugin in plugins}
+    digests = {_name(plugin): _digest(plugin) for plugin in plugins}
     if len(digests) < len(set(plugins)):
         raise UserError("run.plugins: two files have the same name. Rename one.")
     return digests
+
+
+def _name(plugin: str) -> str:
+    """A file is named without its folder, so that it may move."""
+    return Path(plugin).name if _is_file(plugin) else plugin
 
 
 def _is_file(plugin: str) -> bool:
     return plugin.endswith(".py") or "/" in plugin
 
 
-def _source(plugin: str) -> Path:
+def _source(plugin: str, option: str = "run.plugins") -> Path:
     if _is_file(plugin):
         if (path := Path(plugin).expanduser().resolve()).is_file() or path in _digests:
             return path
-        raise UserError(f"run.plugins: there is no file {plugin}. Give a Python file, or the name of a module.")
+        raise UserError(f"{option}: there is no file {plugin}. Give a Python file, or the name of a module.")
     try:
         spec = importlib.util.find_spec(plugin)
     except (ImportError, ValueError):
         spec = None
     if spec is None or not spec.has_location or not spec.origin:
-        raise UserError(f"run.plugins: there is no module {plugin}. Install it, or give a file that ends in .py.")
+        raise UserError(f"{option}: there is no module {plugin}. Install it, or give a file that ends in .py.")
     return Path(spec.origin)
 
 
 def _digest(plugin: str) -> str:
-    """Of the code that this process runs: an edit of the file while it trains changes nothing."""
+    """The file is read only once, so an edit during training does not change the digest of the running code."""
     if (path := _source(plugin)) not in _digests:
         _digests[path] = xxhash.xxh3_64_hexdigest(path.read_bytes())[:8]
     return _digests[path]

@@ -19,7 +19,7 @@ from llmtrain.storage.redaction import redacted
 Settings = dict[str, Any]  # Values by dotted key.
 
 PLUGIN_PREFIX = "run.plugins."  # A checkpoint stores each plug-in's hash under this prefix and the plug-in's name.
-LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
+LENGTH_SETTINGS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 # Files may move, so the data code compares these by content instead of by path.
 CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
 BRANCH_MAY_CHANGE = ("data.", "model.rope.", "model.window", "model.full_every", "model.max_context")
@@ -42,7 +42,7 @@ def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Con
     given, problems = asked.given_keys(), []
     if branching:
         saved = saved | {"train.init_from": None, "train.branch_from": asked.train.branch_from}
-    if all(getattr(asked.train, key) is None for key in LENGTH_KEYS) or given.isdisjoint(LENGTH):
+    if all(getattr(asked.train, key) is None for key in LENGTH_KEYS) or given.isdisjoint(LENGTH_SETTINGS):
         asked = replace(asked, train=replace(asked.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS}))
     restored: Settings = {}
     if not branching and "data.train" not in given:
@@ -57,7 +57,7 @@ def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Con
         fixed = declared.metadata["kind"] is FIXED
         # A branch's command never has to repeat its parent's model settings, even when it resumes.
         inherited = asked.train.branch_from and fixed and not key.startswith("data.") and key not in not_inherited
-        omitted = declared.metadata["kind"] is CHANGEABLE and key in saved and key not in (*given, *LENGTH)
+        omitted = declared.metadata["kind"] is CHANGEABLE and key in saved and key not in (*given, *LENGTH_SETTINGS)
         if (omitted and not branching) or (new == declared.default and (declared.metadata["derived"] or inherited)):
             restored[key] = old
         elif fixed and not branching:
@@ -96,28 +96,28 @@ def changes_between(old: Settings, new: Settings, *, branching: bool = False) ->
     return [SettingChange(key, before[key], after[key]) for key in changed]
 
 
-def as_trained(config: Config, saved: Settings) -> Config:
+def with_saved_values(config: Config, saved: Settings) -> Config:
     """Return `config` with the changeable settings of a checkpoint."""
     changes = changes_between(saved, to_saved(config))
     old_values = {change.key: change.old for change in changes if not change.key.startswith(PLUGIN_PREFIX)}
     return _with_values(config, old_values) if old_values else config
 
 
-def with_kept(asked: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
+def with_remembered_settings(asked: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
     """Return `asked` with the settings that the run remembers in `stored`, except for the `given` keys."""
     keys = (key.split(".") for key in REMEMBERED if key not in given)
     values = {f"{section}.{name}": stored[section][name] for section, name in keys if name in stored.get(section, {})}
     return replace(_with_values(asked, values), given=asked.given_keys())
 
 
-def spelled_out(asked: Config, resumed: Config) -> Config:
+def with_resumed_values(asked: Config, resumed: Config) -> Config:
     """Fill in the settings that `asked` omits from the resumed run. In a YAML file, a default would count as given."""
     given = asked.given_keys()
     omitted = {
         key: value
         for key, declared, value in walk(resumed)
         if key in REMEMBERED or (declared.metadata["kind"] is CHANGEABLE and not declared.metadata["derived"])
-        if key not in given and key not in LENGTH
+        if key not in given and key not in LENGTH_SETTINGS
     }
     return _with_values(asked, omitted)
 

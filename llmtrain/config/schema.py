@@ -7,11 +7,11 @@ from llmtrain.config.data import DataConfig
 from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, derived, setting, walk
 from llmtrain.config.launching import JobConfig, SlurmConfig
 from llmtrain.config.model import ModelConfig
+from llmtrain.config.monitoring import EvalConfig, LogConfig, ProfileConfig, WandbConfig
 from llmtrain.config.parallel import ParallelConfig
 from llmtrain.config.planning import PlanConfig
 from llmtrain.config.saving import CheckpointConfig
 from llmtrain.config.tokenizer import TokenizerConfig
-from llmtrain.config.watching import EvalConfig, LogConfig, ProfileConfig, WandbConfig
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 MIN_SPAN_CONTEXT = 8
@@ -42,10 +42,19 @@ class TrainConfig:
     stop_at: int | None = setting(
         None, OPERATIONAL, "Save and stop after this step, without changing the learning rate schedule.", ge=1
     )
+    losses: dict[str, float] | None = setting(
+        None,
+        CHANGEABLE,
+        "Auxiliary losses and their weights. `train.losses.z=1e-4` adds z-loss. Plug-ins can add others.",
+        ge=0,
+        le=1e6,
+    )
     init_from: str | None = setting(None, FIXED, "Start from this model's weights, shape and tokenizer.")
     branch_from: str | None = setting(None, FIXED, "Start from the full training state of this checkpoint or run.")
 
     def problems(self) -> list[str]:
+        if "balance" in (self.losses or {}):
+            return ["train.losses.balance: set the load-balancing loss's weight with model.experts.balance."]
         if self.init_from and self.branch_from:
             return ["train.init_from and train.branch_from both set the starting point. Give only one."]
         given = [f"train.{key}" for key in LENGTH_KEYS if getattr(self, key) is not None]
@@ -156,6 +165,11 @@ class Config:
         """The keys that the user set. If they were not recorded in `given`, the keys that differ from the defaults."""
         changed = (key for key, declared, value in walk(self) if value != declared.default)
         return frozenset(changed if vars(self)["given"] is None else vars(self)["given"])
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        balance = {"balance": self.model.experts.balance} if self.model.experts.count else {}
+        return balance | (self.train.losses or {})
 
     def problems(self) -> list[str]:
         batch, context, found = self.train.batch_tokens, self.data.seq_len, []

@@ -45,16 +45,16 @@ TYPE_NAMES = {
 def to_config(tree: dict[str, Any], earlier_problems: Sequence[str] = ()) -> Config:
     problems = list(earlier_problems)
     config: Config = _build_section(Config, tree, "", problems)
-    refuse(problems)
+    raise_problems(problems)
     return config
 
 
-def checked(config: Config) -> Config:
+def validated(config: Config) -> Config:
     """Validate a config that was built or changed in code."""
     return to_config(asdict(config))
 
 
-def refuse(problems: Sequence[str]) -> None:
+def raise_problems(problems: Sequence[str]) -> None:
     """Raise one error that lists all the problems, if there are any."""
     if len(problems) == 1:
         raise UserError(problems[0])

@@ -12,12 +12,12 @@ Each part imports only from the parts listed before it:
 - `stream` tokenises, shuffles, packs and mixes.
 """
 
-from llmtrain.data.corpus.corpus import Corpus, load_corpus, pin_corpus
+from llmtrain.data.corpus.pin import Corpus, load_corpus, pin_corpus
 from llmtrain.data.rows import Row, ValidationSet
-from llmtrain.data.stream.stream import Stream
+from llmtrain.data.stream.row_stream import Stream
 from llmtrain.data.token_counts import count_tokens
-from llmtrain.data.validation.sets import validation_sets
-from llmtrain.data.vocabulary import pin_tokenizer
+from llmtrain.data.tokenizer_setup import pin_tokenizer
+from llmtrain.data.validation import validation_sets
 
 __all__ = [
     "Corpus",

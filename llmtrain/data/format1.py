@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from llmtrain.data.formats import chunks, format_for, format_of
+from llmtrain.data.formats import chunks, format_by_name, format_for
 from llmtrain.data.formats.chunks import Chunk, Document, size_of
-from llmtrain.data.formats.text import separated
+from llmtrain.data.formats.text import split_at_separators
+from llmtrain.data.reading.chunk_reader import ChunkLocation, read_in_order
 from llmtrain.data.reading.locate import FoundDocuments, find_in_chunks, read_segment
-from llmtrain.data.sources.source import Address, Source, blaming
-from llmtrain.data.stream.order import Order, Place, original_segment_count
-from llmtrain.data.stream.reading import ChunkLocation, addressed_chunks
-from llmtrain.data.validation.sample import SAMPLE_CHUNKS, Sample, hash_of, hashes_of
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor, original_segment_count
+from llmtrain.data.reading.sample import SAMPLE_CHUNKS, Sample, hash_of, hashes_of
+from llmtrain.data.sources.source import ChunkAddress, Source, prefix_errors
 
 MAX_EXTRA_CHUNKS = 64  # How much more the sampler reads if most rows are empty or the chunks are small.
 MAX_GUESSED_SEGMENTS = 512
@@ -45,7 +45,7 @@ def upgrade_position(position: dict[str, Any]) -> dict[str, Any]:
     return position
 
 
-def recover_segment_counts(cursor: Place, order: Order, source: Source) -> Place:
+def recover_segment_counts(cursor: EpochCursor, order: ChunkOrder, source: Source) -> EpochCursor:
     """Count the segments in the files. For an amended file, guess an old count that explains the open segments."""
     units, amended = order.units_in_progress(cursor), source.amended_units(0)
     counts = order.count_segments([unit for unit in units if unit not in amended])
@@ -65,25 +65,25 @@ def recover_segment_counts(cursor: Place, order: Order, source: Source) -> Place
             return order.with_segment_counts(cursor, counts | guess)
     # No guess fits, so restart the group.
     from_earlier_groups = tuple(address for address in cursor.open if address.unit not in group_units)
-    return order.with_segment_counts(Place(cursor.group, 0, from_earlier_groups), counts | estimates)
+    return order.with_segment_counts(EpochCursor(cursor.group, 0, from_earlier_groups), counts | estimates)
 
 
 def upgrade_held_out(
     saved: dict[str, Any], text: dict[int, Document], source: Source
 ) -> tuple[dict[str, Any], dict[int, Document]]:
     """Format 1 stored only the text. Return an entry for today's locations file, and the text by hash."""
-    hashes, tail_share = list(text), saved["tail_share"]
-    has_text_files = any(format_of(file.name, source.options) == "text" for file in source.files)
+    hashes, tail_fraction = list(text), saved["tail_share"]
+    has_text_files = any(format_by_name(file.name, source.options) == "text" for file in source.files)
     if source.options.text_split == "file" and has_text_files:
-        complete_hashes = hashes[1:] if tail_share < 1 else hashes
-        documents, tail_share = _split_at_separators(list(text.values()), tail_share)
+        complete_hashes = hashes[1:] if tail_fraction < 1 else hashes
+        documents, tail_fraction = _split_at_separators(list(text.values()), tail_fraction)
         text = {hash_of(document): document for document in documents}
         hashes = list(dict.fromkeys([*text, *complete_hashes]))
     entry = {
         "hashes": hashes,
         "locations": [(hash_, None) for hash_ in text],
         "versions": {},
-        "tail_share": tail_share,
+        "tail_share": tail_fraction,
         "all_tails": False,
         "undivided": saved["undivided"],
         "old_sample": True,
@@ -91,15 +91,15 @@ def upgrade_held_out(
     return entry, text
 
 
-def _split_at_separators(documents: list[Document], tail_share: float) -> tuple[list[Document], float]:
+def _split_at_separators(documents: list[Document], tail_fraction: float) -> tuple[list[Document], float]:
     """Format 1 did not split text files at `<|endoftext|>`, so one of its documents can be several documents now."""
-    parts = [list[Document](separated(each)) if isinstance(each, str) else [each] for each in documents]
-    if tail_share < 1 and len(parts[0]) > 1:  # Keep only those parts of the first document that are in its tail.
-        tail_length = tail_share * len(documents[0])
+    parts = [list[Document](split_at_separators(each)) if isinstance(each, str) else [each] for each in documents]
+    if tail_fraction < 1 and len(parts[0]) > 1:  # Keep only those parts of the first document that are in its tail.
+        tail_length = tail_fraction * len(documents[0])
         count = int(np.searchsorted(np.cumsum([len(part) for part in reversed(parts[0])]), tail_length))
-        tail_share = 1.0 if count else min(1.0, tail_length / len(parts[0][-1]))
+        tail_fraction = 1.0 if count else min(1.0, tail_length / len(parts[0][-1]))
         parts[0] = parts[0][-max(1, count) :]
-    return [part for each in parts for part in each], tail_share
+    return [part for each in parts for part in each], tail_fraction
 
 
 def draw_sample(source: Source, size: int = 0) -> Sample:
@@ -107,7 +107,7 @@ def draw_sample(source: Source, size: int = 0) -> Sample:
     size = max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES)
     documents: list[Document] = []
     sampled_size, stored_bytes, complete, undivided = 0, 0.0, True, False
-    with blaming(source.key):
+    with prefix_errors(source.key):
         for _, chunk, complete in islice(_in_sample_order(source), _max_chunks(size)):  # noqa: B007
             usable = source.usable(chunk).documents
             documents += usable
@@ -145,12 +145,12 @@ def _max_chunks(size: int = 0) -> int:
     return MAX_EXTRA_CHUNKS + max(SAMPLE_CHUNKS, size // chunks.CHUNK_BYTES)
 
 
-def _in_sample_order(source: Source) -> Generator[tuple[Address, Chunk, bool], None, None]:
-    return addressed_chunks(source, _OrderBeforeAmendments(source, "sample"))
+def _in_sample_order(source: Source) -> Generator[tuple[ChunkAddress, Chunk, bool], None, None]:
+    return read_in_order(source, _OrderBeforeAmendments(source, "sample"))
 
 
 def _with_locations(
-    source: Source, addressed: Iterable[tuple[Address, Chunk, bool]]
+    source: Source, addressed: Iterable[tuple[ChunkAddress, Chunk, bool]]
 ) -> Iterator[tuple[ChunkLocation, Chunk]]:
     for address, chunk, _ in addressed:
         files = source.units[address.unit]
@@ -162,7 +162,7 @@ def _with_locations(
                     yield from read_segment(source, file, segment)
 
 
-class _OrderBeforeAmendments(Order):
+class _OrderBeforeAmendments(ChunkOrder):
     """Uses an amended file's original segment count. A new count would reshuffle the other files in its group."""
 
     def count_segments(self, units: list[int]) -> dict[int, int]:

@@ -9,13 +9,13 @@ from pathlib import Path
 from rich.progress import Progress
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import TokenCache, cache_root
-from llmtrain.data.corpus.corpus import Corpus
+from llmtrain.data.corpus.pin import Corpus
 from llmtrain.data.files.downloads import Downloads
-from llmtrain.data.sources.source import blaming
+from llmtrain.data.sources.source import prefix_errors
 from llmtrain.data.stream.encoding import tokenizer_thread_pool
 from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
 from llmtrain.data.stream.shuffle_buffer import no_training_tokens
+from llmtrain.data.token_cache import TokenCache, cache_root
 from llmtrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, 
         size = sum(file.size for file in files)
         bar = bars.add_task(f"Downloading {source.name}", total=size)
         others = [file for index, file in enumerate(files) if index % ranks][::-1] if rank == 0 else []
-        with blaming(source.key), ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        with prefix_errors(source.key), ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             for file in pool.map(downloads.fetch, files[rank::ranks] + others):
                 bars.advance(bar, file.size)
         if rank == 0:
-            downloads.keep_listing(source.config, source.files)
+            downloads.save_listing(source.config, source.files)
         total += size
     return total
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import format1
-from llmtrain.data.corpus.corpus import COUNTS_FILE, Corpus
+from llmtrain.data.corpus.held_out import HeldOut
+from llmtrain.data.corpus.pin import COUNTS_FILE, Corpus
 from llmtrain.data.formats.chunks import Document
+from llmtrain.data.reading.sample import Sample, draw_sample, take_up_to
 from llmtrain.data.sources.source import Source
-from llmtrain.data.stream.boundaries import is_packed
 from llmtrain.data.stream.encoding import encode, tokenizer_thread_pool
 from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
 from llmtrain.data.stream.shuffle_buffer import no_training_tokens
-from llmtrain.data.validation.holdout import HeldOut
-from llmtrain.data.validation.sample import Sample, draw_sample, take_up_to
+from llmtrain.data.stream.special_tokens import is_packed
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.tokenizer import Tokenizer, fingerprint
 

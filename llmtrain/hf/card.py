@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from llmtrain import __version__
 from llmtrain.hf.config import Described
-from llmtrain.model.size import count_parameters
+from llmtrain.model.size import model_size
 
 USES = {
     "causal": ("text-generation", '"Once upon a time"'),
@@ -27,7 +27,7 @@ def model_card(described: Described, dtype: str, training: Mapping[str, str]) ->
     model, architecture = described.model, described.family.architecture
     facts = {
         "Class": architecture or f"llmtrain's own, with the objective `{model.objective}`",
-        "Parameters": f"{count_parameters(model, described.vocab_size):,}, in {dtype}",
+        "Parameters": f"{model_size(model, described.vocab_size, described.context).parameters:,}, in {dtype}",
         "Shape": f"width {model.dim}, {model.layers} layers, {model.heads} heads ({model.kv_heads} of keys and values)",
         "Vocabulary": f"{described.vocab_size + model.extra_ids:,}",
         "Context": f"{described.context:,} tokens",

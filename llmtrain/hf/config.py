@@ -207,7 +207,9 @@ def _read_window(unread: dict[str, Any], family: Family, layers: int) -> dict[st
         return {}
     every = types.index(FULL) + 1 if FULL in types else None
     if not window or types != [FULL if every and (layer + 1) % every == 0 else SLIDING for layer in range(layers)]:
-        raise _unsupported({"layer_types": given} if given else {"max_window_layers": first})
+        if not window or any(each not in (FULL, SLIDING) for each in types):
+            raise _unsupported({"layer_types": given})
+        return {"window": window, "layer_types": ["attention" if each == FULL else "sliding" for each in types]}
     return {"window": window, "full_every": every}
 
 

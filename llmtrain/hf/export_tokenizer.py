@@ -12,7 +12,7 @@ from llmtrain.hf.config import Described
 from llmtrain.hf.folder import GENERATION_CONFIG
 from llmtrain.tokenizer import SentencePieceTokenizer, Tokenizer
 from llmtrain.tokenizer.compare import compare, vocabulary_texts
-from llmtrain.tokenizer.config_files import BY_ID, TOKEN_LISTS, name_of
+from llmtrain.tokenizer.config_files import ADDED_TOKENS_KEY, TOKEN_LISTS, name_of
 from llmtrain.tokenizer.convert import from_sentencepiece, read_proto
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, SPACE
 from llmtrain.tokenizer.json_model import JsonTokenizer
@@ -54,7 +54,7 @@ def tokenizer_files(tokenizer: Tokenizer, described: Described) -> dict[str, Any
     config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": described.context}
     config["model_input_names"] = ["input_ids", "attention_mask"]
     definition = json.loads(parsed.to_str())
-    config[BY_ID] = {
+    config[ADDED_TOKENS_KEY] = {
         str(token["id"]): {key: value for key, value in token.items() if key != "id"}
         for token in definition["added_tokens"]
     }

@@ -35,8 +35,9 @@ class Weights:
         if "head" not in parameters and HEAD in self.places:
             self._tie()
         wanted = {piece.name: piece for parameter in parameters.values() for piece in parameter.pieces}
-        for piece in wanted.values():
-            self._check(piece)
+        for parameter in parameters.values():
+            for piece in parameter.pieces:
+                self._check(piece, is_buffer=parameter.dtype is not None)
         # Old versions of `transformers` saved the rotary frequencies.
         if extra := [name for name in self.places if name not in wanted and not name.endswith("rotary_emb.inv_freq")]:
             raise UserError(f"its weights hold {extra[0]}, which the model in config.json has no place for.")
@@ -61,14 +62,14 @@ class Weights:
             raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from the embedding. Set it to false.")
         del self.places[HEAD]
 
-    def _check(self, piece: Piece) -> None:
+    def _check(self, piece: Piece, *, is_buffer: bool) -> None:
         if piece.name not in self.places:
             raise UserError(f"its weights lack {piece.name}, which the model in config.json needs.")
         with self._slice(piece.name) as stored:
             shape, dtype = stored.get_shape(), stored.get_dtype()
         if tuple(shape) != piece.shape:
             raise UserError(f"{piece.name} has the shape {shape}, but config.json implies {list(piece.shape)}.")
-        if dtype not in FLOATS:
+        if dtype not in FLOATS and not is_buffer:
             raise UserError(f"{piece.name} is quantised ({dtype}). Use the model's unquantised weights.")
 
     @contextmanager

@@ -7,11 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from llmtrain.config.model import ModelConfig
 from llmtrain.hf.families import Family
-from llmtrain.kernels.attention import sdpa
+from llmtrain.model import Model
 from llmtrain.model.linear import Linear, Parts
-from llmtrain.model.transformer import Transformer
+from llmtrain.model.tensors import persistent_buffers, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -25,18 +24,14 @@ class Piece:
 class Parameter:
     shape: tuple[int, ...]
     pieces: list[Piece]
+    dtype: torch.dtype | None = None  # A buffer keeps its own. Parameters take the dtype of the export.
 
 
-def skeleton(config: ModelConfig, vocab_size: int) -> Transformer:
-    """The model without its memory, for its names and shapes."""
-    with torch.device("meta"):
-        return Transformer(config, vocab_size, 1, sdpa.attend, torch.float32)
-
-
-def parameters(model: Transformer, family: Family) -> dict[str, Parameter]:
+def parameters(model: Model, family: Family) -> dict[str, Parameter]:
     """By our names."""
     found = {}
-    for name, parameter in model.named_parameters():
+    buffers = persistent_buffers(model)
+    for name, parameter in stored_tensors(model).items():
         if isinstance(layer := model.get_submodule(name.rpartition(".")[0]), Linear):
             owner, _, kind = name.rsplit(".", 2)
             matrices = _rows_of_matrices(layer.parts, layer.experts, len(parameter))
@@ -45,7 +40,7 @@ def parameters(model: Transformer, family: Family) -> dict[str, Parameter]:
             logical = {name: torch.arange(model.vocab_size if name in ("embedding", "head") else len(parameter))}
         columns = parameter.shape[1:]
         pieces = [Piece(_renamed(key, family), (len(rows), *columns), rows) for key, rows in logical.items()]
-        found[name] = Parameter(tuple(parameter.shape), pieces)
+        found[name] = Parameter(tuple(parameter.shape), pieces, parameter.dtype if name in buffers else None)
     return found
 
 

@@ -10,7 +10,7 @@ from llmtrain.errors import UserError
 from llmtrain.hf.config import Described
 from llmtrain.hf.folder import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG
 from llmtrain.tokenizer import SentencePieceTokenizer, load_tokenizer
-from llmtrain.tokenizer.config_files import BY_ID, SPECIAL_TOKENS, name_of, read_json, read_tokenizer_config
+from llmtrain.tokenizer.config_files import ADDED_TOKENS_KEY, SPECIAL_TOKENS, name_of, read_json, read_tokenizer_config
 from llmtrain.tokenizer.extend import extend_sentencepiece
 from llmtrain.tokenizer.inherited import INHERITED, Inherited
 from llmtrain.tokenizer.interface import CONFIG_FILE, MODEL_FILE
@@ -31,7 +31,7 @@ def read_tokenizer(folder: Path, described: Described) -> SentencePieceTokenizer
     if described.model.objective == "masked":
         _check_mask(plain, config, rows)
     own = extend_sentencepiece(plain, config, rows) if isinstance(plain, SentencePieceTokenizer) else plain
-    vocabulary = with_added_tokens(own.as_given, config, rows) if isinstance(own, JsonTokenizer) else own
+    vocabulary = with_added_tokens(own.original, config, rows) if isinstance(own, JsonTokenizer) else own
 
     special = {}
     for role in ("bos_token", "eos_token"):
@@ -43,11 +43,11 @@ def read_tokenizer(folder: Path, described: Described) -> SentencePieceTokenizer
         start = vocabulary.token_to_id(special["bos_token"]) if "bos_token" in special else own.bos_id
         prefix = [start] if config.get("add_bos_token", True) and start is not None and start >= 0 else []
     else:
-        prefix = _prefix(plain.as_given)
+        prefix = _prefix(plain.original)
 
     stops = _ids(generation, "eos_token_id") or _ids(stock, "eos_token_id")
     passed_on = {key: value for key, value in config.items() if not key.endswith(NOT_PASSED_ON)}
-    passed_on.pop(BY_ID, None)  # The tokenizer has them now.
+    passed_on.pop(ADDED_TOKENS_KEY, None)  # The tokenizer has them now.
     kept = special | {INHERITED: msgspec.to_builtins(Inherited(rows, prefix, stops, passed_on, generation))}
     tokenizer = (
         SentencePieceTokenizer(vocabulary.files[MODEL_FILE], kept)
@@ -77,7 +77,7 @@ def _read_template(path: Path) -> str:
 
 
 def _check_mask(plain: SentencePieceTokenizer | JsonTokenizer, config: dict[str, Any], mask_id: int) -> None:
-    vocabulary, name = plain.as_given if isinstance(plain, JsonTokenizer) else plain, name_of(config.get("mask_token"))
+    vocabulary, name = plain.original if isinstance(plain, JsonTokenizer) else plain, name_of(config.get("mask_token"))
     if name and (index := vocabulary.token_to_id(name)) not in (None, mask_id):
         raise UserError(
             f"mask_token_id in {CONFIG} is {mask_id}, but its tokenizer's {name} is {index}. "

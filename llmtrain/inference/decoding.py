@@ -7,21 +7,27 @@ import torch
 from torch import Tensor
 
 from llmtrain.errors import UserError
-from llmtrain.inference.cache import KVCache
-from llmtrain.inference.drafts import Draft, pack
+from llmtrain.inference.cache import make_cache, next_logits
+from llmtrain.inference.drafts import Draft
 from llmtrain.inference.sampling import Sampling
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.packing import pack
 
 PROMPT_TOKENS_PER_BATCH = 2048  # Bounds the activations, unless one prompt is longer.
 
 
-def write(model: Transformer, drafts: Sequence[Draft], sampling: Sampling, batch_size: int) -> Iterator[None]:
+def write(
+    model: Model, drafts: Sequence[Draft], sampling: Sampling, batch_size: int, use_cache: bool = True
+) -> Iterator[None]:
     """Yield after each pass, which adds a token to every running draft. A finished one's slot goes to the next."""
-    cache, waiting = KVCache(model, drafts, batch_size), deque(drafts)
+    cache, slots = make_cache(model, drafts, batch_size) if use_cache and model.can_use_cache else (None, batch_size)
+    waiting = deque(drafts)
     running: list[Draft] = []  # By slot.
     while running or waiting:
-        fresh = _admit(waiting, cache.slots - len(running))
-        logits = checked(cache.next_logits(running, fresh), model)
+        # Without a cache, every forward pass computes the running drafts' tokens again.
+        repeated = 0 if cache else sum(len(draft.in_view) + len(draft.source) for draft in running)
+        fresh = _admit(waiting, slots - len(running), repeated)
+        logits = checked(next_logits(model, running, fresh, cache), model)
         running += fresh
         tokens = sampling.draw(logits, [draft.next_draw for draft in running])
         for slot, (draft, token) in reversed(list(enumerate(zip(running, tokens, strict=True)))):
@@ -30,16 +36,15 @@ def write(model: Transformer, drafts: Sequence[Draft], sampling: Sampling, batch
             if draft.done or draft.in_view.start != start:
                 running[slot] = running[-1]
                 running.pop()
-                if slot < len(running):
+                if cache and slot < len(running):
                     cache.move(len(running), slot)
                 if not draft.done:  # It has outgrown the context, and its newer half is read again.
                     waiting.appendleft(draft)
         yield
 
 
-def _admit(waiting: deque[Draft], free_slots: int) -> list[Draft]:
+def _admit(waiting: deque[Draft], free_slots: int, tokens: int) -> list[Draft]:
     fresh: list[Draft] = []
-    tokens = 0
     while waiting and len(fresh) < free_slots and tokens < PROMPT_TOKENS_PER_BATCH:
         fresh.append(draft := waiting.popleft())
         tokens += len(draft.in_view) + len(draft.source)
@@ -48,7 +53,7 @@ def _admit(waiting: deque[Draft], free_slots: int) -> list[Draft]:
 
 @torch.no_grad()
 def write_uncached(
-    model: Transformer, draft: Draft, sampling: Sampling, device: torch.device, agree: Callable[[int], int] = int
+    model: Model, draft: Draft, sampling: Sampling, device: torch.device, agree: Callable[[int], int] = int
 ) -> None:
     """A whole pass for each token, which a model can take however it is sharded. Ranks `agree` on each token."""
     while not draft.done:
@@ -57,7 +62,7 @@ def write_uncached(
         draft.add(agree(sampling.draw(logits, [draft.next_draw])[0]))
 
 
-def checked(logits: Tensor, model: Transformer) -> Tensor:
+def checked(logits: Tensor, model: Model) -> Tensor:
     if not logits.amax().isfinite():
         cause = "fp16 has too little range for it. Use bf16" if model.dtype == torch.float16 else "its weights are bad"
         raise UserError(f"The model's logits are not finite: {cause}.")

@@ -1,13 +1,7 @@
 """A text that is being written, as tokens."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
-from itertools import accumulate
-
-import torch
-
-from llmtrain.kernels.attention.interface import Spans
-from llmtrain.model.batch import Batch
 
 
 @dataclass(eq=False)
@@ -43,18 +37,3 @@ class Draft:
             self.ended = True
         else:
             self.written.append(token)
-
-
-def pack(texts: Sequence[Sequence[int]], starts: Sequence[int] = (), sources: Sequence[Sequence[int]] = ()) -> Batch:
-    """Texts end to end with no padding, each from its position in `starts`, or from 0."""
-    tokens = torch.tensor([token for text in texts for token in text], dtype=torch.long)
-    firsts = starts or [0] * len(texts)
-    positions = [first + index for first, text in zip(firsts, texts, strict=True) for index in range(len(text))]
-    source = pack([each for each in sources if each]) if any(sources) else None
-    cross = spans_of(texts, sources) if sources else None
-    return Batch(tokens, tokens, torch.tensor(positions), spans_of(texts, texts), source=source, cross=cross)
-
-
-def spans_of(queries: Sequence[Sequence[int]], keys: Sequence[Sequence[int]]) -> Spans:
-    q, k = ([len(text) for text in side] for side in (queries, keys))
-    return Spans.of([0, *accumulate(q)], [0, *accumulate(k)], max(q, default=0), max(k, default=0))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchao.quantization import Int8Tensor, PerRow
 
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 
 VOCABULARY_ROWS = 4096  # torchao widens a matrix to multiply by it, and the whole output layer would be large.
 
@@ -19,9 +19,9 @@ def matrix(weight: Tensor) -> Tensor:
     return quantised
 
 
-def adapt(model: Transformer) -> None:
+def adapt(model: Model) -> None:
     """Replace what an INT8 tensor cannot do, or does only by widening all of itself."""
-    model.look_up = partial(_look_up, model.embedding)  # type: ignore[method-assign]
+    model.embed_tokens = partial(_look_up, model.embedding)  # type: ignore[method-assign]
     head = _in_parts(model.output_matrix(), VOCABULARY_ROWS)
     model.logits = partial(_logits, head, model.vocab_size)  # type: ignore[method-assign]
     for layer in model.linears().values():

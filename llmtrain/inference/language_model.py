@@ -13,8 +13,9 @@ import xxhash
 from torch import Tensor
 
 from llmtrain.checkpoint.models import StoredModel, open_model
+from llmtrain.config.plugins import import_plugins
 from llmtrain.errors import UserError
-from llmtrain.inference.drafts import Draft, pack
+from llmtrain.inference.drafts import Draft
 from llmtrain.inference.ids import Ids, as_ids
 from llmtrain.inference.likelihood import LogLikelihood, log_likelihoods, make_request
 from llmtrain.inference.maps import AttentionMaps, attention_maps
@@ -22,7 +23,8 @@ from llmtrain.inference.sampling import Sampling
 from llmtrain.inference.tasks import TASKS
 from llmtrain.inference.texts import BLANK, encode, label
 from llmtrain.inference.weights import held_bytes, materialise
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.packing import pack
 from llmtrain.runtime.device import claim_device, compute_dtype
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -48,7 +50,7 @@ class Completion:
 class LanguageModel:
     """A model with its tokenizer, for one thread at a time. `sampling` takes the fields of `Sampling`."""
 
-    def __init__(self, stored: StoredModel, transformer: Transformer) -> None:
+    def __init__(self, stored: StoredModel, transformer: Model) -> None:
         self.transformer, self.tokenizer, self.config = transformer, stored.tokenizer, stored.config
         self.context, self.step = stored.seq_len, stored.step
         self.task = TASKS[self.config.objective](transformer, self.tokenizer, self.context)
@@ -119,6 +121,7 @@ class LanguageModel:
         *,
         max_tokens: int | Sequence[int] = MAX_TOKENS,
         batch_size: int = BATCH_SIZE,
+        use_cache: bool = True,
         **sampling: Any,
     ) -> Iterator[Completion]:
         """In the order of the prompts, each as soon as it and those before it are finished."""
@@ -127,18 +130,20 @@ class LanguageModel:
             raise UserError(f"The batch size must be at least 1, not {batch_size}.")
         drafts = self._drafts(prompts, max_tokens if isinstance(max_tokens, Sequence) else [max_tokens] * len(prompts))
         pending = deque(zip(prompts, drafts, strict=True))
-        for _ in self.task.write(drafts, Sampling.of(sampling), batch_size) if drafts else ():
+        for _ in self.task.write(drafts, Sampling.of(sampling), batch_size, use_cache) if drafts else ():
             while pending and pending[0][1].done:
                 prompt, draft = pending.popleft()
                 yield Completion(
                     prompt, self.task.text(draft, prompt), draft.written, "end" if draft.ended else "length"
                 )
 
-    def stream(self, prompt: str = "", *, max_tokens: int = MAX_TOKENS, **sampling: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str = "", *, max_tokens: int = MAX_TOKENS, use_cache: bool = True, **sampling: Any
+    ) -> Iterator[str]:
         """Pieces that add up to `generate`'s text. Half a character is held back."""
         (draft,) = self._drafts([prompt], [max_tokens])
         shown = 0
-        for _ in self.task.write([draft], Sampling.of(sampling), 1):
+        for _ in self.task.write([draft], Sampling.of(sampling), 1, use_cache):
             if draft.done or self.continues(prompt):
                 text = self.task.text(draft, prompt)
                 if piece := (text if draft.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[shown:]:
@@ -204,9 +209,17 @@ class LanguageModel:
 
 
 def load(
-    model: str | Path, *, dtype: str = "auto", int8: bool = False, device: str | torch.device | None = None
+    model: str | Path,
+    *,
+    dtype: str = "auto",
+    int8: bool = False,
+    device: str | torch.device | None = None,
+    plugins: str | Path | Sequence[str | Path] = (),
 ) -> LanguageModel:
-    """`model` is a run folder, a checkpoint, a Hugging Face folder or a Hub name. By default it goes to a GPU."""
+    """`model` is a run folder, a checkpoint, a Hugging Face folder or a Hub name. By default it goes to a GPU.
+
+    `plugins` are Python files or modules to import first. A model never imports any by itself.
+    """
     if dtype != "auto" and dtype not in DTYPES:
         raise UserError(f"dtype must be auto or one of {', '.join(DTYPES)}, not {dtype!r}.")
     if int8 and dtype == "fp16":
@@ -215,5 +228,6 @@ def load(
         place = claim_device() if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # The second from a torch that was built without it.
         raise UserError(f"There is no device {device!r} here: {error}") from None
+    import_plugins([str(each) for each in ([plugins] if isinstance(plugins, str | Path) else plugins)], "plugins")
     stored = open_model(model)
     return LanguageModel(stored, materialise(stored, DTYPES.get(dtype) or compute_dtype("auto", place), int8, place))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from llmtrain.errors import UserError
 from llmtrain.inference.decoding import PROMPT_TOKENS_PER_BATCH, checked
-from llmtrain.inference.drafts import pack
 from llmtrain.inference.ids import Ids, as_ids
 from llmtrain.inference.texts import encode, encode_pair, encode_within
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.packing import pack
 from llmtrain.tokenizer import Tokenizer
 
 LOGITS_PER_CHUNK = 2**24  # 64 MiB in fp32, whatever the vocabulary's size.
@@ -60,7 +60,7 @@ def _id_list(ids: Ids, tokenizer: Tokenizer) -> list[int]:
 
 
 @torch.no_grad()
-def log_likelihoods(model: Transformer, requests: Sequence[Request]) -> list[LogLikelihood]:
+def log_likelihoods(model: Model, requests: Sequence[Request]) -> list[LogLikelihood]:
     """Requests with the same input, such as the one-token answers to a question, share a forward pass."""
     by_input = defaultdict[tuple[int, ...], list[int]](list)
     for index, request in enumerate(requests):
@@ -76,7 +76,8 @@ def log_likelihoods(model: Transformer, requests: Sequence[Request]) -> list[Log
                 indices.append(index)
                 positions += range(end - len(requests[index].targets), end)
         targets = [token for index in indices for token in requests[index].targets]
-        logprobs, greedy = _score(model, _hidden_states(model, batch), positions, targets)
+        hidden = model.hidden_states(pack(batch).to(model.embedding.device))
+        logprobs, greedy = _score(model, hidden, positions, targets)
         counts = [len(requests[index].targets) for index in indices]
         for index, logprob, is_greedy in zip(indices, logprobs.split(counts), greedy.split(counts), strict=True):
             results[index] = LogLikelihood(logprob.sum().item(), bool(is_greedy.all()), len(logprob))
@@ -95,15 +96,7 @@ def _batches(sequences: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]
         yield batch
 
 
-def _hidden_states(model: Transformer, sequences: Sequence[Sequence[int]]) -> Tensor:
-    """The output layer's input, [tokens, dim], for the sequences packed end to end."""
-    outputs: list[Tensor] = []
-    with model.norm.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        model(pack(sequences).to(model.embedding.device), slice(1))
-    return outputs[0]
-
-
-def _score(model: Transformer, hidden: Tensor, positions: list[int], targets: list[int]) -> tuple[Tensor, Tensor]:
+def _score(model: Model, hidden: Tensor, positions: list[int], targets: list[int]) -> tuple[Tensor, Tensor]:
     """Each target's log-probability at its position, and whether it is the most likely token there."""
     logprobs, greedy = [], []
     pairs = torch.tensor([positions, targets], device=hidden.device)

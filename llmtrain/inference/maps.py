@@ -1,6 +1,8 @@
 """Attention's probabilities, which the fused kernels never keep."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmtrain.inference.cache import attending
-from llmtrain.inference.drafts import pack
-from llmtrain.kernels.attention.interface import Spans, visible
-from llmtrain.model.attention import Heads
-from llmtrain.model.transformer import Transformer
+from llmtrain.kernels.attention.interface import visible
+from llmtrain.model import DotProductAttention, Model
+from llmtrain.model.packing import pack
 
 
 @dataclass(frozen=True)
@@ -25,28 +25,33 @@ class AttentionMaps:
 
 @torch.no_grad()
 def attention_maps(
-    model: Transformer, tokens: list[int], source: list[int], label: Callable[[int], str]
+    model: Model, tokens: list[int], source: list[int], label: Callable[[int], str]
 ) -> list[AttentionMaps]:
-    found: dict[Heads, Tensor] = {}
+    """One result for each kind of attention in the model. Layers with another mixer are left out."""
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, DotProductAttention)}
+    found = defaultdict[str, list[Tensor]](list)
 
-    def attend(layer: Heads, q: Tensor, k: Tensor, v: Tensor, _: Spans, **__: Any) -> Tensor:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1).float() for x in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q.float(), k) * q.size(2) ** -0.5
+    def record(name: str, layer: DotProductAttention, inputs: tuple[Any, ...]) -> None:
+        q, k = inputs[0].float(), inputs[1].float()
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.size(1) // k.size(1), dim=1)) * q.size(2) ** -0.5
         seen = visible(len(q), len(k), 0, layer.causal, layer.window, q.device)
-        found[layer] = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", found[layer], v).to(q.dtype)
+        found[_kind(name, bool(source))].append(scores.masked_fill(~seen, -torch.inf).softmax(-1))
 
-    with attending({layer: partial(attend, layer) for layer in model.modules() if isinstance(layer, Heads)}):
-        model(pack([tokens], sources=[source] if source else []).to(model.embedding.device), slice(-1, None))
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+        model.hidden_states(pack([tokens], [source] if source else []).to(model.embedding.device))
 
-    def maps(kind: str, blocks: torch.nn.ModuleList, name: str, queries: list[int], keys: list[int]) -> AttentionMaps:
-        weights = torch.stack([found[getattr(block, name)] for block in blocks]).cpu()
-        return AttentionMaps(kind, list(map(label, queries)), list(map(label, keys)), weights)
+    maps = []
+    for kind, weights in found.items():
+        queries, keys = {"encoder": (source, source), "cross-attention": (tokens, source)}.get(kind, (tokens, tokens))
+        maps.append(AttentionMaps(kind, list(map(label, queries)), list(map(label, keys)), torch.stack(weights).cpu()))
+    return maps
 
-    if not source:
-        return [maps("self-attention", model.blocks, "attention", tokens, tokens)]
-    return [
-        maps("encoder", model.encoder, "attention", source, source),
-        maps("decoder", model.blocks, "attention", tokens, tokens),
-        maps("cross-attention", model.blocks, "cross_attention", tokens, source),
-    ]
+
+def _kind(module_name: str, has_encoder: bool) -> str:
+    if not has_encoder:
+        return "self-attention"
+    if module_name.startswith("encoder."):
+        return "encoder"
+    return "cross-attention" if ".cross_attention." in module_name else "decoder"

@@ -7,10 +7,11 @@ import torch
 
 from llmtrain.errors import UserError
 from llmtrain.inference.decoding import checked, write
-from llmtrain.inference.drafts import Draft, pack
+from llmtrain.inference.drafts import Draft
 from llmtrain.inference.sampling import Sampling
 from llmtrain.inference.texts import BLANK, around_blanks, continuation, encode, encode_within, filled
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.packing import pack
 from llmtrain.tokenizer import Tokenizer
 
 
@@ -18,7 +19,7 @@ from llmtrain.tokenizer import Tokenizer
 class Causal:
     """The prompt is continued."""
 
-    model: Transformer
+    model: Model
     tokenizer: Tokenizer
     context: int
 
@@ -27,8 +28,10 @@ class Causal:
         tokens = [*self.tokenizer.prefix_ids, *encode(self.tokenizer, prompt)] or [self.tokenizer.bos_id]
         return Draft(tokens, max_tokens, self.tokenizer.stop_ids, self.context)
 
-    def write(self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int) -> Iterator[None]:
-        return write(self.model, drafts, sampling, batch_size)
+    def write(
+        self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int, use_cache: bool = True
+    ) -> Iterator[None]:
+        return write(self.model, drafts, sampling, batch_size, use_cache)
 
     def text(self, draft: Draft, prompt: str) -> str:
         return continuation(self.tokenizer, draft.prompt, draft.written)
@@ -71,7 +74,9 @@ class Masked(Causal):
         # It ends as a document does in training, and as the export's tokenizer ends it.
         return Draft([*filled(parts, masks), self.tokenizer.eos_id], len(masks), (), self.context)
 
-    def write(self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int) -> Iterator[None]:
+    def write(
+        self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int, use_cache: bool = True
+    ) -> Iterator[None]:
         mask, device = self.tokenizer.vocab_size, self.model.embedding.device
         for start in range(0, len(drafts), batch_size):
             some = drafts[start : start + batch_size]

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 
 FEW_TOKENS = 64
 
 
-def use_all_threads(model: Transformer) -> None:
+def use_all_threads(model: Model) -> None:
     for layer in model.linears().values():
-        layer.product = product
+        layer.matmul = product
     model.logits = partial(_logits, model.output_matrix(), model.vocab_size)  # type: ignore[method-assign]
 
 

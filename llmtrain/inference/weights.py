@@ -1,43 +1,43 @@
 """From a stored model to the training model's own modules, with their weights in the precision asked for."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from llmtrain.checkpoint.models import StoredModel
 from llmtrain.inference.threads import use_all_threads
-from llmtrain.kernels.attention import sdpa
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.meta import meta_model
+from llmtrain.model.plugin_checks import apply_findings
+from llmtrain.model.tensors import buffers_moved_to, persistent_buffers, replace_parameters, stored_tensors
 from llmtrain.runtime.imports import import_quietly
 from llmtrain.runtime.shards import shard_of
 
 
-def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Transformer:
-    """A block at a time, so that a model fits if its INT8 weights do."""
-    with torch.device("meta"):
-        model = Transformer(stored.config, stored.vocab_size, stored.seq_len, sdpa.attend, dtype)
+def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Model:
+    """It loads and quantises one block at a time, so a model fits in memory if its INT8 weights do."""
+    model = meta_model(stored.config, stored.vocab_size, stored.seq_len, dtype).requires_grad_(False)
+    apply_findings(model, device)
     if int8:
-        import_quietly("torchao")  # It takes seconds.
+        import_quietly("torchao")  # The import takes seconds, so only INT8 pays for it.
         from llmtrain.inference import int8 as quantised
 
     names = {parameter: name for name, parameter in model.named_parameters()}
-    groups = [[names.pop(parameter) for parameter in block.parameters()] for block in model.all_blocks()]
-    matrices = {"embedding", "head", *model.linears()}
-    for group in [[name] for name in names.values()] + groups:
+    by_block = [[names.pop(each) for each in block.parameters() if each in names] for block in model.all_blocks()]
+    to_quantise = {"embedding", "head", *model.linears()} if int8 else set()
+    loaded: dict[str, Tensor] = {}
+    for group in [[name] for name in names.values()] + by_block:
         tensors = {name: torch.empty(model.get_parameter(name).shape, dtype=dtype, device=device) for name in group}
         stored.fill({name: shard_of(tensor) for name, tensor in tensors.items()})
-        for name, tensor in tensors.items():
-            owner, _, leaf = name.rpartition(".")
-            weight = quantised.matrix(tensor) if int8 and name in matrices else tensor
-            setattr(model.get_submodule(owner), leaf, nn.Parameter(weight, requires_grad=False))
+        loaded |= {name: quantised.matrix(each) if name in to_quantise else each for name, each in tensors.items()}
+    with buffers_moved_to(model, device):
+        replace_parameters(model, lambda name, _: loaded[name])
+    if buffers := persistent_buffers(model):
+        stored.fill({name: shard_of(each) for name, each in stored_tensors(model).items() if name in buffers})
+
     if int8:
         quantised.adapt(model)
     elif device.type == "cpu" and dtype == torch.float32:
         use_all_threads(model)
-
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):  # `to_empty` would import sympy.
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
-    model.fill_buffers()
     return model.eval()
 
 

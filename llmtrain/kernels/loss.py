@@ -1,39 +1,73 @@
-"""The output layer and its cross-entropy, a chunk of tokens at a time, so that the full logits never exist."""
+"""The output layer fused with its cross-entropy. It works on chunks of tokens, so the full logits never exist."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmtrain.runtime.device import is_cpu
 
-IGNORED = -100  # The target of padding.
-# Logits a chunk: enough to fill a GPU, and few enough to stay in a CPU's cache.
+IGNORED = -100  # The target of a token that is not predicted, such as padding.
+# Logits per chunk: enough to fill a GPU, and few enough to stay in a CPU's cache.
 CPU_LOGITS = 2**22
 GPU_LOGITS = 2**29
-EAGER_GPU_LOGITS = 2**27  # Uncompiled, `score` holds 14 bytes a logit instead of 4.
+EAGER_GPU_LOGITS = 2**27  # Without compilation, a chunk takes 14 bytes per logit instead of 4.
 MIN_CHUNK_TOKENS = 256
 
-Score = Callable[..., tuple[Tensor, ...]]  # As `score`.
+ChunkKernel = Callable[..., tuple[Tensor, ...]]  # A function like `chunk_cross_entropy`.
 
 
-def score(hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, train: bool) -> tuple[Tensor, ...]:
-    """Return the sums of a chunk's losses and log normalisers.
+class CrossEntropy(NamedTuple):
+    """Sums over the tokens that have a target."""
 
-    In training, also the gradient of `hidden`, and two factors whose product is the gradient of `weight`.
-    """
-    counted, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+    loss: Tensor  # Its gradient includes that of the weighted z-loss.
+    log_z: Tensor
+    z_loss: Tensor | None = None  # (log Z)^2, unweighted.
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    kernel: ChunkKernel | None = None,
+    chunk: int | None = None,
+    z_weight: float = 0.0,
+) -> CrossEntropy:
+    """The rows of `weight` beyond `vocab_size` are padding, and get no probability."""
+    kernel = kernel or chunk_cross_entropy
+    train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    compiled = train and kernel is not chunk_cross_entropy
+    chunk = chunk or chunk_tokens(len(hidden), len(weight), hidden.device, compiled)
+    on_chunk = partial(kernel, vocab_size=vocab_size, train=train, z_weight=z_weight)
+    return CrossEntropy(*_LinearCrossEntropy.apply(hidden, weight, targets, on_chunk, chunk, train))  # type: ignore[no-untyped-call]
+
+
+def chunk_tokens(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
+    logits = CPU_LOGITS if is_cpu(device) else GPU_LOGITS if compiled else EAGER_GPU_LOGITS
+    most = max(MIN_CHUNK_TOKENS, logits // vocab_size)
+    # The number of chunks is a power of two, which usually divides the batch. Then only one shape is compiled.
+    return math.ceil(tokens / (1 << ((tokens - 1) // most).bit_length()))
+
+
+def chunk_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, vocab_size: int, train: bool, z_weight: float
+) -> tuple[Tensor, ...]:
+    """Return the chunk's sums, in the order of `CrossEntropy`. In training, the results of `gradients` follow."""
+    mask, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
     raw = hidden @ weight.T
     logits = without_padding(raw.float(), vocab_size)
     top = logits.amax(-1, keepdim=True)
-    odds = (logits - top).exp()
-    total, chosen = odds.sum(-1, keepdim=True), raw.gather(-1, targets) - top
-    sums = summed(total, chosen, top, counted)
+    exps = (logits - top).exp()
+    total, target_logit = exps.sum(-1, keepdim=True), raw.gather(-1, targets) - top
+    sums = chunk_sums(total, target_logit, top, mask, z_weight)
     if not train:
         return (sums,)
-    return sums, *gradients(hidden, weight, odds, targets, chosen.exp() - total, counted / total)
+    exps, target_exp = with_z_loss(exps, target_logit.exp(), total, top, z_weight)
+    return sums, *gradients(hidden, weight, exps, targets, target_exp - total, mask / total)
 
 
 def without_padding(logits: Tensor, vocab_size: int) -> Tensor:
@@ -42,68 +76,58 @@ def without_padding(logits: Tensor, vocab_size: int) -> Tensor:
     return logits.masked_fill(torch.arange(logits.size(-1), device=logits.device) >= vocab_size, -torch.inf)
 
 
-def summed(total: Tensor, chosen: Tensor, top: Tensor, counted: Tensor) -> Tensor:
-    """The losses and the log normalisers. `total` (of the odds) and `chosen` (a logit) are relative to `top`."""
-    return torch.where(counted, torch.cat([total.log() - chosen, total.log() + top], dim=-1), 0).sum(0)
+def chunk_sums(total: Tensor, target_logit: Tensor, top: Tensor, mask: Tensor, z_weight: float) -> Tensor:
+    """`top` is each token's largest logit. `target_logit` and `total` (the sum of exps) are relative to it."""
+    log_z = total.log() + top
+    columns = [total.log() - target_logit, log_z, *([log_z.square()] if z_weight else [])]
+    return torch.where(mask, torch.cat(columns, dim=-1), 0).sum(0)
+
+
+def with_z_loss(exps: Tensor, target_exp: Tensor, total: Tensor, top: Tensor, z_weight: float) -> tuple[Tensor, Tensor]:
+    """The gradient of w (log Z)^2 is 2 w log Z times the softmax, so z-loss just scales the softmax's part of it."""
+    if not z_weight:
+        return exps, target_exp
+    scale = 1 + 2 * z_weight * (total.log() + top)
+    return exps * scale, target_exp * scale
 
 
 def gradients(
-    hidden: Tensor, weight: Tensor, odds: Tensor, targets: Tensor, at_target: Tensor, share: Tensor
+    hidden: Tensor, weight: Tensor, exps: Tensor, targets: Tensor, at_target: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    # The logits' gradient is (odds - total at the target) / total. Dividing the small matrices instead saves a pass.
-    grad = odds.to(hidden.dtype).scatter_(-1, targets, at_target.to(hidden.dtype))
-    return ((grad @ weight) * share).to(hidden.dtype), grad, (hidden * share).to(hidden.dtype)
+    """The gradient of `hidden`, and two factors whose product is the gradient of `weight`.
 
-
-def chunk_tokens(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
-    logits = CPU_LOGITS if is_cpu(device) else GPU_LOGITS if compiled else EAGER_GPU_LOGITS
-    most = max(MIN_CHUNK_TOKENS, logits // vocab_size)
-    # A power of two of equal chunks mostly divides the batch, so that one compiled shape serves.
-    return math.ceil(tokens / (1 << ((tokens - 1) // most).bit_length()))
-
-
-def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, scorer: Score = score, chunk: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return the summed loss and log normaliser. Rows of `weight` beyond `vocab_size` get no probability."""
-    train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    chunk = chunk or chunk_tokens(len(hidden), len(weight), hidden.device, compiled=train and scorer is not score)
-    loss, log_z = _LinearCrossEntropy.apply(hidden, weight, targets, vocab_size, scorer, chunk, train)  # type: ignore[no-untyped-call]
-    return loss, log_z
+    The logits' gradient is `exps`, with `at_target` in the target's column, times `scale`. Scaling the small matrices
+    instead saves a pass over the logits.
+    """
+    grad = exps.to(hidden.dtype).scatter_(-1, targets, at_target.to(hidden.dtype))
+    return ((grad @ weight) * scale).to(hidden.dtype), grad, (hidden * scale).to(hidden.dtype)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes the gradients during the forward pass, while a chunk's logits are at hand, so nothing is recomputed."""
+    """It computes the gradients in the forward pass, while it has a chunk's logits, so nothing is recomputed."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        master: Tensor,
-        targets: Tensor,
-        vocab_size: int,
-        scorer: Score,
-        size: int,
-        train: bool,
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, hidden: Tensor, master: Tensor, targets: Tensor, on_chunk: ChunkKernel, size: int, train: bool
+    ) -> tuple[Tensor, ...]:
         hidden, weight = hidden.detach(), master.detach().to(hidden.dtype)
-        sums = hidden.new_zeros(2, dtype=torch.float32)
+        sums = hidden.new_zeros((), dtype=torch.float32)
         ctx.gradients = (torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)) if train else None
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            chunk_sums, *grads = scorer(hidden[chunk], weight, targets[chunk], vocab_size, train)
-            sums += chunk_sums
+            more, *grads = on_chunk(hidden[chunk], weight, targets[chunk])
+            sums = sums + more
             if train:
                 ctx.gradients[0][chunk] = grads[0]
                 _add_product(ctx.gradients[1], grads[1].T, grads[2])
-            del grads  # Before the next chunk's are made.
-        loss, log_z = sums[0].clone(), sums[1].clone()
-        ctx.mark_non_differentiable(log_z)
-        return loss, log_z
+            del grads  # Free them before the next chunk allocates its own.
+        loss, *statistics = (each.clone() for each in sums)
+        ctx.mark_non_differentiable(*statistics)
+        return loss, *statistics
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
-        return grad_hidden.mul_(grad), grad_weight.mul_(grad), None, None, None, None, None
+        return grad_hidden.mul_(grad), grad_weight.mul_(grad), None, None, None, None
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -10,7 +10,7 @@ import yaml
 
 from llmtrain.config.schema import Config
 from llmtrain.config.validate import to_config
-from llmtrain.data.sources.listing import LISTING_FILE
+from llmtrain.runs.folder import LISTING_FILE
 from llmtrain.slurm.queue import Submission
 from llmtrain.storage.redaction import redacted, url_identity
 

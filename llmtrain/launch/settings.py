@@ -19,11 +19,11 @@ from llmtrain.config.plugins import load_optimizer, load_plugins, optimizer_clas
 from llmtrain.config.resume import Settings, changes_between, missing_plugins, to_saved
 from llmtrain.config.schema import Config
 from llmtrain.config.user_file import find_yaml
-from llmtrain.config.validate import refuse
+from llmtrain.config.validate import raise_problems
 from llmtrain.errors import UserError
 from llmtrain.launch.real_urls import with_real_urls
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.naming import kept_apart
+from llmtrain.runs.naming import separate_sweep_jobs
 from llmtrain.runs.superseded import files_of, logs_of
 from llmtrain.slurm.queue import Submission
 
@@ -49,7 +49,7 @@ class Command:
         jobs = compose_jobs(self.overrides, file, self.preset_folder, multirun=self.multirun)
         if file is None:
             return jobs
-        return {label: with_real_urls(job, RunFolder.around(file.parent).path) for label, job in jobs.items()}
+        return {label: with_real_urls(job, RunFolder.containing(file.parent).path) for label, job in jobs.items()}
 
     def compose_untrusted(self, file: Path, *resets: str) -> Jobs:
         """Ignore the plug-ins that a run's config names, and any presets in the run's folder."""
@@ -72,7 +72,7 @@ def read_jobs(
     if config_file:
         if not (file := find_yaml(path := (preset_folder or Path()) / config_file.expanduser())):
             raise UserError(f"There is no file {path} to read the settings from.")
-        run = RunFolder.around(file.parent)
+        run = RunFolder.containing(file.parent)
         trusted = not (file.name == run.config_file.name and run.identity_file.exists())
         jobs = command.compose(file) if trusted else command.compose_untrusted(file)
     elif not names_data and (file := _own_config(given)):
@@ -89,7 +89,7 @@ def read_jobs(
         elif "." in job.optim.name:
             optimizer_class(job.optim.name)  # Refuses an import path outside torch.optim.
         require_readers(job.data)
-    return kept_apart(jobs)
+    return separate_sweep_jobs(jobs)
 
 
 def _own_config(given: dict[str, str]) -> Path | None:
@@ -105,9 +105,9 @@ def _own_config(given: dict[str, str]) -> Path | None:
             return file
     if (remote := given.get("checkpoint.remote", "null").strip("'\"")) == "null":
         return None
-    from llmtrain.checkpoint.remote import config_of
+    from llmtrain.checkpoint.remote import download_config
 
-    return config_of(remote, run.path, history)
+    return download_config(remote, run.path, history)
 
 
 def _parent_config(given: dict[str, str]) -> Path | None:
@@ -117,19 +117,19 @@ def _parent_config(given: dict[str, str]) -> Path | None:
 
 def _compose_from_stored_config(command: Command, file: Path, *resets: str) -> Jobs:
     """The user has not named `file`, and may never have read it."""
-    run = RunFolder.around(file.parent)
+    run = RunFolder.containing(file.parent)
     resets += RESET_PER_START
     if not command.submitting:  # A submission reuses the stored number of GPUs, and so the stored parallelism too.
         resets += RESET_PARALLELISM
-        if not run.is_ours():  # Training makes the run ours, and a later submission would then trust these.
+        if not run.made_by_this_user():  # Training makes the run ours, and a later submission would then trust these.
             resets += tuple(f"{key}=null" for key in EXECUTED_BY_SLURM)
     jobs = command.compose_untrusted(file, *resets)
     for label, job in jobs.items():
         resuming = job.run.dir and Path(job.run.dir).expanduser().resolve() == run.path.resolve()
         if resuming and (lineage := run.lineage()):
-            refuse(missing_plugins(job, lineage.current.settings))
+            raise_problems(missing_plugins(job, lineage.current.settings))
             jobs[label] = replace(job, given=_keys_set_by_user(job, lineage.current.settings, command))
-        if not run.is_ours():
+        if not run.made_by_this_user():
             _refuse_stored_slurm_code(job, file, command)
     return jobs
 

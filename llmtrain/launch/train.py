@@ -12,16 +12,16 @@ import torch.distributed as dist
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.launch.settings import read_jobs
-from llmtrain.monitor.console import scrub_stderr, show_log
+from llmtrain.monitor.console import log_to_console, scrub_stderr
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.flags import Flags
-from llmtrain.runtime.launcher import adopt_srun
-from llmtrain.runtime.watchdog import joining, watched
+from llmtrain.runtime.launcher import set_env_from_srun
+from llmtrain.runtime.watchdog import watch_job, watch_rendezvous
 from llmtrain.runtime.world import World, join_world
 from llmtrain.training import loop
 from llmtrain.training.callbacks import Callback, checked_callbacks
 from llmtrain.training.loop import TrainResult
-from llmtrain.training.stopping import listening
+from llmtrain.training.stopping import handling_signals
 
 OVERRIDE = re.compile(r"~\w|[^/]*=")  # `~KEY` or `KEY=VALUE`, as opposed to a path.
 
@@ -40,8 +40,8 @@ def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ())
     if dist.is_initialized():
         raise UserError("llmtrain.train sets up the process group itself. Remove your call to init_process_group.")
     scrub_stderr()
-    adopt_srun()
-    with show_log(), listening(), process_group([config]) as world:
+    set_env_from_srun()
+    with log_to_console(), handling_signals(), process_group([config]) as world:
         return train_with_watchdog(config, world, callbacks)
 
 
@@ -51,7 +51,7 @@ def process_group(configs: Iterable[Config]) -> Iterator[World]:
     # The watchdog must fire before this timeout does, because only the watchdog can say which rank hung.
     timeout = max(job.slow_timeout_s + 2 * job.timeout_s for job in jobs) + 60
     with ExitStack() as stack:
-        with joining(jobs[0]):
+        with watch_rendezvous(jobs[0]):
             world = stack.enter_context(join_world(timedelta(seconds=timeout)))
         yield world
 
@@ -65,7 +65,7 @@ def train_with_watchdog(config: Config, world: World, callbacks: Sequence[Callba
         with suppress(OSError, UserError):
             folder.record("failure", reason=cause)
 
-    with watched(config.job, world, record_failure):
+    with watch_job(config.job, world, record_failure):
         try:
             result = loop.train(config, world, folder, callbacks)
         except Diverged:

@@ -17,9 +17,9 @@ from llmtrain.config.describe import counted
 from llmtrain.config.parallel import ActivationCheckpointing, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
-from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.trial import try_optimizer
-from llmtrain.runtime.host import free_host_bytes, ranks_here
+from llmtrain.runtime.host import free_host_bytes, local_world_size
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def fit(config: Config, machine: Machine) -> tuple[ActivationCheckpointing, int]
 
 def check_host(config: Config, ranks: int) -> None:
     """A host that is short of memory would kill a GPU run only at its first save, and again at every retry."""
-    needed, free = host_bytes_per_node(config, ranks, ranks_here()), free_host_bytes() * ranks_here()
+    needed, free = host_bytes_per_node(config, ranks, local_world_size()), free_host_bytes() * local_world_size()
     if needed > free and not is_spelled_out(config):
         purpose = "parallel.offload and for saving" if config.parallel.offload else "saving"
         raise UserError(
@@ -85,7 +85,7 @@ def check_host(config: Config, ranks: int) -> None:
 
 def host_bytes_per_node(config: Config, ranks: int, here: int) -> int:
     """With GPUs: the first replica's copy for saving, the weights that a rollback puts by, and what is offloaded."""
-    state, weights = state_bytes(config), 4 * count_parameters(config.model, config.tokenizer.vocab_size)
+    state, weights = state_bytes(config), 4 * size_of(config).parameters
     shards = ranks // config.parallel.replicate
     return (state * min(here, shards) + here * (weights + (state + weights) * config.parallel.offload)) // shards
 
@@ -155,7 +155,7 @@ def generous_bound(config: Config, size: int) -> float:
     """
     model = config.model
     shortest_row = min(model.dim, model.ffn_dim, model.heads * model.head_dim)
-    return 32 * count_parameters(model, config.tokenizer.vocab_size) * (1 + size * config.data.seq_len / shortest_row)
+    return 32 * size_of(config).parameters * (1 + size * config.data.seq_len / shortest_row)
 
 
 def state_copies(config: Config, device: str) -> float:

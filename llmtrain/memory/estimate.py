@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.config.parallel import ActivationCheckpointing
+from llmtrain.config.plugins import load_plugins
 from llmtrain.config.schema import Config
 from llmtrain.kernels.attention.interface import Attend
 from llmtrain.memory.auto_batch import Machine, micro_batch_sizes, recomputations, rows_per_group, search, state_copies
 from llmtrain.memory.tracker import HOST, PEAK, MemoryTracker, Usage, most, tensors_in
-from llmtrain.model.attention import Heads
-from llmtrain.model.size import matrix_parameters
+from llmtrain.model import DotProductAttention
+from llmtrain.model.size import size_of
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.runtime.device import cpu_standing_for, is_cpu
+from llmtrain.runtime.device import emulating_device, is_cpu
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.step.stepper import Stepper
@@ -42,7 +43,7 @@ class MemoryEstimator:
         self.extra_state = self.extra_in_update = 0
         if config.optim.is_custom:
             copies = state_copies(config, "cpu") if copies is None else copies
-            matrices = 4 * matrix_parameters(config.model) * config.parallel.replicate // machine.ranks
+            matrices = 4 * size_of(config).matrix_parameters * config.parallel.replicate // machine.ranks
             self.extra_state = round((copies - ADAMW_COPIES) * matrices)
             self.extra_in_update = WORKING_COPIES * matrices
         self.rehearsed: dict[tuple[ActivationCheckpointing, int], Usage] = {}
@@ -105,12 +106,12 @@ def record_passes(
 
         def leave(places: list[Hashable], block: nn.Module, _: Any, outputs: Any) -> None:
             next(tensors_in(outputs)).register_hook(partial(enter, places, "backward"))
-            if block is model.blocks[-1]:
+            if block is model.all_blocks()[-1]:
                 ledger.part = "loss"
 
         model.register_forward_pre_hook(begin, prepend=True)
         for name, stack in model.named_modules():
-            for index, block in enumerate(stack if isinstance(stack, nn.ModuleList) else ()):
+            for index, block in enumerate(stack.values() if name in ("encoder", "blocks") else ()):
                 places: list[Hashable] = [(name, i) for i in (index, index - len(stack)) if -2 <= i < 2]
                 block.register_forward_pre_hook(partial(enter, places, "forward"))
                 block.register_forward_hook(partial(leave, places))
@@ -143,13 +144,15 @@ def _on_stage(
     if config.optim.is_custom:
         config = replace(config, optim=replace(config.optim, name="adamw", args=None))
     unfused_fp32 = machine.device_type == "cuda" and machine.dtype == torch.float32
-    with fake_world(machine.ranks) as world, cpu_standing_for(machine.device_type):
+    with fake_world(machine.ranks) as world, emulating_device(machine.device_type):
         mesh = make_mesh(config.parallel, world)
         with FakeTensors(), ledger.recording():
             stepper = Stepper(config, mesh, runtime, 0, world)
             for heads in stepper.model.modules():
-                if isinstance(heads, Heads) and (unfused_fp32 or model.attention_dropout or model.attention == "sdpa"):
-                    heads.attend = partial(_like_sdpa, heads.attend)
+                if isinstance(heads, DotProductAttention) and (
+                    unfused_fp32 or model.attention_dropout or model.attention == "sdpa"
+                ):
+                    heads.backend = partial(_like_sdpa, heads.backend)
             if machine.compiled:
                 compile_model(stepper.model, ledger.compiler)
             ledger.assign([*stepper.model.parameters(), *stepper.model.buffers()], "weights")
@@ -167,6 +170,8 @@ def _like_sdpa(attend: Attend, q: Tensor, k: Tensor, v: Tensor, *spans: Any, **o
 def main() -> None:
     """The other end of `fit.in_another_process`."""
     config, machine, copies = pickle.load(sys.stdin.buffer)
+    with redirect_stdout(sys.stderr):
+        load_plugins(config)
     modes, sizes = recomputations(config), micro_batch_sizes(config, machine)
     with redirect_stdout(sys.stderr):
         found = search(modes, sizes, machine.usable, MemoryEstimator(config, machine, copies).peak)

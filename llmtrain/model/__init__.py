@@ -1,1 +1,17 @@
-"""The Transformer, as plain modules. Activations are [tokens, features], with all of a batch's rows end to end."""
+"""The model, as plain modules. The names below are the public ones, for plug-ins to build on.
+
+Activations are [tokens, features]: a micro-batch's documents lie end to end, with no batch dimension.
+Importing this package registers the built-in models, mixers, feed-forward layers, norms, positions and losses.
+"""
+
+from llmtrain.model import encoders as encoders
+from llmtrain.model.attention import Attention, DotProductAttention
+from llmtrain.model.base import Model
+from llmtrain.model.batch import Batch
+from llmtrain.model.block import Block
+from llmtrain.model.decoder import Decoder
+from llmtrain.model.layer_config import LayerConfig
+from llmtrain.model.losses import Outputs
+from llmtrain.model.positions import rotate
+
+__all__ = ["Attention", "Batch", "Block", "Decoder", "DotProductAttention", "LayerConfig", "Model", "Outputs", "rotate"]

@@ -1,50 +1,114 @@
-"""Attention within a sequence, and from a decoder to its encoder."""
+"""Multi-head self-attention, the default mixer."""
 
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
 from torch import Tensor, nn
 
-from llmtrain.config.model import ModelConfig
+from llmtrain.kernels.attention import sdpa
 from llmtrain.kernels.attention.interface import Attend, Spans
+from llmtrain.model.batch import Batch
+from llmtrain.model.flops import AttentionCost
+from llmtrain.model.init import Initializer, Normal, has_shared_direction
+from llmtrain.model.kv_cache import attend_with_cache, find_indices
+from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import Linear
 from llmtrain.model.norms import RMSNorm
-from llmtrain.model.positions import rotate
+from llmtrain.model.positions import frequencies, rotate
+from llmtrain.model.precision import without_autocast
+from llmtrain.registry import register
+
+INITIAL_QK_NORM = 14  # The norm of a query or key of size 64, when the input is the embeddings' shared direction.
+INITIAL_RANGES = (140, 8)  # How many tokens back the first and the last KV head look, at initialisation.
 
 
-class Heads(nn.Module):
-    """What follows the projections. A KV cache or context parallelism replaces `attend` from outside."""
+class DotProductAttention(nn.Module):
+    """softmax(QK^T / sqrt(head_dim)) V within each document, with the layer's causal mask and sliding window.
 
-    def __init__(self, config: ModelConfig, attend: Attend, causal: bool, window: int | None) -> None:
+    Any mixer that calls it gets the attention backend, the KV cache and context parallelism.
+    """
+
+    def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.attend, self.causal, self.window = attend, causal, window
-        self.head_dim, self.dropout = config.head_dim, config.attention_dropout
-        self.out = Linear(config.heads * config.head_dim, bias=config.bias, out=config.dim)
-        self.q_norm, self.k_norm = (RMSNorm(config, config.head_dim) if config.qk_norm else nn.Identity() for _ in "qk")
+        self.causal, self.window, self.dropout = config.causal, config.window, config.attention_dropout
+        self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
+        self.dtype = config.dtype
+        self.backend: Attend = sdpa.attend  # Training sets a faster one, and context parallelism wraps it.
 
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, rotation: Tensor | None, spans: Spans) -> Tensor:
-        q, k = self.q_norm(q.reshape(len(q), -1, self.head_dim)), self.k_norm(k)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        dropout = self.dropout if self.training else 0.0
-        return self.out(self.attend(q, k, v, spans, causal=self.causal, window=self.window, dropout=dropout).flatten(1))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """q is [tokens, heads, head_dim], and so is the result. k and v are [tokens, kv_heads, head_dim]."""
+        q, k, v, spans = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype), self.spans(batch)
+        with without_autocast(q.device):
+            if batch.cache is None:
+                dropout = self.dropout if self.training else 0.0
+                return self.backend(q, k, v, spans, causal=self.causal, window=self.window, dropout=dropout)
+            cache, shared = batch.cache.tensors[self], batch.cache.shared
+            if (key := (type(self), cache.size(3))) not in shared:
+                shared[key] = find_indices(cache, spans, self.cached_keys(batch, batch.cache.past_lengths))
+            return attend_with_cache(cache, shared[key], q, k, v, causal=self.causal, window=self.window)
+
+    def spans(self, batch: Batch) -> Spans:
+        return batch.spans
+
+    def cached_keys(self, batch: Batch, past_lengths: Sequence[int]) -> Sequence[int]:
+        """How many keys the cache holds for each running sequence. In self-attention, one per past token."""
+        return past_lengths
+
+    def init_cache(self, sequences: int, max_length: int) -> Tensor:
+        length = min(max_length, self.window or max_length)
+        return torch.zeros(sequences, 2, self.kv_heads, length, self.head_dim, dtype=self.dtype)
+
+    def attention_cost(self) -> AttentionCost:
+        return AttentionCost(12 * self.heads * self.head_dim, self.causal, self.window)
 
 
-class Attention(Heads):
-    def __init__(self, config: ModelConfig, attend: Attend, causal: bool, window: int | None) -> None:
-        super().__init__(config, attend, causal, window)
-        queries, size = config.heads // config.kv_heads * config.head_dim, config.head_dim
-        self.qkv = Linear(config.dim, config.kv_heads, bias=config.bias, q=queries, k=size, v=size)
+@register("mixer", "attention")
+@register("mixer", "sliding")  # The same layer: `config.window` tells them apart.
+class Attention(nn.Module):
+    tensor_parallel_plan: ClassVar = {"qkv": "colwise", "out": "rowwise"}
 
-    def forward(self, x: Tensor, rotation: Tensor | None, spans: Spans) -> Tensor:
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.config, self.head_dim = config, config.head_dim
+        self.out = Linear(config, config.heads * config.head_dim, {"out": config.dim}, is_output=True)
+        self.q_norm, self.k_norm = qk_norm(config), qk_norm(config)
+        query_rows = config.heads // config.kv_heads * config.head_dim
+        parts = {"q": query_rows, "k": config.head_dim, "v": config.head_dim}
+        self.qkv = Linear(config, config.dim, parts, groups=config.kv_heads)
+        self.core = DotProductAttention(config)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self.attend(x, batch).flatten(1))
+
+    def attend(self, x: Tensor, batch: Batch) -> Tensor:
+        """Each head's output, [tokens, heads, head_dim], before the output projection."""
+        q, k, v = self.project(x)
+        if batch.rotation is not None:
+            q, k = rotate(q, batch.rotation), rotate(k, batch.rotation)
+        return self.core(q, k, v, batch)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, split into heads. They have had QK-norm, but not RoPE."""
         q, k, v = self.qkv.parts.grouped(self.qkv(x), -1)
-        return self.mix(q, k, v, rotation, spans)
+        return self.q_norm(q.reshape(len(q), -1, self.head_dim)), self.k_norm(k), v
+
+    def initializers(self) -> dict[str, Initializer]:
+        if not (has_shared_direction(self.config) and isinstance(self.qkv, Linear)):  # A subclass may replace `qkv`.
+            return {}
+        return {"qkv.weight": Normal(self.qkv.init_std(), _previous_token_qkv(self.config) / self.config.dim)}
 
 
-class CrossAttention(Heads):
-    def __init__(self, config: ModelConfig, attend: Attend) -> None:
-        super().__init__(config, attend, causal=False, window=None)
-        self.q = Linear(config.dim, bias=config.bias, q=config.heads * config.head_dim)
-        self.kv = Linear(config.dim, config.kv_heads, bias=config.bias, k=config.head_dim, v=config.head_dim)
+def qk_norm(config: LayerConfig) -> nn.Module:
+    return RMSNorm(config, config.head_dim) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, memory: Tensor | None, spans: Spans) -> Tensor:
-        """With no `memory` there are no new keys and values: `attend` has kept the earlier ones."""
-        k, v = self.kv.parts.grouped(self.kv(x[:0] if memory is None else memory), -1)
-        return self.mix(self.q(x), k, v, None, spans)
+
+def _previous_token_qkv(config: LayerConfig) -> Tensor:
+    """One value per row of `qkv`: queries and keys whose score after RoPE peaks at the previous token."""
+    angle = frequencies(config.rope, config.head_dim)
+    ranges = torch.logspace(math.log10(INITIAL_RANGES[0]), math.log10(INITIAL_RANGES[1]), config.kv_heads)
+    used = angle * ranges[:, None] >= angle[0]  # The lower the frequencies that a head uses, the further back it looks.
+    sizes = used * INITIAL_QK_NORM * (config.head_dim / 64 / used.sum(1, keepdim=True)).sqrt()
+    query, key = torch.cat([sizes, 0 * sizes], 1), torch.cat([sizes * angle.cos(), sizes * angle.sin()], 1)
+    return torch.cat([query.repeat(1, config.heads // config.kv_heads), key, 0 * key], 1).flatten().float()

@@ -1,42 +1,55 @@
-"""What the model takes and returns."""
+"""A micro-batch, as the model and its layers see it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from llmtrain.kernels.attention.interface import Spans
 from llmtrain.kernels.loss import IGNORED
+from llmtrain.model.cache import Cache
 from llmtrain.runtime.device import upload
+
+
+class Extra(NamedTuple):
+    """A tensor that a layer returned beside its output, such as a loss term or a router's probabilities."""
+
+    name: str
+    value: Tensor  # [tokens, ...]
+    mask: Tensor  # [tokens]: False for padding.
+    targets_per_token: float  # Gradients are divided by the number of targets. This converts to a mean over tokens.
 
 
 @dataclass(frozen=True)
 class Batch:
-    tokens: Tensor  # [tokens]
-    targets: Tensor  # [tokens]; IGNORED where nothing is predicted
-    positions: Tensor  # [tokens], from 0 in each span
-    spans: Spans
-    padding: Tensor | None = None  # [tokens]; by default, where nothing is predicted
-    source: "Batch | None" = None  # What an encoder reads.
-    cross: Spans | None = None  # These tokens as the queries, and the source's as the keys.
-    scored: Tensor | None = None  # Where few tokens have a target: a fixed number of places that includes them all.
+    tokens: Tensor  # [tokens]: the input ids.
+    targets: Tensor  # [tokens]: the ids to predict, or IGNORED.
+    positions: Tensor  # [tokens]: each token's index in its document.
+    spans: Spans  # Where each document starts. A row's padding counts as one more document.
+    padding: Tensor | None = None  # [tokens]. By default, the tokens that have no target are padding.
+    rotation: Tensor | None = None  # [tokens, 2, head_dim / 2]: RoPE's cosines and sines, which the model fills in.
+    cache: Cache | None = None  # Only during generation.
+    extras: list[Extra] = field(default_factory=list)  # The model collects them here, for the losses.
 
-    def real(self) -> Tensor:
+    @property
+    def mask(self) -> Tensor:
+        """[tokens]: False for padding."""
         return self.targets != IGNORED if self.padding is None else ~self.padding
 
-    def to(self, device: torch.device) -> "Batch":
-        tokens, targets, positions = (upload(x, device) for x in (self.tokens, self.targets, self.positions))
-        padding, scored = (None if x is None else upload(x, device) for x in (self.padding, self.scored))
-        source, cross = self.source and self.source.to(device), self.cross and self.cross.to(device)
-        return Batch(tokens, targets, positions, self.spans.to(device), padding, source, cross, scored)
+    @property
+    def offsets(self) -> Tensor:
+        """[documents + 1], int32: where each document starts, as in flash-attn's `cu_seqlens`. Some may be empty."""
+        return self.spans.queries
 
+    def cache_of(self, module: nn.Module) -> Tensor | None:
+        """During generation, the rows of the module's `init_cache` tensor that belong to this batch's documents."""
+        return None if self.cache is None else self.cache.tensors[module][: len(self.spans.query_lengths)]
 
-class Losses(NamedTuple):
-    """Sums, never means, so that any split of a batch adds up to the same."""
+    def to(self, device: torch.device) -> Self:
+        def moved(value: Any) -> Any:
+            if isinstance(value, Batch | Spans):
+                return value.to(device)
+            return upload(value, device) if isinstance(value, Tensor) else value
 
-    total: Tensor
-    targets: Tensor
-    statistics: dict[str, Tensor]  # Each is summed over the targets.
-    penalty: Tensor | None = None  # Minimised with `total`, but no part of the loss that is reported.
-    expert_counts: Tensor | None = None  # [layers, experts]
+        return replace(self, **{name: moved(value) for name, value in vars(self).items()})

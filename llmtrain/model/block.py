@@ -1,41 +1,40 @@
-"""One block: attention, cross-attention in a decoder that has an encoder, and the feed-forward layer."""
+"""A transformer block: a mixer and then a feed-forward layer, each with a norm and a residual connection."""
 
 from torch import Tensor, nn
 
-from llmtrain.config.model import ModelConfig
-from llmtrain.kernels.attention.interface import Attend, Spans
-from llmtrain.model.attention import Attention, CrossAttention
-from llmtrain.model.feed_forward import Experts, FeedForward
-from llmtrain.model.norms import norm
+from llmtrain.model.batch import Batch
+from llmtrain.model.layer_config import LayerConfig
+from llmtrain.model.moe import Experts
+from llmtrain.model.plugins import create
+
+Extras = list[tuple[str, Tensor]]  # What the block's layers returned beside their outputs, by name.
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, attend: Attend, layer: int, causal: bool) -> None:
+    """Extras are returned instead of stored, so a block has no side effects to upset compilation or checkpointing."""
+
+    def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.pre_norm, self.dropout = config.norm_place == "pre", nn.Dropout(config.dropout)
-        self.attention_norm = norm(config)
-        self.attention = Attention(config, attend, causal, config.window_at(layer))
-        if causal and config.encoder_layers:
-            self.cross_attention_norm = norm(config)
-            self.cross_attention = CrossAttention(config, attend)
-        self.feed_forward_norm = norm(config)
-        self.feed_forward = Experts(config) if config.experts.count else FeedForward(config)
+        self.add_mixers(config)
+        self.feed_forward_norm = create("norm", config.norm, config)
+        is_dense = not config.experts.count
+        self.feed_forward = create("feed_forward", config.feed_forward, config) if is_dense else Experts(config)
 
-    def forward(
-        self, x: Tensor, rotation: Tensor | None, spans: Spans, memory: Tensor | None = None, cross: Spans | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the new residual stream, and the experts' routing if there are any."""
-        update = self.attention(self._read(x, self.attention_norm), rotation, spans)
-        x = self._write(x, update, self.attention_norm)
-        if cross is not None:
-            update = self.cross_attention(self._read(x, self.cross_attention_norm), memory, cross)
-            x = self._write(x, update, self.cross_attention_norm)
-        update, routing = self.feed_forward(self._read(x, self.feed_forward_norm))
-        return self._write(x, update, self.feed_forward_norm), routing
+    def add_mixers(self, config: LayerConfig) -> None:
+        # Checkpoints use the name `attention` for every kind of mixer.
+        self.attention_norm = create("norm", config.norm, config)
+        self.attention = create("mixer", config.mixer_at(config.layer), config)
 
-    def _read(self, x: Tensor, norm: nn.Module) -> Tensor:
-        return norm(x) if self.pre_norm else x
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Extras]:
+        extras: Extras = []
+        x = self.residual(self.attention_norm, self.attention, extras, x, batch)
+        return self.residual(self.feed_forward_norm, self.feed_forward, extras, x, batch), extras
 
-    def _write(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
+    def residual(self, norm: nn.Module, layer: nn.Module, extras: Extras, x: Tensor, *inputs: object) -> Tensor:
+        update = layer(norm(x) if self.pre_norm else x, *inputs)
+        if isinstance(update, tuple):
+            update, named = update
+            extras += named.items()
         x = x + self.dropout(update)
         return x if self.pre_norm else norm(x)

@@ -7,45 +7,53 @@ from typing import Any
 from llmtrain.config.changes import as_json
 from llmtrain.config.fields import FIXED, walk
 from llmtrain.config.model import ExpertsConfig, ModelConfig, RopeConfig
-from llmtrain.config.validate import refuse, to_config
+from llmtrain.config.validate import raise_problems, to_config
 from llmtrain.recipe import derive_shape
 
-# These say how a model is made or trained, and not what it computes.
-OF_TRAINING = ("init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
-# With these changed the weights still fit, and training can adapt them.
+# These affect how a model is initialised or trained, but not what it computes.
+TRAINING_ONLY = ("init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
+# If these change, the weights still have the right shapes, and training can adapt them.
 ADAPTABLE = ("rope.", "window", "full_every")
 
 
 def inherit(asked: ModelConfig, stored: ModelConfig) -> ModelConfig:
-    """A setting left at its default takes the stored model's value. Another is refused if the weights rule it out."""
+    """Settings left at their defaults take the stored model's values. One that its weights rule out is refused."""
     settings, problems = {}, []
     for (key, declared, given), (*_, own) in zip(walk(asked), walk(stored), strict=True):
-        insisted = key in (asked.not_inherited or ()) and not declared.metadata["derived"]
-        settings[key] = own if given == declared.default and not insisted else given
+        is_explicit = key in (asked.not_inherited or ()) and not declared.metadata["derived"]
+        settings[key] = own if given == declared.default and not is_explicit else given
         if settings[key] == own:
             continue
         if key.startswith("rope.") and stored.positions != "rope":
             problems.append(f"model.{key}: the model's positions are {stored.positions}, not RoPE. Leave the key out.")
+        elif key == "layer_types" and _mixers(replace(stored, layer_types=given)) == _mixers(stored):
+            continue  # Only the windows differ.
         elif key in computation(stored) and not key.startswith(ADAPTABLE):
             shown, wanted = as_json(own), as_json(given)
             problems.append(f"model.{key}: the model has {shown}, not {wanted}. Leave out the key, or its preset.")
-    refuse(problems)
+    raise_problems(problems)
     return model_config(settings)
 
 
 def computation(model: ModelConfig) -> dict[str, Any]:
-    """The settings that decide a model's outputs, by their dotted keys under `model.`. Idle ones are at rest."""
+    """The settings that decide a model's outputs, in a form that is equal for models that compute the same."""
     rope = model.rope if model.rope.factor > 1 else RopeConfig(model.rope.base)
     experts = replace(model.experts, renormalise=model.experts.renormalised) if model.experts.count else ExpertsConfig()
     declarations = walk(replace(model, rope=rope, experts=experts))
     fixed = {key: value for key, declared, value in declarations if declared.metadata["kind"] is FIXED}
     windows = [model.window_at(layer) for layer in range(model.depth)]
-    fixed |= {"window": windows, "full_every": None, "noise.sentinels": model.extra_ids}
-    return {key: value for key, value in fixed.items() if key not in OF_TRAINING}
+    fixed |= {"window": windows, "full_every": None, "layer_types": _mixers(model), "noise.sentinels": model.extra_ids}
+    fixed["name"] = model.name or model.default_name
+    return {key: value for key, value in fixed.items() if key not in TRAINING_ONLY}
+
+
+def _mixers(model: ModelConfig) -> list[str]:
+    """Each layer's mixer, with or without a sliding window."""
+    return ["attention" if name == "sliding" else name for name in map(model.mixer_at, range(model.depth))]
 
 
 def model_config(settings: Mapping[str, Any]) -> ModelConfig:
-    """From values by their dotted keys under `model.`. The others take their defaults."""
+    """Build a config from dotted keys under `model.`. Missing keys take their defaults."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""Matrices, and the one description of how a fused matrix is laid out."""
+"""The built-in linear layer, which can hold several matrices fused into one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,23 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llmtrain.config.model import ModelConfig
 from llmtrain.kernels.grouped import grouped_product
+from llmtrain.model.init import GPT2_STD, Constant, Initializer, Normal
 from llmtrain.runtime.device import is_cpu
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Several logical matrices in one, interleaved in groups of rows so that whole groups are a valid shard."""
+    """The matrices in a fused weight. Their rows are interleaved in groups, so any set of groups is a valid shard."""
 
     names: tuple[str, ...]
-    rows: tuple[int, ...]  # Of each part, in one group.
+    rows: tuple[int, ...]  # How many rows each matrix has in one group.
 
     def grouped(self, tensor: Tensor, dim: int) -> tuple[Tensor, ...]:
-        """Views of the parts, with the negative dimension `dim` opened into [groups, rows]."""
+        """A view for each part, in which dimension `dim` (a negative index) is split into [groups, rows]."""
         return tensor.unflatten(dim, (-1, sum(self.rows))).split(list(self.rows), dim)
 
     def split(self, weight: Tensor) -> list[Tensor]:
-        """[..., rows, columns] as its logical matrices."""
+        """Separate a fused [..., rows, columns] weight into its matrices."""
         return [part.flatten(-3, -2) for part in self.grouped(weight, -2)]
 
     def join(self, matrices: Sequence[Tensor]) -> Tensor:
@@ -32,23 +34,51 @@ class Parts:
 
 
 class Linear(nn.Module):
-    """A matrix, or those of several experts one above another, used in the precision of its input."""
+    """It computes in the dtype of its input. With several experts, their weights are stacked along the rows."""
 
-    def __init__(self, inputs: int, groups: int = 1, *, bias: bool = False, experts: int = 1, **rows: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        in_features: int,
+        parts: dict[str, int],
+        *,
+        groups: int = 1,
+        experts: int = 1,
+        is_output: bool = False,
+    ) -> None:
+        """`parts` gives each matrix's rows in one group. An output layer writes to the residual stream."""
         super().__init__()
-        self.parts, self.experts = Parts(tuple(rows), tuple(rows.values())), experts
-        self.weight = nn.Parameter(torch.empty(experts * groups * sum(rows.values()), inputs))
-        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
-        self.product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it.
+        self.config, self.is_output = config, is_output
+        self.parts, self.experts = Parts(tuple(parts), tuple(parts.values())), experts
+        self.weight = nn.Parameter(torch.empty(experts * groups * sum(parts.values()), in_features))
+        self.bias = nn.Parameter(torch.empty(len(self.weight))) if config.bias and experts == 1 else None
+        self.matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it.
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """For experts, the tokens are sorted by expert, and `ends` says where each one's end."""
+    def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
+        """With experts, the tokens are sorted by expert, and `expert_ends` says where each expert's tokens end."""
         weight = self.weight.to(x.dtype)
-        if ends is not None:
-            return grouped_product(x, weight.unflatten(0, (self.experts, -1)).mT, ends)
-        return self.product(x, weight, None if self.bias is None else self.bias.to(x.dtype))
+        if expert_ends is not None:
+            return grouped_product(x, weight.unflatten(0, (self.experts, -1)).mT, expert_ends)
+        return self.matmul(x, weight, None if self.bias is None else self.bias.to(x.dtype))
+
+    def initializers(self) -> dict[str, Initializer]:
+        return {"weight": Normal(self.init_std()), "bias": Constant(0)}
+
+    def init_std(self) -> Tensor:
+        """[rows, 1]"""
+        config, (rows, fan_in) = self.config, self.weight.shape
+        scale_by_depth = self.is_output and config.norm_place == "pre"
+        std = torch.empty(rows, 1)
+        for part in self.parts.grouped(std, -2):
+            by_scheme = {
+                "recipe": 0 if self.is_output else 0.6 / fan_in**0.5,  # Every block starts as the identity.
+                "normal": GPT2_STD / (2 * config.layers) ** 0.5 if scale_by_depth else GPT2_STD,
+                "xavier": (2 / (fan_in + part.numel() / self.experts)) ** 0.5,
+            }
+            part.fill_(by_scheme[config.init])
+        return std
 
 
-def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    # FSDP hands over a bf16 table, and on a CPU its gradient would be summed in bf16, which stalls at 256.
+def embedding_lookup(table: Tensor, ids: Tensor) -> Tensor:
+    # FSDP provides the table in bf16. A CPU would then sum its gradient in bf16 too, where 256 + 1 is 256.
     return F.embedding(ids, table.float() if torch.is_grad_enabled() and is_cpu(table.device) else table)

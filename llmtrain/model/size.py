@@ -1,53 +1,62 @@
-"""What a shape costs, by arithmetic alone. `vocab_size` is the tokenizer's throughout."""
+"""A model's parameters and FLOPs, counted on the meta device."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
+from llmtrain.model.flops import AttentionCost, flops_per_token
+from llmtrain.model.meta import meta_model
+from llmtrain.model.parameter_groups import matrices
+from llmtrain.model.plugins import plugins_of
+
+_sizes: dict[Any, "ModelSize"] = {}
 
 
-def block_matrix_parameters(model: ModelConfig, active: bool = False) -> int:
-    """Of one block, without cross-attention. `active` counts only the experts that one token uses."""
-    experts = 1 if not model.experts.count else model.experts.top_k if active else model.experts.count
-    return _attention_matrices(model) + experts * (2 + model.gated) * model.dim * model.ffn_dim
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int  # Without the vocabulary's padding.
+    active_parameters: int  # Those that one token uses. It is less only in a mixture of experts.
+    matrix_parameters: int  # Those that `optim.name` updates.
+    frozen_parameters: int
+    flops_per_token: float  # Of a forward and a backward pass, without attention's scores.
+    attention: Counter[AttentionCost]  # How many layers have each cost.
+
+    def flops(self, lengths: Sequence[int]) -> float:
+        """Of a forward and a backward pass over documents of these lengths, with attention's scores."""
+        array = np.array(lengths, dtype=float)
+        scores = sum(layers * cost.flops(array) for cost, layers in self.attention.items())
+        return float(self.flops_per_token * array.sum() + scores)
 
 
-def matrix_parameters(model: ModelConfig, active: bool = False) -> int:
-    """Of all blocks."""
-    return model.depth * block_matrix_parameters(model, active) + _cross_layers(model) * _attention_matrices(model)
+def model_size(config: ModelConfig, vocab_size: int, seq_len: int) -> ModelSize:
+    """`vocab_size` is the tokenizer's. The result is cached, because the planner asks for it thousands of times."""
+    key = repr(config), vocab_size, seq_len, *plugins_of(config).values()
+    if key not in _sizes:
+        model = meta_model(config, vocab_size, seq_len)
+        parameters = sum(weight.numel() for weight in model.parameters()) - model.padding_parameters()
+        inactive = sum(getattr(module, "inactive_parameters", int)() for module in model.modules())
+        _sizes[key] = ModelSize(
+            parameters,
+            active_parameters=parameters - inactive,
+            matrix_parameters=sum(matrix.weight.numel() for matrix in matrices(model).values()),
+            frozen_parameters=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
+            flops_per_token=flops_per_token(model),
+            attention=Counter(model.attention_costs()),
+        )
+    return _sizes[key]
 
 
-def count_parameters(model: ModelConfig, vocab_size: int, active: bool = False) -> int:
-    norm = model.dim * (2 if model.bias and model.norm == "layer" else 1)
-    attention_biases = (model.heads + 2 * model.kv_heads) * model.head_dim + model.dim
-    attention = norm + 2 * model.head_dim * model.qk_norm + attention_biases * model.bias
-    biases = ((1 + model.gated) * model.ffn_dim + model.dim) * model.bias
-    feed_forward = norm + (model.experts.count * model.dim if model.experts.count else biases)
-    rest_of_blocks = (model.depth + _cross_layers(model)) * attention + model.depth * feed_forward
-    rows = (vocab_size + model.extra_ids) * (1 if model.tie_embeddings else 2) + model.position_rows
-    return (
-        matrix_parameters(model, active) + rest_of_blocks + norm * (1 + bool(model.encoder_layers)) + rows * model.dim
-    )
+def size_of(config: Config) -> ModelSize:
+    return model_size(config.model, config.tokenizer.vocab_size, config.data.seq_len)
 
 
 def state_bytes(config: Config) -> int:
-    """Weights and optimizer state, in fp32. Muon keeps one moment, and AdamW two, as is assumed of any other."""
-    muon = matrix_parameters(config.model) * (config.optim.name == "muon")
-    return 4 * (3 * count_parameters(config.model, config.tokenizer.vocab_size) - muon)
-
-
-def training_flops(model: ModelConfig, vocab_size: int, tokens: float, attended_pairs: float = 0) -> float:
-    """The matrix arithmetic of a forward and a backward pass, given the query-key pairs of a mean block."""
-    block = block_matrix_parameters(model, active=True) + (model.experts.count or 0) * model.dim
-    cross = _cross_layers(model) * 2 * model.dim * model.head_dim
-    reading = (model.encoder_layers or 0) * block + cross * model.kv_heads
-    writing = model.layers * block + cross * model.heads + (vocab_size + model.extra_ids) * model.dim
-    read, written = model.token_shares
-    attention = 12 * model.depth * model.heads * model.head_dim * attended_pairs
-    return 6 * (read * reading + written * writing) * tokens + attention
-
-
-def _attention_matrices(model: ModelConfig) -> int:
-    return 2 * (model.heads + model.kv_heads) * model.head_dim * model.dim
-
-
-def _cross_layers(model: ModelConfig) -> int:
-    return model.layers if model.encoder_layers else 0
+    """The weights and the optimizer state, in fp32. Muon keeps one moment. Any other optimizer is taken to keep two."""
+    size = size_of(config)
+    moments = 2 * (size.parameters - size.frozen_parameters) - size.matrix_parameters * (config.optim.name == "muon")
+    return 4 * (size.parameters + moments)

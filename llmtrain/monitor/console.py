@@ -103,7 +103,7 @@ def _using_handler(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def show_log() -> Iterator[None]:
+def log_to_console() -> Iterator[None]:
     """Log to the console: information from rank 0, and only warnings from the other ranks."""
     handler = ConsoleHandler(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     with _using_handler(handler):
@@ -111,7 +111,7 @@ def show_log() -> Iterator[None]:
 
 
 @contextmanager
-def keep_log(path: Path, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
+def log_to_file(path: Path, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """Log everything to a file, including the traceback of an error."""
     handler = FailSafeFileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(ScrubbingFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

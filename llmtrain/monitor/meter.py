@@ -6,15 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from llmtrain.config.schema import Config
-from llmtrain.model.size import training_flops
 from llmtrain.runtime.device import device_name, peak_flops, peak_memory_bytes
 from llmtrain.runtime.world import World
 
 
 class Meter:
-    def __init__(self, config: Config, dtype: torch.dtype, tokens: int, world: World) -> None:
-        self.config, self.world = config, world
+    def __init__(self, dtype: torch.dtype, tokens: int, world: World) -> None:
+        self.world = world
         slowest = world.min(peak_flops(device_name(world.device), dtype) or 0)  # Every rank waits for the slowest GPU.
         self.peak_flops = slowest * world.size
         self.since, self.tokens, self.waited, self.readings = time.perf_counter(), tokens, 0.0, 0
@@ -25,8 +23,8 @@ class Meter:
         yield
         self.waited += time.perf_counter() - began
 
-    def read(self, tokens: int, attended: float) -> dict[str, float]:
-        """Return the metrics since the last call. `attended` is the mean number of keys that a query attended to."""
+    def read(self, tokens: int, flops_per_token: float) -> dict[str, float]:
+        """Return the metrics since the last call."""
         now = time.perf_counter()
         speed = (tokens - self.tokens) / (now - self.since)
         metrics = {
@@ -35,7 +33,6 @@ class Meter:
             "perf/data_wait_s": self.world.max(self.waited),
         }
         if self.peak_flops:
-            flops = training_flops(self.config.model, self.config.tokenizer.vocab_size, speed, speed * attended)
-            metrics["perf/mfu"] = flops / self.peak_flops
+            metrics["perf/mfu"] = speed * flops_per_token / self.peak_flops
         self.since, self.tokens, self.waited, self.readings = now, tokens, 0.0, self.readings + 1
         return metrics

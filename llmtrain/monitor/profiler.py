@@ -12,7 +12,7 @@ import torch
 from rich.filesize import decimal
 from torch.profiler import ProfilerActivity, profile
 
-from llmtrain.config.watching import ProfileConfig
+from llmtrain.config.monitoring import ProfileConfig
 from llmtrain.monitor.breakdown import Seconds, memory_at_peak, time_breakdown
 from llmtrain.runtime.phase import slow_phase
 from llmtrain.runtime.world import World
@@ -33,7 +33,7 @@ class Profiler:
             log.warning("profile.steps: nothing will be profiled, because this job takes steps %d to %d.", first, last)
 
     @contextmanager
-    def watching(self, step: int) -> Iterator[None]:
+    def profiling(self, step: int) -> Iterator[None]:
         if step not in self.steps:
             yield
             return

@@ -9,8 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from llmtrain.config.monitoring import WandbConfig
 from llmtrain.config.schema import Config
-from llmtrain.config.watching import WandbConfig
 from llmtrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -28,12 +28,12 @@ class Sheet:
         self.tokens[row, :end], self.targets[row, :end], self.padding[row, :end] = tokens, targets, False
         self.lengths[row] = [*map(int, lengths), *([self.width - end] if end < self.width else [])]
 
-    def batch(self, source: Batch | None = None, cross: Spans | None = None) -> Batch:
+    def batch(self) -> Batch:
         lengths = [length for row in self.lengths for length in row]
         positions = np.arange(self.tokens.size) - np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
         tokens, targets, padding = (torch.from_numpy(x.ravel()) for x in (self.tokens, self.targets, self.padding))
         own = spans(lengths, lengths, self.width, self.width)
-        return Batch(tokens, targets, torch.from_numpy(positions), own, padding, source, cross)
+        return Batch(tokens, targets, torch.from_numpy(positions), own, padding)
 
 
 def spans(queries: Sequence[int], keys: Sequence[int], max_queries: int, max_keys: int) -> Spans:

@@ -1,7 +1,6 @@
 """BERT's objective: predict hidden tokens from both sides."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
+from llmtrain.model.encoders.bert import MaskedBatch
 from llmtrain.objectives.batch_builder import Sheet
 from llmtrain.objectives.noise import Noise
 
@@ -27,4 +27,4 @@ def masked_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, nois
         tokens[chosen] = np.select([fate < MASKED, fate < MASKED + RANDOM], [noise.first_id, others], targets[chosen])
         sheet.write(index, tokens, targets, row.lengths)
     scored = np.argsort(sheet.targets.ravel() == IGNORED, kind="stable")[: size * noise.hidden(seq_len)]
-    return replace(sheet.batch(), scored=torch.from_numpy(scored))
+    return MaskedBatch(**vars(sheet.batch()), scored=torch.from_numpy(scored))

@@ -12,6 +12,7 @@ import numpy as np
 from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
+from llmtrain.model.encoders.t5 import Seq2SeqBatch
 from llmtrain.objectives.batch_builder import Ids, Sheet, spans
 from llmtrain.objectives.causal import preceding
 from llmtrain.objectives.noise import Noise
@@ -33,7 +34,7 @@ def span_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise:
         queries[index] = [*written.lengths[:-1], width - written.lengths[:-1].sum(), 0]
         keys[index] = [*read.lengths, seq_len - len(read.tokens)]
     cross = spans(np.concatenate(queries).tolist(), np.concatenate(keys).tolist(), width, seq_len)
-    batch = sheet.batch(source.batch(), cross)
+    batch = Seq2SeqBatch(**vars(sheet.batch()), source=source.batch(), cross=cross)
     return replace(batch, positions=batch.positions.clamp(max=seq_len - 1))  # Padding may be longer than the context.
 
 

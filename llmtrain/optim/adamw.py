@@ -27,8 +27,8 @@ class AdamW:
         self.exp_avgs = [torch.zeros_like(weight) for weight in self.locals]
         self.exp_avg_sqs = [torch.zeros_like(weight) for weight in self.locals]
 
-    def step(self, lr: Tensor, betas: tuple[float, float], updates: Tensor, scale: Tensor, taken: Tensor) -> None:
-        """`updates` counts the steps taken, this one included. `scale` and `taken` are as for Muon."""
+    def step(self, lr: Tensor, betas: tuple[float, float], updates: Tensor, scale: Tensor, applied: Tensor) -> None:
+        """`updates` counts the steps taken, this one included. `scale` and `applied` are as for Muon."""
         all_grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
         for grads, *changed in self._portions(all_grads, self.locals, self.exp_avgs, self.exp_avg_sqs):
             with ExitStack() as lent:
@@ -50,7 +50,7 @@ class AdamW:
                     amsgrad=False,
                     maximize=False,
                     grad_scale=1 / scale,
-                    found_inf=1 - taken,
+                    found_inf=1 - applied,
                 )
 
     def _portions(self, *lists: list[Tensor]) -> Iterator[Sequence[list[Tensor]]]:

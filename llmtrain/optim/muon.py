@@ -8,11 +8,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from llmtrain.model.linear import Linear
+from llmtrain.model.parameter_groups import Matrix
 from llmtrain.optim.orthogonalise import orthogonalise
 from llmtrain.optim.owners import Owners
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.offload import on_device
+from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
 STACK_ELEMENTS = 2**27  # Bounds what a rank orthogonalises at once, and so the update's working memory.
@@ -21,7 +22,7 @@ STACK_ELEMENTS = 2**27  # Bounds what a rank orthogonalises at once, and so the 
 class Stack:
     """Matrices of one shape, which share each kernel and each collective."""
 
-    def __init__(self, layers: Mapping[str, Linear], first_owner: int, mesh: Mesh | None, offload: bool) -> None:
+    def __init__(self, layers: Mapping[str, Matrix], first_owner: int, mesh: Mesh | None, offload: bool) -> None:
         layer = next(iter(layers.values()))
         self.parts, self.experts, self.offload = layer.parts, layer.experts, offload
         self.owners = mesh and Owners(layer.weight, len(layers), first_owner, mesh)
@@ -30,13 +31,13 @@ class Stack:
         self.momentum = self.locals[0].new_zeros(len(layers), *self.locals[0].shape)
         self.update_norms = self.locals[0].new_zeros(len(layers))
 
-    def directions(self, beta: Tensor, scale: Tensor, taken: Tensor, dtype: torch.dtype) -> Tensor:
+    def directions(self, beta: Tensor, scale: Tensor, applied: Tensor, dtype: torch.dtype) -> Tensor:
         """Advance the momentum, and return where it points for the full matrices that this rank owns."""
         grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
         stacked = torch.stack([grad.to(scale.device, non_blocking=True) for grad in grads])
         stacked.mul_(scale).nan_to_num_(0, 0, 0)
         with on_device([self.momentum], scale.device, self.offload) as [momentum]:
-            momentum.lerp_(stacked, (1 - beta) * taken)
+            momentum.lerp_(stacked, (1 - beta) * applied)
             directions = stacked.lerp_(momentum, beta).to(dtype)
         return self.owners.collect(directions) if self.owners else directions
 
@@ -59,7 +60,7 @@ class Stack:
 class Muon:
     """Stacks are updated in rounds. A round has several only where they have different owners, who work at once."""
 
-    def __init__(self, layers: Mapping[str, Linear], dtype: torch.dtype, mesh: Mesh | None, offload: bool) -> None:
+    def __init__(self, layers: Mapping[str, Matrix], dtype: torch.dtype, mesh: Mesh | None, offload: bool) -> None:
         self.dtype, self.rounds = dtype, list[list[Stack]]()
         replicas, ranks = (mesh.layout.replicate, mesh.replica.size()) if mesh else (1, 1)
         busy = ranks
@@ -72,13 +73,13 @@ class Muon:
             busy += owners
         self.stacks = [stack for stacks in self.rounds for stack in stacks]
 
-    def step(self, lr: Tensor, beta: Tensor, weight_decay: float, scale: Tensor, taken: Tensor) -> None:
-        """Gradients are multiplied by `scale`. Where `taken` is 0 nothing changes, whatever the gradients hold."""
+    def step(self, lr: Tensor, beta: Tensor, weight_decay: float, scale: Tensor, applied: Tensor) -> None:
+        """Gradients are multiplied by `scale`. Where `applied` is 0 nothing changes, whatever the gradients hold."""
         for stacks in self.rounds:
-            matrices = [stack.directions(beta, scale, taken, self.dtype) for stack in stacks]
+            matrices = [stack.directions(beta, scale, applied, self.dtype) for stack in stacks]
             matrices = [stack.orthogonalised(each) for stack, each in zip(stacks, matrices, strict=True)]
             for stack in stacks:
-                stack.apply(matrices.pop(0), lr * taken, weight_decay)
+                stack.apply(matrices.pop(0), lr * applied, weight_decay)
 
     def update_norms(self) -> dict[str, Tensor]:
         return {
@@ -93,11 +94,11 @@ class Muon:
         }
 
 
-def _stacks(layers: Mapping[str, Linear], ranks: int) -> list[dict[str, Linear]]:
+def _stacks(layers: Mapping[str, Matrix], ranks: int) -> list[dict[str, Matrix]]:
     """The largest matrices first: a round takes as long as its largest, and rank 0 has the most to hold."""
     alike = defaultdict(list)
     for name, layer in sorted(layers.items(), key=lambda named: -named[1].weight.numel()):
-        alike[layer.weight.shape, layer.parts, layer.experts].append((name, layer))
+        alike[layer.weight.shape, layer.parts, layer.experts, split_dimension(layer.weight)].append((name, layer))
     stacks = []
     for (shape, *_), named in alike.items():
         size = max(1, STACK_ELEMENTS // shape.numel()) * ranks

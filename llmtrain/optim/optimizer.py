@@ -1,4 +1,4 @@
-"""Which rule updates which parameter. With the built-in ones, the host never waits for the device."""
+"""The optimizers of all parameter groups, as one. With Muon and AdamW, the host never waits for the GPU."""
 
 from collections import defaultdict
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from llmtrain.config.schema import OptimConfig
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
+from llmtrain.model.losses import LOSSES
+from llmtrain.model.parameter_groups import matrices, parameter_groups
 from llmtrain.optim import schedule
 from llmtrain.optim.adamw import AdamW
 from llmtrain.optim.custom import CustomOptimizer
@@ -16,13 +18,13 @@ from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-ROUTER_LR_SCALE = 0.2  # Of the head's. The balancing loss lags a step, and a faster router overshoots.
+ROUTER_LR_SCALE = 0.2  # Times the head's. The load-balancing loss lags by a step, so a faster router overshoots.
 
 
 class Optimizer:
     def __init__(
         self,
-        model: Transformer,
+        model: Model,
         config: OptimConfig,
         mesh: Mesh | None,
         device: torch.device,
@@ -30,17 +32,26 @@ class Optimizer:
         seed: int = 0,
     ) -> None:
         self.config = config
-        self.weights = weights = dict(model.named_parameters())
+        self.weights = weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.lr, self.momentum, self.updates = (torch.zeros((), device=device) for _ in range(3))
         self.squared_gradients = torch.zeros(len(weights), device=device)
         self.copies = torch.tensor([_copies(weight, mesh) for weight in weights.values()], device=device)
 
-        layers, groups = model.linears(), defaultdict[tuple[float, float], dict[str, Tensor]](dict)
-        for name, weight in weights.items():
+        layers = matrices(model)
+        if config.is_custom:  # Its state could not follow a loss that is added or removed at a resume.
+            layers = {name: layer for name, layer in layers.items() if not name.startswith(LOSSES)}
+        lr_scales = {
+            "embedding": config.embedding_lr_scale,
+            "head": config.head_lr_scale,
+            "gain": config.gain_lr_scale,
+            "router": ROUTER_LR_SCALE * config.head_lr_scale,
+        }
+        groups = defaultdict[tuple[float, float], dict[str, Tensor]](dict)  # By learning rate scale and weight decay.
+        for name, group in parameter_groups(model).items():
             if name not in layers:
-                groups[self._lr_scale(name, weight), 0][name] = weight
+                groups[lr_scales.get(group, config.head_lr_scale), 0][name] = weights[name]
             elif config.name == "adamw":
-                groups[1, config.weight_decay][name] = weight
+                groups[1, config.weight_decay][name] = weights[name]
         self.adamws = [AdamW(alike, *options, offload) for options, alike in groups.items()]
         self.muon = Muon(layers if config.name == "muon" else {}, model.dtype, mesh, offload)
         self.custom: CustomOptimizer | None = None
@@ -51,16 +62,8 @@ class Optimizer:
             def refuse(operator: str) -> None:  # The trial cannot see what an optimizer does only at a later step.
                 raise needs_whole_matrices(config.name, f"it calls {operator}", ranks)
 
-            matrices = {name: shard_of(weights[name]) for name in layers}
-            self.custom = CustomOptimizer(config, matrices, seed, refuse if mesh and mesh.replica.size() > 1 else None)
-
-    def _lr_scale(self, name: str, weight: Tensor) -> float:
-        """Gains and biases share a learning rate, as do the embeddings of tokens and positions."""
-        if weight.ndim == 1:
-            return self.config.gain_lr_scale
-        if name.endswith("router"):
-            return ROUTER_LR_SCALE * self.config.head_lr_scale
-        return self.config.embedding_lr_scale if name.endswith("embedding") else self.config.head_lr_scale
+            shards = {name: shard_of(weights[name]) for name in layers}
+            self.custom = CustomOptimizer(config, shards, seed, refuse if mesh and mesh.replica.size() > 1 else None)
 
     def schedule(self, step: int, steps: int) -> None:
         self.scheduled = self.config.lr * schedule.lr_multiplier(self.config, step, steps), step
@@ -86,17 +89,17 @@ class Optimizer:
         updates = torch.stack([norms[name] for name in self.weights]).square().to(self.lr.device) / self.copies
         return torch.stack([self.squared_gradients, updates])
 
-    def step(self, targets: Tensor, grad_norm: Tensor, taken: Tensor) -> None:
-        """Apply the gradients of a loss summed over `targets`, clipped, unless `taken` is 0. Then drop them."""
+    def step(self, targets: Tensor, grad_norm: Tensor, applied: Tensor) -> None:
+        """Apply the gradients of a loss summed over `targets`, clipped, unless `applied` is 0. Then drop them."""
         config = self.config
         clipping = 1 if config.clip is None else (config.clip / grad_norm).clamp(max=1)
-        scale = torch.where(taken > 0, clipping / targets, 0)
-        self.updates += taken
+        scale = torch.where(applied > 0, clipping / targets, 0)
+        self.updates += applied
         self.squared_gradients /= targets.square()
-        self.muon.step(self.lr, self.momentum, config.weight_decay, scale, taken)
+        self.muon.step(self.lr, self.momentum, config.weight_decay, scale, applied)
         for adamw in self.adamws:
-            adamw.step(self.lr, (config.beta1, config.beta2), self.updates, scale, taken)
-        if self.custom and taken.item():
+            adamw.step(self.lr, (config.beta1, config.beta2), self.updates, scale, applied)
+        if self.custom and applied.item():
             grads = [local(self.weights[name].grad) for name in self.custom.weights]  # type: ignore[arg-type]
             torch._foreach_mul_(grads, scale.item())
             self.custom.step(grads, *self.scheduled)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmtrain.parallel.collectives import gather
+from llmtrain.parallel.collectives import all_gather
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
 
@@ -45,7 +45,7 @@ class Owners:
         pieces = padded.unflatten(2, (self.shards, self.height)).transpose(0, 2).flatten(0, 2)
         shards = self._exchange(pieces, self.mine, self.owned)
         if self.replicas is not None:
-            shards = gather(F.pad(shards, (0, 0, 0, 0, 0, self.a_replica - len(shards))), self.replicas)
+            shards = all_gather(F.pad(shards, (0, 0, 0, 0, 0, self.a_replica - len(shards))), self.replicas)
         return shards[: self.matrices, :held]
 
     def _exchange(self, pieces: Tensor, sent: list[int], received: list[int]) -> Tensor:

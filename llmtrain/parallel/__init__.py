@@ -1,1 +1,1 @@
-"""Sharding, recomputation and compilation, applied to a plain model from outside."""
+"""Sharding, activation checkpointing and compilation, applied to a plain model from outside."""

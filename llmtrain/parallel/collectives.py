@@ -1,4 +1,4 @@
-"""Exchanges of plain tensors along one axis, which autograd and `torch.compile` both see through."""
+"""Collectives on plain tensors along one mesh axis. They work with autograd and `torch.compile`."""
 
 from torch import Tensor
 from torch.distributed import _functional_collectives as functional
@@ -6,8 +6,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 
-def gather(x: Tensor, axis: DeviceMesh | None) -> Tensor:
-    """Every rank's rows, end to end. Each rank uses them for its own work, so their gradients are summed."""
+def all_gather(x: Tensor, axis: DeviceMesh | None) -> Tensor:
+    """Concatenate all ranks' rows. Each rank uses the result for different work, so the gradients are summed."""
     if axis is None:
         return x
     return (
@@ -15,18 +15,18 @@ def gather(x: Tensor, axis: DeviceMesh | None) -> Tensor:
     )
 
 
-def sum_and_scatter(x: Tensor, axis: DeviceMesh) -> Tensor:
+def reduce_scatter(x: Tensor, axis: DeviceMesh) -> Tensor:
     """This rank's rows of the sum over all ranks."""
     return DTensor.from_local(x, axis, [Partial()]).redistribute(axis, [Shard(0)]).to_local()
 
 
-def combine(x: Tensor, operation: str, axis: DeviceMesh) -> Tensor:
+def all_reduce(x: Tensor, operation: str, axis: DeviceMesh) -> Tensor:
     """The `sum` or the `max` over all ranks."""
     return DTensor.from_local(x, axis, [Partial(operation)]).full_tensor()
 
 
-def exchange(x: Tensor, axis: DeviceMesh) -> Tensor:
-    """[ranks, ...]: part i goes to rank i, and is replaced by what rank i had for this one."""
-    # Until it is waited for, the result is a wrapper with no memory for a kernel to read.
+def all_to_all(x: Tensor, axis: DeviceMesh) -> Tensor:
+    """x is [ranks, ...]. Part i goes to rank i, and is replaced by the part that rank i had for this rank."""
+    # Without the wait, the result is a wrapper that has no memory for a custom kernel to read.
     received: Tensor = functional.wait_tensor(functional.all_to_all_single(x.contiguous(), None, None, axis))
     return received

@@ -1,4 +1,4 @@
-"""`torch.compile`, a block at a time: all blocks share one compiled graph, so depth costs nothing."""
+"""`torch.compile`, one block at a time. Blocks of one kind share a compiled graph, so depth costs no time."""
 
 import importlib.util
 import os
@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 
 
-def compile_model(model: Transformer, compiler: Callable[..., Any] = torch.compile) -> None:
-    torch.compiler.reset()  # The models of a sweep would otherwise add up to the limit on recompiles.
-    for module in (*model.all_blocks(), model.encoder_norm, model.norm):
+def compile_model(model: Model, compiler: Callable[..., Any] = torch.compile) -> None:
+    torch.compiler.reset()  # Otherwise the models of a sweep would together reach the limit on recompiles.
+    final_norms = [module for name, module in model.named_children() if name.endswith("norm")]
+    for module in (*model.all_blocks(), *final_norms):
         module.forward = compiler(module.forward, dynamic=False)
-    model.score = compiler(model.score, dynamic=False)
+    model.loss_kernel = compiler(model.loss_kernel, dynamic=False)
 
 
 def why_no_compiler(device: torch.device) -> str | None:
@@ -26,7 +27,7 @@ def why_no_compiler(device: torch.device) -> str | None:
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed (pip install triton)"
         if torch.cuda.get_device_capability(device) < (7, 0):
-            return "Triton does not support this card"
+            return "Triton does not support this GPU"
     variable, defaults = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
     compilers = (os.environ[variable],) if variable in os.environ else defaults
     if not any(map(shutil.which, compilers)):

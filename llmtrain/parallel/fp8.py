@@ -1,4 +1,4 @@
-"""The blocks' matrix products in FP8, by torchao. Weights, gradients and the output layer keep their precision."""
+"""The blocks' matmuls in FP8, by torchao. Weights, gradients and the output layer keep their precision."""
 
 from dataclasses import replace
 
@@ -8,31 +8,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.errors import UserError
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 from llmtrain.runtime.device import is_cpu
 from llmtrain.runtime.imports import import_quietly
 
 ALIGNMENT = 16  # The kernels take only multiples of this, in every dimension.
-FIRST_CAPABILITY = (8, 9)
+MIN_CAPABILITY = (8, 9)
 
 
-def use_fp8(model: Transformer, scaling: str, device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < FIRST_CAPABILITY:
+def use_fp8(model: Model, scaling: str, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         raise UserError(f"parallel.fp8: the {name} has no FP8, which came with the H100 and the L40. Leave it off.")
     if device.type == "cuda" and model.dtype != torch.bfloat16:
         raise UserError("parallel.fp8: on a GPU it needs train.precision=bf16.")
-    import_quietly("torchao")  # It takes seconds.
+    import_quietly("torchao")  # The import takes seconds, so only FP8 runs pay for it.
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
 
-    if scaling == "rowwise":  # Compiled, it has given NaN where fusion skipped a rounding (pytorch issue 150859).
+    if scaling == "rowwise":  # When compiled, it can give NaN if a fused kernel skips a cast (pytorch issue 150859).
         torch._inductor.config.emulate_precision_casts = True
     recipe = replace(Float8LinearConfig.from_recipe_name(scaling), emulate=is_cpu(device))
-    # torchao converts only `nn.Linear`, so one is converted for its settings.
+    # torchao converts only `nn.Linear`, so convert a dummy one to get its kernel settings.
     kernels = convert_to_float8_training(nn.Linear(1, 1, device="meta"), config=recipe).linear_mm_config
 
-    def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.is_grad_enabled():  # Validation and samples show the model as it will be exported.
             return F.linear(x, weight, bias)
         y: Tensor = matmul_with_hp_or_float8_args.apply(_aligned(x), _aligned(weight).T, kernels, recipe)
@@ -40,7 +40,7 @@ def use_fp8(model: Transformer, scaling: str, device: torch.device) -> None:
         return y if bias is None else y + bias
 
     for layer in model.linears().values():
-        layer.product = product
+        layer.matmul = matmul
 
 
 def _aligned(matrix: Tensor) -> Tensor:

@@ -1,41 +1,49 @@
-"""FSDP2, and HSDP where the mesh has replicas."""
+"""FSDP2, or HSDP if the mesh has replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 from llmtrain.parallel.mesh import Mesh
 
 
-def shard(model: Transformer, mesh: Mesh, offload: bool) -> None:
-    # Casting a block's inputs would round its rotary angles to bf16.
+def shard(model: Model, mesh: Mesh, offload: bool) -> None:
+    # Casting a block's inputs would round RoPE's rotation to bf16.
     policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    home = CPUOffloadPolicy(pin_memory=mesh.data.device_type == "cuda") if offload else OffloadPolicy()
-    apply = partial(fully_shard, mesh=mesh.data, mp_policy=policy, offload_policy=home)
-    for block in model.all_blocks():
-        # Backward begins with the last block, which would be gathered again at once.
-        apply(block, reshard_after_forward=block is not model.blocks[-1])
+    offloading = CPUOffloadPolicy(pin_memory=mesh.data.device_type == "cuda") if offload else OffloadPolicy()
+    apply = partial(fully_shard, mesh=mesh.data, mp_policy=policy, offload_policy=offloading)
+    blocks = model.all_blocks()
+    for block in blocks:
+        # The backward pass starts with the last block, which would otherwise be gathered again at once.
+        apply(block, reshard_after_forward=block is not blocks[-1])
     apply(model, reshard_after_forward=False)
     for unit in _units(model):
-        # Gradients are summed here, and divided later by the count of real targets.
+        # Gradients are summed here, and divided later by the number of target tokens.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
 
 
-def sum_across_replicas(model: nn.Module, wanted: bool) -> None:
-    """Replicas need exchange gradients only after a step's last pass."""
+def set_replica_sync(model: nn.Module, enabled: bool) -> None:
+    """Whether backward all-reduces gradients across replicas. That is needed only in a step's last micro-batch."""
     if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(wanted)
+        model.set_requires_all_reduce(enabled)
+
+
+def broadcast_from_rank_zero(buffers: Iterable[Tensor]) -> None:
+    """As in DDP, rank 0's buffers replace the others'. A checkpoint holds only one copy of each."""
+    for buffer in buffers:
+        dist.broadcast(buffer, 0)
 
 
 @contextmanager
 def forward_only(model: nn.Module) -> Iterator[None]:
-    """For evaluating and sampling, which drop nothing out, are too brief to compile, and leave parameters gathered."""
+    """For evaluation and sampling: no dropout, no gradients and no compilation. Parameters are resharded afterwards."""
     model.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield

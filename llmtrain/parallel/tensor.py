@@ -1,83 +1,114 @@
 """Tensor parallelism with sequence-parallel norms, as in Megatron-LM (arXiv 2205.05198).
 
-Between layers a rank holds a stretch of the tokens. A layer gathers them, works out its share of the heads or of the
-hidden features, and sums and scatters the result. Weights are DTensors, so that FSDP and checkpoints know how they are
-cut. Activations stay plain tensors, so that the model and its kernels need not.
+Between layers, each rank holds a slice of the tokens. A layer's `tensor_parallel_plan` names its linear layers. A
+"colwise" one gathers all tokens and computes this rank's heads or hidden features. A "rowwise" one takes those, and
+reduce-scatters its result. Weights are DTensors, so FSDP and checkpoints know how they are sharded. Activations stay
+plain tensors, so the model and its kernels do not need to know.
 """
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from llmtrain.errors import UserError
+from llmtrain.model import Batch, Model
 from llmtrain.model.linear import Linear
-from llmtrain.model.positions import Rotary
-from llmtrain.model.transformer import Transformer
+from llmtrain.model.plugins import is_built_in
 from llmtrain.parallel import vocabulary
-from llmtrain.parallel.collectives import combine, gather, sum_and_scatter
+from llmtrain.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from llmtrain.runtime.shards import local
 
-ROWS, COLUMNS = 0, 1
+OUTPUTS, INPUTS = 0, 1  # The dimensions of a weight.
 
 
-class Gathering(Linear):
-    """Some rows of a layer's first matrix, applied to all ranks' tokens."""
-
-    weight: DTensor  # type: ignore[assignment]
-
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        bias = None if self.bias is None else cast(DTensor, self.bias).to_local()
-        return self.product(gather(x, self.weight.device_mesh), self.weight.to_local(), bias)
+def _colwise_forward(self: Any, x: Tensor) -> Tensor:
+    bias = None if self.bias is None else self.bias.to_local()
+    return self.matmul(all_gather(x, self.weight.device_mesh), self.weight.to_local(), bias)  # type: ignore[no-any-return]
 
 
-class Scattering(Linear):
-    """The matching columns of its second matrix."""
-
-    weight: DTensor  # type: ignore[assignment]
-
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        y = sum_and_scatter(self.product(x, self.weight.to_local(), None), self.weight.device_mesh)
-        return y if self.bias is None else y + self.bias
+def _rowwise_forward(self: Any, x: Tensor) -> Tensor:
+    y = reduce_scatter(self.matmul(x, self.weight.to_local(), None), self.weight.device_mesh)
+    return y if self.bias is None else y + self.bias
 
 
-def split_tensors(model: Transformer, axis: DeviceMesh) -> None:
-    for block in model.all_blocks():
-        _split_pair(block.attention.qkv, block.attention.out, axis)
-        _split_pair(block.feed_forward.gate_up, block.feed_forward.down, axis)
-    if isinstance(model.positions, Rotary):  # Queries and keys are made of the gathered tokens.
-        model.positions.register_forward_hook(lambda _, __, outputs: (outputs[0], gather(outputs[1], axis)))
-    _cut(model, ("embedding", "head"), ROWS, axis)
+# A sharded layer gets one of these classes. A `forward` set on each instance would make every block compile again.
+_CLASSES = {
+    (base, style): type(f"{style.title()}Linear", (base,), {"forward": forward, "matmul": staticmethod(F.linear)})
+    for base in (Linear, nn.Linear)
+    for style, forward in (("colwise", _colwise_forward), ("rowwise", _rowwise_forward))
+}
+
+
+def split_tensors(model: Model, axis: DeviceMesh) -> None:
+    for module in list(model.modules()):
+        if plan := plan_of(module):
+            _apply_plan(module, plan, axis)
+    _shard(model, ("embedding", "head"), OUTPUTS, axis)
     vocabulary.split_vocabulary(model, axis)
+    prepare_batch = model.prepare_batch
+
+    def with_all_tokens(batch: Batch) -> Batch:
+        """A mixer reads these after a colwise layer, which has gathered the tokens."""
+        tokens, positions = all_gather(torch.stack([batch.tokens, batch.positions], dim=1), axis).unbind(1)
+        return prepare_batch(replace(batch, tokens=tokens, positions=positions))
+
+    model.prepare_batch = with_all_tokens  # type: ignore[method-assign]
+
+
+def plan_of(module: nn.Module) -> Mapping[str, str] | None:
+    """A plug-in does not inherit a built-in class's plan, which would not cover what the plug-in adds."""
+    owner = next((each for each in type(module).__mro__ if "tensor_parallel_plan" in vars(each)), None)
+    inherited = owner is not None and is_built_in(owner) and not is_built_in(type(module))
+    return None if inherited else getattr(module, "tensor_parallel_plan", None)
 
 
 def split_dimension(weight: Tensor) -> int | None:
-    """The dimension along which the tensor axis cuts a sharded parameter, if it does."""
+    """The dimension along which tensor parallelism shards a parameter, if it does."""
     if isinstance(weight, DTensor) and "tensor" in (weight.device_mesh.mesh_dim_names or ()):
         return cast(Shard, weight.placements[-1]).dim
     return None
 
 
-def sum_unsplit_gradients(weights: Iterable[Tensor], axis: DeviceMesh) -> None:
-    """Every rank has the norms and such whole, and has seen only its own tokens or heads. One sum a step serves all."""
+def sum_replicated_gradients(weights: Iterable[Tensor], axis: DeviceMesh) -> None:
+    """Each rank has a full copy of weights such as the norms', but saw only its own tokens or heads."""
     grads = [local(weight.grad) for weight in weights if split_dimension(weight) is None]  # type: ignore[arg-type]
     flat = torch.cat([grad.flatten() for grad in grads])
-    sums = combine(flat.to(axis.device_type), "sum", axis).to(flat.device).split([grad.numel() for grad in grads])
+    sums = all_reduce(flat.to(axis.device_type), "sum", axis).to(flat.device).split([grad.numel() for grad in grads])
     torch._foreach_copy_(grads, [total.view_as(grad) for total, grad in zip(sums, grads, strict=True)])
 
 
-def _split_pair(first: Linear, second: Linear, axis: DeviceMesh) -> None:
-    """A pair whose groups of rows do not divide evenly stays whole, and each rank applies it to its own tokens."""
-    if len(first.weight) % (sum(first.parts.rows) * axis.size()) == 0:
-        _cut(first, ("weight", "bias"), ROWS, axis)
-        _cut(second, ("weight",), COLUMNS, axis)
-        # With a `forward` of its own on each instance, every block would be compiled anew.
-        first.__class__, second.__class__ = Gathering, Scattering
+def _apply_plan(module: nn.Module, plan: Mapping[str, str], axis: DeviceMesh) -> None:
+    owner, submodules = f"{type(module).__name__}.tensor_parallel_plan", dict[str, Any](module.named_modules())
+    for name, style in plan.items():
+        if (type(submodules.get(name)), style) not in _CLASSES:
+            raise UserError(f"{owner} has {name!r}: {style!r}. Map each nn.Linear's name to 'colwise' or 'rowwise'.")
+    uneven = [name for name, style in plan.items() if style == "colwise" and _groups(submodules[name]) % axis.size()]
+    if uneven and is_built_in(type(module)):
+        return  # It is a feed-forward layer, since the layout is known to divide the heads. Each rank keeps a copy.
+    if uneven:
+        raise UserError(f"parallel.tensor={axis.size()} does not divide the outputs of {uneven[0]!r} in {owner}.")
+    for name, style in plan.items():
+        layer = submodules[name]
+        if style == "colwise":
+            _shard(layer, ("weight", "bias"), OUTPUTS, axis)
+        else:
+            _shard(layer, ("weight",), INPUTS, axis)
+        layer.__class__ = _CLASSES[type(layer), style]
 
 
-def _cut(module: nn.Module, names: Iterable[str], dim: int, axis: DeviceMesh) -> None:
+def _groups(layer: Linear | nn.Linear) -> int:
+    """The number of units that its outputs can be split into."""
+    return len(layer.weight) // (sum(layer.parts.rows) if isinstance(layer, Linear) else 1)
+
+
+def _shard(module: nn.Module, names: Iterable[str], dim: int, axis: DeviceMesh) -> None:
     for name in names:
-        if (whole := getattr(module, name)) is not None:
-            setattr(module, name, nn.Parameter(distribute_tensor(whole, axis, [Shard(dim)], src_data_rank=None)))
+        if (full := getattr(module, name)) is not None:
+            sharded = distribute_tensor(full, axis, [Shard(dim)], src_data_rank=None)
+            setattr(module, name, nn.Parameter(sharded, full.requires_grad))

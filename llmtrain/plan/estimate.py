@@ -12,7 +12,7 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.memory.auto_batch import GIB, Machine, host_bytes_per_node, rows_per_group
 from llmtrain.memory.tracker import PARTS, PEAK
-from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.plan.inputs import complete
 from llmtrain.plan.layouts import AXES, Trial, as_set, fastest
 from llmtrain.plan.speed import flops_a_second, flops_a_token, gpus_a_node
@@ -82,8 +82,8 @@ def estimate(asked: Config, held: Collection[str] = ()) -> Estimate:
         assumed.append("Offloading and full recomputation lower the MFU, and the time does not allow for that.")
     tokens, speed = steps * config.train.batch_tokens, busy * gpus * flops_a_second(config) / flops_a_token(config)
     return Estimate(
-        parameters=count_parameters(config.model, vocab_size),
-        active_parameters=count_parameters(config.model, vocab_size, active=True),
+        parameters=size_of(config).parameters,
+        active_parameters=size_of(config).active_parameters,
         shape=describe_shape(config.model),
         vocab_size=vocab_size,
         seq_len=config.data.seq_len,

@@ -7,7 +7,7 @@ from llmtrain.checkpoint.models import ALONE
 from llmtrain.config.schema import Config
 from llmtrain.data import pin_corpus
 from llmtrain.errors import UserError
-from llmtrain.model.size import count_parameters
+from llmtrain.model.size import model_size
 from llmtrain.recipe import BYTES_PER_TOKEN, derive_recipe, derive_shape, total_steps
 from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.resume.pretrained import adopt, branch_off, open_origin, open_parent
@@ -25,7 +25,9 @@ def complete(asked: Config) -> tuple[Config, int, list[str]]:
         load_tokenizer(tokenizer.path).vocab_size if tokenizer.path else config.model.default_vocab_size
     )
     epoch_tokens = max(1, text_bytes // BYTES_PER_TOKEN)
-    config = derive_recipe(config, vocab_size, epoch_tokens, count_parameters(config.model, vocab_size, active=True))
+    config = derive_recipe(
+        config, vocab_size, epoch_tokens, model_size(config.model, vocab_size, config.data.seq_len).active_parameters
+    )
     return config, max(0, total_steps(config, epoch_tokens, begun.step, begun.tokens) - begun.step), assumed
 
 

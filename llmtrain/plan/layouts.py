@@ -10,7 +10,8 @@ from llmtrain.config.schema import Config
 from llmtrain.memory.auto_batch import Machine, micro_batch_sizes, recomputations, rows_per_group, search
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK, Usage
-from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.model.plugins import has_plugins
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.elementwise import needs_whole_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.speed import step_seconds
@@ -45,6 +46,10 @@ def fastest(config: Config, machine: Machine, held: Collection[str] = ()) -> Tri
         for layout in valid_layouts(config.model, machine.ranks)
         if all(getattr(layout, axis) == getattr(config.parallel, axis) for axis in AXES if axis in held)
     ]
+    if has_plugins(config):
+        # Only a run can check whether a plug-in supports these two axes, so they stay as the user set them.
+        asked = config.parallel.tensor, config.parallel.context
+        layouts = [parallel for parallel in layouts if (parallel.tensor, parallel.context) == asked]
     if not layouts:
         layout_of(config.parallel, machine.ranks, config.model)  # It says what is wrong.
     if config.optim.is_custom and (reason := try_optimizer(config.optim, "cpu").why_not_sharded):
@@ -118,5 +123,5 @@ class Floor:
         if config.parallel.offload:
             return 0
         accumulates = size < rows_per_group(config, self.machine.ranks)
-        gradients = 4 * count_parameters(config.model, config.tokenizer.vocab_size) * accumulates
+        gradients = 4 * size_of(config).parameters * accumulates
         return (state_bytes(config) + gradients) * config.parallel.replicate / self.machine.ranks

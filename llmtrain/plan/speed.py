@@ -1,17 +1,11 @@
 """How long a step takes under a layout. It is rough, and serves only to put layouts in order."""
 
 import math
-from functools import cache
 
-import numpy as np
-
-from llmtrain.config.model import ModelConfig
 from llmtrain.config.parallel import ActivationCheckpointing, layout_of
 from llmtrain.config.schema import Config
-from llmtrain.data.rows import Row
 from llmtrain.memory.auto_batch import rows_per_group
-from llmtrain.model.size import count_parameters, training_flops
-from llmtrain.objectives.attended import attended_pairs
+from llmtrain.model.size import size_of
 
 USUAL_NODE = 8
 HOST_BYTES_S = 25e9
@@ -22,13 +16,7 @@ UNHIDDEN = 0.1  # Of traffic that runs beside arithmetic, the share that slows i
 
 def flops_a_token(config: Config) -> float:
     """With documents that fill the context. Shorter ones cost less."""
-    return _flops_a_token(config.model, config.tokenizer.vocab_size, config.data.seq_len)
-
-
-@cache
-def _flops_a_token(model: ModelConfig, vocab_size: int, length: int) -> float:
-    pairs = attended_pairs([Row(np.zeros(length, np.int32), np.array([length], np.int32), None)], model)
-    return training_flops(model, vocab_size, 1, pairs / length)
+    return size_of(config).flops([config.data.seq_len]) / config.data.seq_len
 
 
 def flops_a_second(config: Config) -> float:
@@ -68,7 +56,7 @@ def step_seconds(config: Config, gpus: int, recomputation: ActivationCheckpointi
     busy = (1 + _repeated(config, recomputation)) * (arithmetic + model.depth * (BLOCK_SECONDS + tensor + context))
 
     # A pass gathers the weights twice in bf16, and scatters the gradients in fp32.
-    parameters, a_replica = count_parameters(model, config.tokenizer.vocab_size), gpus // layout.replicate
+    parameters, a_replica = size_of(config).parameters, gpus // layout.replicate
     sharding = ring(8 * parameters / layout.tensor, layout.shard * layout.context, layout.tensor)
     offloading = 12 * parameters / a_replica / HOST_BYTES_S * config.parallel.offload
     replicas = ring(8 * parameters / a_replica, layout.replicate, a_replica)

@@ -8,11 +8,11 @@ import yaml
 
 from llmtrain.config.data import DataConfig
 from llmtrain.config.validate import SETTINGS
-from llmtrain.data import cache, load_corpus
+from llmtrain.data import load_corpus, token_cache
 from llmtrain.errors import UserError
 from llmtrain.report.metrics import Metrics
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.status import ENDINGS, is_live, open_run
+from llmtrain.runs.status import STATE_BY_EVENT, is_live, open_run
 from llmtrain.storage.redaction import redacted
 from llmtrain.tokenizer import fingerprint, load_tokenizer
 
@@ -26,7 +26,7 @@ class RunData:
     events: list[dict[str, Any]]
 
     def state(self) -> str:
-        endings = [ENDINGS[event["event"]] for event in self.events if event["event"] in ENDINGS]
+        endings = [STATE_BY_EVENT[event["event"]] for event in self.events if event["event"] in STATE_BY_EVENT]
         return "running" if is_live(self.folder) else ["not started", *endings][-1]
 
     def tokenizer_fingerprint(self) -> str | None:
@@ -43,10 +43,14 @@ class RunData:
         except UserError:
             return None
         files = (
-            (source.options, source.config.min_tokens, frozenset((file.size, file.sample) for file in source.files))
+            (
+                source.options,
+                source.config.min_tokens,
+                frozenset((file.size, file.fingerprint) for file in source.files),
+            )
             for source in corpus.val.values()
         )
-        held_out = ((frozenset(each.locations), each.tail_share) for each in corpus.held_out.values())
+        held_out = ((frozenset(each.locations), each.tail_fraction) for each in corpus.held_out.values())
         return frozenset(files if corpus.val else held_out)
 
 
@@ -54,7 +58,7 @@ def read_runs(paths: list[Path]) -> list[RunData]:
     """Each run is named after its folder, or after its full path if two folders have the same name."""
     distinct = {path.expanduser().resolve(): path for path in paths}
     # `runs/*` also matches the token cache's folder.
-    wanted = [path for resolved, path in distinct.items() if resolved.name != cache.DEFAULT_NAME]
+    wanted = [path for resolved, path in distinct.items() if resolved.name != token_cache.DEFAULT_NAME]
     runs = [_read(open_run(path)) for path in wanted or paths]
     names = [run.name for run in runs]
     return [run if names.count(run.name) == 1 else replace(run, name=str(run.folder.path)) for run in runs]

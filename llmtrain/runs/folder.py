@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from llmtrain.config.dump import to_yaml
 from llmtrain.config.schema import Config
-from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.runs import format1, lease
 from llmtrain.runs.identity import FORMAT, IDENTITY_FILE, Identity, new_id
@@ -60,7 +60,7 @@ class RunFolder:
         self._is_gone = False
 
     @classmethod
-    def around(cls, path: Path) -> "RunFolder":
+    def containing(cls, path: Path) -> "RunFolder":
         """The run that contains `path`, which is a run folder, its `checkpoints/` folder or one checkpoint.
 
         The path is tried as written before links are resolved, because `checkpoints/` may be a link to another disk.
@@ -171,7 +171,7 @@ class RunFolder:
             raise UserError(f"run.dir: {self.path} was written by a newer llmtrain. Upgrade to resume it.")
         return format1.migrate_identity(identity, self.path)
 
-    def is_ours(self) -> bool:
+    def made_by_this_user(self) -> bool:
         """Whether the current user created or trained the run in this same folder. A copy may come from anyone."""
         with suppress(OSError, UserError):
             place, status = self.identity().place, self.path.stat()
@@ -272,12 +272,12 @@ class RunFolder:
             self.write(partial(rewind, self.samples_file))
 
 
-LAYOUT = RunFolder(Path())  # Gives the names of a run's files, for code that has no local folder.
+RUN_FILES = RunFolder(Path())  # Gives the names of a run's files, for code that has no local folder.
 
 
 def is_run_file(name: str) -> bool:
     """Whether llmtrain itself writes a file or folder of this name in a run folder."""
-    names = {path.name for path in vars(LAYOUT).values() if isinstance(path, Path)}
+    names = {path.name for path in vars(RUN_FILES).values() if isinstance(path, Path)}
     return name in (*names, "slurm", "wandb", "data-held-out.json") or INPUT_FILES.fullmatch(name) is not None
 
 

@@ -44,7 +44,7 @@ def remote_folder(remote: str, run: Path) -> str:
     return f"{remote.rstrip('/').removesuffix(f'/{run.name}')}/{run.name}"
 
 
-def kept_apart(jobs: dict[str, Config]) -> dict[str, Config]:
+def separate_sweep_jobs(jobs: dict[str, Config]) -> dict[str, Config]:
     """Give each job of a sweep a subfolder if any share a folder or a remote. Otherwise one would resume another."""
     folders = {swept: run_path(config) for swept, config in jobs.items()}
     given = {swept: config.checkpoint.remote for swept, config in jobs.items()}

@@ -15,7 +15,7 @@ from llmtrain.runs.superseded import Superseded, list_superseded
 
 RECENT_ROWS = 20
 # The state of a run with no live job, by the last of these events in its log.
-ENDINGS = {"finish": "finished", "stop": "stopped", "failure": "failed", "start": "interrupted"}
+STATE_BY_EVENT = {"finish": "finished", "stop": "stopped", "failure": "failed", "start": "interrupted"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Status:
 def open_run(path: Path) -> RunFolder:
     run = RunFolder(path.expanduser())
     if not run.identity_file.is_file():
-        near = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.around(path).path.glob("run.json")]
+        near = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.containing(path).path.glob("run.json")]
         suggestion = f" Did you mean {' or '.join(str(file.parent) for file in near)}?" if near else ""
         raise UserError(f"{path} is not a run folder.{suggestion}")
     return run
@@ -51,11 +51,11 @@ def read_status(run: RunFolder) -> Status:
     live, events, checkpoints = is_live(run), run.events(), run.checkpoints()
     older_rows = run.metric_rows(newest_first=True)
     rows = list(islice(older_rows, RECENT_ROWS + 1))[::-1]  # One extra row, to compute differences from.
-    ending: dict[str, Any] = next((event for event in reversed(events) if event["event"] in ENDINGS), {})
+    ending: dict[str, Any] = next((event for event in reversed(events) if event["event"] in STATE_BY_EVENT), {})
     if live:
         state, reason = "stopping" if Flags(run.path).stop.exists() else "running", None
     else:
-        state, reason = ENDINGS.get(ending.get("event", ""), "not started"), ending.get("reason")
+        state, reason = STATE_BY_EVENT.get(ending.get("event", ""), "not started"), ending.get("reason")
     step, tokens = _last(rows, "step") or 0, _last(rows, "tokens") or 0
     starts = [event for event in events if event["event"] == "start"]
     steps = _last(starts, "steps") or format1.run_length(run.path, step, tokens)

@@ -58,7 +58,7 @@ def restore_files(run: RunFolder, history: str) -> None:
 
 def logs_of(checkpoint: Path) -> RunFolder:
     """The folder with the settings and metrics that belong to a checkpoint."""
-    run = RunFolder.around(checkpoint)
+    run = RunFolder.containing(checkpoint)
     if not (found := set_aside_checkpoints([checkpoint.name])):
         return run
     (step, owner), lineage = found[checkpoint.name], run.lineage()

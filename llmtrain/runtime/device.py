@@ -61,7 +61,7 @@ def is_cpu(device: torch.device) -> bool:
 
 
 @contextmanager
-def cpu_standing_for(device_type: str) -> Iterator[None]:
+def emulating_device(device_type: str) -> Iterator[None]:
     """Take the code paths of `device_type` on the CPU. Without CUDA, torch can put fake tensors only on the CPU."""
     token = _emulated_type.set(device_type)
     try:

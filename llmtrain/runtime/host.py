@@ -11,7 +11,7 @@ LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here()
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_world_size()
 
 
 def free_host_bytes() -> int:
@@ -19,7 +19,7 @@ def free_host_bytes() -> int:
     if not (PROCESS / "cgroup").exists():
         return host_bytes()
     resident, shared = map(int, (PROCESS / "statm").read_text().split()[1:3])  # Shared pages can be evicted.
-    allowed = min([host_bytes(), *(limit // ranks_here() for limit in _limits())])
+    allowed = min([host_bytes(), *(limit // local_world_size() for limit in _limits())])
     return max(0, allowed - (resident - shared) * os.sysconf("SC_PAGE_SIZE"))
 
 
@@ -34,5 +34,5 @@ def _limits() -> Iterator[int]:
                     yield int(limit)
 
 
-def ranks_here() -> int:
+def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

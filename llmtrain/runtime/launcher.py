@@ -8,7 +8,7 @@ from contextlib import suppress
 FIRST_PORT, PORTS = 20000, 10000  # Below Linux's range of ephemeral ports.
 
 
-def adopt_srun() -> None:
+def set_env_from_srun() -> None:
     env = os.environ
     # A batch script is not a job step. A shell from `srun --pty` is one, but its commands run as a single process.
     if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:

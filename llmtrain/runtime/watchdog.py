@@ -48,7 +48,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
 
 
 @contextmanager
-def joining(job: JobConfig) -> Iterator[None]:
+def watch_rendezvous(job: JobConfig) -> Iterator[None]:
     """Time out the rendezvous. There are no heartbeats until the ranks have joined, and NCCL can wait forever."""
     seconds = job.timeout_s + JOIN_MARGIN_S
     cause = (
@@ -73,7 +73,7 @@ def joining(job: JobConfig) -> Iterator[None]:
 
 
 @contextmanager
-def watched(job: JobConfig, world: World, record: Callable[[str], None]) -> Iterator[None]:
+def watch_job(job: JobConfig, world: World, record: Callable[[str], None]) -> Iterator[None]:
     """Run a watchdog during the block. `record` logs the cause of a failure that the watchdog diagnoses."""
     phase.begin("setting up")
     watchdog = Watchdog(job, world, record)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmtrain.config.dump import to_yaml
 from llmtrain.config.schema import Config
-from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 

@@ -14,7 +14,7 @@ from llmtrain.config.data import paths_of
 from llmtrain.config.fields import as_list
 from llmtrain.config.launching import SlurmConfig
 from llmtrain.config.schema import Config
-from llmtrain.data.cache import cache_root
+from llmtrain.data.token_cache import cache_root
 from llmtrain.errors import UserError
 from llmtrain.runtime.launcher import FIRST_PORT, PORTS
 

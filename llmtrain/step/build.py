@@ -1,10 +1,15 @@
 """From settings to a model that is ready to train."""
 
+from collections.abc import Mapping
+
 import torch
 
 from llmtrain.config.schema import Config
 from llmtrain.kernels.attention.backends import BACKENDS
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import DotProductAttention, Model
+from llmtrain.model.losses import LOSSES
+from llmtrain.model.meta import meta_model
+from llmtrain.model.tensors import buffers_moved_to, replace_parameters, stored_tensors
 from llmtrain.parallel.activation_checkpointing import checkpoint_activations
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.context import split_context
@@ -12,33 +17,31 @@ from llmtrain.parallel.fp8 import use_fp8
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.sharding import shard
 from llmtrain.parallel.tensor import split_tensors
-from llmtrain.parallel.tokens import divide_tokens
-from llmtrain.runtime.shards import Shard, local, shard_of
-from llmtrain.step.initialise import initialise
+from llmtrain.parallel.tokens import split_tokens
+from llmtrain.runtime.shards import Shard, shard_of
+from llmtrain.step.plugin_support import check_plugins
 from llmtrain.step.settings import RuntimeSettings
 
 
 def build(
-    config: Config, mesh: Mesh | None, runtime: RuntimeSettings, device: torch.device, draw: bool = True
-) -> Transformer:
-    """Without `draw`, the weights are left empty, for a caller that loads them."""
-    model = assemble(config, mesh, runtime, device, torch.float32)
-    if not draw:
-        model.fill_buffers()
-    elif local(model.embedding).untyped_storage().device.type != "meta":  # Fake and meta tensors have no values.
-        initialise(model, weights(model), config.run.seed)
-    return model
-
-
-def assemble(
-    config: Config, mesh: Mesh | None, runtime: RuntimeSettings, device: torch.device, held: torch.dtype
-) -> Transformer:
-    """With empty parameters of the type `held`. No rank ever holds more than its shards: memory comes last."""
-    attend = BACKENDS[runtime.attention].load()
-    with torch.device("meta"):
-        model = Transformer(config.model, config.tokenizer.vocab_size, config.data.seq_len, attend, runtime.dtype)
-    for parameter in model.parameters():  # Not the buffers: rotary angles need fp32.
-        parameter.data = parameter.data.to(held)
+    config: Config,
+    mesh: Mesh | None,
+    runtime: RuntimeSettings,
+    device: torch.device,
+    *,
+    losses: Mapping[str, float] | None = None,
+    parameter_dtype: torch.dtype = torch.float32,
+) -> Model:
+    """The parameters are left empty, to be initialised or loaded. They get memory last, once they are sharded."""
+    model = meta_model(config.model, config.tokenizer.vocab_size, config.data.seq_len, runtime.dtype, losses)
+    if has_real_tensors(device):
+        check_plugins(model, config, device)
+    backend = BACKENDS[runtime.attention].load()
+    for module in model.modules():
+        if isinstance(module, DotProductAttention):
+            module.backend = backend
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(parameter_dtype)
     if config.parallel.fp8:
         use_fp8(model, config.parallel.fp8_scaling, device)
     if mesh is not None:
@@ -46,23 +49,34 @@ def assemble(
     checkpoint_activations(model, runtime.recomputation)
     if runtime.compile:
         compile_model(model)
-    if mesh is not None:
-        shard(model, mesh, config.parallel.offload)
-    model.to_empty(device="cpu" if config.parallel.offload else device)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):  # FSDP fetches only parameters.
-            setattr(module, name, buffer.to(device))
+    with buffers_moved_to(model, device):  # FSDP offloads only parameters.
+        if mesh is not None:
+            shard(model, mesh, config.parallel.offload)
+            model.to_empty(device="cpu" if config.parallel.offload else device)
+        else:
+            replace_parameters(model, lambda _, old: torch.empty_like(old, device=device))
     return model
 
 
-def _split(model: Transformer, mesh: Mesh) -> None:
+def has_real_tensors(device: torch.device) -> bool:
+    """False during a memory estimate, whose fake tensors have no values."""
+    return device.type != "meta" and torch._guards.active_fake_mode() is None
+
+
+def _split(model: Model, mesh: Mesh) -> None:
     if mesh.tensor is not None:
         split_tensors(model, mesh.tensor)
     if mesh.context is not None:
         split_context(model, mesh.context)
     if mesh.layout.group > 1:
-        divide_tokens(model, mesh)
+        split_tokens(model, mesh)
 
 
-def weights(model: Transformer) -> dict[str, Shard]:
-    return {name: shard_of(parameter) for name, parameter in model.named_parameters()}
+def weights(model: Model) -> dict[str, Shard]:
+    """This rank's shards of the parameters and persistent buffers that an export holds too."""
+    return {name: shard_of(each) for name, each in stored_tensors(model).items() if not name.startswith(LOSSES)}
+
+
+def loss_tensors(model: Model) -> dict[str, Shard]:
+    """The same for the auxiliary losses, which exist only in training."""
+    return {LOSSES + name: shard_of(each) for name, each in stored_tensors(model.losses).items()}

@@ -1,4 +1,7 @@
-"""One update: forward and backward for each micro-batch, then the optimizer. The host waits only for a custom one."""
+"""One training step: a forward and a backward pass for each micro-batch, and then the optimizer.
+
+The host does not wait for the GPU during a step, unless the optimizer is a custom one.
+"""
 
 import re
 from collections import defaultdict
@@ -10,27 +13,32 @@ import xxhash
 from torch import Tensor
 from torch.profiler import record_function
 
+from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.checkpoint.restore import restore
 from llmtrain.config.schema import Config
 from llmtrain.data.rows import Row
 from llmtrain.errors import UserError
-from llmtrain.model.batch import Batch
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Batch
+from llmtrain.model.losses import LOSSES
+from llmtrain.model.plugins import has_plugins
+from llmtrain.model.size import size_of
+from llmtrain.model.tensors import persistent_buffers
 from llmtrain.objectives import make_batches
-from llmtrain.objectives.attended import attended_pairs
 from llmtrain.optim.optimizer import Optimizer
 from llmtrain.parallel.mesh import Mesh
-from llmtrain.parallel.sharding import sum_across_replicas
-from llmtrain.parallel.tensor import sum_unsplit_gradients
-from llmtrain.runtime.shards import Shard, shard_of
+from llmtrain.parallel.sharding import broadcast_from_rank_zero, set_replica_sync
+from llmtrain.parallel.tensor import sum_replicated_gradients
+from llmtrain.runtime.seeding import seed_from
+from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
-from llmtrain.step.build import build, weights
+from llmtrain.step.build import build, has_real_tensors, loss_tensors, weights
 from llmtrain.step.cuda_graph import CudaGraph
+from llmtrain.step.initialise import initialise
 from llmtrain.step.settings import RuntimeSettings
 
-# Scalars on the device, the same on every rank: loss, grad_norm, lr, taken, attended, and the model's statistics.
+# Scalars on the device, equal on all ranks: loss, grad_norm, lr, applied, flops_per_token and the model's statistics.
 Report = dict[str, Tensor]
-CUSTOM_STATE = "optimizer"  # The key, in a manifest's state, of a custom optimizer's state dict.
+CUSTOM_STATE = "optimizer"  # The key of a custom optimizer's state dict in a checkpoint's manifest.
 
 
 class Stepper:
@@ -46,64 +54,79 @@ class Stepper:
         *,
         draw: bool = True,
     ) -> None:
+        """Without `draw`, the weights are left empty, for a caller that loads them."""
         self.config, self.mesh, self.runtime, self.bos_id, self.world = config, mesh, runtime, bos_id, world
-        self.model: Transformer = build(config, mesh, runtime, world.device, draw)
+        self.size = size_of(config)
+        self.model = build(config, mesh, runtime, world.device, losses=config.loss_weights)
+        if has_real_tensors(world.device):
+            initialise(self.model, (weights(self.model) if draw else {}) | loss_tensors(self.model), config.run.seed)
         self.optimizer = Optimizer(
             self.model, config.optim, mesh, world.device, config.parallel.offload, config.run.seed
         )
-        # From the loss and the gradient norm to 1 if the step is to be taken, else 0. The guard puts in its own.
-        self.judge: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()
-        self.pairs, self.tokens = torch.zeros(2, dtype=torch.float64, device=world.device)
-        self.replay = CudaGraph(lambda batch: self._update([batch])) if runtime.cuda_graphs else None
+        # Takes the loss and the gradient norm, and returns 1 to apply the update or 0 to skip it. The guard sets it.
+        self.should_apply: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()
+        self.flops, self.tokens = torch.zeros(2, dtype=torch.float64, device=world.device)
+        self.cuda_graph = CudaGraph(lambda batch: self._update([batch])) if runtime.cuda_graphs else None
+        self.has_plugins = has_plugins(config)
+        self.after_step_hooks = [each.after_step for each in self.model.modules() if hasattr(each, "after_step")]
 
-    def batches(self, rows: Sequence[Row], passes: int) -> list[Batch]:
-        made = make_batches(rows, passes, self.runtime.micro_batch_size, self.config, self.bos_id)
+    def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
+        made = make_batches(rows, count, self.runtime.micro_batch_size, self.config, self.bos_id)
         return [batch.to(self.world.device) for batch in made]
 
     def step(self, rows: Sequence[Row], step: int, steps: int) -> Report:
-        """Take step `step` of `steps` on this rank's share of the rows."""
+        """Take step number `step` of `steps`, on this rank's share of the rows."""
         self.optimizer.schedule(step, steps)
-        self.pairs.fill_(attended_pairs(rows, self.config.model))
+        self.flops.fill_(self.size.flops([length for row in rows for length in row.lengths]))
         self.tokens.fill_(sum(len(row.tokens) for row in rows))
-        if self.config.model.dropout or self.config.model.attention_dropout:  # So that a resume drops the same.
-            torch.manual_seed(xxhash.xxh3_64_intdigest(f"{self.config.run.seed} {step} {self.world.rank}".encode()))
+        if self.has_plugins or self.config.model.dropout or self.config.model.attention_dropout:
+            torch.manual_seed(seed_from(f"{self.config.run.seed} {step} {self.world.rank}"))  # For an exact resume.
         batches = self.batches(rows, self.runtime.accumulation_steps)
-        return self.replay(batches[0]) if self.replay else self._update(batches)
+        return self.cuda_graph(batches[0]) if self.cuda_graph else self._update(batches)
 
     def _update(self, batches: list[Batch]) -> Report:
-        sums = counts = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        sums = torch.zeros((), dtype=torch.float64, device=self.world.device)
         for batch in batches:
-            # Until replicas have summed a gradient it stays on the device, which offload is there to prevent.
-            sum_across_replicas(self.model, batch is batches[-1] or self.config.parallel.offload)
+            # A gradient stays on the GPU until the replicas have summed it, which would defeat CPU offload.
+            set_replica_sync(self.model, batch is batches[-1] or self.config.parallel.offload)
             with record_function("forward"):
                 losses = self.model(batch)
             with record_function("backward"):
-                (losses.total if losses.penalty is None else losses.total + losses.penalty).backward()
+                (losses.total if losses.auxiliary is None else losses.total + losses.auxiliary).backward()
             summed = {"loss": losses.total.detach(), **losses.statistics}
             sums = sums + torch.stack([value.double() for value in (losses.targets, *summed.values())])
-            if losses.expert_counts is not None:
-                counts = counts + losses.expert_counts
+        if self.has_plugins:
+            self._sync_plugins()
         if self.mesh and self.mesh.tensor is not None:
-            sum_unsplit_gradients(self.optimizer.weights.values(), self.mesh.tensor)
+            sum_replicated_gradients(self.optimizer.weights.values(), self.mesh.tensor)
 
-        once = torch.stack([self.optimizer.squared_gradient_norm().double(), self.pairs, self.tokens])
-        squared_norm, pairs, tokens, targets, *totals = self.world.sum(torch.cat([once, sums])).float().unbind()
+        per_step = torch.stack([self.optimizer.squared_gradient_norm().double(), self.flops, self.tokens])
+        squared_norm, flops, tokens, targets, *totals = self.world.sum(torch.cat([per_step, sums])).float().unbind()
         report = {name: total / targets for name, total in zip(summed, totals, strict=True)}
         grad_norm = squared_norm.sqrt() / targets
-        taken = self.judge(report["loss"], grad_norm)
+        applied = self.should_apply(report["loss"], grad_norm)
         with record_function("optimizer"):
-            self.optimizer.step(targets, grad_norm, taken)
-        if self.model.balance:
-            report |= self.model.balance.update(self.world.sum(counts), taken)
+            self.optimizer.step(targets, grad_norm, applied)
+        with torch.no_grad():
+            for after_step in self.after_step_hooks:
+                report |= after_step(self.world.sum, applied) or {}  # type: ignore[operator]
         return report | {
-            "attended": pairs / tokens,
+            "flops_per_token": flops / tokens,
             "grad_norm": grad_norm,
             "lr": self.optimizer.lr.clone(),
-            "taken": taken,
+            "applied": applied,
         }
 
+    def _sync_plugins(self) -> None:
+        """A plug-in may leave a parameter unused, or update a buffer differently on each rank."""
+        for weight in self.optimizer.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        if self.world.size > 1:
+            broadcast_from_rank_zero(persistent_buffers(self.model).values())
+
     def layer_norms(self) -> dict[str, tuple[float, float]]:
-        """The norms of the last step's gradient, before clipping, and of its update. All ranks must ask, and wait."""
+        """For each layer, the norms of the last step's gradient (before clipping) and update. Call it on all ranks."""
         squares = self.world.sum(self.optimizer.squared_norms()).cpu().T
         by_layer = defaultdict[str, Tensor](lambda: torch.zeros(2))
         for name, pair in zip(self.optimizer.weights, squares, strict=True):
@@ -111,14 +134,13 @@ class Stepper:
         return {layer: (gradient.item() ** 0.5, update.item() ** 0.5) for layer, (gradient, update) in by_layer.items()}
 
     def tensors(self) -> dict[str, Shard]:
-        """Views of all that a checkpoint holds."""
+        """Views of all tensors that a checkpoint holds. Those of an auxiliary loss go under the loss's name."""
         groups = {"model": weights(self.model), "optim": self.optimizer.state()}
-        if self.model.balance:
-            groups["balance"] = {"loads": shard_of(self.model.balance.loads)}
-        return {f"{group}.{name}": shard for group, shards in groups.items() for name, shard in shards.items()}
+        named = {f"{group}.{name}": shard for group, shards in groups.items() for name, shard in shards.items()}
+        return named | {name.removeprefix(LOSSES): shard for name, shard in loss_tensors(self.model).items()}
 
     def custom_state(self) -> dict[str, str | None]:
-        """What a checkpoint holds of a custom optimizer, beside its tensors. All ranks must ask."""
+        """A custom optimizer's state, apart from its tensors. Call it on all ranks."""
         if not (custom := self.optimizer.custom):
             return {}
         text, tensors = self.world.on_all_ranks(custom.state)
@@ -135,15 +157,22 @@ class Stepper:
         return {CUSTOM_STATE: text}
 
     def restore(self, checkpoint: Path) -> None:
-        """Load the weights and the optimizer's state."""
-        self.forget_custom_state()
-        manifest = restore(checkpoint, self.tensors())
+        """Load the weights and the optimizer's state. A loss that the checkpoint lacks is initialised."""
+        self.reset_training_state()
+        stored = read_manifest(checkpoint).tensors
+        added = tuple(f"{prefix}{loss}." for loss in self.model.losses for prefix in ("", f"optim.{LOSSES}"))
+        wanted = {name: each for name, each in self.tensors().items() if name in stored or not name.startswith(added)}
+        manifest = restore(checkpoint, wanted)
         if custom := self.optimizer.custom:
             custom.load(
                 manifest.state[CUSTOM_STATE],
                 lambda tensors: restore(checkpoint, {f"optim.{name}": shard for name, shard in tensors.items()}),
             )
 
-    def forget_custom_state(self) -> None:
+    def reset_training_state(self) -> None:
+        """Return the optimizer and the auxiliary losses to their state before step 1."""
         if self.optimizer.custom:
             self.optimizer.custom.optimizer = None
+        for shard in self.optimizer.state().values():
+            shard.local.zero_()
+        initialise(self.model, loss_tensors(self.model), self.config.run.seed)

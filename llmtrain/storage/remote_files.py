@@ -14,7 +14,7 @@ from llmtrain.storage.redaction import has_secrets, is_redacted, redacted, scrub
 from llmtrain.storage.retry import retry
 
 ATTEMPTS = 10  # About two minutes in total.
-SILENCE_S = 30.0  # The timeout for connecting, and for each read.
+TIMEOUT_S = 30.0  # The timeout for connecting, and for each read.
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Last-Modified", "mtime", "created")
 
@@ -46,7 +46,7 @@ def is_pinned(url: str) -> bool:
     return re.match(r"hf://datasets/[^@]+@[0-9a-f]{40}/", url) is not None
 
 
-def shown(location: str) -> str:
+def display_url(location: str) -> str:
     """The URL without its password and query, which is safe to log."""
     address: str = redacted(location)
     return address.partition("?")[0] if is_web(address) else address
@@ -68,17 +68,17 @@ def filesystem(url: str) -> Any:
             return backend(**backend._get_kwargs_from_urls(url))
         from aiohttp import ClientTimeout
 
-        timeout = ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
+        timeout = ClientTimeout(sock_connect=TIMEOUT_S, sock_read=TIMEOUT_S)
         # Byte ranges refer to the stored file, so the server must not compress it in transit.
         return backend(
             client_kwargs={"timeout": timeout, "trust_env": True, "headers": {"Accept-Encoding": "identity"}}
         )
     except (ImportError, ValueError) as error:
         fix = f"Run `pip install {PACKAGES[protocol]}`." if protocol in PACKAGES else "Check the URL."
-        raise UserError(f"cannot open {shown(url)}: {error}. {fix}") from error
+        raise UserError(f"cannot open {display_url(url)}: {error}. {fix}") from error
 
 
-def retried(url: str, action: Callable[[], Result], attempts: int | None = None, verb: str = "read") -> Result:
+def retry_request(url: str, action: Callable[[], Result], attempts: int | None = None, verb: str = "read") -> Result:
     """Make a request for `url`, with retries. If it fails, raise an `UnreachableError` or a `RefusedError`."""
     try:
         return retry(action, _is_transient, attempts or ATTEMPTS)
@@ -89,11 +89,13 @@ def retried(url: str, action: Callable[[], Result], attempts: int | None = None,
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
         # A traceback would print the URL, and `scrub` cannot redact the part after a space or a quote.
         safe_cause = None if has_secrets(url) and re.search(r'[\s"]', url) else error
-        reason = scrub(reason.replace(url, shown(url)))
+        reason = scrub(reason.replace(url, display_url(url)))
         if _is_transient(error):
-            raise UnreachableError(f"cannot reach {shown(url)} ({reason}). Run again when it is back.") from safe_cause
+            raise UnreachableError(
+                f"cannot reach {display_url(url)} ({reason}). Run again when it is back."
+            ) from safe_cause
         raise RefusedError(
-            f"cannot {verb} {shown(url)} ({reason}). Check the address and your credentials."
+            f"cannot {verb} {display_url(url)} ({reason}). Check the address and your credentials."
         ) from safe_cause
 
 
@@ -117,7 +119,7 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(cause, Exception) and not isinstance(cause, fatal)
 
 
-def stamp_of(info: dict[str, Any]) -> str:
+def version_of(info: dict[str, Any]) -> str:
     """The file's version, such as its ETag or modification time, from fsspec's `info`. Empty if there is none."""
     version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
     # The same store may give a time as a number in a listing, and as a date for a single file.
@@ -130,9 +132,9 @@ def has_changed(url: str, size: int, stamp: str) -> bool:
         return False
     store = filesystem(url)
     store.invalidate_cache(url)
-    now = retried(url, lambda: store.info(url))
+    now = retry_request(url, lambda: store.info(url))
     resized = size >= 0 and now["size"] not in (size, None)
-    return resized or (bool(stamp) and stamp_of(now) not in (stamp, ""))
+    return resized or (bool(stamp) and version_of(now) not in (stamp, ""))
 
 
 def open_url(url: str, size: int, request_bytes: int, download: Callable[[], Path] | None = None) -> IO[bytes]:
@@ -140,7 +142,7 @@ def open_url(url: str, size: int, request_bytes: int, download: Callable[[], Pat
     return io.BufferedReader(_RangeReader(url, size, download), request_bytes)
 
 
-def sends_ranges(url: str, size: int) -> bool:
+def supports_ranges(url: str, size: int) -> bool:
     try:
         if is_web(url) and size > 1:
             with open_url(url, size, 1) as file:
@@ -184,7 +186,7 @@ class _RangeReader(io.RawIOBase):
     def _read(self, count: int) -> bytes:
         if self._copy is None:
             try:
-                return retried(self.url, lambda: self._fetch(count))
+                return retry_request(self.url, lambda: self._fetch(count))
             except NoRangesError:
                 if self._download is None:
                     raise
@@ -199,7 +201,7 @@ class _RangeReader(io.RawIOBase):
                 content: bytes = file.read(count)
             except ValueError as error:
                 raise NoRangesError(
-                    f"the server of {shown(self.url)} does not support range requests. Download the file."
+                    f"the server of {display_url(self.url)} does not support range requests. Download the file."
                 ) from error
         if len(content) < count:
             raise ConnectionError(f"got {len(content)} bytes of {count}")
@@ -220,7 +222,7 @@ def download(url: str, size: int, stamp: str, target: Path) -> bool:
         return True
 
     try:
-        if current := retried(url, copy):
+        if current := retry_request(url, copy):
             partial.replace(target)
         return current
     finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmtrain.errors import UserError
-from llmtrain.storage.remote_files import UnreachableError, filesystem, retried, shown
+from llmtrain.storage.remote_files import UnreachableError, display_url, filesystem, retry_request
 
 ATTEMPTS = 5  # About ten seconds in total. The uploader tries again later.
 
@@ -20,7 +20,7 @@ class Store:
 
     def __init__(self, url: str, check_lease: Callable[[], None] = lambda: None) -> None:
         """`check_lease` is called before each write, and raises to prevent it."""
-        self.url, self.shown, self.check_lease = url, shown(url), check_lease
+        self.url, self.display_url, self.check_lease = url, display_url(url), check_lease
         self.fs = self._request(partial(filesystem, url))
         self.root = self.fs._strip_protocol(url)
         self.has_folders = not self.fs.async_impl  # The async filesystems are object stores, whose writes are atomic.
@@ -103,7 +103,7 @@ class Store:
 
     def _request(self, action: Callable[[], T], verb: str = "read") -> T:
         try:
-            return retried(self.url, action, ATTEMPTS, verb)
+            return retry_request(self.url, action, ATTEMPTS, verb)
         except UserError as error:
             kind = UnreachableError if isinstance(error, UnreachableError) else UserError
             raise kind(f"checkpoint.remote: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from llmtrain.errors import UserError
-from llmtrain.tokenizer.config_files import BY_ID, special_token_names
+from llmtrain.tokenizer.config_files import ADDED_TOKENS_KEY, special_token_names
 
 
 class AddedToken(msgspec.Struct):
@@ -34,7 +34,7 @@ def added_tokens(
     If `model_vocab_size` is given, special tokens that the model has no embedding for are left out.
     """
     try:
-        listed = msgspec.convert(config.get(BY_ID) or {}, dict[int, AddedToken], str_keys=True)
+        listed = msgspec.convert(config.get(ADDED_TOKENS_KEY) or {}, dict[int, AddedToken], str_keys=True)
     except msgspec.ValidationError as error:
         raise UserError(f"its list of added tokens is damaged ({error}). Fix it, or copy it again.") from None
     special = special_token_names(config)

@@ -9,7 +9,7 @@ from llmtrain.tokenizer.interface import CONFIG_FILE
 
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
-BY_ID = "added_tokens_decoder"  # The key of the added tokens in tokenizer_config.json.
+ADDED_TOKENS_KEY = "added_tokens_decoder"  # The key of the added tokens in tokenizer_config.json.
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 MAX_FILE_BYTES = 256 << 20
 MAX_JSON_DEPTH = 32
@@ -43,9 +43,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     """Read tokenizer_config.json, and merge in the tokens of the older added_tokens.json if it lists none itself."""
     config = read_json(folder / CONFIG_FILE)
-    if not config.get(BY_ID) and (added := read_json(folder / ADDED_TOKENS)):
+    if not config.get(ADDED_TOKENS_KEY) and (added := read_json(folder / ADDED_TOKENS)):
         special = special_token_names(read_json(folder / SPECIAL_TOKENS) | config)
-        config[BY_ID] = {str(index): {"content": name, "special": name in special} for name, index in added.items()}
+        config[ADDED_TOKENS_KEY] = {
+            str(index): {"content": name, "special": name in special} for name, index in added.items()
+        }
     return config
 
 

@@ -27,25 +27,25 @@ COMMON_NAMES = {
 
 class JsonTokenizer:
     def __init__(self, definition: bytes, config: dict[str, Any]) -> None:
-        self.as_given: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+        self.original: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
         self.inherited = read_inherited(config)
         if self.inherited:
             # llmtrain 0.3.1 imported models without their added tokens. Such a run must resume even if the ids are
             # wrong.
             with suppress(UserError):
                 model_vocab_size = self.inherited.vocab_size
-                self.as_given = with_added_tokens(self.as_given, self.inherited.tokenizer_config, model_vocab_size)
-        elif (extended := with_added_tokens(self.as_given, config)) is not self.as_given:
-            self.as_given, definition = extended, extended.to_str().encode()
-        self.as_given.no_truncation()
-        self.as_given.no_padding()
-        if isinstance(self.as_given.model, tokenizers.models.BPE):
-            self.as_given.model.dropout = None  # With dropout, each rank and each resume would get different tokens.
-        self.as_given.encode_special_tokens = True
-        vocabulary: dict[str, int] = self.as_given.get_vocab()
+                self.original = with_added_tokens(self.original, self.inherited.tokenizer_config, model_vocab_size)
+        elif (extended := with_added_tokens(self.original, config)) is not self.original:
+            self.original, definition = extended, extended.to_str().encode()
+        self.original.no_truncation()
+        self.original.no_padding()
+        if isinstance(self.original.model, tokenizers.models.BPE):
+            self.original.model.dropout = None  # With dropout, each rank and each resume would get different tokens.
+        self.original.encode_special_tokens = True
+        vocabulary: dict[str, int] = self.original.get_vocab()
         eos = _find_special_token("eos_token", config, vocabulary)
         bos = _find_special_token("bos_token", config, vocabulary) or eos
-        self.as_given.add_special_tokens([name for name in (bos, eos) if name])
+        self.original.add_special_tokens([name for name in (bos, eos) if name])
         self.vocab_size = max(vocabulary.values()) + 1
         self.eos_id = vocabulary[eos] if eos else -1
         self.bos_id = vocabulary[bos] if bos else -1
@@ -59,17 +59,17 @@ class JsonTokenizer:
 
     def definition(self) -> tokenizers.Tokenizer:
         """A standalone copy that gives the same ids as training, for export."""
-        return with_literal_text(tokenizers.Tokenizer.from_str(self.as_given.to_str()))
+        return with_literal_text(tokenizers.Tokenizer.from_str(self.original.to_str()))
 
     def encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
         return encode_bounded(self._encode, texts)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self.as_given.decode([int(token) for token in ids]))
+        return str(self.original.decode([int(token) for token in ids]))
 
     def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
         """Use the original tokenizer, which is faster, then redo any text in which it may have misread a literal."""
-        encoded, (special_ids, risky_strings) = _encode_batch(self.as_given, texts), self._misread_signs
+        encoded, (special_ids, risky_strings) = _encode_batch(self.original, texts), self._misread_signs
 
         def is_misread(text: str, ids: NDArray[np.int32]) -> bool:
             return any(each in text for each in risky_strings) or bool(special_ids.take(ids, mode="clip").any())
@@ -83,10 +83,10 @@ class JsonTokenizer:
     @cached_property
     def _misread_signs(self) -> tuple[NDArray[np.bool_], list[str]]:
         """A mask of the ids that no text should produce, and the strings that the original tokenizer may misread."""
-        special = {index: each for index, each in self.as_given.get_added_tokens_decoder().items() if each.special}
+        special = {index: each for index, each in self.original.get_added_tokens_decoder().items() if each.special}
         strings = [SPACE, "<0x"]
         # An unknown character rightly gets the id of `<unk>`, so look for the string `<unk>` instead.
-        for index in special.keys() & (try_encode(self.as_given, NONCHARACTERS[0]) or []):
+        for index in special.keys() & (try_encode(self.original, NONCHARACTERS[0]) or []):
             strings.append(special.pop(index).content)
         mask = np.zeros(max(special, default=0) + 2, bool)
         mask[list(special)] = True

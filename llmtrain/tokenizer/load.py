@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmtrain.errors import UserError
-from llmtrain.tokenizer.config_files import ADDED_TOKENS, BY_ID, MAX_FILE_BYTES, SPECIAL_TOKENS, read_tokenizer_config
+from llmtrain.tokenizer.config_files import (
+    ADDED_TOKENS,
+    ADDED_TOKENS_KEY,
+    MAX_FILE_BYTES,
+    SPECIAL_TOKENS,
+    read_tokenizer_config,
+)
 from llmtrain.tokenizer.inherited import INHERITED
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE
 from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
@@ -88,7 +94,7 @@ def _config_beside(path: Path, added_tokens: bool) -> dict[str, Any]:
         raise UserError(f"tokenizer.path: {path.parent}: {error}") from None
     if added_tokens or INHERITED in config:
         return config
-    return config | {BY_ID: {}} if path.suffix.lower() == ".json" else {}
+    return config | {ADDED_TOKENS_KEY: {}} if path.suffix.lower() == ".json" else {}
 
 
 def _parse(path: Path, config: dict[str, Any]) -> "Loaded":

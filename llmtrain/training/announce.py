@@ -11,9 +11,9 @@ from llmtrain.config.describe import counted, describe_shape
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.data import Stream
-from llmtrain.data.sources.listing import DEMO
+from llmtrain.data.sources.paths import DEMO
 from llmtrain.hf.config import exports_as
-from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import siblings
@@ -51,7 +51,7 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
     ]
     lines = {
         "run": f"{run.path}" + (begins if state.step else ""),
-        "model": f"{_count(count_parameters(model, vocab_size))} parameters: {describe_shape(model)}, "
+        "model": f"{_count(size_of(config).parameters)} parameters: {describe_shape(model)}, "
         f"vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
         "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
         "recipe": f"{config.optim.name} with learning rate {config.optim.lr:g}, {config.optim.schedule} schedule",
@@ -65,7 +65,7 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
     if config.data.train == DEMO:
         lines["data"] += " of the demo's text. For your own, set data.train."
     if manager.remote:
-        lines["remote"] = manager.remote.shown
+        lines["remote"] = manager.remote.display_url
     if plan.changes:
         lines["changed"] = "; ".join(map(str, plan.changes)) + f" (since step {state.step})"
     for label, line in lines.items():

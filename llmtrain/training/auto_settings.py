@@ -12,7 +12,8 @@ from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.probe import why_unusable
 from llmtrain.memory.auto_batch import GIB, Machine, check_host, fit, rows_per_group
-from llmtrain.model.size import state_bytes, training_flops
+from llmtrain.model.plugins import has_plugins
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.elementwise import needs_whole_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.parallel.compilation import why_no_compiler
@@ -33,7 +34,7 @@ def choose(config: Config, steps: int, world: World, earlier: AutoSettings | Non
     dtype = compute_dtype(config.train.precision, world.device)
     if world.any(dtype == torch.float32):
         dtype = torch.float32
-    step_flops = training_flops(config.model, config.tokenizer.vocab_size, config.train.batch_tokens)
+    step_flops = size_of(config).flops_per_token * config.train.batch_tokens
     compiled = _should_compile(config.train.compile, steps * step_flops / world.size, world)
     if world.device.type == "cuda":
         world.on_all_ranks(lambda: check_host(config, world.size))
@@ -51,7 +52,8 @@ def choose(config: Config, steps: int, world: World, earlier: AutoSettings | Non
     one_fused_pass = alone and passes == 1 and BACKENDS[attention].fused_on is not None
     model = config.model
     recordable = not (model.encoder_layers or model.experts.count or model.dropout or model.attention_dropout)
-    recordable = recordable and not config.optim.is_custom  # Its step runs Python, which a graph would leave out.
+    # A CUDA graph would replay a plug-in's kernels without running its Python code.
+    recordable = recordable and not (config.optim.is_custom or has_plugins(config))
     cuda_graphs = one_fused_pass and recordable and recomputation == "none" and step_flops < LAUNCH_BOUND_FLOPS
     return RuntimeSettings(layout, attention, recomputation, size, dtype, compiled, passes, cuda_graphs, memory=memory)
 

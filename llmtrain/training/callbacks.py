@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 STOP, FAILED = 1, 2  # A rank's status after running its callbacks. The ranks agree on the highest.
 BUILT_IN_METRICS = re.compile(
     r"step|tokens|(perf|data|layers)/.*|val/(.*/)?(loss|bits_per_byte)"
-    r"|train/(loss(_mean|_max)?|grad_norm|lr|log_z|expert_load_(max|min))"
+    r"|train/(loss(_mean|_max)?|grad_norm|lr|log_z|losses/.*|expert_load_(max|min))"
 )
 
 

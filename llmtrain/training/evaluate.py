@@ -10,7 +10,7 @@ import torch
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.data.rows import ValidationSet
-from llmtrain.model.transformer import Transformer
+from llmtrain.model import Model
 from llmtrain.objectives import make_batch
 from llmtrain.parallel.sharding import forward_only
 from llmtrain.runtime.world import World
@@ -51,7 +51,7 @@ def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, f
     return metrics
 
 
-def score(model: Transformer, held: ValidationSet, config: Config, size: int, bos_id: int, world: World) -> Score:
+def score(model: Model, held: ValidationSet, config: Config, size: int, bos_id: int, world: World) -> Score:
     """In passes of at most `size` rows, of which every rank makes the same number."""
     config = replace(config, run=replace(config.run, seed=0))  # So that `masked` and `span` hide the same in every run.
     layout = layout_of(config.parallel, world.size)

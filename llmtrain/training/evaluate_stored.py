@@ -7,19 +7,18 @@ from tempfile import TemporaryDirectory
 
 from llmtrain.checkpoint.models import StoredModel, open_model
 from llmtrain.config.compose import PRESETS, compose
+from llmtrain.config.monitoring import EvalConfig
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
-from llmtrain.config.validate import checked
-from llmtrain.config.watching import EvalConfig
+from llmtrain.config.validate import validated
 from llmtrain.data import ValidationSet, load_corpus, validation_sets
-from llmtrain.data.corpus.corpus import validation_corpus, with_files_skipped
-from llmtrain.data.sources.listing import LISTING_FILE
+from llmtrain.data.corpus.pin import validation_corpus, with_files_skipped
 from llmtrain.errors import UserError
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.folder import LISTING_FILE, RunFolder
 from llmtrain.runtime.device import compute_dtype
 from llmtrain.runtime.world import World
-from llmtrain.step.build import assemble, weights
+from llmtrain.step.build import build, weights
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.training.auto_settings import choose_attention
 from llmtrain.training.evaluate import Score, score
@@ -43,8 +42,7 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     runtime = RuntimeSettings(
         "", attention, "none", size, dtype, compile=False, accumulation_steps=1, cuda_graphs=False
     )
-    model = assemble(config, make_mesh(config.parallel, world), runtime, world.device, held=dtype)
-    model.fill_buffers()
+    model = build(config, make_mesh(config.parallel, world), runtime, world.device, parameter_dtype=dtype)
     world.on_all_ranks(lambda: stored.fill(weights(model)))
     return {source: score(model, held, config, size, stored.tokenizer.bos_id, world) for source, held in sets.items()}
 
@@ -52,15 +50,15 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
 def _settings(stored: StoredModel, asked: Config) -> Config:
     if saved := stored.state.get("settings"):
         asked = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved["data.seq_len"]))
-    if stored.state and not asked.data.val and (file := RunFolder.around(stored.path).config_file).exists():
+    if stored.state and not asked.data.val and (file := RunFolder.containing(stored.path).config_file).exists():
         own = compose(file=file, folder=PRESETS)  # The same share of its text, read in the same way.
         data = replace(asked.data, skip_bad_rows=asked.data.skip_bad_rows or own.data.skip_bad_rows)
         asked = replace(asked, data=data, eval=own.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval)
-    return checked(adopt(stored, asked))
+    return validated(adopt(stored, asked))
 
 
 def _validation(stored: StoredModel, config: Config) -> dict[str, ValidationSet]:
-    run, data, limit = RunFolder.around(stored.path).path, config.data, config.eval.tokens
+    run, data, limit = RunFolder.containing(stored.path).path, config.data, config.eval.tokens
     with TemporaryDirectory() as scratch:
         folder = Path(scratch) / "run"  # The cache lies beside it, unless data.cache_dir names one.
         if data.val:

@@ -21,7 +21,7 @@ from llmtrain.tokenizer import Tokenizer
 from llmtrain.training.callbacks import Callback, CallbackRunner
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard.spikes import Guard
-from llmtrain.training.guard.state import Position
+from llmtrain.training.guard.state import DataPosition
 from llmtrain.training.inputs import Inputs
 from llmtrain.training.saver import Saver
 from llmtrain.training.state import TrainState
@@ -39,7 +39,7 @@ class Job:
     run: RunFolder
     tokenizer: Tokenizer
     stream: Stream
-    stream_at: Callable[[Position | None], Stream]  # Closes the current stream, and opens one at a position.
+    stream_at: Callable[[DataPosition | None], Stream]  # Closes the current stream, and opens one at a position.
     validation: dict[str, ValidationSet]
     stepper: Stepper
     state: TrainState
@@ -51,8 +51,8 @@ class Job:
     def __post_init__(self, user_callbacks: Sequence[Callback]) -> None:
         self.config, self.steps = self.inputs.config, self.inputs.steps
         self.guard = Guard(self.config.guard, self.state, self.world.device)
-        self.stepper.judge = self.guard.judge
-        self.meter = Meter(self.config, self.stepper.runtime.dtype, self.state.tokens, self.world)
+        self.stepper.should_apply = self.guard.should_apply
+        self.meter = Meter(self.stepper.runtime.dtype, self.state.tokens, self.world)
         self.last_step = min(self.steps, self.config.train.stop_at or self.steps)
         remaining_steps = range(self.state.step + 1, self.last_step + 1)
         self.profiler = Profiler(self.config.profile, self.run.path, remaining_steps, self.world)
@@ -98,8 +98,8 @@ class Job:
     def measure(self, report: Report) -> dict[str, float]:
         """Return the metrics of the step that was just taken. This waits for the GPU."""
         self.log_skipped_steps()
-        values = {name: value.item() for name, value in report.items() if name != "taken"}
-        speed = self.meter.read(self.state.tokens, attended=values.pop("attended"))
+        values = {name: value.item() for name, value in report.items() if name != "applied"}
+        speed = self.meter.read(self.state.tokens, values.pop("flops_per_token"))
         if self.world.is_rank_zero and self.meter.readings == 2:  # The first reading includes compilation.
             self.stream.warn_if_slower_than(speed["perf/tokens_per_s"])
         progress = {"step": self.state.step, "tokens": self.state.tokens}

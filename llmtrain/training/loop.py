@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from llmtrain.checkpoint.remote import locate
+from llmtrain.checkpoint.remote import find_run_folder
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
@@ -55,13 +55,13 @@ def train(
 
 
 def folder_for(config: Config, world: World) -> RunFolder:
-    return world.on_rank_zero(lambda: RunFolder(locate(config), new_id()))
+    return world.on_rank_zero(lambda: RunFolder(find_run_folder(config), new_id()))
 
 
 def loop(job: Job) -> None:
     """Train to the last step, or until asked to stop."""
     while job.state.step < job.last_step and not job.stop.reason:
-        with job.profiler.watching(job.state.step + 1):
+        with job.profiler.profiling(job.state.step + 1):
             if (rows := job.fetch()) is None:
                 return
             report = job.step(rows)

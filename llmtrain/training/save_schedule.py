@@ -33,7 +33,7 @@ class SaveSchedule:
         every, decay = self.config.milestone_every or last + 1, self.decay_start or 0
         return last // every - step // every + (step < decay <= last and decay % every != 0)
 
-    def anchors(self, last_good: int, saved: list[int]) -> list[int]:
+    def rollback_targets(self, last_good: int, saved: list[int]) -> list[int]:
         """The steps to roll back to, best first.
 
         A time-based checkpoint is used only if the step-based one is missing.
@@ -45,10 +45,13 @@ class SaveSchedule:
     def retention(self, state: TrainState, saved: list[int], shared: set[int]) -> Retention:
         protected = {*state.milestones, *shared}
         if self.rollback_every and state.step < self.steps:
-            last_good = state.guard.sound
+            last_good = state.guard.last_good_step
             # The guard takes up to two reviews to confirm that a step is good, so these may still be needed.
             upcoming = {self._rollback_point_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
-            protected |= {*self.anchors(last_good, saved)[:1], *(step for step in upcoming if step > last_good)}
+            protected |= {
+                *self.rollback_targets(last_good, saved)[:1],
+                *(step for step in upcoming if step > last_good),
+            }
         return Retention(state.step, self.config.keep, frozenset(protected))
 
     def _rollback_point_before(self, step: int) -> int:

@@ -67,8 +67,8 @@ class Saver:
             state.decay_start = state.step  # The run was shortened, so the decay starts here.
             if state.step not in state.milestones:
                 state.milestones.append(state.step)
-        if not schedule.anchors(state.guard.sound, self.manager.steps()):
-            state.guard.sound = state.step  # There is no earlier checkpoint to roll back to.
+        if not schedule.rollback_targets(state.guard.last_good_step, self.manager.steps()):
+            state.guard.last_good_step = state.step  # There is no earlier checkpoint to roll back to.
         self.follow(parent)
         if state.step > self.saved_step:
             self.save(state)

@@ -8,7 +8,7 @@ from llmtrain.checkpoint.models import StoredModel, check_parts
 from llmtrain.config.parallel import layout_of
 from llmtrain.config.schema import Config
 from llmtrain.data import Stream, load_corpus, validation_sets
-from llmtrain.monitor.console import keep_log
+from llmtrain.monitor.console import log_to_file
 from llmtrain.monitor.recorder import recording
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.runs.folder import RunFolder
@@ -21,10 +21,10 @@ from llmtrain.training.announce import announce, mention_sibling
 from llmtrain.training.auto_settings import choose
 from llmtrain.training.callbacks import Callback, check_same_on_all_ranks, named_callbacks
 from llmtrain.training.evaluate import evaluate
-from llmtrain.training.guard.state import Position
+from llmtrain.training.guard.state import DataPosition
 from llmtrain.training.job import Job
 from llmtrain.training.resume.history import commit
-from llmtrain.training.resume.leases import claimed
+from llmtrain.training.resume.leases import acquire_run
 from llmtrain.training.resume.start_point import StartPlan, plan_start
 from llmtrain.training.save_schedule import SaveSchedule
 from llmtrain.training.saver import check_space, saving
@@ -38,10 +38,10 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
     release_memory(world.device)
     make_deterministic(asked.run.deterministic)
     mesh = make_mesh(asked.parallel, world)
-    with claimed(asked, run, world) as (manager, claim), ExitStack() as stack:
+    with acquire_run(asked, run, world) as (manager, claim), ExitStack() as stack:
         stop = stack.enter_context(watch_for_stop(asked.job, run, world))
         if world.is_rank_zero:
-            stack.enter_context(keep_log(run.log_file, run.has_lease))
+            stack.enter_context(log_to_file(run.log_file, run.has_lease))
             if manager.lineage is None:
                 mention_sibling(asked)
         plan, origin = plan_start(asked, manager, world.size)
@@ -57,7 +57,7 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         new_stream = partial(Stream, corpus, tokenizer, data, run.path, seed=config.run.seed, rank=rank, ranks=ranks)
         current_stream = stack.enter_context(ExitStack())
 
-        def stream_at(position: Position | None) -> Stream:
+        def stream_at(position: DataPosition | None) -> Stream:
             current_stream.close()
             return world.on_all_ranks(lambda: current_stream.enter_context(new_stream(position=position)))
 

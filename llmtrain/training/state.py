@@ -10,13 +10,13 @@ from llmtrain.model.linear import Parts
 from llmtrain.runs import format1
 from llmtrain.runs.lineage import CheckpointId
 from llmtrain.step.settings import AutoSettings
-from llmtrain.training.guard.state import GuardState, Position
+from llmtrain.training.guard.state import DataPosition, GuardState
 
 
 class TrainState(msgspec.Struct):
     step: int = 0  # The number of completed steps.
     tokens: int = 0
-    position: Position | None = None
+    position: DataPosition | None = None
     skipped: list[int] = []  # Steps whose batch was read but whose update was skipped.
     guard: GuardState = msgspec.field(default_factory=GuardState, name="history")
     milestones: list[int] = []  # Steps whose checkpoints are never pruned.

@@ -45,7 +45,7 @@ _listeners: list[SignalListener] = []  # At most one, since a process has one ha
 
 
 @contextmanager
-def listening(*, then_exit: bool = False) -> Iterator[SignalListener]:
+def handling_signals(*, then_exit: bool = False) -> Iterator[SignalListener]:
     """Catch SIGUSR1, Slurm's warning. Other signals kill the process until training starts, with nothing to lose."""
     if _listeners:
         yield _listeners[0]
@@ -109,5 +109,5 @@ def watch_for_stop(job: JobConfig, run: RunFolder, world: "World") -> Iterator[S
     flags = Flags(run.path)
     if world.is_rank_zero:
         flags.clear()
-    with listening() as listener:
+    with handling_signals() as listener:
         yield Stop(listener, listener.began + 60 * (job.minutes or float("inf")), flags, world)

@@ -12,7 +12,7 @@ from benchmarks.divergence import poisoned, weights_plus
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.config.resume import spelled_out
+from llmtrain.config.resume import with_resumed_values
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import read_status
@@ -69,7 +69,7 @@ def test_a_changeable_setting_stays_until_a_command_gives_another(small_run, tmp
 
 def test_a_submitted_job_lists_the_settings_that_it_inherits_from_the_run(small_run):
     resumed = compose(*small_run, "optim.clip=0.5", "checkpoint.keep=9", "optim.lr=0.1", "guard.rollbacks=1")
-    job = spelled_out(compose(*small_run, "guard.rollbacks=3"), resumed)
+    job = with_resumed_values(compose(*small_run, "guard.rollbacks=3"), resumed)
     assert (job.optim.clip, job.checkpoint.keep, job.optim.lr, job.guard.rollbacks) == (0.5, 9, None, 3)
 
 

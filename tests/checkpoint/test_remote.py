@@ -8,11 +8,11 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from llmtrain.checkpoint.connect import Connection
-from llmtrain.checkpoint.remote import config_of, metadata_files, without_credentials
+from llmtrain.checkpoint.remote import download_config, metadata_files, without_credentials
 from llmtrain.config.compose import compose, compose_jobs
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
-from llmtrain.runs.naming import kept_apart
+from llmtrain.runs.naming import separate_sweep_jobs
 from llmtrain.storage import retry
 from llmtrain.storage.remote_files import UnreachableError
 from llmtrain.training.saver import Saver
@@ -138,7 +138,7 @@ def test_a_new_experiment_does_not_take_over_the_remote_of_the_command_it_was_co
     with pytest.raises(UserError, match=r"would change it|other fixed settings"):
         run(CPU, *same, f"run.dir={other}", setting)
     assert not other.exists()
-    assert compose(file=config_of(str(remote.path), other)).model.dim == 32
+    assert compose(file=download_config(str(remote.path), other)).model.dim == 32
     assert starts(run(CPU, *same, f"run.dir={other}").folder)[-1] == 10
 
 
@@ -175,7 +175,7 @@ def test_runs_named_automatically_or_swept_get_their_own_remote_folders(small_ru
     assert {path.name for path in (tmp_path / "remote").iterdir()} == set(names)
     for folder in ("run.dir=sweep", "run.dir=sweep/${optim.lr}"):
         jobs = compose_jobs([folder, "checkpoint.remote=s3://b/r", "optim.lr=1,2"], None, None, multirun=True)
-        assert len({config.checkpoint.remote for config in kept_apart(jobs).values()}) == 2
+        assert len({config.checkpoint.remote for config in separate_sweep_jobs(jobs).values()}) == 2
 
 
 def test_no_credentials_and_no_local_flags_are_uploaded(uploaded, tmp_path):

@@ -2,11 +2,11 @@ import pytest
 import yaml
 
 from llmtrain.config.compose import compose, compose_jobs
-from llmtrain.config.text import to_yaml
+from llmtrain.config.dump import to_yaml
 from llmtrain.config.validate import to_config
 from llmtrain.errors import UserError
 from llmtrain.recipe import derive_shape
-from llmtrain.runs.naming import kept_apart, run_path
+from llmtrain.runs.naming import run_path, separate_sweep_jobs
 
 
 def refusal(*arguments, **options):
@@ -139,11 +139,11 @@ def test_an_unquoted_no_in_yaml_is_read_as_text(tmp_path):
 
 def test_each_job_of_a_sweep_gets_its_own_folder():
     arguments = ["optim=muon,adamw", "run.seed=range(2)", "run.dir=sweep"]
-    jobs = kept_apart(compose_jobs(arguments, None, None, multirun=True)).values()
+    jobs = separate_sweep_jobs(compose_jobs(arguments, None, None, multirun=True)).values()
     assert [(job.optim.name, job.run.seed) for job in jobs] == [("muon", 0), ("muon", 1), ("adamw", 0), ("adamw", 1)]
     assert len({job.run.dir for job in jobs}) == 4
     operational = compose_jobs(["train.precision=fp32,bf16"], None, None, multirun=True)
-    assert len({run_path(job) for job in kept_apart(operational).values()}) == 2
+    assert len({run_path(job) for job in separate_sweep_jobs(operational).values()}) == 2
     assert "--multirun" in refusal("optim.lr=1,2")
 
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from llmtrain.config.compose import compose
+from llmtrain.config.dump import to_yaml
 from llmtrain.config.resume import to_saved
-from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.launch.real_urls import with_real_urls
-from llmtrain.monitor.console import keep_log
+from llmtrain.monitor.console import log_to_file
 from llmtrain.runs.naming import run_path
 from llmtrain.storage import remote_files as remote
 from llmtrain.storage.redaction import has_secrets, redacted, scrub, url_identity
@@ -37,7 +37,7 @@ URLS = [
 @pytest.mark.parametrize("url", URLS)
 def test_no_password_or_query_value_survives(url):
     assert has_secrets(url)
-    assert "SECRET" not in redacted(url) + remote.shown(url)
+    assert "SECRET" not in redacted(url) + remote.display_url(url)
     assert redacted(redacted(url)) == redacted(url)
     for text in (url, f"403, url={url!r} and ({url}).\nNext", f"/home/{url.replace('//', '/')}"):
         assert "SECRET" not in scrub(text)
@@ -93,7 +93,7 @@ def test_the_owner_gets_the_urls_back_and_others_are_told_to_give_them(tmp_path)
 
 
 def test_the_log_file_hides_secrets_in_lines_and_tracebacks(tmp_path):
-    with pytest.raises(OSError, match="SECRET"), keep_log(tmp_path / "train.log"):
+    with pytest.raises(OSError, match="SECRET"), log_to_file(tmp_path / "train.log"):
         logging.getLogger("llmtrain.data").warning("Retrying %s", URLS[0])
         raise OSError(URLS[1])
     text = (tmp_path / "train.log").read_text()

@@ -18,9 +18,9 @@ import zstandard
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import Stream, count_tokens, pin_corpus, validation_sets
+from llmtrain.data.reading.chunk_reader import read_in_order
+from llmtrain.data.reading.order import ChunkOrder
 from llmtrain.data.sources.discovery import list_sources
-from llmtrain.data.stream.order import Order
-from llmtrain.data.stream.reading import addressed_chunks
 
 CHUNK_BYTES = 2048  # For the `small_chunks` fixture: a few kilobytes then fill many chunks and shuffle buffers.
 EOS = 256
@@ -121,7 +121,7 @@ def read(path, **settings):
     """Every document under the path, sorted."""
     data = DataConfig(train=path if isinstance(path, dict | list) else str(path), **settings)
     (source,) = list_sources(data, "train", Path("no such run")).values()
-    read = addressed_chunks(source, Order(source, "sample"))
+    read = read_in_order(source, ChunkOrder(source, "sample"))
     found = [document for _, chunk, _ in read for document in source.usable(chunk).documents]
     return sorted(document if isinstance(document, str) else document.tolist() for document in found)
 

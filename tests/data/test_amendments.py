@@ -18,12 +18,12 @@ from llmtrain.config.changes import FileChange
 from llmtrain.config.compose import compose
 from llmtrain.config.data import SourceConfig
 from llmtrain.data import format1, load_corpus
-from llmtrain.data.corpus.branch import carried_over, pin_branch
-from llmtrain.data.corpus.corpus import with_files_skipped
+from llmtrain.data.corpus.branch import pin_branch, position_for_branch
+from llmtrain.data.corpus.held_out import HELD_OUT_FILE, LOCATIONS_FILE
+from llmtrain.data.corpus.pin import with_files_skipped
+from llmtrain.data.reading import sample
+from llmtrain.data.reading.order import seeded_rng
 from llmtrain.data.sources import checksums, listing, splits
-from llmtrain.data.stream.order import seeded_rng
-from llmtrain.data.validation import sample
-from llmtrain.data.validation.holdout import HELD_OUT_FILE, LOCATIONS_FILE
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
 from llmtrain.storage.redaction import redacted
@@ -382,7 +382,7 @@ def test_remote_files_are_amended_after_a_restore_on_an_empty_disk(tmp_path, ser
 @pytest.fixture
 def large_files(tmp_path, val, monkeypatch):
     """Files too large for their fingerprints to cover every byte."""
-    monkeypatch.setattr(listing, "SAMPLED_BYTES", 1)
+    monkeypatch.setattr(listing, "FINGERPRINTED_BYTES", 1)
     for name in "ab":
         write(tmp_path / f"corpus/{name}.jsonl", [f"{name} row {number:04}" for number in range(800)])
     return lambda **settings: Run(tmp_path / "run", tmp_path / "corpus", val=val, **settings)
@@ -520,7 +520,7 @@ def test_a_branch_accepts_a_removed_file_and_keeps_its_position_and_held_out_tex
     held_out = parent.corpus.held_out["train"].documents
     left = [text for number in range(1, 6) for text in documents(80, number)]
     assert branch.corpus.held_out["train"].documents == [text for text in held_out if text in left]
-    tokens, last_row, _ = rest_of_epoch(resumed(branch), carried_over(position, branch.folder))
+    tokens, last_row, _ = rest_of_epoch(resumed(branch), position_for_branch(position, branch.folder))
     assert_read_once(ids(taken) + tokens, last_row, parent.tokenizer.of(set(left) - set(held_out)))
 
 
@@ -690,7 +690,7 @@ def test_an_old_run_that_reads_a_test_split_is_told_how_to_skip_it(tmp_path, val
 def test_a_url_without_its_signature_is_explained_and_one_without_an_etag_resumes_quietly(
     tmp_path, server, val, monkeypatch, caplog
 ):
-    monkeypatch.setattr(remote, "stamp_of", lambda _: "")
+    monkeypatch.setattr(remote, "version_of", lambda _: "")
     write(server.folder / "a.jsonl", documents(200))
     run = Run(tmp_path / "run", f"{server.url}/a.jsonl?sig=old", val=val)
     resumed(run, f"{server.url}/a.jsonl?sig=new")

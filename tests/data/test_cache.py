@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import TokenCache
 from llmtrain.data.sources.source import Source
 from llmtrain.data.stream import shard_loader
 from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
+from llmtrain.data.token_cache import TokenCache
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

@@ -8,7 +8,7 @@ import pytest
 
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.data import Stream, pin_corpus, pin_tokenizer, vocabulary
+from llmtrain.data import Stream, pin_corpus, pin_tokenizer, tokenizer_setup
 from llmtrain.data.stream import shard_loader
 from llmtrain.recipe import derive_shape
 from llmtrain.runs.naming import run_path
@@ -46,7 +46,7 @@ def test_tokenizer_command_needs_force_to_overwrite_a_file(capsys):
 
 
 def assert_run_needs_no_tokenising(monkeypatch, *settings):
-    monkeypatch.delattr(vocabulary, "train_tokenizer")
+    monkeypatch.delattr(tokenizer_setup, "train_tokenizer")
     monkeypatch.delattr(shard_loader, "start_shard")
     config = compose(*settings)
     (folder := run_path(config)).mkdir(parents=True)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from llmtrain.data import load_corpus, validation_sets
-from llmtrain.data.sources.discovery import list_sources
-from llmtrain.data.validation.holdout import (
+from llmtrain.data.corpus.held_out import (
     HELD_OUT_FILE,
     LOCATIONS_FILE,
     load_held_out,
     refresh_held_out,
     save_held_out,
 )
+from llmtrain.data.sources.discovery import list_sources
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, plain, write
 
@@ -106,7 +106,7 @@ def test_a_format_1_run_gains_locations_and_a_private_file(run):
     assert files_with("PRIVATE", run.folder) == {HELD_OUT_FILE: 0o600}
     old.unlink()
     held = refreshed(run)
-    assert (held.documents, held.tail_share, held.format1_sampling) == (documents, 0.5, True)
+    assert (held.documents, held.tail_fraction, held.format1_sampling) == (documents, 0.5, True)
 
 
 def test_a_format_1_run_never_trains_on_held_out_text_from_a_file_with_separators(tmp_path):

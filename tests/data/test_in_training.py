@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from llmtrain.data.stream.stream import Stream
-from llmtrain.data.validation import sample
+from llmtrain.data.reading import sample
+from llmtrain.data.stream.row_stream import Stream
 from llmtrain.errors import UserError
 from tests.data.corpora import documents, serialised, write
 from tests.helpers import CPU, assert_same_bits, column, command, events, run, saved_tensors

@@ -7,8 +7,8 @@ import pytest
 import zstandard
 
 from llmtrain.config.data import DataConfig, SourceConfig
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor
 from llmtrain.data.sources.discovery import list_sources
-from llmtrain.data.stream.order import Order, Place
 from llmtrain.errors import UserError
 from tests.data.corpora import Run, documents, read, serialised, tokens_of, write
 
@@ -166,7 +166,7 @@ def test_decompressor_memory_is_read_from_the_header(tmp_path):
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
     files = list_sources(DataConfig(train=str(tmp_path)), "train", tmp_path / "run")["train"].files
-    assert [file.window for file in files] == [1 << 27, 1000, 3 << 20, 0]
+    assert [file.decompressor_bytes for file in files] == [1 << 27, 1000, 3 << 20, 0]
 
 
 @pytest.mark.parametrize(("window_log", "most_open"), [(20, 6), (27, 2), (30, 1)])
@@ -179,7 +179,7 @@ def test_files_that_need_much_decompressor_memory_are_read_a_few_at_a_time(tmp_p
     moved = shutil.copytree(tmp_path / "corpus", tmp_path / "copy", copy_function=shutil.copy)
     expected = tokens_of([text for each in texts for text in each])
     run = Run(tmp_path / "run", moved, val=val, resuming=True, seq_len=len(expected))
-    plan, _ = Order(run.corpus.train["train"], 0).plan(Place(), 64)
+    plan, _ = ChunkOrder(run.corpus.train["train"], 0).next_chunks(EpochCursor(), 64)
     assert len({address.unit for address in plan}) == most_open
     assert sorted(run.tokens(len(expected))) == sorted(expected)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
-from llmtrain.data.validation.holdout import HELD_OUT_FILE
+from llmtrain.data.corpus.held_out import HELD_OUT_FILE
 from llmtrain.runs.folder import RunFolder
 from tests.data.corpora import write
 

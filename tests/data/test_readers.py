@@ -18,10 +18,10 @@ from llmtrain import registry
 from llmtrain.cli import main
 from llmtrain.config import plugins
 from llmtrain.config.data import SourceConfig
+from llmtrain.data.corpus.held_out import HELD_OUT_FILE
 from llmtrain.data.files.failures import BadFileError
 from llmtrain.data.formats import chunks
-from llmtrain.data.validation import sample
-from llmtrain.data.validation.holdout import HELD_OUT_FILE
+from llmtrain.data.reading import sample
 from llmtrain.errors import UserError
 from llmtrain.storage.remote_files import UnreachableError
 from tests.data.corpora import COMPRESSORS, Run, documents, listed, plain, read, tokens_of, write

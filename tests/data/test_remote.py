@@ -21,7 +21,7 @@ from llmtrain.data.prepare import download
 from llmtrain.data.sources import listing
 from llmtrain.data.sources.discovery import list_sources
 from llmtrain.errors import UserError
-from llmtrain.monitor.console import keep_log
+from llmtrain.monitor.console import log_to_file
 from llmtrain.storage import remote_files as remote
 from tests.data.conftest import Handler
 from tests.data.corpora import EOS, Run, documents, plain, read, serialised, write, write_megatron
@@ -177,7 +177,7 @@ def test_urls_that_differ_in_their_query_are_different_files(tmp_path, server, s
     ],
 )
 def test_no_password_is_shown(url, shown):
-    assert remote.shown(url) == shown
+    assert remote.display_url(url) == shown
 
 
 def test_a_file_replaced_during_a_run_is_refused_and_not_cached(tmp_path, server):
@@ -204,18 +204,18 @@ def test_a_resume_takes_a_new_signature_and_refuses_a_new_etag(tmp_path, server)
 
 
 def test_unsampled_files_that_moved_give_a_warning_and_get_real_samples(tmp_path, server, monkeypatch, caplog):
-    monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", 1)
+    monkeypatch.setattr(listing, "MAX_FINGERPRINTED_URLS", 1)
     for name in "ab":
         write(server.folder / f"{name}.txt", name.encode() * 500)
     Run(tmp_path / "run", f"{server.url}/")
     moved = Run(tmp_path / "run", server.folder, resuming=True).corpus.train["train"].files
-    assert [file.sample for file in moved] == [xxhash.xxh3_64_hexdigest(name * 500) for name in (b"a", b"b")]
+    assert [file.fingerprint for file in moved] == [xxhash.xxh3_64_hexdigest(name * 500) for name in (b"a", b"b")]
     assert "a.txt, b.txt may have changed" in caplog.text
 
 
 @pytest.mark.parametrize("sampled_urls", [0, 256])
 def test_a_server_without_ranges_is_downloaded_again_if_the_copy_is_gone(tmp_path, server, monkeypatch, sampled_urls):
-    monkeypatch.setattr(listing, "MAX_SAMPLED_URLS", sampled_urls)
+    monkeypatch.setattr(listing, "MAX_FINGERPRINTED_URLS", sampled_urls)
     monkeypatch.setattr(files, "REQUEST_BYTES", 1000)
     expected = Run(tmp_path / "local", write(server.folder / "a.jsonl", TEXTS), cache_gb=0).rows(500)
     server.ranges = False
@@ -243,7 +243,7 @@ def test_the_path_of_a_download_is_not_saved(tmp_path, server):
     listed = list_sources(DataConfig(train=f"{server.url}/a.bin"), "train", tmp_path / "run")["train"].files
     saved = files.to_saved(listed)
     assert "token-cache" not in str(saved)
-    assert Downloads(tmp_path / "token-cache").attached(saved) == listed
+    assert Downloads(tmp_path / "token-cache").from_saved(saved) == listed
 
 
 def test_a_server_that_hangs_does_not_block_the_exit(tmp_path, server):
@@ -254,10 +254,10 @@ def test_a_server_that_hangs_does_not_block_the_exit(tmp_path, server):
 import pathlib, sys, threading
 from llmtrain.config.data import DataConfig
 from llmtrain.data import load_corpus
-from llmtrain.data.stream.order import Order
-from llmtrain.data.stream.reading import addressed_chunks
+from llmtrain.data.reading.order import ChunkOrder
+from llmtrain.data.reading.chunk_reader import read_in_order
 source = load_corpus(DataConfig(), pathlib.Path({str(run.folder)!r})).train["train"]
-threading.Thread(target=list, args=(addressed_chunks(source, Order(source, 'sample')),), daemon=True).start()
+threading.Thread(target=list, args=(read_in_order(source, ChunkOrder(source, 'sample')),), daemon=True).start()
 sys.stdin.read()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
@@ -280,7 +280,7 @@ def test_an_index_page_asks_for_a_slash(server, settings):
 def test_a_refused_url_leaves_no_secret_in_the_error_or_the_log(tmp_path, server, status):
     server.fault = lambda: status
     url = server.url.replace("://", "://me:my SECRET@") + '/a.jsonl?jwt=a "SECRET&sig=SECRET'
-    with pytest.raises(UserError, match=f"HTTP {status}") as refusal, keep_log(tmp_path / "train.log"):
+    with pytest.raises(UserError, match=f"HTTP {status}") as refusal, log_to_file(tmp_path / "train.log"):
         Run(tmp_path / "run", url)
     assert "SECRET" not in str(refusal.value) + (tmp_path / "train.log").read_text()
 

@@ -12,7 +12,7 @@ import zstandard
 
 from llmtrain.data.files.file import local_file
 from llmtrain.data.formats import chunks
-from llmtrain.data.stream.boundaries import with_file_edges
+from llmtrain.data.stream.special_tokens import fix_file_ends
 from llmtrain.errors import UserError
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, listed, read, write, write_megatron
 
@@ -141,7 +141,7 @@ def test_a_format_1_run_keeps_its_tokens_if_eos_starts_each_document(tmp_path, v
     write_flat(tmp_path / "data", [[EOS, 1, 2], [EOS, 3]])
     source = Run(tmp_path / "run", tmp_path / "data", val=val).corpus.train["train"]
     (chunk,) = replace(source, files=[local_file("a.bin", source.files[0].location)]).read(0, 0)
-    assert with_file_edges(*chunk.records, chunk, ByteTokenizer()).tolist() == [EOS, 1, 2, EOS, 3]
+    assert fix_file_ends(*chunk.records, chunk, ByteTokenizer()).tolist() == [EOS, 1, 2, EOS, 3]
 
 
 def test_padding_and_empty_documents_are_dropped(tmp_path, val):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from llmtrain.config.data import SourceConfig
+from llmtrain.data.reading import sample
+from llmtrain.data.reading.sample import draw_sample, hash_of
 from llmtrain.data.sources.source import Source
-from llmtrain.data.validation import sample
-from llmtrain.data.validation.sample import draw_sample, hash_of
 from tests.data.corpora import EOS, ByteTokenizer, Run, documents, plain, tokens_of, write
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.profiler import record_function
 
-from llmtrain.config.watching import ProfileConfig
+from llmtrain.config.monitoring import ProfileConfig
 from llmtrain.monitor.profiler import Profiler
 from llmtrain.runtime.world import World
 from tests.inference.models import PROMPTS, VARIANTS, random_model
@@ -31,5 +31,5 @@ def test_the_profiler_sees_kernels_and_the_allocator(tmp_path):
         x @ x
     stem = tmp_path / "profile/step-00000001-rank-00000"
     summary = stem.with_suffix(".txt").read_text()
-    assert "%  forward" in summary and "%  matrix products" in summary and "aten::matmul" in summary
+    assert "%  forward" in summary and "%  matmuls" in summary and "aten::matmul" in summary
     assert stem.with_suffix(".memory.pickle").stat().st_size

@@ -124,8 +124,8 @@ def test_a_non_finite_gradient_changes_nothing():
     stepper = make_stepper(settings("train.precision=bf16", "train.micro_batch_size=4"), GPU)
     take_steps(stepper, [1, 2])
     before = {name: shard.local.clone() for name, shard in stepper.tensors().items()}
-    with stepper.model.blocks[0].attention.qkv.weight.register_hook(lambda grad: grad + torch.nan):
-        assert take_steps(stepper, [3])[0]["taken"] == 0
+    with stepper.model.blocks["0"].attention.qkv.weight.register_hook(lambda grad: grad + torch.nan):
+        assert take_steps(stepper, [3])[0]["applied"] == 0
     assert_same_bits({name: shard.local for name, shard in stepper.tensors().items()}, before)
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import tokenizers
@@ -12,10 +13,8 @@ import transformers
 from safetensors.torch import load_file
 
 from llmtrain.checkpoint.models import open_model
-from llmtrain.hf.tensor_map import skeleton
-from llmtrain.model.transformer import Transformer
+from llmtrain.inference.weights import materialise
 from llmtrain.objectives.batch_builder import Sheet
-from llmtrain.step.build import weights
 from tests.tokenizer.texts import scenes
 
 TOKENS = 300
@@ -67,11 +66,7 @@ def tensors_in(folder):
 
 def load(name, seq_len=64):
     stored = open_model(name)
-    attend = skeleton(stored.config, 1).blocks[0].attention.attend
-    model = Transformer(stored.config, stored.vocab_size, seq_len, attend, torch.float32).eval()
-    model.fill_buffers()
-    stored.fill(weights(model))
-    return model
+    return materialise(replace(stored, seq_len=seq_len), torch.float32, False, torch.device("cpu"))
 
 
 def logits_of(model, ids):

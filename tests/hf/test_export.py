@@ -44,7 +44,9 @@ def test_transformers_loads_a_trained_run_without_a_warning_and_agrees(trained, 
         assert auto(text, split_special_tokens="</s>" in text).input_ids == [tokenizer.bos_id, *ids]
         assert auto.decode(ids, skip_special_tokens=True) == text
     ours = load(trained)
-    assert_same_bits(ours.blocks[1].attention.qkv.weight, saved_tensors(trained)["model.blocks.1.attention.qkv.weight"])
+    assert_same_bits(
+        ours.blocks["1"].attention.qkv.weight, saved_tensors(trained)["model.blocks.1.attention.qkv.weight"]
+    )
     ids = torch.tensor(auto(scenes(1)[0]).input_ids[:32])
     torch.testing.assert_close(logits_of(ours, ids), stock(ids[None]).logits[0], atol=1e-5, rtol=0)
     again = open_model(tmp_path).tokenizer

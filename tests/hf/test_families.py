@@ -26,6 +26,7 @@ STOCK = {
     f"{PLAIN} window=5 full_every=2 layers=3": "MinistralForCausalLM",
     "init=normal dropout=0.1 head_dim=12": "Qwen3ForCausalLM",
     f"window=5 full_every=2 layers=3 {SCALED}": "Qwen3ForCausalLM",
+    "window=5 layers=3 layer_types=[attention,sliding,sliding]": "Qwen3ForCausalLM",
     f"{PLAIN} {EXPERTS} window=5 ffn_dim=96": "MixtralForCausalLM",
     f"{EXPERTS} experts.top_k=3": "Qwen3MoeForCausalLM",
     f"{EXPERTS} experts.renormalise=false window=5": "Qwen3MoeForCausalLM",

@@ -21,7 +21,6 @@ from tests.hf.folders import TOKENS, edit, load, logits_of, tensors_in, write_st
 from tests.tokenizer.texts import scenes
 
 LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0, "original_max_position_embeddings": 16}
-MIXED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "num_hidden_layers": 3}
 MODELS = {
     "llama": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "llama3", "rope_theta": 70.0, **LLAMA3}},
     "mistral": {"sliding_window": 5, "shard": "20kB"},
@@ -87,7 +86,6 @@ def test_each_spelling_of_rope_and_each_missing_key_means_what_it_does_to_transf
         ("sliding_window", {"sliding_window": 8}),
         ("quantization_config", {"quantization_config": {"bits": 4}}),
         ("auto_map", {"auto_map": {"AutoModel": "mine.Model"}}),
-        ("max_window_layers", {"model_type": "qwen3", "architectures": None, **MIXED}),
         ("num_experts_per_tok", {"model_type": "mixtral", "architectures": None, "num_experts_per_tok": 1}),
         ("hidden_size", {"hidden_size": None}),
         ("num_hidden_layers.*up to", {"num_hidden_layers": 10**12}),

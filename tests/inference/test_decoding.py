@@ -4,7 +4,7 @@ import torch
 from llmtrain.data.rows import Row
 from llmtrain.errors import UserError
 from llmtrain.inference import Sampling, cache, decoding
-from llmtrain.inference.drafts import pack
+from llmtrain.model.packing import pack
 from llmtrain.objectives import causal_batch
 from tests.helpers import CPU
 from tests.inference.models import PROMPTS, VARIANTS, random_model
@@ -28,16 +28,19 @@ def test_cached_batched_and_uncached_agree(variant, temperature):
     assert len({token for each in uncached for token in each}) > 10
     for batch_size in (1, 3, 64):
         assert ids(model, temperature=temperature, batch_size=batch_size) == uncached
+    assert ids(model, temperature=temperature, batch_size=3, use_cache=False) == uncached
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_cached_logits_are_those_of_a_whole_pass(variant):
     model = random_model(*VARIANTS[variant])
     first, second = drafts = model._drafts(["To be or not", "O"], [12, 12])
-    held = cache.KVCache(model.transformer, drafts, 2)
+    held, _ = cache.make_cache(model.transformer, drafts, 2)
     passes = [([], [first]), ([first], []), ([first], [second]), *[(drafts, [])] * 6]
     for step, (running, fresh) in enumerate(passes):
-        for draft, found in zip(running + fresh, held.next_logits(running, fresh), strict=True):
+        for draft, found in zip(
+            running + fresh, cache.next_logits(model.transformer, running, fresh, held), strict=True
+        ):
             whole = pack([draft.recent()], sources=[draft.source] if draft.source else [])
             torch.testing.assert_close(found, model.transformer(whole, slice(-1, None))[0], atol=2e-5, rtol=0)
             draft.add(100 + step)
@@ -67,14 +70,16 @@ def passes_of(module):
 
 def test_a_finished_draft_hands_its_slot_to_the_next():
     model = random_model()
-    sizes = passes_of(model.transformer.blocks[0])
+    sizes = passes_of(model.transformer.blocks["0"])
     assert list(map(len, ids(model, [""] * 5, [12, 3, 3, 3, 3], temperature=0, batch_size=2))) == [12, 3, 3, 3, 3]
     assert sizes == [2] * 12
 
 
 def test_the_encoder_and_its_keys_are_computed_once():
     model = random_model(*VARIANTS["span"])
-    encoded, projected = map(passes_of, (model.transformer.encoder[0], model.transformer.blocks[0].cross_attention.kv))
+    encoded, projected = map(
+        passes_of, (model.transformer.encoder["0"], model.transformer.blocks["0"].cross_attention.kv)
+    )
     assert len(ids(model, ["To <mask> or"], 8, temperature=0)[0]) == 8
     assert len(encoded) == 1 and projected == encoded + [0] * 7
 
@@ -82,8 +87,8 @@ def test_the_encoder_and_its_keys_are_computed_once():
 def test_the_cache_is_bounded_by_the_window_and_by_memory(monkeypatch):
     model = random_model(*VARIANTS["window"])
     monkeypatch.setattr(cache, "free_memory_bytes", lambda _: 2 * 3 * (2 * 2 * (5 + 32) * 8 * 4))
-    held = cache.KVCache(model.transformer, model._drafts(PROMPTS, LENGTHS), 64)
-    assert [tuple(store.shape) for store in held.stores.values()] == [(2, 3, 2, 5, 8), (2, 3, 2, 32, 8)]
+    held, _ = cache.make_cache(model.transformer, model._drafts(PROMPTS, LENGTHS), 64)
+    assert [tuple(store.shape) for store in held.tensors.values()] == [(3, 2, 2, 5, 8), (3, 2, 2, 32, 8)]
 
 
 def test_an_end_token_ends_the_text(monkeypatch):
@@ -96,7 +101,7 @@ def test_an_end_token_ends_the_text(monkeypatch):
 
 def test_an_overflow_is_an_error_and_not_text():
     model = random_model(dtype=torch.float16)
-    model.transformer.blocks[0].feed_forward.down.weight.mul_(6e4)
+    model.transformer.blocks["0"].feed_forward.down.weight.mul_(6e4)
     with pytest.raises(UserError, match="fp16 has too little range"):
         model.generate("O")
 

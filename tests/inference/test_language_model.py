@@ -4,8 +4,8 @@ import torch
 import llmtrain
 from llmtrain.errors import UserError
 from llmtrain.inference import Sampling
-from llmtrain.inference.drafts import pack
 from llmtrain.inference.texts import encode
+from llmtrain.model.packing import pack
 from tests.inference.models import RELEASED_RUN, VARIANTS, random_model, tokenizer
 
 

@@ -7,8 +7,8 @@ import llmtrain
 from llmtrain.cli import main
 from llmtrain.errors import UserError
 from llmtrain.inference import LogLikelihood, likelihood
-from llmtrain.inference.drafts import pack
 from llmtrain.inference.texts import encode_pair
+from llmtrain.model.packing import pack
 from llmtrain.tokenizer import load_tokenizer
 from tests.helpers import CPU, PeakMemory, run
 from tests.inference.models import VARIANTS, random_model

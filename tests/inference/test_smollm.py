@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmtrain
-from llmtrain.inference.drafts import pack
+from llmtrain.model.packing import pack
 from tests.helpers import ROOT
 
 NAME = "HuggingFaceTB/SmolLM2-135M"

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from llmtrain.cli import main
-from llmtrain.data.stream.stream import _Feed
+from llmtrain.data.stream.row_stream import _SourceFeed
 from llmtrain.runs import lease
 from llmtrain.runs.folder import RunFolder
 from llmtrain.step.stepper import Stepper
@@ -90,7 +90,7 @@ def test_a_warning_during_set_up_is_kept_for_the_first_step(small_run, tmp_path)
 def starve(rank):
     """Rank 1 gets only its first shuffle buffer, as if its server had stopped responding."""
     if rank == 1:
-        build, calls = _Feed._build_next, []
+        build, calls = _SourceFeed._build_next, []
 
         def build_only_the_first(feed):
             build(feed)
@@ -98,7 +98,7 @@ def starve(rank):
                 feed._next = type(feed._next)()
             calls.append(feed)
 
-        _Feed._build_next = build_only_the_first
+        _SourceFeed._build_next = build_only_the_first
 
 
 def test_a_stop_does_not_wait_for_data_that_does_not_come(small_run, tmp_path):

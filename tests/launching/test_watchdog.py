@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-import llmtrain.data.vocabulary
+import llmtrain.data.tokenizer_setup
 from llmtrain.data import Stream
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.status import read_status
@@ -106,7 +106,7 @@ def be_slow(rank):
     before_call(Stepper, "step", 2, check_the_groups_timeouts)
     delay = partial(time.sleep, TIMEOUT_S + 5)
     if rank == 0:
-        before_call(llmtrain.data.vocabulary, "load_tokenizer", 1, delay)
+        before_call(llmtrain.data.tokenizer_setup, "load_tokenizer", 1, delay)
         before_call(Stream, "take", 8, delay)
     else:
         before_call(Stepper, "step", 1, delay)

@@ -113,7 +113,7 @@ def test_a_host_that_could_not_hold_a_save_is_refused_before_the_first_step(monk
 def test_a_resume_repeats_its_choices_until_the_layout_changes_or_memory_shrinks(rehearsals, monkeypatch):
     def resumed(earlier, free_mib, *overrides):
         monkeypatch.setattr(auto_settings, "free_memory_bytes", lambda _: free_mib * 2**20)
-        fitted = choose(settings(*overrides), 1, CPU, earlier).fitted()
+        fitted = choose(settings(*overrides), 1, CPU, earlier).to_save()
         return msgspec.convert(msgspec.to_builtins(fitted), AutoSettings)
 
     first = resumed(None, 4)

@@ -9,7 +9,7 @@ from llmtrain.config.compose import compose
 from llmtrain.memory.auto_batch import GIB, Machine, generous_bound
 from llmtrain.memory.estimate import MemoryEstimator, record_passes
 from llmtrain.memory.tracker import HOST, PEAK, most
-from llmtrain.model.size import count_parameters, state_bytes
+from llmtrain.model.size import size_of, state_bytes
 from llmtrain.plan.estimate import machine_of
 from llmtrain.plan.inputs import complete
 from llmtrain.runtime.fake import fake_world
@@ -75,6 +75,6 @@ def test_two_small_depths_give_what_the_whole_depth_does(overrides, ranks, recom
 def test_offloading_moves_the_state_and_the_gradients_to_the_host():
     rehearsal = on_h100s("model=1b model.layers=6 parallel.offload=true")
     config, usage = rehearsal.config, rehearsal.usage("full", 1)
-    weights = 4 * count_parameters(config.model, config.tokenizer.vocab_size)
+    weights = 4 * size_of(config).parameters
     assert usage[HOST] == pytest.approx(state_bytes(config) + weights, rel=0.01)
     assert 0 < usage["weights"] < weights / 2

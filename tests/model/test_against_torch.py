@@ -10,7 +10,7 @@ from transformers import BertConfig, GPT2Config, GPT2LMHeadModel
 from transformers.models.bert.modeling_bert import BertSelfAttention
 
 from llmtrain.model.attention import Attention
-from llmtrain.objectives.batch_builder import spans
+from llmtrain.model.packing import pack
 from tests.helpers import VOCAB
 from tests.model.family import assert_close_gradient, scrambled
 
@@ -35,7 +35,7 @@ def multihead(attention, prefix=""):
 
 def stack(blocks, last_norm, prefix):
     weights = affine(last_norm, f"{prefix}.norm.")
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(blocks.values()):
         at, norms = f"{prefix}.layers.{index}.", [m for name, m in block.named_children() if name.endswith("_norm")]
         weights |= multihead(block.attention, at + "self_attn.")
         if prefix == "decoder":
@@ -63,21 +63,21 @@ def assert_same(ours, theirs, leaves):
 
 def padded_input():
     x = torch.randn(len(LENGTHS), 7, 32, requires_grad=True)
-    return x, torch.arange(7) >= torch.tensor(LENGTHS)[:, None], spans(LENGTHS, LENGTHS, 7, 7)
+    return x, torch.arange(7) >= torch.tensor(LENGTHS)[:, None], pack([[0] * length for length in LENGTHS])
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_multihead_attention(causal):
     model, *_ = scrambled(*CLASSIC)
-    attention, (x, padding, packed) = (model.blocks if causal else model.encoder)[0].attention, padded_input()
+    attention, (x, padding, packed) = (model.blocks if causal else model.encoder)["0"].attention, padded_input()
     masks = {"key_padding_mask": padding, "attn_mask": torch.ones(7, 7, dtype=bool).triu(1) if causal else None}
     theirs, _ = call(nn.MultiheadAttention(32, 4, batch_first=True), multihead(attention), x, x, x, **masks)
-    assert_same(attention(x[~padding], None, packed), theirs[~padding], [x, *attention.parameters()])
+    assert_same(attention(x[~padding], packed), theirs[~padding], [x, *attention.parameters()])
 
 
 def test_bert_self_attention():
     attention, (x, padding, packed) = (
-        scrambled("model=bert_base", "model.kv_heads=4")[0].blocks[0].attention,
+        scrambled("model=bert_base", "model.kv_heads=4")[0].blocks["0"].attention,
         padded_input(),
     )
     attention.out = nn.Identity()  # BERT keeps that matrix in its next module.
@@ -89,7 +89,7 @@ def test_bert_self_attention():
     config = BertConfig(hidden_size=32, num_attention_heads=4, attn_implementation="eager")
     mask = torch.where(padding, -torch.inf, 0)[:, None, None]
     theirs = call(BertSelfAttention(config).eval(), weights, x, attention_mask=mask)[0]
-    assert_same(attention(x[~padding], None, packed), theirs[~padding], [x, *attention.parameters()])
+    assert_same(attention(x[~padding], packed), theirs[~padding], [x, *attention.parameters()])
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
@@ -107,12 +107,12 @@ def test_whole_transformer(place, activation):
 
     outputs = []
     for (a, b), (c, d) in zip(pairwise(batch.cross.queries), pairwise(batch.cross.keys), strict=True):
-        if len(written := batch.tokens[a:b][batch.real()[a:b]]):
+        if len(written := batch.tokens[a:b][batch.mask[a:b]]):
             future = nn.Transformer.generate_square_subsequent_mask(len(written))
             outputs.append(call(stock, weights, embedded(batch.source.tokens[c:d]), embedded(written), tgt_mask=future))
     assert len(outputs) > 3
     logits = F.linear(torch.cat(outputs), model.embedding[: model.vocab_size])
-    assert_same(model(batch, logits_at=batch.real()), logits, list(model.parameters()))
+    assert_same(model(batch, logits_at=batch.mask), logits, list(model.parameters()))
 
 
 def test_gpt2():
@@ -121,7 +121,7 @@ def test_gpt2():
     stock = GPT2LMHeadModel(GPT2Config(**shape, activation_function="gelu")).transformer.eval()
     weights = {"wte.weight": model.embedding[:VOCAB], "wpe.weight": model.positions.embedding}
     weights |= affine(model.norm, "ln_f.")
-    for index, block in enumerate(model.blocks):
+    for index, block in enumerate(model.blocks.values()):
         ours = block.attention_norm, block.attention.qkv, block.attention.out, block.feed_forward_norm
         names = "ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
         for module, name in zip((*ours, *block.feed_forward.children()), names, strict=True):

@@ -16,7 +16,7 @@ FOUR = "model.experts.count=4"
 @pytest.mark.parametrize(("top_k", "renormalise"), [(1, True), (2, True), (3, False)])
 def test_equals_every_expert_on_every_token_weighted_by_its_gate(top_k, renormalise, crowded):
     model, *_ = scrambled(FOUR, f"model.experts.top_k={top_k}", f"model.experts.renormalise={renormalise}")
-    layer, x = model.blocks[0].feed_forward, torch.randn(50, 32)
+    layer, x = model.blocks["0"].feed_forward, torch.randn(50, 32)
     x = (x[:1] + x / 100 if crowded else x).requires_grad_()  # Crowded, all choose alike, and an expert gets none.
     routing = (x @ layer.router.T).softmax(-1)
     gates = routing * (routing >= routing.topk(top_k).values[:, -1:])
@@ -34,21 +34,22 @@ def test_equals_every_expert_on_every_token_weighted_by_its_gate(top_k, renormal
 def test_at_steady_loads_the_penalty_is_switch_s_and_padding_does_not_count():
     model, _, batch = scrambled(FOUR, "model.experts.top_k=1", "model.layers=1")
     routings = []
-    model.blocks[0].feed_forward.register_forward_hook(lambda _, __, output: routings.append(output[1]))
-    model.balance.update(model(batch).expert_counts, taken=torch.ones(()))
+    model.blocks["0"].feed_forward.register_forward_hook(lambda _, __, output: routings.append(output[1]["routing"]))
+    model(batch)
+    model.losses.balance.after_step(lambda counts: counts, applied=torch.ones(()))
     losses, routing = model(batch), routings[0][batch.targets >= 0]
     fractions = F.one_hot(routing.argmax(-1), 4).float().mean(0)
-    assert losses.expert_counts.sum() == 80
-    torch.testing.assert_close(losses.penalty / 80, 0.01 * (4 * (fractions * routing.mean(0)).sum() - 1))
+    assert model.losses.balance.counts.sum() == 80
+    torch.testing.assert_close(losses.auxiliary / 80, 0.01 * (4 * (fractions * routing.mean(0)).sum() - 1))
 
 
 @pytest.mark.parametrize("objective", ["causal", "masked", "span"])
 def test_the_penalty_weighs_the_same_under_any_objective(objective):
     config = settings(FOUR, f"model.objective={objective}", "data.seq_len=896", "train.batch_tokens=896")
     model = make_stepper(config).model
-    model.balance.loads.fill_(2)  # So every token's penalty is the weight.
+    model.losses.balance.loads.fill_(2)  # So every token's penalty is the weight.
     losses = model(make_batch([Row(np.arange(896) % 301, np.array([896]), None)], 1, config, bos_id=1))
-    assert (losses.penalty / losses.targets).item() == pytest.approx(0.01, rel=0.02)
+    assert (losses.auxiliary / losses.targets).item() == pytest.approx(0.01, rel=0.02)
 
 
 def test_the_penalty_evens_out_the_loads():
@@ -62,15 +63,15 @@ def test_the_penalty_evens_out_the_loads():
 def test_a_skipped_step_leaves_the_loads_alone():
     stepper = make_stepper(settings(FOUR))
     take_steps(stepper, [1])
-    before = stepper.model.balance.loads.clone()
-    stepper.judge = lambda *_: torch.zeros(())
+    before = stepper.model.losses.balance.loads.clone()
+    stepper.should_apply = lambda *_: torch.zeros(())
     take_steps(stepper, [2])
-    assert stepper.model.balance.loads.equal(before) and before.std() > 0
+    assert stepper.model.losses.balance.loads.equal(before) and before.std() > 0
 
 
 def test_muon_orthogonalises_each_expert_alone():
     stepper = make_stepper(settings(FOUR, "optim.weight_decay=0", "optim.momentum=0"))
-    weight, gradients = stepper.model.blocks[0].feed_forward.down.weight, []
+    weight, gradients = stepper.model.blocks["0"].feed_forward.down.weight, []
     weight.register_hook(lambda grad: gradients.append(grad.clone()))
     (report,) = take_steps(stepper, [1])
     wanted = -report["lr"] * orthogonalise(gradients[0].view(4, 32, 40))

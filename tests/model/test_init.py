@@ -21,7 +21,7 @@ def attention_by_distance(*overrides):
         seen.extend(scores[:, at, : at + 1].softmax(-1).flip(-1)[:, :100] for at in range(100, LENGTH))
         return q
 
-    model.blocks[0].attention.attend = attend
+    model.blocks["0"].attention.core.backend = attend
     tokens, ends = torch.randint(VOCAB, (LENGTH,), generator=torch.Generator().manual_seed(0)), [0, LENGTH]
     model(Batch(tokens, tokens, torch.arange(LENGTH), Spans.of(ends, ends, LENGTH, LENGTH)))
     return torch.stack(seen).mean(0)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from llmtrain.model import LayerConfig
 from llmtrain.model.linear import Parts
 from llmtrain.model.positions import Rotary
 from llmtrain.objectives import causal_batch
@@ -56,8 +57,10 @@ def test_logits_and_gradients_equal_transformers(variant):
 
 
 def test_rotary_tables_match_float64_at_a_far_position():
-    rotary = Rotary(settings("model.rope.base=500000", "model.head_dim=128").model, 131_073)
-    rotary.fill()
+    rotary = Rotary(
+        LayerConfig.of(settings("model.rope.base=500000", "model.head_dim=128").model, 1, 131_073, torch.float32)
+    )
+    rotary.init_buffers()
     angles = [131_072 * 500_000 ** (-index / 64) for index in range(64)]
     expected = torch.tensor([[function(angle) for angle in angles] for function in (math.cos, math.sin)])
     torch.testing.assert_close(rotary.table[131_072], expected, rtol=0, atol=1e-7)

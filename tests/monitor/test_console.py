@@ -1,17 +1,17 @@
 import logging
 from pathlib import Path
 
-from llmtrain.monitor.console import ProgressLine, keep_log, log
+from llmtrain.monitor.console import ProgressLine, log, log_to_file
 
 
 def test_logging_to_a_full_disk_prints_no_traceback(capsys):
-    with keep_log(Path("/dev/full")):
+    with log_to_file(Path("/dev/full")):
         log.debug("A line.")
     assert capsys.readouterr().err == ""
 
 
 def test_the_evaluation_before_the_first_step_is_shown(tmp_path):
-    with keep_log(tmp_path / "log"):
+    with log_to_file(tmp_path / "log"):
         ProgressLine(30).show({"step": 0, "tokens": 0, "val/loss": 2.5})
     assert "step 0/30  val 2.500" in (tmp_path / "log").read_text()
 

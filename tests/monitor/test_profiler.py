@@ -7,7 +7,7 @@ import torch
 from torch.profiler import record_function
 
 from llmtrain.config.compose import compose
-from llmtrain.config.watching import ProfileConfig
+from llmtrain.config.monitoring import ProfileConfig
 from llmtrain.errors import UserError
 from llmtrain.monitor.breakdown import category_of
 from llmtrain.monitor.profiler import Profiler
@@ -18,7 +18,7 @@ from tests.helpers import CPU, column, run
 
 def test_the_memory_summary_has_the_tensors_alive_at_the_peak(tmp_path):
     before, x = torch.ones(9000), torch.ones(1000)
-    with Profiler(ProfileConfig(3), tmp_path, range(1, 5), CPU).watching(3), record_function("forward"):
+    with Profiler(ProfileConfig(3), tmp_path, range(1, 5), CPU).profiling(3), record_function("forward"):
         del before
         x.exp()  # Freed at once.
         held = [x.sin(), x.sin(), x.cos()]
@@ -47,7 +47,7 @@ def test_operators_are_sorted_into_categories(name, category):
 
 def test_unreachable_steps_and_an_unwritable_folder_only_warn(tmp_path, caplog):
     (tmp_path / "profile").touch()
-    with caplog.at_level(logging.WARNING), Profiler(ProfileConfig([20]), tmp_path, range(1, 5), CPU).watching(20):
+    with caplog.at_level(logging.WARNING), Profiler(ProfileConfig([20]), tmp_path, range(1, 5), CPU).profiling(20):
         torch.ones(1)
     assert "takes steps 1 to 4" in caplog.text
     assert "Cannot write the profile of step 20" in caplog.text
@@ -58,7 +58,7 @@ def test_a_rank_that_is_not_profiled_also_gets_the_longer_timeout(tmp_path, monk
     monkeypatch.setattr(World, "any", lambda *_: waits.append(phase.current.slow))
     profiler = Profiler(ProfileConfig(2), tmp_path, range(1, 5), World(CPU.device, rank=1, size=2))
     for step in (1, 2):
-        with profiler.watching(step):
+        with profiler.profiling(step):
             torch.ones(1)
     assert waits == ["profiling"] and not list(tmp_path.iterdir())
 

@@ -4,7 +4,7 @@ import struct
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from llmtrain.config.watching import WandbConfig
+from llmtrain.config.monitoring import WandbConfig
 from llmtrain.monitor import wandb_process
 from tests.helpers import CPU, column, run
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from llmtrain.data.rows import Row
+from llmtrain.model.encoders.t5 import Seq2SeqBatch
+from llmtrain.model.size import size_of
 from llmtrain.objectives import make_batch
-from llmtrain.objectives.attended import attended_pairs
 from tests.helpers import VOCAB, random_rows, settings
 
 
@@ -23,7 +24,7 @@ def uniform_rows(count, seq_len):
 def restored(batch):
     """Each document, with the decoder's spans put back in place of the encoder's sentinels."""
     for (a, b), (c, d) in zip(pairwise(batch.cross.queries), pairwise(batch.cross.keys), strict=True):
-        if written := batch.targets[a:b][batch.real()[a:b]].tolist():
+        if written := batch.targets[a:b][batch.mask[a:b]].tolist():
             marks = [index for index, token in enumerate(written) if token >= VOCAB]
             assert [written[mark] for mark in marks] == list(range(VOCAB, VOCAB + len(marks)))
             assert (marks[0], marks[-1]) == (0, len(written) - 1)
@@ -73,7 +74,7 @@ def test_masking_follows_bert():
 def test_noise_depends_on_the_seed_and_the_row_alone(objective):
     def last_row(rows, seed):
         batch = make_batch(rows, len(rows), configured(objective, 64, f"run.seed={seed}"), bos_id=1)
-        return (batch.source or batch).tokens[-64:]
+        return getattr(batch, "source", batch).tokens[-64:]
 
     rows = uniform_rows(3, 64)
     assert last_row(rows, 0).equal(last_row(rows[2:], 0))
@@ -89,11 +90,13 @@ def test_attended_pairs_are_those_of_the_masks(objective):
     def in_both_layers(batch, causal):
         document, places = torch.repeat_interleave(batch.spans.queries.diff().long()), batch.positions
         distance = places[:, None] - places
-        seen = (document[:, None] == document) & batch.real() & ((distance >= 0) | (not causal))
+        seen = (document[:, None] == document) & batch.mask & ((distance >= 0) | (not causal))
         return seen.sum() + (seen & (distance.abs() < 20)).sum()
 
     pairs = in_both_layers(batch, config.model.causal)
-    if batch.source:
+    if isinstance(batch, Seq2SeqBatch):
         pairs += in_both_layers(batch.source, False) + 2 * (21 * 90 + 61 * 270)
-    tolerance = 0.01 if batch.source else 0
-    assert attended_pairs(rows, config.model) == pytest.approx(pairs.item() / config.model.depth, rel=tolerance)
+    tolerance = 0.01 if objective == "span" else 0
+    size = size_of(config)
+    scores = size.flops([100, 300]) - 400 * size.flops_per_token
+    assert scores == pytest.approx(12 * 4 * 8 * pairs.item(), rel=tolerance)

@@ -25,7 +25,7 @@ from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.launch.settings import read_jobs
 from llmtrain.memory.auto_batch import Machine, in_another_process
 from llmtrain.memory.estimate import MemoryEstimator
-from llmtrain.model.size import matrix_parameters
+from llmtrain.model.size import size_of
 from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.layouts import fastest
@@ -311,7 +311,7 @@ def test_the_memory_estimate_counts_its_state_and_a_plan_does_not_shard_whole_ma
         for each in (["optim.name=torch.optim.SGD"], ["optim.name=torch.optim.Adam", "optim.args.amsgrad=true"])
     )
     less, more = (MemoryEstimator(config, machine).passes("none", 1)["optimizer"] for config in (sgd, amsgrad))
-    assert more - less == pytest.approx(3 * 4 * matrix_parameters(sgd.model) / 2, rel=0.01)
+    assert more - less == pytest.approx(3 * 4 * size_of(sgd).matrix_parameters / 2, rel=0.01)
     assert fastest(settings(*small, "optim.name=normalised"), machine).config.parallel.replicate == 2
     # This optimizer is registered only in this process.
     assert in_another_process(settings(*small, "optim.name=odd_state"), replace(machine, device_type="cpu")).peak > 0

@@ -78,10 +78,10 @@ def test_a_non_finite_gradient_changes_nothing(name, poison):
     stepper = make_stepper(settings(f"optim={name}"))
     take_steps(stepper, [1, 2])
     before = whole(stepper.tensors(), CPU)
-    with stepper.model.blocks[0].attention.qkv.weight.register_hook(lambda grad: grad + poison):
-        assert take_steps(stepper, [3])[0]["taken"] == 0
+    with stepper.model.blocks["0"].attention.qkv.weight.register_hook(lambda grad: grad + poison):
+        assert take_steps(stepper, [3])[0]["applied"] == 0
     assert_same_bits(whole(stepper.tensors(), CPU), before)
-    assert take_steps(stepper, [4])[0]["taken"] == 1
+    assert take_steps(stepper, [4])[0]["applied"] == 1
 
 
 def test_schedules():

@@ -8,7 +8,7 @@ import torch
 from llmtrain.config.compose import compose
 from llmtrain.optim.optimizer import Optimizer
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.runtime.device import cpu_standing_for
+from llmtrain.runtime.device import emulating_device
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.runtime.shards import local
 from llmtrain.step.build import build
@@ -26,7 +26,7 @@ def test_llama_70b_takes_a_step_under_all_axes_at_once():
     layout = parallel(replicate=2, context=4, tensor=8, offload=True, fp8=True)
     config = compose("data.train=x", "model=llama3_70b", "model.layers=2", "data.seq_len=16384", *layout)
     config = derived(config, 128256, 10**13)
-    with fake_world(1024, rank=700) as world, cpu_standing_for("cuda"):  # So FP8 calls the real operator.
+    with fake_world(1024, rank=700) as world, emulating_device("cuda"):  # So FP8 calls the real operator.
         mesh = make_mesh(config.parallel, world)
         with FakeTensors():
             stepper = Stepper(config, mesh, CHOICES, 1, world)

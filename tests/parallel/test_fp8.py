@@ -21,7 +21,7 @@ def with_gradients(product, *inputs):
 
 
 def product_of(*overrides):
-    return stepper_for(CPU, *FP8, *overrides).model.blocks[0].attention.out.product
+    return stepper_for(CPU, *FP8, *overrides).model.blocks["0"].attention.out.matmul
 
 
 def test_a_product_is_that_of_torchaos_own_layer():

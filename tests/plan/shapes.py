@@ -33,7 +33,7 @@ SHAPES = {
 def real_peak(world, config):
     def make_step():
         stepper = make_stepper(config, world)
-        stepper.replay = None  # The allocator does not see what a CUDA graph replays.
+        stepper.cuda_graph = None  # The allocator does not see what a CUDA graph replays.
         return lambda: take_steps(stepper, [1])
 
     return peak_of_a_step(make_step, world.device)

@@ -9,11 +9,11 @@ from llmtrain.data.sources.hub import dataset_name
 from llmtrain.memory.auto_batch import rows_per_group
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK
-from llmtrain.model.size import count_parameters
+from llmtrain.model.size import size_of
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.plan.estimate import machine_of
 from llmtrain.plan.inputs import complete
-from llmtrain.runtime.device import cpu_standing_for
+from llmtrain.runtime.device import emulating_device
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.step.stepper import Stepper
@@ -41,7 +41,7 @@ def test_a_recipe_fits_on_h100s_and_takes_a_whole_step(name, ranks):
 
     # Fake tensors take time by the pass and not by its size, so all of the rank's rows go in one.
     runtime = RuntimeSettings("", "varlen", recomputation, rows, torch.bfloat16, False, 1, False)
-    with fake_world(ranks, rank=ranks // 3) as world, cpu_standing_for("cuda"):
+    with fake_world(ranks, rank=ranks // 3) as world, emulating_device("cuda"):
         mesh = make_mesh(config.parallel, world)
         with FakeTensors():
             stepper = Stepper(config, mesh, runtime, 1, world)
@@ -49,4 +49,4 @@ def test_a_recipe_fits_on_h100s_and_takes_a_whole_step(name, ranks):
             held = sum(shard.local.numel() for key, shard in stepper.tensors().items() if key.startswith("model."))
     assert report["loss"].shape == report["grad_norm"].shape == ()
     shards = ranks // config.parallel.replicate
-    assert held == pytest.approx(count_parameters(config.model, config.tokenizer.vocab_size) / shards, rel=0.01)
+    assert held == pytest.approx(size_of(config).parameters / shards, rel=0.01)

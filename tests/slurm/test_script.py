@@ -10,11 +10,11 @@ import yaml
 
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
+from llmtrain.config.dump import to_yaml
 from llmtrain.config.launching import SlurmConfig
-from llmtrain.config.text import to_yaml
 from llmtrain.errors import UserError
 from llmtrain.runs.flags import Flags
-from llmtrain.runtime.launcher import adopt_srun
+from llmtrain.runtime.launcher import set_env_from_srun
 from llmtrain.slurm import queue
 
 
@@ -148,6 +148,6 @@ def test_srun_variables_are_translated_except_under_torchrun_or_a_shell(monkeypa
     step |= {"STEP_TASKS_PER_NODE": "8(x2),4", "STEP_NODELIST": "gpu[07,09]-ib,other"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in step.items()} | more)
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: Path("/no scontrol").read_text())
-    adopt_srun()
+    set_env_from_srun()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
     assert [os.environ.get(name) for name in names] == expected

@@ -161,8 +161,8 @@ def test_muon_with_empty_shards_and_several_stacks(monkeypatch):
 
 def in_bf16(world):
     stepper, seen = make_stepper(settings("train.precision=bf16", "optim.gain_lr_scale=0.001"), world), set()
-    attention = stepper.model.blocks[0].attention
-    attention.register_forward_pre_hook(lambda _, inputs: seen.add((inputs[0].dtype, inputs[1].dtype)))
+    attention = stepper.model.blocks["0"].attention
+    attention.register_forward_pre_hook(lambda _, inputs: seen.add((inputs[0].dtype, inputs[1].rotation.dtype)))
     losses = [report["loss"] for report in take_steps(stepper)]
     tensors = stepper.tensors()
     return losses, seen, {shard.local.dtype for shard in tensors.values()}, whole(tensors, world)["model.norm.weight"]

@@ -6,7 +6,7 @@ import pytest
 
 from llmtrain.config.compose import compose
 from llmtrain.data import load_corpus
-from llmtrain.data.validation.sample import draw_sample, hash_of
+from llmtrain.data.reading.sample import draw_sample, hash_of
 from tests.helpers import CPU, column, on_ranks, run
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from llmtrain.data.rows import Row
+from llmtrain.model.encoders.t5 import Seq2SeqBatch
 from llmtrain.objectives import make_batch
 from llmtrain.parallel.sharding import forward_only
 from tests.helpers import ROOT, make_stepper, settings
@@ -67,8 +68,8 @@ def test_beats_counting(text, preset):
             return F.cross_entropy(stepper.model(batch, logits_at=chosen), batch.targets[chosen]).item()
 
     assert loss(batch) < counted(train, batch, config.model.objective == "causal", chosen) - 0.05
-    if batch.source:  # Another row's words around the same sentinels.
+    if isinstance(batch, Seq2SeqBatch):  # Another row's words around the same sentinels.
         tokens = batch.source.tokens.clone()
-        words = (batch.source.real() & (tokens < VOCAB)).nonzero().flatten()
+        words = (batch.source.mask & (tokens < VOCAB)).nonzero().flatten()
         tokens[words] = tokens[words[torch.randperm(len(words), generator=torch.Generator().manual_seed(0))]]
         assert loss(replace(batch, source=replace(batch.source, tokens=tokens))) > loss(batch) + 0.02

@@ -35,11 +35,11 @@ def simulate(series, resume_every=None, **settings):
     guard = Guard(GuardConfig(**settings), state, CPU.device)
     for step, pair in enumerate(series, 1):
         state.step, (loss, grad_norm) = step, torch.tensor(pair)
-        guard.record_step({"loss": loss, "grad_norm": grad_norm, "taken": guard.judge(loss, grad_norm)})
+        guard.record_step({"loss": loss, "grad_norm": grad_norm, "applied": guard.should_apply(loss, grad_norm)})
         if guard.review_is_due(len(series)):
             list(guard.sync())
             if symptom := guard.review(len(series)):
-                symptoms.append((step, symptom, state.guard.sound))
+                symptoms.append((step, symptom, state.guard.last_good_step))
                 guard.accept_higher_loss()
         if resume_every and step % resume_every == 0:
             list(guard.sync())
@@ -97,7 +97,7 @@ def test_an_early_large_gradient_is_forgotten():
 def test_thresholds_of_format_1_skip_no_hard_batch():
     saved = {"recent": [[1.0, 0.5], None, [1.0, 2.0]], "limits": [1.25, 2.5], "level": 1.0, "sound": 20}
     guard = Guard(GuardConfig(), TrainState(30, guard=msgspec.convert(saved, GuardState)), CPU.device)
-    assert guard.judge(torch.tensor(1.2), torch.tensor(9.0)) == 1 and guard.state.peak_grad_norm == 2
+    assert guard.should_apply(torch.tensor(1.2), torch.tensor(9.0)) == 1 and guard.state.peak_grad_norm == 2
 
 
 def test_a_slow_rise_is_detected_and_traced_to_its_start():
@@ -109,9 +109,9 @@ def test_a_slow_rise_is_detected_and_traced_to_its_start():
 def test_the_decision_to_skip_needs_no_host_sync():
     with FakeTensorMode():  # Reading a fake tensor raises.
         guard = Guard(GuardConfig(), TrainState(), CPU.device)
-        taken = guard.judge(torch.ones(()), torch.ones(()))
-        guard.record_step({"loss": taken, "grad_norm": taken, "taken": taken})
-    assert taken.shape == ()
+        applied = guard.should_apply(torch.ones(()), torch.ones(()))
+        guard.record_step({"loss": applied, "grad_norm": applied, "applied": applied})
+    assert applied.shape == ()
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
 """Every variant keeps the promises of the default model."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from llmtrain.errors import UserError
-from llmtrain.model.size import count_parameters
+from llmtrain.model import Batch
+from llmtrain.model.size import size_of
 from llmtrain.parallel.sharding import forward_only
 from tests.helpers import (
     CPU,
-    VOCAB,
     assert_same_bits,
     column,
     make_stepper,
@@ -82,13 +80,13 @@ def test_the_count_of_parameters_is_the_model_s(variant):
     config = settings(*variant)
     model = make_stepper(config).model
     padding = (len(model.embedding) - model.vocab_size) * 32 * (1 if model.head is None else 2)
-    assert count_parameters(config.model, VOCAB) == sum(weight.numel() for weight in model.parameters()) - padding
+    assert size_of(config).parameters == sum(weight.numel() for weight in model.parameters()) - padding
 
 
 @pytest.mark.parametrize(("init", "deviations"), [("normal", (0.02, 0.02, 0.01)), ("xavier", (0.0884, 0.1021, 0.0884))])
 def test_initialisations(init, deviations):
     attention = (
-        make_stepper(settings(f"model.init={init}", "model.dim=128", "model.bias=true")).model.blocks[0].attention
+        make_stepper(settings(f"model.init={init}", "model.dim=128", "model.bias=true")).model.blocks["0"].attention
     )
     q, k, _ = attention.qkv.parts.split(attention.qkv.weight)
     assert [x.std().item() for x in (q, k, attention.out.weight)] == pytest.approx(deviations, rel=0.03)
@@ -116,11 +114,13 @@ def test_what_cannot_work_is_refused_by_key(overrides, key):
 @pytest.mark.parametrize("rows", [0, 1, 3, 4])
 def test_scoring_only_the_masked_tokens_gives_the_loss_and_gradients_of_scoring_all(rows):
     stepper = make_stepper(settings("model.objective=masked", "model.init=normal", "train.micro_batch_size=4"))
-    [batch] = stepper.batches(random_rows(5, 32)[5 - rows :], passes=1)
+    [batch] = stepper.batches(random_rows(5, 32)[5 - rows :], 1)
     assert len(batch.scored) == 4 * 5
 
     def results(batch):
         losses = stepper.model(batch)
         return losses.total, losses.targets, torch.autograd.grad(losses.total, list(stepper.model.parameters()))
 
-    torch.testing.assert_close(results(batch), results(replace(batch, scored=None)))
+    torch.testing.assert_close(
+        results(batch), results(Batch(batch.tokens, batch.targets, batch.positions, batch.spans))
+    )

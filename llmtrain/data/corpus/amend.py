@@ -9,12 +9,12 @@ from pathlib import Path
 
 from llmtrain.config.changes import FileChange
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import key_of
 from llmtrain.data.corpus.compare import FileStatus, SourceDiff
 from llmtrain.data.files.file import DataFile
-from llmtrain.data.sources.listing import with_samples
-from llmtrain.data.sources.selection import some
+from llmtrain.data.sources.listing import with_fingerprints
+from llmtrain.data.sources.selection import first_few
 from llmtrain.data.sources.source import FileAction, Source
+from llmtrain.data.token_cache import key_of
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
 
@@ -53,7 +53,7 @@ def amend(diffs: list[SourceDiff], data: DataConfig) -> tuple[list[Source], list
         if source.role == "val" and (actions or skips) and not amended.stored_bytes:
             # The data position does not refer to validation files, so new files can replace them.
             others = [file for file in diff.added if file.location not in training]
-            amended = replace(amended, files=[*amended.files, *with_samples(others)])
+            amended = replace(amended, files=[*amended.files, *with_fingerprints(others)])
         sources.append(amended)
         needs_consent = {
             slot: change for slot, change in diff.changes.items() if change[0] != "repaired" and slot not in skips
@@ -105,7 +105,9 @@ def _slots_to_skip(sources: list[Source], data: DataConfig) -> dict[str, list[in
             or _is_at(file, path)
         ]
         if not matches:
-            raise UserError(f"data.skip_files: the run has no file {remote.shown(entry)}. Correct it, or leave it out.")
+            raise UserError(
+                f"data.skip_files: the run has no file {remote.display_url(entry)}. Correct it, or leave it out."
+            )
         files = [(source, slot, now) for source, slot in matches if (now := source.slots[slot])]
         if len({file.location for _, _, file in files}) > 1:
             choices = " or ".join(f"{source.label}:{file.name}" for source, _, file in files)
@@ -125,7 +127,10 @@ def _is_at(file: DataFile, path: str) -> bool:
     # A cheap check first, since resolving a million paths is slow.
     if not file.name.endswith(base) and not file.location.endswith(base):
         return False
-    return path in (file.location, remote.shown(file.location) if file.remote else os.path.realpath(file.location))
+    return path in (
+        file.location,
+        remote.display_url(file.location) if file.remote else os.path.realpath(file.location),
+    )
 
 
 def _is_in_use(source: Source) -> bool:
@@ -148,7 +153,9 @@ def _describe(unaccepted: list[SourceDiff]) -> str:
         names: dict[str, list[str]] = {}
         for slot, (status, _) in diff.changes.items():
             names.setdefault(HEADINGS[status], []).append(diff.source.first_listing[slot].name)
-        lists = "; ".join(f"{heading}: {some(names[heading], 10)}" for heading in HEADINGS.values() if heading in names)
+        lists = "; ".join(
+            f"{heading}: {first_few(names[heading], 10)}" for heading in HEADINGS.values() if heading in names
+        )
         lines.append(f"{diff.source.key}: these files differ from those that the run has used ({lists}).")
     return "\n".join(lines)
 
@@ -158,7 +165,7 @@ def _acceptance_code(unaccepted: list[SourceDiff]) -> str:
 
     def content(file: DataFile) -> list[object]:
         """Leaves out local timestamps, since each job may copy the corpus to its own disk."""
-        return [(part.size, part.sample, part.remote and part.stamp) for part in file.parts]
+        return [(part.size, part.fingerprint, part.remote and part.stamp) for part in file.parts]
 
     changes = [
         (diff.source.version(slot), diff.source.first_listing[slot].name, new and content(new))

@@ -7,19 +7,19 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from llmtrain.config.data import DataConfig, SourceConfig
-from llmtrain.data.cache import TokenCache, cache_root
 from llmtrain.data.corpus.amend import amend
 from llmtrain.data.corpus.compare import SourceDiff, check_settings, compare_source
-from llmtrain.data.corpus.corpus import Corpus, by_name, load_corpus, newly_listed, save_corpus, with_start_time
+from llmtrain.data.corpus.held_out import HeldOut, choose_held_out, refresh_held_out
+from llmtrain.data.corpus.pin import Corpus, by_name, load_corpus, newly_listed, save_corpus, with_start_time
 from llmtrain.data.corpus.read_json import read_run_json
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.files.file import DataFile
+from llmtrain.data.reading.chunk_reader import ChunkLocation
+from llmtrain.data.reading.sample import cached_scan
 from llmtrain.data.sources.discovery import discover, list_sources, source_configs, source_key, validation_files_in
-from llmtrain.data.sources.selection import some
-from llmtrain.data.sources.source import Source, blaming
-from llmtrain.data.stream.reading import ChunkLocation
-from llmtrain.data.validation.holdout import HeldOut, choose_held_out, refresh_held_out
-from llmtrain.data.validation.sample import cached_scan
+from llmtrain.data.sources.selection import first_few
+from llmtrain.data.sources.source import Source, prefix_errors
+from llmtrain.data.token_cache import TokenCache, cache_root
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.storage.redaction import redacted, url_identity
@@ -58,7 +58,9 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
         if name in origins:
             held_out[name] = parent.held_out[origins[name]]
             if shared := sorted(validation_files_in(source, corpus.val)):
-                log.warning(f"data.val has {some(shared)}, which the parent trains on, so the model may have seen it.")
+                log.warning(
+                    f"data.val has {first_few(shared)}, which the parent trains on, so the model may have seen it."
+                )
         else:
             held_out[name] = _unseen_by_parent(own, source, parent) if own.hashes.size else own
         if not val and name in chosen and not held_out[name].hashes.size:
@@ -75,7 +77,7 @@ def pin_branch(data: DataConfig, folder: Path, parent_folder: Path) -> Corpus:
     return corpus
 
 
-def carried_over(position: dict[str, Any], folder: Path) -> dict[str, Any]:
+def position_for_branch(position: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Translate the parent's data position to the source names of the branch that `pin_branch` set up in `folder`."""
     origins = read_run_json(folder / ORIGINS_FILE)
     return position | {
@@ -104,7 +106,7 @@ def _match_parent_sources(
         key = source_key("train", name)
         # The same path is always the same source, however much it changed. As a new source it would repeat old text.
         compare = compare_source if _same_path(old, configs[name]) else _compare_moved
-        with blaming(key):
+        with prefix_errors(key):
             diff = compare(old, configs[name], downloads, parent_folder)
         if diff:
             diffs[name] = replace(diff, source=replace(diff.source, name=name, key=key))
@@ -166,12 +168,12 @@ def _unseen_by_parent(own: HeldOut, source: Source, parent: Corpus) -> HeldOut:
 
 def _shared_files(source: Source, old: Source) -> set[str]:
     """The names of the files that `old` has too. Once any file matches by content, a matching base name also counts."""
-    fingerprint_bytes_by_size = {file.size: file.sample_bytes for file in old.files}
-    known = {(file.size, file.sample or file.stamp) for file in old.files}
+    fingerprint_bytes_by_size = {file.size: file.fingerprint_bytes for file in old.files}
+    known = {(file.size, file.fingerprint or file.stamp) for file in old.files}
 
     def is_copy(file: DataFile) -> bool:
-        sample_bytes = fingerprint_bytes_by_size.get(file.size)
-        return (file.size, file.sample_of(sample_bytes) if sample_bytes else file.stamp) in known
+        fingerprint_bytes = fingerprint_bytes_by_size.get(file.size)
+        return (file.size, file.fingerprint_of_size(fingerprint_bytes) if fingerprint_bytes else file.stamp) in known
 
     copies = {file.name for file in source.files if file.size and is_copy(file)}
     names = {PurePath(file.name).name for file in old.first_listing} if copies else set()

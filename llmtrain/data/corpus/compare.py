@@ -11,7 +11,7 @@ from msgspec import structs
 
 from llmtrain.config.data import SourceConfig
 from llmtrain.config.fields import FIXED, walk
-from llmtrain.data.files.decoders import with_windows
+from llmtrain.data.files.decompressor_memory import with_decompressor_bytes
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.files.extensions import extensions_of
 from llmtrain.data.files.failures import has_failed
@@ -19,8 +19,9 @@ from llmtrain.data.files.file import DataFile, FileAccessError
 from llmtrain.data.formats import format_for
 from llmtrain.data.sources.checksums import checksum, load_checksums
 from llmtrain.data.sources.discovery import DEFAULT_SPLITS
-from llmtrain.data.sources.listing import DEMO, MIN_SAMPLE_BYTES, list_files, sampled
-from llmtrain.data.sources.selection import some
+from llmtrain.data.sources.listing import MIN_FINGERPRINT_BYTES, list_files, with_fingerprint
+from llmtrain.data.sources.paths import DEMO
+from llmtrain.data.sources.selection import first_few
 from llmtrain.data.sources.source import Source
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
@@ -57,17 +58,17 @@ class SourceDiff:
         key = self.source.key
         if read := sorted(set(self.other_splits) & {file.name for file in amended.files}):
             log.warning(
-                f"{key}: this run reads {some(read)}, which by name belongs to another split."
+                f"{key}: this run reads {first_few(read)}, which by name belongs to another split."
                 f"{amended.how_to_skip(read)}"
             )
         if self.unverified:
             log.warning(
-                f"{key}: {some(self.unverified)} may have changed, since only sizes and sampled bytes could be "
+                f"{key}: {first_few(self.unverified)} may have changed, since only sizes and sampled bytes could be "
                 "compared. That is expected once after a copy, a move or a new URL."
             )
         if added := [file.name for file in self.added if file.location not in validation]:
             log.warning(
-                f"{key}: ignoring {some(added)}, which the run did not start with. "
+                f"{key}: ignoring {first_few(added)}, which the run did not start with. "
                 "To train on new files, make them a source in a branch."
             )
 
@@ -173,13 +174,15 @@ def _by_saved_name(listed: list[DataFile], saved: Source) -> dict[str, DataFile]
     now, known = {file.name: file for file in listed}, {file.name for file in (*saved.first_listing, *saved.files)}
     missing = [file for file in saved.files if file.size and file.name not in now]
     by_location = {file.location: file for file in missing}
-    by_content = {(file.size, file.sample, extensions_of(file.name)): file for file in missing}
-    sample_bytes = {file.size: file.sample_bytes for file in missing if file.sample}
+    by_content = {(file.size, file.fingerprint, extensions_of(file.name)): file for file in missing}
+    fingerprint_bytes = {file.size: file.fingerprint_bytes for file in missing if file.fingerprint}
     for new in (file for file in listed if missing and file.name not in known):
         old = by_location.get(new.location)
-        if not old and new.size in sample_bytes:
+        if not old and new.size in fingerprint_bytes:
             with suppress(FileAccessError):
-                old = by_content.get((new.size, new.sample_of(sample_bytes[new.size]), extensions_of(new.name)))
+                old = by_content.get(
+                    (new.size, new.fingerprint_of_size(fingerprint_bytes[new.size]), extensions_of(new.name))
+                )
         if old and old.name not in now:
             now[old.name] = structs.replace(now.pop(new.name), name=old.name)
     return now
@@ -187,7 +190,7 @@ def _by_saved_name(listed: list[DataFile], saved: Source) -> dict[str, DataFile]
 
 def _may_be_renamed(old: DataFile, new: DataFile, config: SourceConfig) -> bool:
     """For a source with one file: whether `new` is that file renamed, and not some other file such as a test split."""
-    is_named = unquote(remote.shown(config.paths[0])).endswith(new.name)
+    is_named = unquote(remote.display_url(config.paths[0])).endswith(new.name)
     return extensions_of(new.name) == extensions_of(old.name) and (is_named or new.size == old.size)
 
 
@@ -208,12 +211,14 @@ def _is_untouched(old: DataFile, new: DataFile) -> bool:
 def _has_same_content(old: DataFile, new: DataFile, known_checksum: str | None) -> bool | None:
     """None if everything that could be compared matches, but not every byte could be compared."""
     for before, now in zip(old.parts, new.parts, strict=False):
-        if now.size != before.size or (before.sample and now.sample_of(before.sample_bytes) != before.sample):
+        if now.size != before.size or (
+            before.fingerprint and now.fingerprint_of_size(before.fingerprint_bytes) != before.fingerprint
+        ):
             return False
         has_new_etag = now.remote and now.stamp and now.stamp != before.stamp and _same_location(before, now)
-        if has_new_etag and not before.fully_sampled:  # Unlike an mtime, an ETag changes with the content.
+        if has_new_etag and not before.fully_fingerprinted:  # Unlike an mtime, an ETag changes with the content.
             return False
-    if old.fully_sampled:
+    if old.fully_fingerprinted:
         return True
     if not known_checksum or new.remote:
         return None
@@ -229,23 +234,27 @@ def _relocated(old: DataFile, new: DataFile) -> DataFile:
         old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
     )
     if new.remote:  # A remote file's fingerprint may be checked every time it is opened, so keep the cheaper one.
-        return file if old.remote else structs.replace(file, sample=new.sample, sample_bytes=new.sample_bytes)
+        return (
+            file
+            if old.remote
+            else structs.replace(file, fingerprint=new.fingerprint, fingerprint_bytes=new.fingerprint_bytes)
+        )
     # In a large remote source, a file may have no fingerprint. A local file needs one.
-    return file if file.sample else sampled(file, MIN_SAMPLE_BYTES)
+    return file if file.fingerprint else with_fingerprint(file, MIN_FINGERPRINT_BYTES)
 
 
 def _new_version(new: DataFile, old: DataFile) -> DataFile:
     """Fill in the details of `new` that a first listing would have recorded."""
     if new.remote:
-        return structs.replace(new, window=old.window)
-    return with_windows([sampled(new, old.sample_bytes or MIN_SAMPLE_BYTES)])[0]
+        return structs.replace(new, decompressor_bytes=old.decompressor_bytes)
+    return with_decompressor_bytes([with_fingerprint(new, old.fingerprint_bytes or MIN_FINGERPRINT_BYTES)])[0]
 
 
 def _was_truncated(old: DataFile, new: DataFile, source: Source) -> bool:
     """Whether `old` was a prefix of `new` that ended in the middle of a record. Appending records is not a repair."""
-    if new.size <= old.size or not old.sample:
+    if new.size <= old.size or not old.fingerprint:
         return False
-    if structs.replace(new, size=old.size).take_sample(old.sample_bytes) != old.sample:
+    if structs.replace(new, size=old.size).compute_fingerprint(old.fingerprint_bytes) != old.fingerprint:
         return False
     with new.open_stored(request_bytes=1) as stored:
         magic = stored.read(MAGIC_BYTES)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import size_of
-from llmtrain.data.validation.sample import Scan
+from llmtrain.data.reading.sample import Scan
 
 MAX_FRACTION = 0.05
 MAX_FRACTION_OF_PARTIAL_SCAN = 0.04  # Leaves a margin for sampling error.
@@ -25,7 +25,7 @@ MIN_TAIL_FRACTION = 1e-9  # Rounds up to one token.
 
 class Choice(NamedTuple):
     indices: list[int]  # The chosen documents' indices in the sample.
-    tail_share: float = 1.0  # How much of the first of them is held out, from its end.
+    tail_fraction: float = 1.0  # How much of the first of them is held out, from its end.
 
 
 class _Cost(NamedTuple):

@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.cache import key_of
 from llmtrain.data.files.file import DataFile, to_saved
+from llmtrain.data.token_cache import key_of
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.storage.redaction import has_secrets, url_identity
 
@@ -30,7 +30,7 @@ class Downloads:
         copy = str(self.folder / key_of(address, file.size, file.stamp, *keys))
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
-    def attached(self, saved: object) -> list[DataFile]:
+    def from_saved(self, saved: object) -> list[DataFile]:
         """The files of a saved listing."""
         return [self.attach(file) for file in msgspec.convert(saved, list[DataFile])]
 
@@ -44,14 +44,14 @@ class Downloads:
         file.download()
         return file
 
-    def keep_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
+    def save_listing(self, source: SourceConfig, files: list[DataFile]) -> None:
         """Save a downloaded source's list of files, for use when its server is unreachable."""
         private = any(has_secrets(file.location) for file in files)
         write_atomically(self._listing_path(source), json.dumps(to_saved(files)).encode(), private=private)
 
     def load_listing(self, source: SourceConfig) -> list[DataFile] | None:
         try:
-            return self.attached(json.loads(self._listing_path(source).read_bytes()))
+            return self.from_saved(json.loads(self._listing_path(source).read_bytes()))
         except (OSError, ValueError, msgspec.ValidationError):
             return None
 

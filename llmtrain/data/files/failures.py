@@ -19,7 +19,7 @@ class BadFileError(UserError):
 
 
 @contextmanager
-def recorded(folder: Path) -> Iterator[None]:
+def record_failures(folder: Path) -> Iterator[None]:
     """Record any `BadFileError` in the run folder, and raise it again."""
     try:
         yield

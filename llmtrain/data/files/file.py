@@ -14,8 +14,8 @@ import xxhash
 from msgspec.structs import replace
 
 from llmtrain.config.data import BuiltInFormat
-from llmtrain.data.cache import make_folder
 from llmtrain.data.files.extensions import DECOMPRESSORS, extensions_of
+from llmtrain.data.token_cache import make_folder
 from llmtrain.errors import UserError
 from llmtrain.storage import remote_files as remote
 from llmtrain.tokenizer.load import LFS_POINTER
@@ -38,17 +38,17 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     location: str  # An absolute path or a URL.
     size: int  # If a server does not report the size, -1 until the file is downloaded.
     stamp: str  # The mtime or the ETag.
-    sample: str = ""  # The fingerprint: a hash of the first, middle and last `sample_bytes` of the file.
-    sample_bytes: int = 0
+    fingerprint: str = ""  # A hash of the first, middle and last `fingerprint_bytes` of the file.
+    fingerprint_bytes: int = 0
     index: "DataFile | None" = None  # The .idx of a Megatron .bin, or the .ds.index of a datatrove .ds.
-    window: int = 0  # The memory needed to decompress it.
+    decompressor_bytes: int = 0  # The memory needed to decompress it.
     copy: str = ""  # The download path of a remote file. Not saved, because it depends on `data.cache_dir`.
     format: BuiltInFormat | None = None  # Overrides the extension, such as "code" for a package.json.
     dtype: str = ""  # The dtype of a litdata file's token ids, from its index.json.
     ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, the time of the listing.
 
     def __str__(self) -> str:
-        shown = remote.shown(self.location)
+        shown = remote.display_url(self.location)
         return f"{shown} (downloaded as {self.copy}; delete that to fetch it again)" if self.downloaded else shown
 
     @property
@@ -66,15 +66,15 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         return (self, self.index) if self.index else (self,)
 
     @property
-    def fully_sampled(self) -> bool:
-        return self.size <= 3 * self.sample_bytes and (not self.index or self.index.fully_sampled)
+    def fully_fingerprinted(self) -> bool:
+        return self.size <= 3 * self.fingerprint_bytes and (not self.index or self.index.fully_fingerprinted)
 
     @property
     def compression(self) -> str | None:
         return extensions_of(self.name)[1]
 
     @property
-    def likely_size(self) -> int:
+    def estimated_size(self) -> int:
         """An estimate of the size after decompression."""
         return self.size * TYPICAL_COMPRESSION_RATIO if self.compression else self.size
 
@@ -100,13 +100,17 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
             else:
                 yield stored, stored
 
-    def take_sample(self, sample_bytes: int) -> str:
+    def compute_fingerprint(self, fingerprint_bytes: int) -> str:
         with self.open_stored(request_bytes=1) as stored:
-            return self._hash_ranges(stored, sample_bytes)
+            return self._hash_ranges(stored, fingerprint_bytes)
 
-    def sample_of(self, sample_bytes: int) -> str:
+    def fingerprint_of_size(self, fingerprint_bytes: int) -> str:
         """The listed fingerprint if it covers this many bytes, or else a new one."""
-        return self.sample if self.sample_bytes == sample_bytes else self.take_sample(sample_bytes)
+        return (
+            self.fingerprint
+            if self.fingerprint_bytes == fingerprint_bytes
+            else self.compute_fingerprint(fingerprint_bytes)
+        )
 
     def download(self) -> Path:
         copy = Path(self.copy)
@@ -120,18 +124,19 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
                 raise FileAccessError(message) from error
         return copy
 
-    def _hash_ranges(self, stored: IO[bytes], sample_bytes: int) -> str:
+    def _hash_ranges(self, stored: IO[bytes], fingerprint_bytes: int) -> str:
         digest = xxhash.xxh3_64()
-        if self.size <= 3 * sample_bytes:
+        if self.size <= 3 * fingerprint_bytes:
             digest.update(content := stored.read(self.size))
             if content.startswith(LFS_POINTER):
                 raise UserError(
-                    f"{remote.shown(self.location)} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+                    f"{remote.display_url(self.location)} is a Git LFS pointer, not the file itself. "
+                    "Run `git lfs pull`."
                 )
         else:
-            for start in (0, (self.size - sample_bytes) // 2, self.size - sample_bytes):
+            for start in (0, (self.size - fingerprint_bytes) // 2, self.size - fingerprint_bytes):
                 stored.seek(start)
-                digest.update(stored.read(sample_bytes))
+                digest.update(stored.read(fingerprint_bytes))
         return digest.hexdigest()
 
     def _open_bytes(self, request_bytes: int) -> IO[bytes]:
@@ -145,7 +150,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
         with suppress(OSError):
             if self.copy and (path := Path(self.copy)).stat().st_size == self.size:
                 with path.open("rb") as copy:
-                    intact = not self.sample or self._hash_ranges(copy, self.sample_bytes) == self.sample
+                    intact = not self.fingerprint or self._hash_ranges(copy, self.fingerprint_bytes) == self.fingerprint
                 return path.open("rb") if intact else None
         return None
 
@@ -164,7 +169,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
             raise self._changed_error()
 
     def _fingerprint_differs(self) -> bool:
-        return bool(self.sample) and self.take_sample(self.sample_bytes) != self.sample
+        return bool(self.fingerprint) and self.compute_fingerprint(self.fingerprint_bytes) != self.fingerprint
 
     def _changed_error(self) -> FileAccessError:
         return FileAccessError(

@@ -35,12 +35,12 @@ def is_plugin(format: str | None) -> bool:
     return format is not None and format not in READER_MODULES
 
 
-def format_of(name: str, options: ReadOptions) -> str | None:
+def format_by_name(name: str, options: ReadOptions) -> str | None:
     return options.format or FORMATS.get(extensions_of(name)[0])
 
 
 def format_for(file: DataFile, options: ReadOptions) -> str | None:
-    return file.format or format_of(file.name, options)
+    return file.format or format_by_name(file.name, options)
 
 
 def reader_for(file: DataFile, options: ReadOptions) -> Reader:

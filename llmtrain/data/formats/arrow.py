@@ -20,7 +20,7 @@ LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
-    return [chunks.likely_chunks(file)]
+    return [chunks.estimated_chunks(file)]
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:

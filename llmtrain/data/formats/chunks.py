@@ -60,8 +60,8 @@ class Chunk:
     first_id_of_file: int | None = None  # Set if that range is the file's last.
 
 
-def likely_chunks(file: DataFile) -> int:
-    return max(1, math.ceil(file.likely_size / CHUNK_BYTES))
+def estimated_chunks(file: DataFile) -> int:
+    return max(1, math.ceil(file.estimated_size / CHUNK_BYTES))
 
 
 def size_of(record: Record) -> int:

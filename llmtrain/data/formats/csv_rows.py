@@ -39,7 +39,7 @@ class _Header:
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
-    return [chunks.likely_chunks(file)]
+    return [chunks.estimated_chunks(file)]
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:

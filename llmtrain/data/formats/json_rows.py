@@ -21,7 +21,7 @@ AS_RECORDS = "one object per row, as pandas does with to_json(orient='records', 
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
-    return [chunks.likely_chunks(file)] if file.compression or _is_multiline(file) else lines.segments(file)
+    return [chunks.estimated_chunks(file)] if file.compression or _is_multiline(file) else lines.segments(file)
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:

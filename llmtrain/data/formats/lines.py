@@ -37,7 +37,7 @@ class LineRange:
 
 def segments(file: DataFile) -> list[int]:
     """One segment per chunk, unless the file is compressed and so can only be read from its start."""
-    count = chunks.likely_chunks(file)
+    count = chunks.estimated_chunks(file)
     return [count] if file.compression else [1] * count
 
 

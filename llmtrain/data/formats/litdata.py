@@ -63,7 +63,7 @@ def _has_header(content: IO[bytes]) -> bool:
 
 
 def compressed_chunks(file: DataFile) -> int:
-    return TYPICAL_COMPRESSION_RATIO * chunks.likely_chunks(file)
+    return TYPICAL_COMPRESSION_RATIO * chunks.estimated_chunks(file)
 
 
 def read_compressed(file: DataFile, options: ReadOptions) -> Iterator[Chunk]:

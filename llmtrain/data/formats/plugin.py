@@ -30,7 +30,7 @@ class PluginReader:
         return tuple(each.lower().lstrip("*.") for each in ([declared] if isinstance(declared, str) else declared))
 
     def segments(self, file: DataFile, options: ReadOptions) -> list[int]:
-        return [chunks.likely_chunks(file)]
+        return [chunks.estimated_chunks(file)]
 
     def read(self, file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
         with file.open() as (content, stored):

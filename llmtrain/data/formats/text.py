@@ -48,7 +48,7 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
         yield Chunk(_records(part, split, code), part.stored_bytes, part.last)
 
 
-def separated(text: str) -> list[str]:
+def split_at_separators(text: str) -> list[str]:
     """Split a text file's content into documents at its separators."""
     content = text.encode()
     return [content[start:end].decode() for start, end in _between_separators(content, markup=False)]

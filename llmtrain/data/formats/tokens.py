@@ -36,7 +36,7 @@ class _FlatArray:
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
     if file.compression:
         raise UserError(f"{file}: a token file needs random access, so decompress it first.")
-    return [litdata.compressed_chunks(file)] if litdata.is_compressed(file) else [1] * chunks.likely_chunks(file)
+    return [litdata.compressed_chunks(file)] if litdata.is_compressed(file) else [1] * chunks.estimated_chunks(file)
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats.chunks import Chunk, Document
+from llmtrain.data.reading.chunk_reader import ChunkLocation
+from llmtrain.data.reading.sample import hash_of
 from llmtrain.data.sources.source import Source
-from llmtrain.data.stream.reading import ChunkLocation
-from llmtrain.data.validation.sample import hash_of
 from llmtrain.runtime.background import in_parallel
 
 SEARCH_CHUNKS = 512  # The most chunks of an edited file to search for a document that has moved.

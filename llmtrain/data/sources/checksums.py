@@ -75,7 +75,7 @@ class Checksummer:
 def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:
     budget, count = MAX_SINGLE_FILE_BYTES if len(source.files) == 1 else MAX_BYTES, 0
     for slot, file in enumerate(source.slots):
-        if file and file.size <= budget and not file.fully_sampled and not file.remote:
+        if file and file.size <= budget and not file.fully_fingerprinted and not file.remote:
             yield source.version(slot), file
             budget, count = budget - file.size, count + 1
             if count == MAX_FILES:

@@ -9,13 +9,13 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from llmtrain.config.data import DataConfig, SourceConfig, Sources, require_readers
-from llmtrain.data.cache import cache_root
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.formats import format_for, text
-from llmtrain.data.sources.listing import list_files, with_samples
+from llmtrain.data.sources.listing import list_files, with_fingerprints
 from llmtrain.data.sources.paths import DEMO
-from llmtrain.data.sources.selection import Selection, some
-from llmtrain.data.sources.source import PER_SOURCE_SETTINGS, Source, blaming
+from llmtrain.data.sources.selection import Selection, first_few
+from llmtrain.data.sources.source import PER_SOURCE_SETTINGS, Source, prefix_errors
+from llmtrain.data.token_cache import cache_root
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ def list_sources(data: DataConfig, role: str, folder: Path) -> dict[str, Source]
     run_folder = f"{folder.absolute()}/"
     sources = {}
     for name, config in source_configs(data, role).items():
-        with blaming(source_key(role, name)):
+        with prefix_errors(source_key(role, name)):
             listing = list_files(config, DEFAULT_SPLITS[role], downloads)
             outside_run = [file for file in listing.files if not file.location.startswith(run_folder)]
-            files = with_samples(outside_run or listing.files)
+            files = with_fingerprints(outside_run or listing.files)
         sources[name] = Source(name, source_key(role, name), config, files, data.skip_bad_rows)
         _log_files(sources[name], listing)
     return sources
@@ -75,7 +75,7 @@ def _without_validation(source: Source, val: dict[str, Source]) -> Source:
     if len(shared) == len(source.files):
         log.warning(f"{source.key} is in data.val too, so the validation loss is not on unseen text.")
     elif shared:
-        log.info(f"{source.key}: skipped {some(sorted(shared))}, which data.val reads.")
+        log.info(f"{source.key}: skipped {first_few(sorted(shared))}, which data.val reads.")
         return replace(source, files=[file for file in source.files if file.name not in shared])
     return source
 
@@ -85,17 +85,17 @@ def _log_files(source: Source, listing: Selection) -> None:
         return
     formats = [format_for(file, source.options) for file in source.files]
     used = ", ".join(f"{count:,} {format} file{'s' * (count > 1)}" for format, count in Counter(formats).most_common())
-    skipped = f"; skipped {some(listing.skipped)}" if listing.skipped else ""
+    skipped = f"; skipped {first_few(listing.skipped)}" if listing.skipped else ""
     log.info(f"{source.key}: using {used}, {decimal(source.stored_bytes)}{skipped}.")
     if listing.other_splits:
-        log.info(f"{source.key}: skipped {some(listing.other_splits)}, whose names suggest a different split.")
+        log.info(f"{source.key}: skipped {first_few(listing.other_splits)}, whose names suggest a different split.")
     with_format = zip(source.files, formats, strict=True)
     large = [
-        file.name for file, format in with_format if format == "text" and file.likely_size > text.max_unsplit_bytes()
+        file.name for file, format in with_format if format == "text" and file.estimated_size > text.max_unsplit_bytes()
     ]
     if large and source.options.text_split == "file":
         log.info(
             f"{source.key}: unless <|endoftext|> separates their documents, text files over "
-            f"{text.max_unsplit_bytes() >> 20} MiB are split at line breaks ({some(large)}). "
+            f"{text.max_unsplit_bytes() >> 20} MiB are split at line breaks ({first_few(large)}). "
             "To split at every line or blank line, set data.text_split."
         )

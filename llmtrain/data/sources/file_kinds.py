@@ -13,7 +13,7 @@ from llmtrain.data.files.extensions import FORMATS, extensions_of
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import litdata, text
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import LAYOUT, LISTING_FILE, is_run_file
+from llmtrain.runs.folder import LISTING_FILE, RUN_FILES, is_run_file
 
 SNIFFED_BYTES = 8 << 10
 COMPARED_BYTES = 64 << 10
@@ -59,7 +59,7 @@ METADATA = _words("config.json index.json manifest.json meta.json metadata.json 
 MAX_METADATA_BYTES = 64 << 10  # A larger metadata.json may be the data itself.
 TOOL_MARKERS = ("/pyvenv.cfg", "/executor.json")  # Of a Python environment, and of datatrove's log folder.
 # A run folder has a run.json and one of these. A run.json alone may be another program's.
-RUN_MARKERS = (LAYOUT.lease_file.name, LAYOUT.lineage_file.name, LAYOUT.log_file.name, LISTING_FILE)
+RUN_MARKERS = (RUN_FILES.lease_file.name, RUN_FILES.lineage_file.name, RUN_FILES.log_file.name, LISTING_FILE)
 
 IGNORED_FOLDER = re.compile(r"(^|/)(\.[^/]*|__MACOSX|__pycache__|node_modules|site-packages)/")
 IGNORED_NAME = re.compile(
@@ -100,7 +100,7 @@ def tool_outputs(names: Collection[str]) -> set[str]:
     for folder in _folders_with("state.json", names):
         if folder + "dataset_info.json" in names:
             outputs.add(folder + "state.json")
-    for folder in _folders_with(LAYOUT.identity_file.name, names):
+    for folder in _folders_with(RUN_FILES.identity_file.name, names):
         if any(folder + marker in names for marker in RUN_MARKERS):
             # Other files there are still data, because a corpus's folder may also be the `run.dir`.
             inside = (name for name in names if name.startswith(folder))

@@ -49,9 +49,9 @@ def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> lis
     from huggingface_hub import HfApi
 
     try:
-        info = remote.retried(
+        info = remote.retry_request(
             PREFIX + name,
-            lambda: HfApi().dataset_info(name, revision=source.revision, expand=["sha"], timeout=remote.SILENCE_S),
+            lambda: HfApi().dataset_info(name, revision=source.revision, expand=["sha"], timeout=remote.TIMEOUT_S),
             attempts,
         )
     except UserError as error:
@@ -61,8 +61,8 @@ def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> lis
     files = []
     for url in urls:
         # `datasets` has just listed these folders, so fsspec answers from its cache.
-        details = remote.retried(url, lambda url=url: remote.filesystem(url).info(url), attempts)  # type: ignore[misc]
-        files.append(DataFile(url.removeprefix(root), url, details["size"], remote.stamp_of(details)))
+        details = remote.retry_request(url, lambda url=url: remote.filesystem(url).info(url), attempts)  # type: ignore[misc]
+        files.append(DataFile(url.removeprefix(root), url, details["size"], remote.version_of(details)))
     return files
 
 

@@ -9,24 +9,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.files.decoders import with_windows
+from llmtrain.data.files.decompressor_memory import with_decompressor_bytes
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.sources import hub
 from llmtrain.data.sources.file_kinds import offsets_name
-from llmtrain.data.sources.paths import DEMO as DEMO
 from llmtrain.data.sources.paths import find_files, folder_of, is_remote
 from llmtrain.data.sources.selection import Selection, is_missing, select
 from llmtrain.errors import UserError
-from llmtrain.runs.folder import LISTING_FILE as LISTING_FILE
 from llmtrain.runtime.background import in_parallel
 from llmtrain.storage import remote_files as remote
 
 log = logging.getLogger(__name__)
 
-SAMPLED_BYTES = 16 << 20  # Divided among a source's files. Each fingerprint hashes three ranges of that size.
-MIN_SAMPLE_BYTES = 4096
-MAX_SAMPLED_URLS = 256
+FINGERPRINTED_BYTES = 16 << 20  # Divided among a source's files. Each fingerprint hashes three ranges of that size.
+MIN_FINGERPRINT_BYTES = 4096
+MAX_FINGERPRINTED_URLS = 256
 LISTING_ATTEMPTS = 4  # Fewer than during training: at start-up, a mistyped host is more likely than an outage.
 
 
@@ -42,8 +40,8 @@ def list_files(
     remotes = [path for path in source.paths if is_remote(path)]
     if len(source.paths) > 1 and remotes and (remotes != source.paths or any(map(hub.dataset_name, remotes))):
         raise UserError(
-            f"a list holds local paths or URLs, not both, and no Hub dataset. If {remote.shown(remotes[0])} is not "
-            "a mistyped path, make it a separate source, as in '{a: {path: ...}, b: {path: ...}}'."
+            f"a list holds local paths or URLs, not both, and no Hub dataset. If {remote.display_url(remotes[0])} "
+            "is not a mistyped path, make it a separate source, as in '{a: {path: ...}, b: {path: ...}}'."
         )
     if not remotes:
         return _list_paths(source, split, saved, attempts=0)
@@ -53,11 +51,15 @@ def list_files(
     except remote.UnreachableError:
         if not downloaded:
             raise
-        log.warning(f"Cannot reach {remote.shown(remotes[0])}: using the files that were downloaded.")
+        log.warning(f"Cannot reach {remote.display_url(remotes[0])}: using the files that were downloaded.")
         return Selection(downloaded)
     files = [downloads.attach(file) for file in listing.files]
     # A fingerprint costs three requests. A Hub file does not need one, because the Hub reports its hash.
-    if len(files) <= MAX_SAMPLED_URLS and not hub.dataset_name(remotes[0]) and not remotes[0].startswith(hub.PREFIX):
+    if (
+        len(files) <= MAX_FINGERPRINTED_URLS
+        and not hub.dataset_name(remotes[0])
+        and not remotes[0].startswith(hub.PREFIX)
+    ):
         files = in_parallel(lambda file: _fingerprint_url(file, downloads), files)
     elif any(file.size < 0 for file in files):
         files = in_parallel(lambda file: _fingerprint_url(file, downloads) if file.size < 0 else file, files)
@@ -76,7 +78,7 @@ def _list_paths(source: SourceConfig, split: str, saved: list[DataFile] | None, 
     for path, prefix, found in zip(source.paths, prefixes, by_path, strict=True):
         selection = select(found.files, source, split, explicit=found.explicit)
         if selection.problem and saved is None:
-            raise UserError(f"{remote.shown(path)}: {selection.problem}")
+            raise UserError(f"{remote.display_url(path)}: {selection.problem}")
         present = {file.name: file for file in found.files if not is_missing(file)}
         in_run = [_as_saved(old, name, present) for name in present if (old := saved_by_name.get(prefix + name))]
         for file in (*(() if selection.problem else selection.files), *in_run):
@@ -96,27 +98,27 @@ def _as_saved(saved: DataFile, name: str, present: dict[str, DataFile]) -> DataF
     return replace(present[name], format=saved.format, dtype=saved.dtype, index=present.get(index or ""))
 
 
-def with_samples(files: list[DataFile]) -> list[DataFile]:
+def with_fingerprints(files: list[DataFile]) -> list[DataFile]:
     """Fingerprint the local files, and read each compressed file's memory needs from its header."""
-    size = max(MIN_SAMPLE_BYTES, SAMPLED_BYTES >> (len(files) - 1).bit_length())
-    return with_windows([file if file.remote else sampled(file, size) for file in files])
+    size = max(MIN_FINGERPRINT_BYTES, FINGERPRINTED_BYTES >> (len(files) - 1).bit_length())
+    return with_decompressor_bytes([file if file.remote else with_fingerprint(file, size) for file in files])
 
 
-def sampled(file: DataFile, size: int) -> DataFile:
-    index = sampled(file.index, size) if file.index else None
-    return replace(file, sample=file.take_sample(size), sample_bytes=size, index=index)
+def with_fingerprint(file: DataFile, size: int) -> DataFile:
+    index = with_fingerprint(file.index, size) if file.index else None
+    return replace(file, fingerprint=file.compute_fingerprint(size), fingerprint_bytes=size, index=index)
 
 
 def _fingerprint_url(file: DataFile, downloads: Downloads) -> DataFile:
     index = _fingerprint_url(file.index, downloads) if file.index else None
     file = replace(file, index=None)
-    if file.size >= 0 and remote.sends_ranges(file.location, file.size):
-        return replace(sampled(replace(file, copy=""), MIN_SAMPLE_BYTES), copy=file.copy, index=index)
+    if file.size >= 0 and remote.supports_ranges(file.location, file.size):
+        return replace(with_fingerprint(replace(file, copy=""), MIN_FINGERPRINT_BYTES), copy=file.copy, index=index)
     if not file.stamp and file.downloaded:  # With no ETag, the copy may be stale.
         Path(file.copy).unlink(missing_ok=True)
     if not file.downloaded:
         log.info(f"Downloading {file}: its server does not support range requests.")
-    return replace(sampled(downloads.fetch(file), MIN_SAMPLE_BYTES), index=index)
+    return replace(with_fingerprint(downloads.fetch(file), MIN_FINGERPRINT_BYTES), index=index)
 
 
 def _name_prefixes(paths: list[str]) -> list[str]:
@@ -128,11 +130,11 @@ def _name_prefixes(paths: list[str]) -> list[str]:
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))
     same_url = defaultdict[str, dict[str, int]](dict)
     for path in paths:
-        numbers = same_url[remote.shown(path)]
+        numbers = same_url[remote.display_url(path)]
         numbers.setdefault(path, len(numbers) + 1)
     prefixes = []
     for path, names in zip(paths, parts, strict=True):
-        numbers = same_url[remote.shown(path)]
+        numbers = same_url[remote.display_url(path)]
         number = f"{numbers[path]}/" if len(numbers) > 1 else ""
         prefixes.append("".join(f"{name}/" for name in names[shared:]) + number)
     return prefixes

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.cache import TAG_FILE
 from llmtrain.data.files.extensions import FORMATS, extensions_of
 from llmtrain.data.files.file import DataFile, local_file
 from llmtrain.data.sources import hub
 from llmtrain.data.sources.file_kinds import index_name
+from llmtrain.data.token_cache import TAG_FILE
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import LISTING_FILE
 from llmtrain.storage import remote_files as remote
@@ -52,7 +52,7 @@ def folder_of(path: str) -> str:
     if not is_remote(path):
         local = Path(os.path.normpath(_local_path(path)))
         return str(next(each for each in (local, *local.parents) if each.is_dir()))
-    address = remote.shown(path).partition("://")[2]
+    address = remote.display_url(path).partition("://")[2]
     literal = re.split(r"[*]" if remote.is_web(path) else r"[*?\[]", address)[0]
     # A bucket prefix needs no final slash. Without a request, only an extension distinguishes a file from it.
     is_prefix = literal == address and not remote.is_web(path) and not any(extensions_of(address.rpartition("/")[2]))
@@ -141,33 +141,39 @@ def _find_remote(url: str, source: SourceConfig, split: str, attempts: int) -> F
     literal = re.split(r"[*]" if web else r"[*?\[]", url)[0]
 
     def describe(address: str, root: str, details: dict[str, object] | None = None) -> DataFile:
-        details = details or remote.retried(address, lambda: store.info(address), attempts)
+        details = details or remote.retry_request(address, lambda: store.info(address), attempts)
         name = unquote(urlsplit(address).path) if web else store._strip_protocol(address)
         root = unquote(urlsplit(root).path) if web else store._strip_protocol(root)
         size = details["size"] if isinstance(details["size"], int) else -1
-        return DataFile(name.removeprefix(root).lstrip("/"), address, size, remote.stamp_of(details))
+        return DataFile(name.removeprefix(root).lstrip("/"), address, size, remote.version_of(details))
 
-    if literal == url and not url.endswith("/") and (web or remote.retried(url, lambda: store.isfile(url), attempts)):
+    if (
+        literal == url
+        and not url.endswith("/")
+        and (web or remote.retry_request(url, lambda: store.isfile(url), attempts))
+    ):
         parent = url.split("?")[0].rsplit("/", 1)[0]
-        details = remote.retried(url, lambda: store.info(url), attempts)
+        details = remote.retry_request(url, lambda: store.info(url), attempts)
         files = [describe(url, parent, details)]
         # Download scripts often label data as HTML, so the MIME type alone is not enough.
         looks_like_data = source.format or extensions_of(files[0].name)[0] in FORMATS
         if details.get("mimetype") == "text/html" and (details["url"].endswith("/") or not looks_like_data):
-            raise UserError(f"{remote.shown(url)} is a web page. To read the files it links to, end the URL with /.")
-        if (index := index_name(url)) and remote.retried(index, lambda: store.exists(index), attempts):
+            raise UserError(
+                f"{remote.display_url(url)} is a web page. To read the files it links to, end the URL with /."
+            )
+        if (index := index_name(url)) and remote.retry_request(index, lambda: store.exists(index), attempts):
             files.append(describe(index, parent))
         return Found(files, explicit=True)
     pattern = url if literal != url else url.rstrip("/") + "/**"
     root = url if literal == url else literal.rsplit("/", 1)[0]
     if web:
-        remote.retried(url, lambda: store.info(root.rstrip("/") + "/"), attempts)  # `glob` would hide an outage.
+        remote.retry_request(url, lambda: store.info(root.rstrip("/") + "/"), attempts)  # `glob` would hide an outage.
     patterns = [pattern, *filter(None, [index_name(pattern)])]
     found: dict[str, Any] = {}
     for each in patterns:
-        found |= remote.retried(url, lambda each=each: store.glob(each, detail=True), attempts)  # type: ignore[misc]
+        found |= remote.retry_request(url, lambda each=each: store.glob(each, detail=True), attempts)  # type: ignore[misc]
     if not found:
-        raise NoMatchError(f"nothing matches {remote.shown(url)}. Check the address and your credentials.")
+        raise NoMatchError(f"nothing matches {remote.display_url(url)}. Check the address and your credentials.")
     files = [
         # An index page gives neither sizes nor ETags, so each file needs its own request.
         describe(path, root) if web else describe(store.unstrip_protocol(path), root, details)

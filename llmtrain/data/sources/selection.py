@@ -58,7 +58,7 @@ def is_missing(file: DataFile) -> bool:
     return not file.stamp and not file.remote
 
 
-def some(names: list[str], count: int = 3) -> str:
+def first_few(names: list[str], count: int = 3) -> str:
     """Such as "a, b, c and 7 more"."""
     more = f" and {len(names) - count:,} more" if len(names) > count else ""
     return ", ".join(names[:count]) + more
@@ -154,7 +154,7 @@ def _select_in_dataset(kinds: Kinds, source: SourceConfig, split: str) -> Select
         tokens = list(filter(_has_token_suffix, used))
         if _size(texts) > min(TRIVIAL_BYTES, _size(tokens)):
             problem = (
-                f"{some(_names(texts))} may be the text that {some(_names(tokens))} was made from. "
+                f"{first_few(_names(texts))} may be the text that {first_few(_names(tokens))} was made from. "
                 f"Choose with {_include(tokens)} or {_include(texts)}, or list both patterns to read both."
             )
         dropped = set(texts)
@@ -216,15 +216,15 @@ def _mostly_skipped_problem(used: list[DataFile], skipped: Kinds, source: Source
     override = patterns.as_override("exclude", [*(source.exclude or ()), *exclude])
     advice = f" To train without the skipped files, set {override}." if kept else ""
     return (
-        f"most of this folder would be skipped: {decimal(_size(skipped))} in {some(largest)}. "
-        f"Only {decimal(_size(used))} in {some(_names(used))} would be used.{advice}"
+        f"most of this folder would be skipped: {decimal(_size(skipped))} in {first_few(largest)}. "
+        f"Only {decimal(_size(used))} in {first_few(_names(used))} would be used.{advice}"
     )
 
 
 def _how_to_include(used: list[DataFile], skipped: Kinds, other_splits: list[DataFile], source: SourceConfig) -> str:
     advice = ""
     if other_splits:
-        names = some(_names(other_splits))
+        names = first_few(_names(other_splits))
         advice += (
             f" The names of {names} suggest test or validation data. To train on them, list each file in data.train."
         )
@@ -233,7 +233,7 @@ def _how_to_include(used: list[DataFile], skipped: Kinds, other_splits: list[Dat
         return f"{advice} To give the skipped files to the reader {source.format!r} too, set {override}."
     unknown = [file for file, kind in skipped.items() if kind in (Kind.CODE, Kind.OTHER)]
     if plain := [file for file in unknown if not (file.compression or file.remote) and starts_as_text(file)]:
-        advice += f" To read {some(_names(plain))} as plain text too, set {_include([*used, *plain])}."
+        advice += f" To read {first_few(_names(plain))} as plain text too, set {_include([*used, *plain])}."
     if skipped:
         advice += " Unpack archives, convert other formats, and give data files their usual extensions."
     return advice
@@ -241,18 +241,18 @@ def _how_to_include(used: list[DataFile], skipped: Kinds, other_splits: list[Dat
 
 def _no_data_problem(candidates: list[DataFile], matched: list[DataFile], source: SourceConfig) -> str:
     if candidates and not matched:
-        names = some(_names(candidates))
+        names = first_few(_names(candidates))
         return f"data.include and data.exclude leave none of its files ({names}). Change the patterns."
     readable = [file for file in matched if kind_of(file.name, file.size) not in (Kind.IGNORED, Kind.PROJECT)]
     if readable and is_plugin(source.format):
         return (
-            f"there is no file for the reader {source.format!r} among {some(_names(readable))}. "
+            f"there is no file for the reader {source.format!r} among {first_few(_names(readable))}. "
             f"To read those, set {_include(readable)}."
         )
     if archives := [file.name for file in matched if ARCHIVE.search(file.name)]:
         return f"{archives[0]} is an archive. Unpack it, and use the unpacked folder."
     suffixes = ", ".join(f".{extensions[0]}" for extensions in EXTENSIONS.values())
-    seen = f" It has only {some(_names(matched))}." if matched else ""
+    seen = f" It has only {first_few(_names(matched))}." if matched else ""
     return (
         f"there is no data file.{seen} Data files are source code or end in {suffixes}, and may be compressed. "
         "For other names, set data.format, such as data.format=text."

@@ -19,11 +19,11 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from llmtrain.config.data import SourceConfig
-from llmtrain.data.cache import key_of
 from llmtrain.data.files.failures import BadFileError
 from llmtrain.data.files.file import DataFile, FileAccessError
 from llmtrain.data.formats import chunks, format_for, is_plugin, reader_for
 from llmtrain.data.formats.chunks import BadRow, Chunk, Document, ReadOptions, Record
+from llmtrain.data.token_cache import key_of
 from llmtrain.errors import UserError
 from llmtrain.storage.remote_files import RefusedError, UnreachableError
 
@@ -34,14 +34,14 @@ SETTING_IN_MESSAGE = re.compile(rf"(?<= )data\.({'|'.join(PER_SOURCE_SETTINGS)})
 FileAction = Literal["repaired", "edited", "removed", "skipped"]
 
 
-class Address(NamedTuple):
+class ChunkAddress(NamedTuple):
     """Identifies a chunk within a source."""
 
     unit: int
     segment: int
     chunk: int
 
-    def shifted(self, count: int) -> "Address":
+    def shifted(self, count: int) -> "ChunkAddress":
         return self._replace(chunk=self.chunk + count)
 
 
@@ -63,7 +63,7 @@ class UsableRows:
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
+def prefix_errors(key: str) -> Iterator[None]:
     """Prefix the message of any `UserError` with the source's key, such as `data.train.web`."""
     try:
         yield
@@ -162,7 +162,7 @@ class Source:
         bundle: list[int] = []
         filled = 0
         for slot, file in enumerate(self.first_listing):
-            cost = max(file.likely_size, MIN_FILE_COST)
+            cost = max(file.estimated_size, MIN_FILE_COST)
             if file.size == 0:
                 continue
             if cost > chunks.CHUNK_BYTES // 4 or self.holds_tokens(file):

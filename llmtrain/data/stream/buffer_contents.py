@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from llmtrain.data.sources.source import Address
+from llmtrain.data.sources.source import ChunkAddress
 from llmtrain.data.stream.encoding import EncodedDocuments
 from llmtrain.data.stream.packing import row_order
 from llmtrain.data.stream.position import BufferBoundary
@@ -25,13 +25,13 @@ LENGTH_BITS = 32
 
 
 class BufferContents(msgspec.Struct, frozen=True):
-    chunks: list[Address] = msgspec.field(name="plan")
+    chunks: list[ChunkAddress] = msgspec.field(name="plan")
     end: BufferBoundary
     stored_keys: bytes  # The compressed `Keys`, in the order of `chunks`.
     stored_spans: bytes | None = None  # The compressed `Spans`. None if the buffer holds every document in full.
 
     @staticmethod
-    def of(chunks: list[Address], end: BufferBoundary, keys: Keys, spans: Spans | None = None) -> "BufferContents":
+    def of(chunks: list[ChunkAddress], end: BufferBoundary, keys: Keys, spans: Spans | None = None) -> "BufferContents":
         return BufferContents(chunks, end, _compress(keys), None if spans is None else _compress(spans))
 
     @staticmethod

@@ -6,12 +6,12 @@ from concurrent.futures import Executor
 import msgspec
 import numpy as np
 
+from llmtrain.data.corpus.held_out import HeldOut
 from llmtrain.data.formats.chunks import Chunk
+from llmtrain.data.reading.sample import hash_of
 from llmtrain.data.sources.source import Source
-from llmtrain.data.stream.boundaries import is_packed, with_file_edges
 from llmtrain.data.stream.encoding import EncodedDocuments, start_encoding
-from llmtrain.data.validation.holdout import HeldOut
-from llmtrain.data.validation.sample import hash_of
+from llmtrain.data.stream.special_tokens import fix_file_ends, is_packed
 from llmtrain.tokenizer import Tokenizer
 
 SHARD_FORMAT = 2  # Part of every cache key. Raise it if the same file would give different tokens.
@@ -46,7 +46,7 @@ def start_shard(chunk: Chunk, source: Source, tokenizer: Tokenizer, threads: Exe
     usable = source.usable(chunk)
     documents = usable.documents
     undivided = chunk.undivided or is_packed(documents, tokenizer)
-    trimmed = [each if isinstance(each, str) else with_file_edges(each, chunk, tokenizer) for each in documents]
+    trimmed = [each if isinstance(each, str) else fix_file_ends(each, chunk, tokenizer) for each in documents]
     encoding = start_encoding(trimmed, tokenizer, threads, undivided=undivided)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
 

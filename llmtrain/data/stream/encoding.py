@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmtrain.data.formats.chunks import Document, size_of
-from llmtrain.data.stream.boundaries import merge_special_tokens, strip_special_tokens
+from llmtrain.data.stream.special_tokens import merge_special_tokens, strip_special_tokens
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer
 from llmtrain.tokenizer.long_text import PART_CHARACTERS, split_for_encoding

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from llmtrain.data import format1
-from llmtrain.data.stream.order import Place
+from llmtrain.data.reading.order import EpochCursor
 from llmtrain.errors import UserError
 
 POSITION_FORMAT = 2
@@ -21,7 +21,7 @@ class BufferBoundary(Struct, frozen=True):
     """Where one shuffle buffer ends and the next starts. This and the seed are enough to rebuild the next buffer."""
 
     epoch: int = 0
-    cursor: Place = field(default=Place(), name="place")
+    cursor: EpochCursor = field(default=EpochCursor(), name="place")
     shards: int = field(default=FIRST_BUFFER_SHARDS, name="pieces")  # The size of the next buffer.
     # Earlier buffers leave a partial row. The next buffer's first `fill_tokens` tokens complete it.
     fill_tokens: int = field(default=0, name="lead")

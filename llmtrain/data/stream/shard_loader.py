@@ -14,16 +14,16 @@ from dataclasses import astuple, dataclass, field, replace
 import msgspec
 import xxhash
 
-from llmtrain.data.cache import TokenCache, key_of
 from llmtrain.data.files.failures import BadFileError
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Chunk
-from llmtrain.data.sources.source import Address, Source, blaming
+from llmtrain.data.reading.chunk_reader import ChunkReader, StoppedError
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor
+from llmtrain.data.sources.source import ChunkAddress, Source, prefix_errors
 from llmtrain.data.stream.cache_shards import SHARD_FORMAT, CacheShard, start_shard
 from llmtrain.data.stream.encoding import UnknownTokenIdError, encode
-from llmtrain.data.stream.order import Order, Place
-from llmtrain.data.stream.reading import ChunkReader, StoppedError
+from llmtrain.data.token_cache import TokenCache, key_of
 from llmtrain.storage.redaction import url_identity
 from llmtrain.tokenizer import Tokenizer, fingerprint
 
@@ -52,21 +52,25 @@ class ShardLoader:
             SHARD_FORMAT, chunks.CHUNK_BYTES, astuple(source.options), fingerprint(context.tokenizer)
         )
         # A source that fits in one load stays in memory, since it may be repeated for very many epochs.
-        self._whole_epoch: dict[Address, CacheShard] = {}
+        self._whole_epoch: dict[ChunkAddress, CacheShard] = {}
         self._seconds_per_shard = 1.0  # A guess, until this rank has built a shard.
 
-    def load_next(self, order: Order, cursor: Place, count: int) -> tuple[dict[Address, CacheShard], Place]:
+    def load_next(
+        self, order: ChunkOrder, cursor: EpochCursor, count: int
+    ) -> tuple[dict[ChunkAddress, CacheShard], EpochCursor]:
         """The next `count` shards in `order`, and the cursor after them."""
-        with blaming(self.source.key):
-            addresses, after = order.plan(cursor, count)
+        with prefix_errors(self.source.key):
+            addresses, after = order.next_chunks(cursor, count)
         shards, after = self.load(addresses, after)
-        if cursor == Place() and order.finished(after):
+        if cursor == EpochCursor() and order.finished(after):
             self._whole_epoch = shards
         return shards, after
 
-    def load(self, addresses: list[Address], after: Place) -> tuple[dict[Address, CacheShard], Place]:
+    def load(
+        self, addresses: list[ChunkAddress], after: EpochCursor
+    ) -> tuple[dict[ChunkAddress, CacheShard], EpochCursor]:
         """Load the shards at `addresses`. Also return the cursor `after`, without the segments that ended in them."""
-        with blaming(self.source.key):
+        with prefix_errors(self.source.key):
             found = self._gather({address: self._address_key(address) for address in addresses})
         after = after.with_segments_closed(address for address, shard in found.items() if shard.last)
         self._reader.close(keep_open=after.open)
@@ -74,7 +78,7 @@ class ShardLoader:
 
     def epoch(self, count: int) -> Iterator[CacheShard]:
         """Yield every shard of the source once, loading `count` at a time."""
-        order, cursor = Order(self.source, "epoch"), Place()
+        order, cursor = ChunkOrder(self.source, "epoch"), EpochCursor()
         while not order.finished(cursor):
             shards, cursor = self.load_next(order, cursor, count)
             yield from shards.values()
@@ -82,12 +86,12 @@ class ShardLoader:
     def close(self) -> None:
         self._reader.close()
 
-    def _gather(self, keys: dict[Address, str | None]) -> dict[Address, CacheShard]:
+    def _gather(self, keys: dict[ChunkAddress, str | None]) -> dict[ChunkAddress, CacheShard]:
         """Build this rank's share of the missing shards, wait briefly for the others, then build any that are late."""
         context = self._context
         found = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
 
-        def missing(addresses: Iterable[Address]) -> Iterator[Address]:
+        def missing(addresses: Iterable[ChunkAddress]) -> Iterator[ChunkAddress]:
             """Add cached shards to `found`, and yield the other addresses. Past a segment's end, a shard is empty."""
             for address in addresses:
                 if address not in found:
@@ -98,7 +102,7 @@ class ShardLoader:
                     else:
                         found[address] = shard
 
-        def build(addresses: Iterable[Address]) -> None:
+        def build(addresses: Iterable[ChunkAddress]) -> None:
             found.update(self._build(missing(addresses), keys, keys.keys() - found.keys()))
 
         # If there are more ranks than shards, spread the work over all nodes.
@@ -114,11 +118,11 @@ class ShardLoader:
         return found
 
     def _build(
-        self, addresses: Iterator[Address], keys: dict[Address, str | None], wanted: set[Address]
-    ) -> dict[Address, CacheShard]:
+        self, addresses: Iterator[ChunkAddress], keys: dict[ChunkAddress, str | None], wanted: set[ChunkAddress]
+    ) -> dict[ChunkAddress, CacheShard]:
         context = self._context
-        built: dict[Address, CacheShard] = {}
-        pending: list[tuple[Address, str | None, Callable[[], CacheShard]]] = []
+        built: dict[ChunkAddress, CacheShard] = {}
+        pending: list[tuple[ChunkAddress, str | None, Callable[[], CacheShard]]] = []
         began = time.monotonic()
 
         def finish_oldest() -> None:
@@ -148,7 +152,7 @@ class ShardLoader:
             self._seconds_per_shard = (time.monotonic() - began) / len(built)
         return built
 
-    def _bad_file_error(self, address: Address, error: UnknownTokenIdError) -> BadFileError:
+    def _bad_file_error(self, address: ChunkAddress, error: UnknownTokenIdError) -> BadFileError:
         """A bundle's files are encoded together, so encode them one by one to find the file with the unknown id."""
         source, tokenizer = self.source, self._context.tokenizer
 
@@ -178,7 +182,7 @@ class ShardLoader:
         # Rebuilding a shard with bad rows raises the error that names the row.
         return None if shard.bad_rows and not self.source.skip_bad_rows else shard
 
-    def _address_key(self, address: Address) -> str | None:
+    def _address_key(self, address: ChunkAddress) -> str | None:
         """None if the chunk should not be cached: a local token file is as fast to read as the cache."""
         files, bundled = self.source.units[address.unit], self.source.is_bundle(address.unit)
         if not files or (self.source.holds_tokens(files[0]) and not files[0].remote):
@@ -197,4 +201,4 @@ def _identity(file: DataFile) -> tuple[object, ...]:
     # A remote file's fingerprint is small or missing, so its URL is part of its identity.
     url = url_identity(file.location) if file.remote else ""
     index = file.index and _identity(file.index)
-    return file.name, file.size, file.stamp, file.ctime, file.sample, url, file.format, file.dtype, index
+    return file.name, file.size, file.stamp, file.ctime, file.fingerprint, url, file.format, file.dtype, index

@@ -15,9 +15,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmtrain.data import format1
-from llmtrain.data.formats.chunks import likely_chunks
+from llmtrain.data.corpus.held_out import HeldOut
+from llmtrain.data.formats.chunks import estimated_chunks
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor, original_segment_count, seeded_rng
 from llmtrain.data.rows import Row
-from llmtrain.data.sources.source import Address, Amendment, Source, blaming
+from llmtrain.data.sources.source import Amendment, ChunkAddress, Source, prefix_errors
 from llmtrain.data.stream.buffer_contents import (
     BufferContents,
     document_keys,
@@ -27,11 +29,9 @@ from llmtrain.data.stream.buffer_contents import (
 )
 from llmtrain.data.stream.cache_shards import CacheShard
 from llmtrain.data.stream.encoding import EncodedDocuments, concat_documents
-from llmtrain.data.stream.order import Order, Place, original_segment_count, seeded_rng
 from llmtrain.data.stream.packing import PackedRows, concat_rows, row_order, shuffle_documents
 from llmtrain.data.stream.position import FIRST_BUFFER_SHARDS, BufferBoundary, SourcePosition
 from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
-from llmtrain.data.validation.holdout import HeldOut
 from llmtrain.errors import UserError
 
 MAX_SHARDS = 64  # In the shuffle buffers of all sources together. This bounds the memory.
@@ -43,7 +43,7 @@ class BufferSpec:
 
     start: BufferBoundary
     end: BufferBoundary  # In the same epoch as `start`.
-    chunks: list[Address]
+    chunks: list[ChunkAddress]
     seed: tuple[object, ...]
     amendments: int  # The number of amendments that the source has.
     # Set only if the buffer was resumed after its files changed, in which case `start` is not enough to rebuild it.
@@ -96,9 +96,9 @@ def shuffle_buffers(
     with closing(ShardLoader(source, context)) as loader:
         filler = _BufferFiller(loader, context, held_out, seed, seq_len, max_shards)
         began = time.perf_counter()
-        with blaming(source.key):
+        with prefix_errors(source.key):
             spec, parts = filler.resume(position)
-        epoch_has_tokens = position.rows_taken > 0 or spec.start.cursor != Place()
+        epoch_has_tokens = position.rows_taken > 0 or spec.start.cursor != EpochCursor()
         while True:
             fill_tokens, rng = spec.start.fill_tokens, seeded_rng(*spec.seed)
             documents = shuffle_documents(parts, rng)
@@ -118,7 +118,7 @@ def shuffle_buffers(
             if filler.order(start.epoch).finished(start.cursor):
                 if not epoch_has_tokens:
                     raise no_training_tokens(source)
-                start = replace(start, epoch=start.epoch + 1, cursor=Place(), epoch_fraction=0.0)
+                start = replace(start, epoch=start.epoch + 1, cursor=EpochCursor(), epoch_fraction=0.0)
                 epoch_has_tokens = False
             began = time.perf_counter()
             spec, parts = filler.fill(start)
@@ -142,11 +142,11 @@ class _BufferFiller:
     ) -> None:
         self._loader, self._source, self._tokenizer = loader, loader.source, context.tokenizer
         self._held_out, self._seed, self._seq_len, self._max_shards = held_out, seed, seq_len, max_shards
-        self._orders: dict[int, Order] = {}
+        self._orders: dict[int, ChunkOrder] = {}
 
-    def order(self, epoch: int) -> Order:
+    def order(self, epoch: int) -> ChunkOrder:
         if epoch not in self._orders:
-            self._orders = {epoch: Order(self._source, self._seed, self._source.name, epoch)}
+            self._orders = {epoch: ChunkOrder(self._source, self._seed, self._source.name, epoch)}
         return self._orders[epoch]
 
     def fill(self, start: BufferBoundary, rows_taken: int = 0) -> _Filled:
@@ -201,7 +201,7 @@ class _BufferFiller:
         contents = BufferContents.of(old.chunks, end, keys, spans).encode()
         return self._spec(start, end, old.chunks, contents, rows_taken), [extract_spans(documents, spans)]
 
-    def _shifted_bundles(self, cursor: Place, amended: _Amended) -> set[int]:
+    def _shifted_bundles(self, cursor: EpochCursor, amended: _Amended) -> set[int]:
         """Partly read bundles in which an amendment may have moved unread files into chunks that were already read."""
         return {
             unit
@@ -218,7 +218,7 @@ class _BufferFiller:
                 size_now = sum(file.size for file in source.units[unit])
                 resized = amendment.old.size != size_now and not source.is_bundle(unit)
                 # If the size changed, chunks before the damage stay the same only in a file that is read sequentially.
-                before_damage = len(source.segments(unit)) == 1 and chunk < likely_chunks(amendment.old)
+                before_damage = len(source.segments(unit)) == 1 and chunk < estimated_chunks(amendment.old)
                 if _moves_text(amendment) or (resized and not before_damage):
                     return True
         new_groups = range(start.cursor.group + bool(start.cursor.started), after.group + bool(after.started))
@@ -226,15 +226,20 @@ class _BufferFiller:
         counts_changed = any(original_segment_count(source, unit) != len(source.segments(unit)) for unit in new_units)
         return counts_changed or bool(self._shifted_bundles(start.cursor, amended))
 
-    def _chunks_from(self, start: BufferBoundary) -> tuple[list[Address], Place]:
-        return self.order(start.epoch).plan(start.cursor, start.shards)
+    def _chunks_from(self, start: BufferBoundary) -> tuple[list[ChunkAddress], EpochCursor]:
+        return self.order(start.epoch).next_chunks(start.cursor, start.shards)
 
     def _documents(self, shards: Iterable[CacheShard]) -> list[EncodedDocuments]:
         min_tokens = self._source.config.min_tokens
         return [shard.documents(self._tokenizer, self._held_out).at_least(min_tokens) for shard in shards]
 
     def _spec(
-        self, start: BufferBoundary, end: BufferBoundary, chunks: list[Address], contents: str | None, rows_taken: int
+        self,
+        start: BufferBoundary,
+        end: BufferBoundary,
+        chunks: list[ChunkAddress],
+        contents: str | None,
+        rows_taken: int,
     ) -> BufferSpec:
         return BufferSpec(start, end, chunks, self._seed_of(start), len(self._source.amendments), contents, rows_taken)
 
@@ -249,6 +254,6 @@ def _moves_text(amendment: Amendment) -> bool:
     return amendment.action != "repaired"
 
 
-def _rewind_bundles(cursor: Place, bundles: set[int]) -> Place:
+def _rewind_bundles(cursor: EpochCursor, bundles: set[int]) -> EpochCursor:
     others = (address for address in cursor.open if address.unit not in bundles)
-    return replace(cursor, open=(*others, *(Address(unit, 0, 0) for unit in sorted(bundles))))
+    return replace(cursor, open=(*others, *(ChunkAddress(unit, 0, 0) for unit in sorted(bundles))))

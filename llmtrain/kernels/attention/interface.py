@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Protocol, Self
 
 import torch
@@ -21,12 +22,19 @@ class Spans:
     max_keys: int
     host_queries: Tensor  # The same offsets on the CPU, for the backends that loop over documents.
     host_keys: Tensor
+    query_lengths: tuple[int, ...]  # For Python code. Compiled code must not read these: they change in every batch.
+    key_lengths: tuple[int, ...]
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], max_queries: int, max_keys: int) -> Self:
         # Four tensors, because compiled flash-attn 2 fails when two of its arguments are one tensor.
         a, b, c, d = (torch.tensor(offsets, dtype=torch.int32) for offsets in (queries, keys, queries, keys))
-        return cls(a, b, max_queries, max_keys, c, d)
+        lengths = (tuple(end - start for start, end in pairwise(offsets)) for offsets in (queries, keys))
+        return cls(a, b, max_queries, max_keys, c, d, *lengths)
+
+    @classmethod
+    def of_lengths(cls, queries: Sequence[int], keys: Sequence[int]) -> Self:
+        return cls.of([0, *accumulate(queries)], [0, *accumulate(keys)], max(queries, default=0), max(keys, default=0))
 
     def __post_init__(self) -> None:
         if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and importing it takes a second.

@@ -11,6 +11,7 @@ from llmtrain.data import Row, ValidationSet
 from llmtrain.errors import UserError
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runtime.phase import slow_phase
+from llmtrain.step.build import weights
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard.rollback import last_good_checkpoint, load_weights, roll_back
 from llmtrain.training.guard.spikes import REVIEW_EVERY, Guard, Symptom
@@ -84,9 +85,9 @@ def _compare_with_checkpoint(job: Job, checkpoint: Path | None, samples: list[li
         values = (evaluate(job.stepper, {"": ValidationSet(rows, 0)})["val/loss"] for rows in samples)
         return [math.inf if math.isnan(loss) else loss for loss in values]
 
-    model = {name: shard for name, shard in job.stepper.tensors().items() if name.startswith("model.")}
+    model = weights(job.stepper.model)
     current, backup = losses(), {name: shard.local.to("cpu", copy=True) for name, shard in model.items()}
-    load_weights(job, checkpoint, model)
+    load_weights(job, checkpoint)
     saved = losses()
     for name, shard in model.items():
         shard.local.copy_(backup[name])
@@ -127,7 +128,7 @@ def _sample_rows(job: Job, batches: list[list[Row]]) -> list[Row]:
 
 
 def _diagnosis(job: Job, symptom: Symptom) -> str:
-    last_good, baseline = job.state.guard.sound, job.state.guard.baseline_loss
+    last_good, baseline = job.state.guard.last_good_step, job.state.guard.baseline_loss
     skipped = sum(step > last_good for step in job.state.skipped)
     rise = f", from {baseline:.3g} to {job.guard.median_loss():.3g}" if symptom is Symptom.HIGH_LOSS else ""
     return (

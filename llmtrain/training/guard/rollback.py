@@ -4,39 +4,35 @@ import logging
 from pathlib import Path
 
 from llmtrain.checkpoint.restore import restore
-from llmtrain.config.resume import as_trained, to_saved
+from llmtrain.config.resume import to_saved, with_saved_values
 from llmtrain.monitor.recorder import Diverged
 from llmtrain.runs.lineage import Reason
-from llmtrain.runtime.shards import Shard
 from llmtrain.step.build import weights
 from llmtrain.step.initialise import initialise
 from llmtrain.training.guard.state import Rollback
 from llmtrain.training.job import Job
 from llmtrain.training.resume.history import fork
 from llmtrain.training.resume.pretrained import open_origin
-from llmtrain.training.resume.start_point import catch_up
+from llmtrain.training.resume.start_point import apply_changes
 from llmtrain.training.state import TrainState, read_saved
 
 
 def last_good_checkpoint(job: Job) -> tuple[int | None, Path | None]:
     """Return its step and its path. Step 0 has no path, because the initial weights can be recreated."""
     manager = job.saver.manager
-    for step in job.saver.schedule.anchors(job.state.guard.sound, manager.steps()):
+    for step in job.saver.schedule.rollback_targets(job.state.guard.last_good_step, manager.steps()):
         if (checkpoint := manager.get(step) if step else None) or step == 0:
             manager.set_aside_damaged()
             return step, checkpoint
     return None, None
 
 
-def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -> None:
-    """Fill `tensors` from the checkpoint. Without one, zero them and recreate the initial weights."""
-    if checkpoint:
-        job.world.on_all_ranks(lambda: restore(checkpoint, tensors))
-        return
-    for shard in tensors.values():
-        shard.local.zero_()
+def load_weights(job: Job, checkpoint: Path | None) -> None:
+    """Load the checkpoint's weights, or without one, recreate the weights that the run started from."""
     shards = weights(job.stepper.model)
-    if origin := open_origin(job.config, job.world):
+    if checkpoint:
+        job.world.on_all_ranks(lambda: restore(checkpoint, {f"model.{name}": each for name, each in shards.items()}))
+    elif origin := open_origin(job.config, job.world):
         job.world.on_all_ranks(lambda: origin.fill(shards))
     else:
         initialise(job.stepper.model, shards, job.config.run.seed)
@@ -44,11 +40,11 @@ def load_weights(job: Job, checkpoint: Path | None, tensors: dict[str, Shard]) -
 
 def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, fatal_error: str | None) -> None:
     """Roll back even if there is a `fatal_error` to raise, so that no later start resumes from the damaged weights."""
-    damaged, saver, run, last_good = job.state, job.saver, job.run, job.state.guard.sound
+    damaged, saver, run, last_good = job.state, job.saver, job.run, job.state.guard.last_good_step
     saved = job.world.on_rank_zero(lambda: read_saved(checkpoint) if checkpoint else None)
     state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), to_saved(job.config))
-    state.guard.include([*damaged.guard.rollbacks, Rollback(damaged.step, step, last_good, job.stream.position)])
-    catch_up(state, trained_with, job.inputs)
+    state.guard.add_rollbacks([*damaged.guard.rollbacks, Rollback(damaged.step, step, last_good, job.stream.position)])
+    apply_changes(state, trained_with, job.inputs)
 
     skipped, old_history = [last_good + 1, damaged.step], saver.manager.started_lineage.current.id
     job.recorder.event(
@@ -57,7 +53,7 @@ def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, fatal_e
     with job.recorder.paused():
         saver.manager.switch(fork(saver.manager, state, job.inputs), Reason.ROLLED_BACK)
         job.world.on_rank_zero(lambda: run.rewind_logs(step))
-        job.world.on_rank_zero(lambda: run.write_config(job.config, as_trained(job.config, trained_with)))
+        job.world.on_rank_zero(lambda: run.write_config(job.config, with_saved_values(job.config, trained_with)))
     saver.saved_step = step
     saver.follow(saved)
     if fatal_error:
@@ -70,6 +66,6 @@ def roll_back(job: Job, step: int, checkpoint: Path | None, reason: str, fatal_e
     if checkpoint:
         job.world.on_all_ranks(lambda: job.stepper.restore(checkpoint))
     else:
-        job.stepper.forget_custom_state()
-        load_weights(job, None, job.stepper.tensors())
+        job.stepper.reset_training_state()
+        load_weights(job, None)
     job.load_state(state)

@@ -59,7 +59,7 @@ class Guard:
             self.state.stage_start = train.step
         self._copy_thresholds_to_device()
 
-    def judge(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
+    def should_apply(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
         """Return 1 to apply the update, or 0 to skip it. An applied update can raise the gradient norm's threshold."""
         if not self.config.enabled:
             return torch.ones_like(grad_norm)
@@ -69,9 +69,9 @@ class Guard:
         return applied.float()
 
     def record_step(self, report: Report) -> None:
-        self.pending[self.train.step] = torch.stack([report["loss"], report["grad_norm"], report["taken"]])
+        self.pending[self.train.step] = torch.stack([report["loss"], report["grad_norm"], report["applied"]])
         if not self.config.enabled:  # If the guard is turned on later, it starts afresh and trusts these steps.
-            self.state.sound = self.train.step
+            self.state.last_good_step = self.train.step
             self.state.settings_changed(data=True)
 
     def sync(self) -> Iterator[Skip]:
@@ -115,7 +115,7 @@ class Guard:
         if loss > self.plus_rise(baseline) or ends_high:
             return Symptom.HIGH_LOSS
         if loss <= self.plus_rise(baseline, 1 / 4) and self._latest_skips() < REVIEW_EVERY / 2:
-            state.sound = max(state.sound, _previous_review(step))
+            state.last_good_step = max(state.last_good_step, _previous_review(step))
         state.baseline_loss = min(loss, baseline * BASELINE_DRIFT)
         return None
 
@@ -135,7 +135,7 @@ class Guard:
 
     def recent_rollbacks(self) -> int:
         """Count the rollbacks that have not yet been followed by `RECENT_STEPS` good steps."""
-        return sum(rollback.step + RECENT_STEPS > self.state.sound for rollback in self.state.rollbacks)
+        return sum(rollback.step + RECENT_STEPS > self.state.last_good_step for rollback in self.state.rollbacks)
 
     def _raise_peak(self, grad_norm: float) -> None:
         """Repeat on the host what the device did to its threshold, so that a resume starts with the same value."""
@@ -154,7 +154,7 @@ class Guard:
         """Keep the positions at the last three reviews, and the first position at or after the last good step."""
         step = self.train.step
         positions = [*self.state.positions, (step, self.train.position)]
-        first = min((start for start, _ in positions if start >= self.state.sound), default=step)
+        first = min((start for start, _ in positions if start >= self.state.last_good_step), default=step)
         oldest = _previous_review(step) - REVIEW_EVERY
         self.state.positions = [(start, at) for start, at in positions if start == first or start >= oldest]
 

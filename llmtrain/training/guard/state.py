@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-Position = dict[str, Any]  # A position in the data stream.
+DataPosition = dict[str, Any]  # A position in the data stream.
 
 
 class Rollback(msgspec.Struct, frozen=True):
@@ -14,7 +14,7 @@ class Rollback(msgspec.Struct, frozen=True):
     step: int  # The step at which the damage was found.
     to: int  # The step of the checkpoint that was loaded, or 0 for the initial weights.
     last_good_step: int = msgspec.field(name="sound")
-    position: Position  # The data position after the suspect batches.
+    position: DataPosition  # The data position after the suspect batches.
 
 
 class LossSummary(msgspec.Struct):
@@ -39,10 +39,12 @@ class GuardState(msgspec.Struct):
     # A step is a gradient spike if its loss is below the first threshold and its gradient norm is above the second.
     thresholds: tuple[float, float] | None = msgspec.field(default=None, name="limits")
     baseline_loss: float | None = msgspec.field(default=None, name="level")  # A rise is measured from this.
-    sound: int = msgspec.field(default=0, name="sound")  # The weights are known to be good up to this step.
+    last_good_step: int = msgspec.field(default=0, name="sound")  # The weights are known to be good up to this step.
     rollbacks: list[Rollback] = []
     peak_grad_norm: float = 0.0  # The largest norm of a step that was not skipped. It decays slowly.
-    positions: list[tuple[int, Position | None]] = []  # The data position after a few past steps, to reread batches.
+    positions: list[
+        tuple[int, DataPosition | None]
+    ] = []  # The data position after a few past steps, to reread batches.
     stage_start: int | None = None  # The step after which the current settings apply. `Guard` fills it in.
     unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The losses since the last logged step.
 
@@ -57,11 +59,11 @@ class GuardState(msgspec.Struct):
         if data:
             self.baseline_loss = None
 
-    def include(self, rollbacks: list[Rollback]) -> None:
+    def add_rollbacks(self, rollbacks: list[Rollback]) -> None:
         """Add the rollbacks that happened after this state was saved."""
         if len(rollbacks) > len(self.rollbacks):
-            self.rollbacks, self.sound = list(rollbacks), rollbacks[-1].last_good_step
+            self.rollbacks, self.last_good_step = list(rollbacks), rollbacks[-1].last_good_step
 
-    def data_jump(self, step: int) -> Position | None:
+    def data_jump(self, step: int) -> DataPosition | None:
         """The position to read from after `step`, if a rollback skips the batches that would come next."""
         return {rollback.last_good_step: rollback.position for rollback in self.rollbacks}.get(step)

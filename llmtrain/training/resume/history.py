@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.compose import PRESETS, compose
-from llmtrain.config.resume import as_trained, changes_between, to_saved, with_kept
+from llmtrain.config.resume import changes_between, to_saved, with_remembered_settings, with_saved_values
 from llmtrain.config.schema import Config
 from llmtrain.runs.lineage import USER_REASONS, History, Lineage, Reason, Request, root_id
 from llmtrain.runs.naming import automatic_name
@@ -47,10 +47,14 @@ def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     run.rewind_logs(plan.state.step or -1)  # A first start evaluates step 0 again.
     has_config = run.config_file.exists() and not run.pending_config_file.exists()
     if plan.fork_reason or not (plan.is_finished and has_config):
-        run.write_config(config, as_trained(config, plan.saved.settings) if plan.history and plan.saved else None)
-    elif with_kept(config, stored_settings(run), given=()) != config:
+        run.write_config(
+            config, with_saved_values(config, plan.saved.settings) if plan.history and plan.saved else None
+        )
+    elif with_remembered_settings(config, stored_settings(run), given=()) != config:
         # A finished run takes only new saving and logging settings.
-        run.write_config(with_kept(compose(file=run.config_file, folder=PRESETS), asdict(config), given=()))
+        run.write_config(
+            with_remembered_settings(compose(file=run.config_file, folder=PRESETS), asdict(config), given=())
+        )
 
 
 def fork(manager: CheckpointManager, state: TrainState, inputs: Inputs) -> History:

@@ -46,7 +46,7 @@ class Claim:
 
 
 @contextmanager
-def claimed(
+def acquire_run(
     asked: Config, run: RunFolder, world: World, *, verify_tensors: bool = True
 ) -> Iterator[tuple[CheckpointManager, Claim]]:
     with ExitStack() as stack:

@@ -13,10 +13,9 @@ from llmtrain.config.fields import walk
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.resume import changes_between, reconcile, to_saved
 from llmtrain.config.schema import Config
-from llmtrain.data.sources.listing import LISTING_FILE
 from llmtrain.errors import UserError
 from llmtrain.model.inherit import inherit
-from llmtrain.runs.folder import RunFolder
+from llmtrain.runs.folder import LISTING_FILE, RunFolder
 from llmtrain.runtime.world import World
 from llmtrain.storage.remote_files import is_url
 from llmtrain.tokenizer import fingerprint, load_tokenizer
@@ -52,7 +51,7 @@ def _check_is_in_a_run(name: str) -> None:
         raise UserError("it is a URL. Copy the run to a folder here, and give that.")
     if not (path := Path(name).expanduser()).exists():
         raise UserError(f"there is no {name}. Give a run folder, or one of its checkpoints.")
-    if not (RunFolder.around(path).path / LISTING_FILE).exists():
+    if not (RunFolder.containing(path).path / LISTING_FILE).exists():
         raise UserError(
             f"{name} is not in a run folder, whose list of files its data position refers to. "
             "To take only the weights, use train.init_from."
@@ -65,7 +64,7 @@ def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config
     if asked.tokenizer.path == saved.settings["tokenizer.path"]:  # That file may be long gone.
         config = replace(config, tokenizer=replace(config.tokenizer, path=None))
     config, old = reconcile(adopt(parent, config), saved.settings, branching=True), saved.train
-    state = TrainState(old.step, old.tokens, old.position, guard=GuardState(sound=old.step))
+    state = TrainState(old.step, old.tokens, old.position, guard=GuardState(last_good_step=old.step))
     idle = ("model.max_context", *["model.rope.original_context"] * (config.model.rope.factor == 1))  # Set by `adopt`.
     changes = changes_between(saved.settings, to_saved(config), branching=True)
     return config, state, [change for change in changes if change.key not in idle]
@@ -74,12 +73,12 @@ def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config
 def continue_from(origin: StoredModel, asked: Config) -> Config:
     """The settings of the first start."""
     config = adopt(origin, asked)
-    taken = [
+    applied = [
         f"model.{key}={json.dumps(value)}"
         for (key, declared, value), (*_, given) in zip(walk(config.model), walk(asked.model), strict=True)
         if value != given and not declared.metadata["derived"] and not key.endswith("_context")
     ]
-    log.info("Continuing from %s, with %s.", asked.train.init_from, ", ".join(["its shape and tokenizer", *taken]))
+    log.info("Continuing from %s, with %s.", asked.train.init_from, ", ".join(["its shape and tokenizer", *applied]))
     saved = origin.state.get("settings", {})
     if all(saved.get(key) == to_saved(config)[key] for key in ("data.train", "run.seed")):
         log.warning(

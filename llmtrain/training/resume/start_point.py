@@ -13,11 +13,18 @@ import yaml
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.checkpoint.models import StoredModel
 from llmtrain.config.changes import Change
-from llmtrain.config.resume import LENGTH, Settings, changes_between, reconcile, to_saved, with_kept
+from llmtrain.config.resume import (
+    LENGTH_SETTINGS,
+    Settings,
+    changes_between,
+    reconcile,
+    to_saved,
+    with_remembered_settings,
+)
 from llmtrain.config.schema import Config
 from llmtrain.data import pin_corpus
-from llmtrain.data.corpus.branch import carried_over, pin_branch
-from llmtrain.data.vocabulary import check_tokenizer
+from llmtrain.data.corpus.branch import pin_branch, position_for_branch
+from llmtrain.data.tokenizer_setup import check_tokenizer
 from llmtrain.errors import UserError
 from llmtrain.runs import format1
 from llmtrain.runs.flags import Flags
@@ -85,10 +92,10 @@ def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, subm
     if submitted:
         corpus = pin_corpus(config.data, run.path, resuming=True)
     else:
-        corpus = pin_branch(config.data, run.path, RunFolder.around(parent.path).path)
+        corpus = pin_branch(config.data, run.path, RunFolder.containing(parent.path).path)
         if to_saved(config)["data.train"] != redacted(saved.settings["data.train"]):
             check_tokenizer(config.tokenizer, parent.tokenizer, corpus)
-    state.position = state.position and carried_over(state.position, run.path)
+    state.position = state.position and position_for_branch(state.position, run.path)
     state.amendments = len(corpus.amendments)
     inputs = complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=True)
     if inputs.steps <= state.step:
@@ -102,7 +109,7 @@ def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, subm
 def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: int) -> StartPlan:
     run, world, request = manager.run, manager.world, _new_request(asked, lineage)
     history = _choose_history(asked, request, manager, lineage)
-    kept = world.on_rank_zero(lambda: with_kept(asked, stored_settings(run), asked.given_keys()))
+    kept = world.on_rank_zero(lambda: with_remembered_settings(asked, stored_settings(run), asked.given_keys()))
 
     def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
         return world.on_rank_zero(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
@@ -191,7 +198,7 @@ def _returning_is_pointless(earlier: History, manager: CheckpointManager, lineag
     last, current = earlier.set_aside.last_step, lineage.current
     if last not in manager.steps(earlier):
         return True
-    if any(change.key not in LENGTH for change in changes_between(earlier.settings, current.settings)):
+    if any(change.key not in LENGTH_SETTINGS for change in changes_between(earlier.settings, current.settings)):
         return False
     at_peak = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
     return last in lineage.shared_steps() and manager.steps()[-1] <= at_peak
@@ -229,7 +236,7 @@ def _from_checkpoint(
     if asked.train.branch_from and not trained_with.get("train.branch_from"):
         raise UserError(f"train.branch_from: {run.path} already holds a run. Give the branch a new run.dir.")
     config = _reconciled(asked, trained_with | history.settings)
-    same_length = not any(change.key in LENGTH for change in changes_between(trained_with, to_saved(config)))
+    same_length = not any(change.key in LENGTH_SETTINGS for change in changes_between(trained_with, to_saved(config)))
     if saved and saved.steps == state.step and same_length:  # Refuse before the corpus listing is modified.
         _check_steps_remain(config, saved, state.step, run)
     if checkpoint:
@@ -241,24 +248,24 @@ def _from_checkpoint(
 
     changed = changes_between(history.settings, to_saved(inputs.config))
     fork_reason = going_back
-    if any(change.key in LENGTH for change in changed) and inputs.steps > (history.steps or 0):
+    if any(change.key in LENGTH_SETTINGS for change in changed) and inputs.steps > (history.steps or 0):
         fork_reason = fork_reason or Reason.LENGTHENED
     elif state.step < inputs.steps or changed:
         differs = changed or state.step < history.fork_step or len(inputs.amendments) != history.amendments
         fork_reason = fork_reason or (Reason.CHANGED if differs else None)
     if not going_back:
-        state.guard.include(msgspec.convert(history.rollbacks, list[Rollback]))
-    changes = catch_up(state, trained_with, inputs)
+        state.guard.add_rollbacks(msgspec.convert(history.rollbacks, list[Rollback]))
+    changes = apply_changes(state, trained_with, inputs)
     return StartPlan(inputs, state, checkpoint, saved, changes, history, fork_reason)
 
 
-def catch_up(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
+def apply_changes(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
     """Update a checkpoint's state for the settings and files that have changed since, and return those changes."""
     settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
     state.amendments = len(inputs.amendments)
     other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
     # Lengthening a cosine schedule raises the learning rate.
-    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH))
+    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH_SETTINGS))
     if other_data or any(not change.key.startswith(harmless) for change in settings):
         state.guard.settings_changed(data=other_data)
     return (*settings, *files)
@@ -272,7 +279,9 @@ def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder
         raise UserError(
             f"train.steps: the run is already at step {step}. For {steps}, use another run.dir.{going_back}"
         )
-    changes = [change for change in changes_between(saved.settings, to_saved(config)) if change.key not in LENGTH]
+    changes = [
+        change for change in changes_between(saved.settings, to_saved(config)) if change.key not in LENGTH_SETTINGS
+    ]
     if steps == step and changes:
         raise UserError(
             f"run.dir: {run.path} has finished, so no step is left to train with other settings "

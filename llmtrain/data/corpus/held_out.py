@@ -19,15 +19,13 @@ from numpy.typing import NDArray
 
 from llmtrain.config.describe import counted
 from llmtrain.data import format1
-from llmtrain.data.cache import key_of
 from llmtrain.data.corpus.held_out_choice import CHARACTERS_PER_TOKEN, MAX_HELD_OUT_CHUNKS, choose_documents
 from llmtrain.data.corpus.read_json import read_run_json
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Document, size_of
+from llmtrain.data.reading.chunk_reader import ChunkLocation
 from llmtrain.data.reading.locate import files_by_name, locate
-from llmtrain.data.sources.source import Source, blaming
-from llmtrain.data.stream.reading import ChunkLocation
-from llmtrain.data.validation.sample import (
+from llmtrain.data.reading.sample import (
     TAIL_FRACTION,
     Tail,
     cached_scan,
@@ -36,6 +34,8 @@ from llmtrain.data.validation.sample import (
     scan,
     warn_if_sequential,
 )
+from llmtrain.data.sources.source import Source, prefix_errors
+from llmtrain.data.token_cache import key_of
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 
@@ -56,8 +56,8 @@ class HeldOut:
     text: dict[int, Document] = field(default_factory=dict)
     # By file name: the version of the file in which the documents were last seen.
     versions: dict[str, str] = field(default_factory=dict)
-    tail_share: float = 1.0  # If below 1, only this fraction of the first document is held out, from its end.
-    all_tails: bool = False  # Whether `tail_share` applies to every document. If so, `text` has only their tails.
+    tail_fraction: float = 1.0  # If below 1, only this fraction of the first document is held out, from its end.
+    all_tails: bool = False  # Whether `tail_fraction` applies to every document. If so, `text` has only their tails.
     undivided: bool = False  # Whether the "documents" are chunks of an unindexed token file, still to be split at EOS.
     format1_sampling: bool = False  # Whether the run was started in format 1, and so keeps that format's sampler.
     others: tuple["HeldOut", ...] = ()  # What the other sources hold out. This source may contain the same text.
@@ -73,9 +73,9 @@ class HeldOut:
     def lengths_before(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
         """Like `kept_lengths`, but excluding only what this source holds out."""
         kept = np.where(np.isin(hashes, self.hashes), 0, lengths)
-        if self.tail_share < 1:
+        if self.tail_fraction < 1:
             cut = np.isin(hashes, self.hashes) if self.all_tails else hashes == self.hashes[0]
-            kept[cut] = np.maximum(1, lengths[cut] - np.ceil(lengths[cut] * self.tail_share))
+            kept[cut] = np.maximum(1, lengths[cut] - np.ceil(lengths[cut] * self.tail_fraction))
         return kept
 
     def removed_from(self, documents: list[Document]) -> list[Document]:
@@ -131,7 +131,7 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
     }
     if not to_find:
         return held
-    with blaming(source.key):
+    with prefix_errors(source.key):
         found = locate(source, to_find, files_by_name(source, _files_of(to_find) | held.versions.keys()))
         unlocated, conclusive = format1.search_sample(
             source, [hash_ for hash_, location in to_find.items() if not location]
@@ -151,7 +151,7 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
     locations = held.locations | {hash_: location for hash_, (location, _) in found.items()}
     locations = {hash_: location for hash_, location in locations.items() if hash_ not in gone}
     text = held.text | {
-        hash_: _tail_of(document, len(document), held.tail_share) if held.all_tails else document
+        hash_: _tail_of(document, len(document), held.tail_fraction) if held.all_tails else document
         for hash_, (_, document) in found.items()
     }
     text = {hash_: text[hash_] for hash_ in locations}
@@ -161,7 +161,7 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
 def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
     entries, texts = {}, {}
     for name, held in held_out.items():
-        common = {"tail_share": held.tail_share, "undivided": held.undivided}
+        common = {"tail_share": held.tail_fraction, "undivided": held.undivided}
         entries[name] = common | {
             "all_tails": held.all_tails,
             "old_sample": held.format1_sampling,
@@ -203,7 +203,7 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
     scans = {name: scanned for name, scanned in scans.items() if name not in held_out}
     choices = choose_documents(scans, {name: train[name].config.min_tokens for name in scans}) if scans else {}
     for name, scanned in scans.items():
-        indices, tail_share = choices[name]
+        indices, tail_fraction = choices[name]
         hashes = scanned.hashes[indices]
         chosen = dict(zip(hashes.tolist(), indices, strict=True))
         locations: dict[int, ChunkLocation | None] = {
@@ -211,7 +211,7 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
         }
         text = {hash_: scanned.sample.documents[index] for hash_, index in chosen.items()}
         versions = _file_versions(train[name], _files_of(locations))
-        held_out[name] = HeldOut(hashes, locations, text, versions, tail_share, undivided=scanned.sample.undivided)
+        held_out[name] = HeldOut(hashes, locations, text, versions, tail_fraction, undivided=scanned.sample.undivided)
     return held_out
 
 
@@ -236,7 +236,7 @@ def _file_versions(source: Source, names: Collection[str]) -> dict[str, str]:
     amended = Counter(each.old.name for each in source.amendments)
     files = files_by_name(source, names)
     return {
-        name: key_of(file.size, file.stamp, file.sample, amended[file.name], *source.start_key)
+        name: key_of(file.size, file.stamp, file.fingerprint, amended[file.name], *source.start_key)
         for name, file in files.items()
     }
 

@@ -13,20 +13,20 @@ import msgspec
 from llmtrain.config.changes import FileChange
 from llmtrain.config.data import DataConfig, SourceConfig
 from llmtrain.data import format1
-from llmtrain.data.cache import TokenCache, cache_root
 from llmtrain.data.corpus.amend import amend, with_skip_advice
 from llmtrain.data.corpus.compare import SourceDiff, check_settings, compare_source
+from llmtrain.data.corpus.held_out import HeldOut, choose_held_out, load_held_out, refresh_held_out, save_held_out
 from llmtrain.data.corpus.read_json import read_run_json
 from llmtrain.data.files.downloads import Downloads
 from llmtrain.data.files.failures import forget_failures
 from llmtrain.data.files.file import to_saved
 from llmtrain.data.sources.checksums import CHECKSUMS_FILE
 from llmtrain.data.sources.discovery import discover, list_sources, source_configs, source_key
-from llmtrain.data.sources.listing import LISTING_FILE
-from llmtrain.data.sources.selection import some
-from llmtrain.data.sources.source import Amendment, Source, blaming
-from llmtrain.data.validation.holdout import HeldOut, choose_held_out, load_held_out, refresh_held_out, save_held_out
+from llmtrain.data.sources.selection import first_few
+from llmtrain.data.sources.source import Amendment, Source, prefix_errors
+from llmtrain.data.token_cache import TokenCache, cache_root
 from llmtrain.errors import UserError
+from llmtrain.runs.folder import LISTING_FILE
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.storage.redaction import has_secrets
 
@@ -125,9 +125,9 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
             name,
             source_key(role, name),
             SourceConfig(**saved["settings"]),
-            downloads.attached(saved["files"]),
+            downloads.from_saved(saved["files"]),
             data.skip_bad_rows,
-            tuple(Amendment(action, slot, *downloads.attached([old])) for action, slot, old in saved["amendments"]),
+            tuple(Amendment(action, slot, *downloads.from_saved([old])) for action, slot, old in saved["amendments"]),
             saved["start_folder"],
             listed_at=saved.get("listed_at", 0),
         )
@@ -154,7 +154,7 @@ def with_start_time(sources: list[Source]) -> list[Source]:
 
     def stamped(source: Source) -> Source:
         files = [
-            file if file.stamp or file.fully_sampled else msgspec.structs.replace(file, ctime=now)
+            file if file.stamp or file.fully_fingerprinted else msgspec.structs.replace(file, ctime=now)
             for file in source.files
         ]
         return replace(source, files=files)
@@ -168,7 +168,7 @@ def _list_new_corpus(data: DataConfig, folder: Path) -> Corpus:
     sources, changes = amend([newly_listed(source) for source in (*train.values(), *val.values())], data)
     for source in sources:
         if skipped := [each.old.name for each in source.amendments]:
-            log.info(f"{source.key}: skipping {some(skipped)}, as data.skip_files asks.")
+            log.info(f"{source.key}: skipping {first_few(skipped)}, as data.skip_files asks.")
     corpus = Corpus.of(with_start_time(sources), {}, 0, TokenCache(data, folder), changes)
     held_out, text_bytes = choose_held_out(corpus.train, corpus.val)
     empty = {name: HeldOut() for name in train}
@@ -184,7 +184,7 @@ def _check_saved_corpus(data: DataConfig, folder: Path) -> Corpus:
         raise UserError("\n".join([*problems, advice]))
     diffs = []
     for source in saved.sources:
-        with blaming(source.key):
+        with prefix_errors(source.key):
             diffs.append(compare_source(source, configs[source.role][source.name], downloads, folder))
     sources, changes = amend(diffs, data)
     held_out = refresh_held_out(saved.held_out, by_name(sources, "train"))

@@ -8,10 +8,10 @@ from pathlib import Path
 import xxhash
 
 from llmtrain.config.tokenizer import TokenizerConfig
-from llmtrain.data.cache import key_of
-from llmtrain.data.corpus.corpus import Corpus
+from llmtrain.data.corpus.pin import Corpus
 from llmtrain.data.formats import chunks
-from llmtrain.data.validation.sample import SAMPLE_CHUNKS, draw_sample, scan, take_up_to
+from llmtrain.data.reading.sample import SAMPLE_CHUNKS, draw_sample, scan, take_up_to
+from llmtrain.data.token_cache import key_of
 from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 from llmtrain.tokenizer import (
@@ -47,7 +47,11 @@ def pin_tokenizer(
                 f"Set tokenizer.path={folder} to resume, or another run.dir to start a new run."
             )
     else:
-        tokenizer = load_tokenizer(config.path) if config.path else fit_tokenizer(config, default_vocab_size, corpus)
+        tokenizer = (
+            load_tokenizer(config.path)
+            if config.path
+            else train_tokenizer_on_corpus(config, default_vocab_size, corpus)
+        )
     if config.vocab_size not in (None, tokenizer.vocab_size):
         raise UserError(
             f"tokenizer.vocab_size={config.vocab_size}, but {config.path or 'the tokenizer of this run'} has "
@@ -93,7 +97,7 @@ def _check_conversion(tokenizer: Tokenizer, texts: list[str]) -> None:
         )
 
 
-def sample_texts(corpus: Corpus) -> list[str]:
+def corpus_excerpts(corpus: Corpus) -> list[str]:
     """Excerpts of the held-out text and of every source that can still be read without the network."""
     texts = [text for held_out in corpus.held_out.values() for text in spread_excerpts(held_out.text.values())]
     for source in (*corpus.train.values(), *corpus.val.values()):
@@ -115,7 +119,7 @@ def _is_original_path_gone(path: str, folder: Path) -> bool:
     return origin.exists() and origin.read_bytes() == os.fsencode(path) and not Path(path).expanduser().exists()
 
 
-def fit_tokenizer(config: TokenizerConfig, default_vocab_size: int, corpus: Corpus) -> Tokenizer:
+def train_tokenizer_on_corpus(config: TokenizerConfig, default_vocab_size: int, corpus: Corpus) -> Tokenizer:
     """Train a tokenizer on a sample of every source, excluding the held-out text."""
     vocab_size = config.vocab_size or default_vocab_size
     texts = _training_texts(

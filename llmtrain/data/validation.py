@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 from llmtrain.config.data import DataConfig
 from llmtrain.data import format1
-from llmtrain.data.cache import TokenCache, key_of
-from llmtrain.data.corpus.corpus import Corpus
+from llmtrain.data.corpus.held_out import HeldOut, relocate_held_out
+from llmtrain.data.corpus.pin import Corpus
 from llmtrain.data.files import failures
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import Document
+from llmtrain.data.reading.sample import hash_of, scan
 from llmtrain.data.rows import ValidationSet
-from llmtrain.data.sources.source import Source, blaming
-from llmtrain.data.stream.boundaries import is_packed
+from llmtrain.data.sources.source import Source, prefix_errors
 from llmtrain.data.stream.cache_shards import SHARD_FORMAT
 from llmtrain.data.stream.encoding import EncodedDocuments, batched, encode
 from llmtrain.data.stream.packing import PackedRows
-from llmtrain.data.validation.holdout import HeldOut, relocate_held_out
-from llmtrain.data.validation.sample import hash_of, scan
+from llmtrain.data.stream.special_tokens import is_packed
+from llmtrain.data.token_cache import TokenCache, key_of
 from llmtrain.errors import UserError
 from llmtrain.tokenizer import Tokenizer, fingerprint
 from llmtrain.tokenizer.round_trip import preserved_fraction
@@ -41,7 +41,7 @@ def validation_sets(
     for name, source in (corpus.val or corpus.train).items():
         if corpus.val:
             size = MAX_BYTES_PER_TOKEN * max_tokens
-            with failures.recorded(folder):
+            with failures.record_failures(folder):
                 sample = (
                     format1.draw_sample(source, size) if format1_sampling else scan(source, size, READ_CHUNKS).sample
                 )
@@ -51,7 +51,7 @@ def validation_sets(
             documents = held_out.documents
         min_tokens = source.config.min_tokens if corpus.val else 0
         held_out = replace(held_out, undivided=held_out.undivided or is_packed(documents, tokenizer))
-        with blaming(source.key):
+        with prefix_errors(source.key):
             encoded = _encode_cached(documents, tokenizer, cache, held_out.undivided)
             encoded = ((document, tokens) for document, tokens in encoded if len(tokens) >= min_tokens)
             packed = _pack(encoded, held_out, tokenizer, data.seq_len, max_tokens)
@@ -94,7 +94,7 @@ def _pack(
     parts, text_bytes, tokens_left, before = [], 0, max_tokens, None
     for index, (document, tokens) in enumerate(encoded):
         start = 0  # If only the tail of the first document is held out, skip the part that is trained on.
-        if index == 0 and held_out.tail_share < 1 and hash_of(document) == held_out.hashes[0]:
+        if index == 0 and held_out.tail_fraction < 1 and hash_of(document) == held_out.hashes[0]:
             start = int(held_out.lengths_before(np.array([len(tokens)], np.int32), held_out.hashes[:1])[0])
             before = int(tokens[start - 1]) if start < len(tokens) else None
         taken = tokens[start : start + tokens_left]

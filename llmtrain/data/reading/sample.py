@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.data.formats.chunks import BadRow, Document, size_of
-from llmtrain.data.sources.source import Source, blaming
-from llmtrain.data.stream.order import MAX_DECOMPRESSOR_BYTES, MAX_OPEN_SEGMENTS
-from llmtrain.data.stream.reading import ChunkLocation
+from llmtrain.data.reading.chunk_reader import ChunkLocation
+from llmtrain.data.reading.order import MAX_DECOMPRESSOR_BYTES, MAX_OPEN_SEGMENTS
+from llmtrain.data.sources.source import Source, prefix_errors
 from llmtrain.errors import UserError
 from llmtrain.runtime.background import PARALLEL_REQUESTS, in_parallel
 
@@ -109,7 +109,7 @@ def cached_scan(source: Source) -> Scan:
 def scan(source: Source, size: int | None = None, read_chunks: int | None = None) -> Scan:
     """Draw a sample of about `size` characters, with a read budget of `read_chunks`."""
     size = max(size or 0, SAMPLE_CHUNKS * chunks.CHUNK_BYTES)
-    with blaming(source.key):
+    with prefix_errors(source.key):
         return _Scanner(source, size, max((read_chunks or READ_CHUNKS) * chunks.CHUNK_BYTES, 2 * size)).run()
 
 
@@ -230,7 +230,7 @@ class _Scanner:
         probes, covers_all = self._choose_probes()
         # Threads help only if reading waits for a server or a decompressor.
         is_slow = any(self._slowdown(probe.file) > 1 for probe in probes)
-        memory_per_thread = max((probe.file.window for probe in probes), default=0)
+        memory_per_thread = max((probe.file.decompressor_bytes for probe in probes), default=0)
         threaded = is_slow and PARALLEL_REQUESTS * memory_per_thread <= MAX_DECOMPRESSOR_BYTES
         results: list[_ProbeResult] = []
         spent = 0.0
@@ -251,7 +251,7 @@ class _Scanner:
     def _choose_probes(self) -> tuple[list[_Probe], bool]:
         """Evenly spaced probes, and whether they cover the entire source. Any prefix of them is spread evenly too."""
         files = [file for file in self._source.files if file.size]
-        sizes = np.array([file.likely_size for file in files], float)
+        sizes = np.array([file.estimated_size for file in files], float)
         chunk_counts = np.ceil(sizes / chunks.CHUNK_BYTES)
         costs = np.array(
             [self._cost(file, size) for file, size in zip(files, (sizes / chunk_counts).tolist(), strict=True)]

@@ -7,14 +7,14 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from llmtrain.data.formats.chunks import Chunk
-from llmtrain.data.sources.source import Address, Source
-from llmtrain.data.stream.order import Order, Place
+from llmtrain.data.reading.order import ChunkOrder, EpochCursor
+from llmtrain.data.sources.source import ChunkAddress, Source
 
 PAST_THE_END = Chunk((), 0, last=True)
 
 
 class ChunkLocation(NamedTuple):
-    """A chunk of a named file. Unlike an `Address`, it does not depend on the source's other files."""
+    """A chunk of a named file. Unlike a `ChunkAddress`, it does not depend on the source's other files."""
 
     file: str
     segment: int
@@ -32,9 +32,9 @@ class ChunkReader:
         self._stop = stop or threading.Event()
         # By (unit, segment): the generator of its chunks, and the index of its next chunk.
         self._open: dict[tuple[int, int], tuple[Generator[Chunk, None, None], int]] = {}
-        self._read_early: dict[Address, Chunk] = {}
+        self._read_early: dict[ChunkAddress, Chunk] = {}
 
-    def read(self, address: Address, wanted_later: Collection[Address] = ()) -> Chunk:
+    def read(self, address: ChunkAddress, wanted_later: Collection[ChunkAddress] = ()) -> Chunk:
         """If it has to skip over chunks in `wanted_later`, it keeps them, since going back means rereading the file."""
         if address in self._read_early:
             return self._read_early.pop(address)
@@ -48,12 +48,12 @@ class ChunkReader:
             chunk = next(chunks, PAST_THE_END)
             if chunk.last:
                 chunks.close()
-            if index < address.chunk and (skipped := Address(*segment, index)) in wanted_later:
+            if index < address.chunk and (skipped := ChunkAddress(*segment, index)) in wanted_later:
                 self._read_early[skipped] = chunk
         self._open[segment] = (chunks, address.chunk + 1)
         return chunk
 
-    def close(self, keep_open: Iterable[Address] = ()) -> None:
+    def close(self, keep_open: Iterable[ChunkAddress] = ()) -> None:
         self._read_early.clear()
         for segment in self._open.keys() - {address[:2] for address in keep_open}:
             self._open.pop(segment)[0].close()
@@ -66,12 +66,12 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def addressed_chunks(source: Source, order: Order) -> Generator[tuple[Address, Chunk, bool], None, None]:
+def read_in_order(source: Source, order: ChunkOrder) -> Generator[tuple[ChunkAddress, Chunk, bool], None, None]:
     """Yield every chunk of the source in this order, with its address and whether it is the final one."""
-    cursor = Place()
+    cursor = EpochCursor()
     with closing(ChunkReader(source)) as reader:
         while not order.finished(cursor):
-            (address,), cursor = order.plan(cursor, 1)
+            (address,), cursor = order.next_chunks(cursor, 1)
             chunk = reader.read(address)
             cursor = cursor.with_segments_closed([address] if chunk.last else [])
             reader.close(keep_open=cursor.open)

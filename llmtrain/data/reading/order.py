@@ -13,8 +13,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from llmtrain.data.formats import format_for
-from llmtrain.data.formats.chunks import likely_chunks
-from llmtrain.data.sources.source import Address, Source
+from llmtrain.data.formats.chunks import estimated_chunks
+from llmtrain.data.sources.source import ChunkAddress, Source
 from llmtrain.runtime.background import in_parallel
 
 UNITS_PER_GROUP = 16
@@ -27,38 +27,40 @@ def seeded_rng(*labels: object) -> np.random.RandomState:
     return np.random.RandomState(np.frombuffer(xxhash.xxh3_128_digest(ascii(labels).encode()), "<u4"))
 
 
-class Place(Struct, frozen=True):
+class EpochCursor(Struct, frozen=True):
     """How far one epoch has got through a source's chunks. It is part of the saved data position."""
 
     group: int = 0
     started: int = 0  # The number of that group's segments that have been opened.
-    open: tuple[Address, ...] = ()  # The next chunk of each segment that was opened and is not known to have ended.
+    open: tuple[
+        ChunkAddress, ...
+    ] = ()  # The next chunk of each segment that was opened and is not known to have ended.
     # (unit, segments) for each unit in progress, unless it has one segment. They are counted when the unit's group
     # starts, because an amendment can change the number. None until `format1.recover_segment_counts` fills them in.
     segment_counts: tuple[tuple[int, int], ...] | None = field(default=(), name="counts")
 
-    def with_segments_closed(self, last_chunks: Iterable[Address]) -> "Place":
+    def with_segments_closed(self, last_chunks: Iterable[ChunkAddress]) -> "EpochCursor":
         """The length of a compressed file is unknown until it is read, so the reader reports where segments ended."""
         ended = {address[:2] for address in last_chunks}
         return replace(self, open=tuple(address for address in self.open if address[:2] not in ended))
 
 
-class Order:
+class ChunkOrder:
     def __init__(self, source: Source, *seed: object) -> None:
         self._source, self._seed = source, seed
         self._units: list[int] = seeded_rng(*seed).permutation(len(source.units)).tolist()
-        self._last_shuffle: tuple[int, list[int], list[Address]] = (-1, [], [])  # Group, segment counts, result.
+        self._last_shuffle: tuple[int, list[int], list[ChunkAddress]] = (-1, [], [])  # Group, segment counts, result.
 
-    def finished(self, cursor: Place) -> bool:
+    def finished(self, cursor: EpochCursor) -> bool:
         return not cursor.open and cursor.group * UNITS_PER_GROUP >= len(self._units)
 
-    def plan(self, cursor: Place, count: int) -> tuple[list[Address], Place]:
+    def next_chunks(self, cursor: EpochCursor, count: int) -> tuple[list[ChunkAddress], EpochCursor]:
         """Up to `count` next chunks, and the cursor after them. Some may turn out to be past their segment's end."""
         group, started = cursor.group, cursor.started
         saved_counts = dict(cursor.segment_counts or ())
         counts = {unit: saved_counts.get(unit, 1) for unit in self.units_in_progress(cursor)}
-        queue, chosen = deque(cursor.open), list[Address]()
-        likely_ended: list[Address] = []
+        queue, chosen = deque(cursor.open), list[ChunkAddress]()
+        likely_ended: list[ChunkAddress] = []
         while len(chosen) < count:
             while len(queue) < MAX_OPEN_SEGMENTS and group * UNITS_PER_GROUP < len(self._units):
                 if not started:
@@ -78,17 +80,17 @@ class Order:
                 queue.append(following)
             if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(likely_lengths):
                 # The file has grown since its group started. Read its new segments after its old last one.
-                queue.append(Address(address.unit, address.segment + 1, 0))
-        return chosen, self.with_segment_counts(Place(group, started, (*queue, *likely_ended)), counts)
+                queue.append(ChunkAddress(address.unit, address.segment + 1, 0))
+        return chosen, self.with_segment_counts(EpochCursor(group, started, (*queue, *likely_ended)), counts)
 
     def units_of(self, group: int) -> list[int]:
         return self._units[group * UNITS_PER_GROUP : (group + 1) * UNITS_PER_GROUP]
 
-    def units_in_progress(self, cursor: Place) -> list[int]:
+    def units_in_progress(self, cursor: EpochCursor) -> list[int]:
         current_group = self.units_of(cursor.group) if cursor.started else []
         return sorted({address.unit for address in cursor.open}.union(current_group))
 
-    def with_segment_counts(self, cursor: Place, counts: dict[int, int]) -> Place:
+    def with_segment_counts(self, cursor: EpochCursor, counts: dict[int, int]) -> EpochCursor:
         units = self.units_in_progress(cursor)
         return replace(cursor, segment_counts=tuple((unit, counts[unit]) for unit in units if counts[unit] != 1))
 
@@ -97,7 +99,7 @@ class Order:
             in_parallel(self._source.segments, units)  # Each call is a network round trip, and the source caches it.
         return {unit: len(self._source.segments(unit)) for unit in units}
 
-    def shuffled_segments(self, group: int, counts: dict[int, int]) -> list[Address]:
+    def shuffled_segments(self, group: int, counts: dict[int, int]) -> list[ChunkAddress]:
         """A group's segments, in an order that spreads each file evenly through the group."""
         units = self.units_of(group)
         sizes = [counts[unit] for unit in units]
@@ -106,18 +108,18 @@ class Order:
             keyed = []
             for unit, count in zip(units, sizes, strict=True):
                 sort_keys = (rng.permutation(count) + rng.random_sample(count)) / count
-                keyed += [(key, Address(unit, segment, 0)) for segment, key in enumerate(sort_keys.tolist())]
+                keyed += [(key, ChunkAddress(unit, segment, 0)) for segment, key in enumerate(sort_keys.tolist())]
             self._last_shuffle = (group, sizes, [address for _, address in sorted(keyed)])
         return self._last_shuffle[2]
 
-    def _fits_in_memory(self, new: Address, already_open: list[Address]) -> bool:
+    def _fits_in_memory(self, new: ChunkAddress, already_open: list[ChunkAddress]) -> bool:
         used, needed = sum(map(self._decompressor_bytes, already_open)), self._decompressor_bytes(new)
         return not used or not needed or used + needed <= MAX_DECOMPRESSOR_BYTES
 
-    def _decompressor_bytes(self, address: Address) -> int:
+    def _decompressor_bytes(self, address: ChunkAddress) -> int:
         if self._source.is_bundle(address.unit):  # Small files are read in one go, and do not stay open.
             return 0
-        return sum(file.window for file in self._source.units[address.unit])
+        return sum(file.decompressor_bytes for file in self._source.units[address.unit])
 
 
 def original_segment_count(source: Source, unit: int) -> int:
@@ -126,4 +128,4 @@ def original_segment_count(source: Source, unit: int) -> int:
     sequential = source.has_plugin_reader or format_for(original, source.options) in ("csv", "tsv", "arrow")
     if source.is_bundle(unit) or original.compression or sequential:
         return 1
-    return len(source.segments(unit)) if current and current[0].size == original.size else likely_chunks(original)
+    return len(source.segments(unit)) if current and current[0].size == original.size else estimated_chunks(original)

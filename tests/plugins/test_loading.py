@@ -121,9 +121,9 @@ def test_what_is_not_there_is_named_before_any_work(small_run, tmp_path, setting
 
 
 def test_a_name_is_registered_once():
-    llmtrain.register("callback", "taken")(dict)
-    llmtrain.register("callback", "taken")(dict)
-    with pytest.raises(UserError, match=r"builtins\.dict is already"):
-        llmtrain.register("callback", "taken")(list)
+    llmtrain.register("callback", "twice")(dict)
+    llmtrain.register("callback", "twice")(dict)
+    with pytest.raises(UserError, match=r"dict in builtins is already"):
+        llmtrain.register("callback", "twice")(list)
     with pytest.raises(UserError, match="The kinds are"):
         llmtrain.register("layer", "mine")

@@ -11,9 +11,8 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from llmtrain.config.data import DataConfig
-from llmtrain.data.cache import TokenCache
-from llmtrain.data.corpus.corpus import Corpus
-from llmtrain.data.files.failures import recorded
+from llmtrain.data.corpus.pin import Corpus
+from llmtrain.data.files.failures import record_failures
 from llmtrain.data.rows import Row
 from llmtrain.data.sources.checksums import Checksummer
 from llmtrain.data.stream.encoding import tokenizer_thread_pool
@@ -21,6 +20,7 @@ from llmtrain.data.stream.mixture import Mixture
 from llmtrain.data.stream.position import SourcePosition, start_position
 from llmtrain.data.stream.shard_loader import LoaderContext
 from llmtrain.data.stream.shuffle_buffer import ShuffleBuffer, shuffle_buffers
+from llmtrain.data.token_cache import TokenCache
 from llmtrain.errors import UserError
 from llmtrain.runtime.background import in_background
 from llmtrain.storage.remote_files import UnreachableError
@@ -59,7 +59,7 @@ class Stream:
                 shuffle_buffers, corpus.train[name], self._context, corpus.held_out[name],
                 seed=seed, seq_len=data.seq_len, source_count=len(corpus.held_out),
             )  # fmt: skip
-            self._feeds[name] = _Feed(open_buffers, start.sources[name], data.seq_len)
+            self._feeds[name] = _SourceFeed(open_buffers, start.sources[name], data.seq_len)
         self._buffers: dict[str, ShuffleBuffer] = {}  # The buffer that each source's position is in.
         self._checksummer = Checksummer([*corpus.train.values(), *corpus.val.values()], folder) if rank == 0 else None
 
@@ -86,7 +86,7 @@ class Stream:
         rank, ranks = self._context.rank, self._context.ranks
         own_rows = []
         try:
-            with recorded(self._folder):
+            with record_failures(self._folder):
                 for index in range(rows):
                     buffer, row = self._feeds[self._mixture.draw()].advance(give_up)
                     if index % ranks == rank:
@@ -148,7 +148,7 @@ class Stream:
                 )
 
 
-class _Feed:
+class _SourceFeed:
     """Hands out one source's rows, and builds its next shuffle buffer in the background."""
 
     def __init__(

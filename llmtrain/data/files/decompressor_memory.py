@@ -15,7 +15,7 @@ XZ_MAGIC = b"\xfd7zXZ\x00"
 MAX_URLS_CHECKED = 16
 
 
-def with_windows(files: list[DataFile]) -> list[DataFile]:
+def with_decompressor_bytes(files: list[DataFile]) -> list[DataFile]:
     compressed = [file for file in files if file.compression in ("zst", "zstd", "xz")]
     if not compressed:
         return files
@@ -25,7 +25,7 @@ def with_windows(files: list[DataFile]) -> list[DataFile]:
         needed = {file.name: most for file in compressed}
     else:
         needed = {file.name: _decompressor_bytes(file) for file in compressed}
-    return [replace(file, window=needed.get(file.name, 0)) for file in files]
+    return [replace(file, decompressor_bytes=needed.get(file.name, 0)) for file in files]
 
 
 def _decompressor_bytes(file: DataFile) -> int:

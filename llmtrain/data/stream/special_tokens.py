@@ -56,7 +56,7 @@ def merge_special_tokens(tokens: Ids, lengths: Lengths, tokenizer: Tokenizer) ->
     return _delete(tokens, lengths, specials[repeated])
 
 
-def with_file_edges(ids: Ids, chunk: Chunk, tokenizer: Tokenizer) -> Ids:
+def fix_file_ends(ids: Ids, chunk: Chunk, tokenizer: Tokenizer) -> Ids:
     """Fix both ends of a file that has a special token before each document instead of after it.
 
     Drop the special tokens at the start of the file, and add an EOS after its last document.

@@ -1,1 +1,0 @@
-"""The held-out documents, and the sequences that the validation loss is measured on."""

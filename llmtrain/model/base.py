@@ -1,0 +1,155 @@
+"""What all models share: the embedding, the output layer and the losses."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from llmtrain.kernels import loss
+from llmtrain.model.batch import Batch, Extra
+from llmtrain.model.flops import FLOPS_PER_WEIGHT, AttentionCost, attention_costs, default_flops_per_token
+from llmtrain.model.init import Initializer, Normal, embedding_std, has_shared_direction
+from llmtrain.model.layer_config import LayerConfig
+from llmtrain.model.linear import Linear, Parts, embedding_lookup
+from llmtrain.model.losses import LOSSES, Z_LOSS, Losses, Outputs, loss_terms
+from llmtrain.model.plugins import create
+from llmtrain.model.precision import without_autocast
+from llmtrain.registry import registered
+
+VOCAB_MULTIPLE = 128  # The vocabulary is padded to a multiple of this, because matmuls are much slower on odd sizes.
+SHARED_DIRECTION = 0.7  # The size of the direction that all embeddings share at first. Their own part has size 1.
+
+
+class Model(nn.Module):
+    """A subclass implements `hidden_states`, and keeps its blocks in `self.blocks`.
+
+    Each block is sharded, compiled and activation-checkpointed as one unit.
+    """
+
+    blocks: nn.ModuleDict
+    optimizer_groups: ClassVar = {"embedding": "embedding"}
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.config, self.vocab_size, self.dtype = config, config.vocab_size, config.dtype
+        padded = VOCAB_MULTIPLE * math.ceil(self.vocab_size / VOCAB_MULTIPLE)
+        self.embedding = nn.Parameter(torch.empty(padded, config.dim))
+        # A tied model has no second name for its embedding, so nothing can untie it.
+        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(padded, config.dim))
+        self.positions = create("positions", config.positions, config)
+        self.dropout = nn.Dropout(config.dropout)
+        self.losses = nn.ModuleDict()  # Only for training. They are no part of an export.
+        self.loss_weights: Mapping[str, float] = {}
+        self.loss_kernel: loss.ChunkKernel = loss.chunk_cross_entropy  # It may be compiled or tensor parallel.
+        self.can_use_cache = True  # False if a plug-in would generate other text with the cache.
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[tokens, dim]: the input of the output layer."""
+        raise NotImplementedError(f"{type(self).__name__} must implement hidden_states(batch).")
+
+    def forward(self, batch: Batch, logits_at: slice | Tensor | None = None) -> Any:
+        """Return the batch's `Losses`, or the logits of some tokens. FSDP gathers the head only inside this call."""
+        batch = replace(batch, extras=[])
+        return self.output(self.hidden_states(batch), batch, logits_at)
+
+    # The building blocks of `hidden_states`.
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.dropout(self.positions(self.embed_tokens(batch.tokens), batch.positions))
+
+    def prepare_batch(self, batch: Batch) -> Batch:
+        """The batch as the blocks need it, with RoPE's rotation."""
+        rotation = getattr(self.positions, "rotation", None)
+        return replace(batch, rotation=rotation(batch.positions)) if rotation else batch
+
+    def run_block(self, block: nn.Module, x: Tensor, batch: Batch, *inputs: Any) -> Tensor:
+        """Call a `Block`, and collect its extras in the batch."""
+        with without_autocast(x.device):
+            # FSDP would take the earlier blocks' extras for inputs of this one.
+            x, extras = block(x.to(self.dtype), replace(batch, extras=[]) if batch.extras else batch, *inputs)
+        batch.extras.extend(Extra(name, value, batch.mask, self.targets_per_token(batch)) for name, value in extras)
+        return x
+
+    def targets_per_token(self, batch: Batch) -> float:
+        return 1
+
+    # The output layer and the losses.
+
+    def output(self, hidden: Tensor, batch: Batch, logits_at: slice | Tensor | None) -> Any:
+        if logits_at is not None:
+            return self.logits(hidden, logits_at)
+        scored, targets = self.scored_tokens(hidden, batch)
+        z_weight = self.loss_weights.get(Z_LOSS, 0.0) if self.training else 0.0
+        result = self.cross_entropy(scored, targets, z_weight)
+        terms = loss_terms(Outputs(self, batch, hidden), self.losses) if self.training else {}
+        if result.z_loss is not None:
+            terms[Z_LOSS] = result.z_loss  # A constant for autograd: its gradient flows through `result.loss`.
+        weighted = [self.loss_weights.get(name, 1.0) * term for name, term in terms.items()]
+        statistics = {"log_z": result.log_z} | {f"losses/{name}": term.detach() for name, term in terms.items()}
+        auxiliary = sum(weighted[1:], weighted[0]) if weighted else None
+        return Losses(result.loss, (targets != loss.IGNORED).sum(), statistics, auxiliary)
+
+    def scored_tokens(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The hidden states and the targets that go into the cross-entropy."""
+        return hidden, batch.targets
+
+    def add_losses(self, weights: Mapping[str, float]) -> None:
+        """`weights` may name registered losses, z-loss, and the terms that layers return."""
+        self.loss_weights = weights
+        for name in sorted(weights.keys() & registered("loss").keys()):
+            self.losses[name] = create("loss", name, self.config)
+
+    # Only these three methods touch the vocabulary, so tensor parallelism and INT8 replace just them.
+
+    def embed_tokens(self, tokens: Tensor) -> Tensor:
+        return embedding_lookup(self.embedding, tokens).to(self.dtype)
+
+    def logits(self, hidden: Tensor, at: slice | Tensor) -> Tensor:
+        return F.linear(hidden[at], self.output_matrix().to(self.dtype))[:, : self.vocab_size].float()
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, z_weight: float = 0.0) -> loss.CrossEntropy:
+        with without_autocast(hidden.device):
+            head = self.output_matrix()
+            return loss.linear_cross_entropy(
+                hidden, head, targets, self.vocab_size, self.loss_kernel, z_weight=z_weight
+            )
+
+    def output_matrix(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    # Facts about the model, for the code that trains, stores and measures it.
+
+    def initializers(self) -> dict[str, Initializer]:
+        config, rows = self.config, self.vocab_size
+        shared = torch.full((rows,), SHARED_DIRECTION) if has_shared_direction(config) else None
+        return {
+            "embedding": Normal(torch.full((rows, 1), embedding_std(config)), shared),
+            "head": Normal(torch.full((rows, 1), embedding_std(config, output_layer=True))),
+        }
+
+    def padding_parameters(self) -> int:
+        """The parameters in the rows that pad the vocabulary."""
+        return (len(self.embedding) - self.vocab_size) * self.config.dim * (1 if self.head is None else 2)
+
+    def flops_per_token(self) -> float:
+        padded_head = 0 if self.head is None else self.head.numel()
+        return default_flops_per_token(self) + FLOPS_PER_WEIGHT * (self.vocab_size * self.config.dim - padded_head)
+
+    def attention_costs(self) -> list[AttentionCost]:
+        return attention_costs(self)
+
+    def all_blocks(self) -> list[nn.Module]:
+        """In the order in which they run."""
+        return list(self.blocks.values())
+
+    def linears(self) -> dict[str, Linear]:
+        """The built-in linear layers, by the names of their weights."""
+        return {f"{name}.weight": layer for name, layer in self.named_modules() if isinstance(layer, Linear)}
+
+    def fused_parts(self) -> dict[str, Parts]:
+        fused = {name: layer.parts for name, layer in self.linears().items() if len(layer.parts.names) > 1}
+        return {name: parts for name, parts in fused.items() if not name.startswith(LOSSES)}

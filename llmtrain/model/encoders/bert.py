@@ -1,0 +1,27 @@
+"""The encoder, for `model.objective=masked`."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llmtrain.model.batch import Batch
+from llmtrain.model.decoder import Decoder
+from llmtrain.registry import register
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedBatch(Batch):
+    scored: Tensor  # The indices of all tokens that have a target, filled up with others to a fixed count.
+
+
+@register("model", "encoder")
+class Encoder(Decoder):
+    """The decoder's stack without the causal mask, which `config.causal` turns off. Only masked tokens are scored."""
+
+    def scored_tokens(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if isinstance(batch, MaskedBatch):
+            return hidden[batch.scored], batch.targets[batch.scored]
+        return hidden, batch.targets
+
+    def targets_per_token(self, batch: Batch) -> float:
+        return self.config.noise.fraction

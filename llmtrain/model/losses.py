@@ -1,0 +1,67 @@
+"""Auxiliary losses: named terms that are weighted, added to the cross-entropy and logged.
+
+A term comes from a registered `loss`, or from a layer that returns one value per token beside its output.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor, nn
+
+from llmtrain.errors import UserError
+from llmtrain.model.batch import Batch
+
+if TYPE_CHECKING:
+    from llmtrain.model.base import Model
+
+LOSSES = "losses."  # The names of the auxiliary losses' own tensors start with this.
+Z_LOSS = "z"  # The fused cross-entropy computes this one, so that the logits are not computed twice.
+
+
+class Losses(NamedTuple):
+    """All are sums over tokens, never means, so they add up to the same values however a batch is split."""
+
+    total: Tensor  # The cross-entropy.
+    targets: Tensor  # The number of tokens that it covers.
+    statistics: dict[str, Tensor]  # For the log, which divides each by `targets`.
+    auxiliary: Tensor | None = None  # The weighted sum of the other terms. Training minimises `total + auxiliary`.
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a registered loss receives."""
+
+    model: "Model"
+    batch: Batch
+    hidden: Tensor  # [tokens, dim]: the input of the output layer.
+
+    def logits(self) -> Tensor:
+        """[tokens, vocab_size] in fp32. They are large, so use `cross_entropy` if it is enough."""
+        return self.model.logits(self.hidden, slice(None))
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The summed cross-entropy of the output layer on any hidden states. A target of -100 is ignored."""
+        return self.model.cross_entropy(hidden.to(self.hidden.dtype), targets).loss
+
+
+def loss_terms(outputs: Outputs, losses: nn.ModuleDict) -> dict[str, Tensor]:
+    """Each term by its name, unweighted and summed over tokens. A term from several layers is their mean."""
+    by_layer = defaultdict[str, list[Tensor]](list)
+    for name, value, mask, targets_per_token in outputs.batch.extras:
+        if value.ndim < 2:  # Larger tensors are only there for a registered loss to read.
+            by_layer[name].append(_sum_over_tokens(name, value, mask) * targets_per_token)
+    terms = {name: sum(values[1:], values[0]) / len(values) for name, values in by_layer.items()}
+    for name, loss in losses.items():
+        value = loss(outputs)
+        terms[name] = value.float() if value.ndim == 0 else _sum_over_tokens(name, value, outputs.batch.mask)
+    return terms
+
+
+def _sum_over_tokens(name: str, value: Tensor, mask: Tensor) -> Tensor:
+    if value.shape != mask.shape:
+        raise UserError(
+            f"The loss term {name!r} has the shape {list(value.shape)}, but needs one value per token: "
+            f"{list(mask.shape)}. Do not take the mean over tokens: llmtrain does that, over all ranks."
+        )
+    return value.float().where(mask, 0).sum()

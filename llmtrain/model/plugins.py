@@ -1,0 +1,107 @@
+"""Create registered modules by name, and find out which of them are plug-ins."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from llmtrain.config.model import ModelConfig
+from llmtrain.config.schema import Config
+from llmtrain.errors import UserError, suggest
+from llmtrain.model.adapters import Plugin, adapted
+from llmtrain.model.layer_config import LayerConfig
+from llmtrain.model.tensors import buffers_and_attributes, replace_parameters
+from llmtrain.registry import look_up, registered
+from llmtrain.runtime.seeding import seeded
+
+SETTINGS = {
+    "model": "model.name",
+    "mixer": "model.layer_types",
+    "feed_forward": "model.feed_forward",
+    "norm": "model.norm",
+    "positions": "model.positions",
+    "loss": "train.losses",
+}
+
+
+def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
+    implementation = look_up(kind, name, SETTINGS[kind])
+    if is_built_in(implementation):
+        return implementation(config)
+    args = {key: value for key, value in (config.args or {}).items() if key in _arg_names(implementation)}
+    construct = partial(adapted(kind, name, implementation), config, **args)
+    on_meta = torch.get_default_device().type == "meta"
+    module = _construct_without_weights(construct, f"{kind} {name} {config.layer}") if on_meta else construct()
+    module.llmtrain_plugin = Plugin(kind, name, construct, config.dtype)
+    _prepare_parameters(module)
+    return module
+
+
+def is_built_in(implementation: Any) -> bool:
+    """Built-in modules describe their initialisation, cast their weights and are tested, so they need no adapter."""
+    return bool(getattr(implementation, "__module__", "").startswith("llmtrain."))
+
+
+def plugins_of(config: ModelConfig) -> dict[str, Any]:
+    """The plug-ins that a model is made of, by descriptions such as "the mixer 'gated'"."""
+    named = [("model", config.name or config.default_name), ("feed_forward", config.feed_forward)]
+    named += [("mixer", name) for name in config.layer_types or ()]
+    named += [("norm", config.norm), ("positions", config.positions)]
+    found = {f"the {kind} {name!r}": look_up(kind, name, SETTINGS[kind]) for kind, name in named}
+    return {description: each for description, each in found.items() if not is_built_in(each)}
+
+
+def has_plugins(config: Config) -> bool:
+    """Whether a forward pass runs any code from a plug-in."""
+    losses = [loss for name, loss in registered("loss").items() if name in config.loss_weights]
+    return bool(plugins_of(config.model)) or not all(map(is_built_in, losses))
+
+
+def check_args(config: ModelConfig) -> None:
+    """Refuse a key of `model.args` that no constructor takes, since it is probably misspelt."""
+    known = {name for implementation in plugins_of(config).values() for name in _arg_names(implementation)}
+    for key in (config.args or {}).keys() - known:
+        raise UserError(
+            f"model.args.{key}: none of the model's plug-ins has a constructor argument of that name."
+            + suggest(key, known, "model.args.")
+        )
+
+
+def _arg_names(implementation: Any) -> list[str]:
+    """The constructor's arguments after `config`."""
+    return list(inspect.signature(implementation).parameters)[1:] if callable(implementation) else []
+
+
+def _construct_without_weights(construct: Callable[[], nn.Module], seed: str) -> Any:
+    """Only the parameters end up on the meta device. Buffers keep their values, so the constructor runs on the CPU."""
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        if not parameter.is_meta:  # Swapped in place, so that the constructor's own references to it stay valid.
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
+
+    # Moving each parameter as it is registered skips its initialisation, which takes seconds in a large layer.
+    with suppress(Exception), torch.device("cpu"), seeded(seed), register_module_parameter_registration_hook(move):
+        module = construct()
+        if not any(tensor.is_meta for _, _, tensor in buffers_and_attributes(module)):
+            return module
+    # The constructor computes with its own parameters. Or it has a bug, and will now raise it again.
+    with torch.device("cpu"), seeded(seed):
+        module = construct()
+    replace_parameters(module, lambda _, parameter: parameter.detach().to("meta"))
+    return module
+
+
+def _prepare_parameters(module: nn.Module) -> None:
+    """Master weights are fp32. A scalar gets the shape [1], because FSDP cannot shard one with no dimension."""
+    for name, parameter in module.named_parameters():
+        if not parameter.is_floating_point():
+            raise UserError(
+                f"{module.llmtrain_plugin} has a parameter, {name}, of type {parameter.dtype}. "
+                "Use a float type, or make it a buffer with `register_buffer`."
+            )
+        parameter.data = torch.atleast_1d(parameter.data.float())

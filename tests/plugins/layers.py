@@ -1,0 +1,236 @@
+"""Plug-ins for the tests. Those that are called plain use nothing of llmtrain's but `register`."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import llmtrain
+from llmtrain.model import Attention, Decoder, DotProductAttention, rotate
+
+
+@llmtrain.register("feed_forward", "plain")
+class Plain(nn.Module):
+    """A linear layer, a causal convolution over tokens, buffers, a scalar, and frozen, unused and tied parameters."""
+
+    def __init__(self, config, kernel=3):
+        super().__init__()
+        self.up = nn.Linear(config.dim, config.ffn_dim)
+        self.conv = nn.Conv1d(config.ffn_dim, config.ffn_dim, kernel, groups=config.ffn_dim)
+        self.down = nn.Linear(config.ffn_dim, config.dim, bias=False)
+        nn.init.constant_(self.down.weight, 0.01)
+        self.scale = nn.Parameter(torch.tensor(0.5))
+        self.frozen = nn.Parameter(torch.randn(config.dim), requires_grad=False)
+        self.unused = nn.Parameter(torch.ones(3))
+        self.conv.bias = self.up.bias
+        self.register_buffer("noise", torch.randn(config.ffn_dim))
+        self.register_buffer("order", torch.tensor(np.random.permutation(config.dim)))
+        self.register_buffer("offset", torch.tensor(0.25))
+        self.register_buffer("ramp", torch.linspace(0, 1, config.ffn_dim), persistent=False)
+        self.signs = torch.arange(config.dim) % 2 * 2 - 1
+        self.padding = torch.tensor(kernel - 1).item()
+
+    def forward(self, x):
+        hidden = self.up(x[:, self.order] * self.signs) + self.noise * self.ramp + self.offset
+        hidden = self.conv(F.pad(hidden.T, (self.padding, 0))).T
+        return self.down(F.gelu(hidden)) * self.scale * self.frozen
+
+
+@llmtrain.register("mixer", "gru")
+class PlainGRU(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gru = nn.GRU(config.dim, config.dim)
+
+    def forward(self, x):
+        return self.gru(x)[0]
+
+
+@llmtrain.register("feed_forward", "geglu")
+class GeGLU(nn.Module):
+    tensor_parallel_plan = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
+
+    def __init__(self, config):
+        super().__init__()
+        self.gate, self.up = nn.Linear(config.dim, config.ffn_dim), nn.Linear(config.dim, config.ffn_dim)
+        self.down = nn.Linear(config.ffn_dim, config.dim)
+
+    def forward(self, x):
+        return self.down(F.gelu(self.gate(x)) * self.up(x))
+
+
+@llmtrain.register("feed_forward", "routed")
+class Routed(nn.Module):
+    """An expert that gets no token has no gradient. The router's logits are a loss term."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.router = nn.Linear(config.dim, 24)
+        self.experts = nn.ModuleList(nn.Linear(config.dim, config.dim) for _ in range(24))
+
+    def forward(self, x):
+        logits, y = self.router(x), torch.zeros_like(x)
+        gates, choices = logits.softmax(-1).max(-1)
+        for index in choices.unique().tolist():
+            y[choices == index] = self.experts[index](x[choices == index]).to(y.dtype)
+        return y * gates[:, None], {"router_z": logits.logsumexp(-1).square()}
+
+
+@llmtrain.register("feed_forward", "noisy")
+class Noisy(nn.Module):
+    """It has dropout, and a running mean that differs from rank to rank."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.linear = nn.Linear(config.dim, config.dim)
+        self.register_buffer("mean", torch.zeros(config.dim))
+
+    def forward(self, x):
+        y = F.dropout(self.linear(x - self.mean), 0.3, self.training)
+        if self.training:
+            self.mean = self.mean.lerp(x.detach().mean(0), 0.1)
+        return y
+
+
+@llmtrain.register("feed_forward", "deferred")
+class Deferred(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.dim, config.dim))
+
+    def reset_parameters(self):
+        nn.init.eye_(self.weight)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@llmtrain.register("feed_forward", "adjusted")
+class Adjusted(Deferred):
+    optimizer_groups = {"weight": "matrix"}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.reset_parameters()
+        self.weight.data *= 3
+
+
+@llmtrain.register("feed_forward", "empty")
+class Empty(Deferred):
+    def reset_parameters(self):
+        pass
+
+
+@llmtrain.register("feed_forward", "narrow")
+class Narrow(Deferred):
+    def forward(self, x):
+        return x[:, :1]
+
+
+@llmtrain.register("feed_forward", "mean_term")
+class MeanTerm(Deferred):
+    def forward(self, x):
+        return x @ self.weight, {"size": x.square().mean()}
+
+
+@llmtrain.register("mixer", "peeking")
+class Peeking(nn.Module):
+    """Its convolution is centred, and hidden behind a gate that starts at zero."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.conv, self.gate = nn.Conv1d(config.dim, config.dim, 3, padding=1), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.gate * self.conv(x.T).T
+
+
+@llmtrain.register("mixer", "leaky")
+class Leaky(Attention):
+    def forward(self, x, batch):
+        return super().forward(x + F.pad(x[:-1], (0, 0, 1, 0)), batch)
+
+
+@llmtrain.register("mixer", "shifted")
+class Shifted(Attention):
+    """It inherits a KV cache, which does not cover the token shift."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        nn.init.constant_(self.out.weight, 0.125)
+
+    def forward(self, x, batch):
+        return super().forward(x + F.pad(x[:-1], (0, 0, 1, 0)) * (batch.positions > 0)[:, None], batch)
+
+
+@llmtrain.register("mixer", "bad_cache")
+class BadCache(Shifted):
+    def init_cache(self, sequences, max_length):
+        return torch.zeros(sequences, 1)
+
+
+@llmtrain.register("mixer", "from_scratch")
+class FromScratch(nn.Module):
+    """Attention with value embeddings, which read the token ids."""
+
+    tensor_parallel_plan = {"q": "colwise", "k": "colwise", "v": "colwise", "out": "rowwise"}
+
+    def __init__(self, config):
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.q = nn.Linear(config.dim, config.heads * config.head_dim)
+        self.k, self.v = (nn.Linear(config.dim, config.kv_heads * config.head_dim) for _ in "kv")
+        self.values = nn.Embedding(config.vocab_size, config.head_dim)
+        self.out = nn.Linear(config.heads * config.head_dim, config.dim)
+        self.attention = DotProductAttention(config)
+
+    def forward(self, x, batch):
+        q, k, v = (layer(x).unflatten(1, (-1, self.head_dim)) for layer in (self.q, self.k, self.v))
+        q, k, v = rotate(q, batch.rotation), rotate(k, batch.rotation), v + self.values(batch.tokens)[:, None]
+        return self.out(self.attention(q, k, v, batch).flatten(1))
+
+
+@llmtrain.register("norm", "tanh")
+class DynamicTanh(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.alpha, self.weight = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.ones(config.dim))
+
+    def forward(self, x):
+        return (self.alpha * x).tanh() * self.weight
+
+
+@llmtrain.register("positions", "none")
+class NoPositions(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+
+    def forward(self, x, positions):
+        return x
+
+
+@llmtrain.register("model", "bigram")
+class Bigram(Decoder):
+    """It adds an embedding of the previous token, which the cache does not hold."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.previous = nn.Embedding(config.vocab_size, config.dim)
+
+    def embed(self, batch):
+        return super().embed(batch) + self.previous(batch.tokens.roll(1)) * (batch.positions > 0)[:, None]
+
+
+@llmtrain.register("model", "not_a_model")
+class NotAModel(nn.Module):
+    pass
+
+
+@llmtrain.register("loss", "z_by_logits")
+def z_by_logits(outputs):
+    return outputs.logits().logsumexp(-1).square()
+
+
+@llmtrain.register("loss", "mean")
+def mean(outputs):
+    return outputs.hidden.square().mean()
