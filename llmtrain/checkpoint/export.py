@@ -31,8 +31,8 @@ from llmtrain.storage.atomic import sync
 from llmtrain.tokenizer.interface import MODEL_FILE
 
 SHARD_BYTES = 4 * 10**9
-STAGE = ".partial-export-"
-# Without it, `transformers` takes a Mistral with a large vocabulary for an old one whose tokenizer is broken.
+STAGING_PREFIX = ".partial-export-"
+# Without it, `transformers` mistakes a Mistral with a large vocabulary for an old one with a broken tokenizer.
 TRANSFORMERS_VERSION = "5.0.0"
 
 
@@ -45,18 +45,18 @@ def export(
     replace: bool = False,
     allow_tokenizer_mismatch: bool = False,
 ) -> None:
-    """`replace` lets it take the place of a model in `out`. Other files there are left alone."""
+    """With `replace`, a model in `out` is overwritten. Other files there are kept."""
     if out.resolve() == stored.path.resolve() or (out / NAME).exists() or RunFolder(out).identity_file.exists():
         raise UserError(f"{out} holds a run, a checkpoint or this model itself. Export to a folder of its own.")
     if out.is_file():
         raise UserError(f"{out} is a file. Give a folder to export to.")
     family, tokenizer = family_of(stored.config), stored.tokenizer
-    described = Described(family, stored.config, stored.vocab_size, stored.seq_len)
+    hf_config = Described(family, stored.config, stored.vocab_size, stored.seq_len)
     dtype_name = str(dtype).removeprefix("torch.")
-    files = tokenizer_files(tokenizer, described)
+    files = tokenizer_files(tokenizer, hf_config)
     if not allow_tokenizer_mismatch:
         check_tokenizer_files(tokenizer, files, _run_texts(stored))
-    files[CONFIG] = write_config(described) | {
+    files[CONFIG] = write_config(hf_config) | {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
         "pad_token_id": None,  # A padding token's embedding would get no gradient.
@@ -64,18 +64,18 @@ def export(
         "torch_dtype": dtype_name,
         "transformers_version": TRANSFORMERS_VERSION,
     }
-    with _staged(out, replace) as stage:
+    with _staging_folder(out, replace) as staging:
         tensors = parameters(meta_model(stored.config, stored.vocab_size, stored.seq_len), family)
-        index = write_weights(stage, tensors, stored.fill, dtype, shard_bytes)
+        index = write_weights(staging, tensors, stored.fill, dtype, shard_bytes)
         for name, content in (files | index).items():
-            (stage / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
+            (staging / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
         if MODEL_FILE in tokenizer.files:  # For tools that read sentencepiece's own file.
-            (stage / MODEL_FILE).write_bytes(tokenizer.files[MODEL_FILE])
-        (stage / CARD).write_text(model_card(described, dtype_name, _training(stored)), "utf-8")
+            (staging / MODEL_FILE).write_bytes(tokenizer.files[MODEL_FILE])
+        (staging / CARD).write_text(model_card(hf_config, dtype_name, _training_facts(stored)), "utf-8")
 
 
 def _run_texts(stored: StoredModel) -> list[str]:
-    """Samples of the run's corpus. An export does not need them: they may be gone, or another user's."""
+    """Samples of the run's corpus. They are optional, because the files may be deleted or unreadable."""
     if not stored.state:
         return []
     run = RunFolder.containing(stored.path).path
@@ -86,8 +86,8 @@ def _run_texts(stored: StoredModel) -> list[str]:
 
 
 @contextmanager
-def _staged(out: Path, replace: bool) -> Iterator[Path]:
-    """Nothing in `out` changes until all is on disk, and it has no config.json while it is not one whole model."""
+def _staging_folder(out: Path, replace: bool) -> Iterator[Path]:
+    """Files move to `out` only once all are written. config.json moves last, so a partial model cannot be loaded."""
     new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -96,13 +96,13 @@ def _staged(out: Path, replace: bool) -> Iterator[Path]:
                 f"{out} already holds {min(found).name}. Choose another folder, "
                 f"or add --force to replace any model, tokenizer and {CARD} there."
             )
-        for leftover in out.glob(f"{STAGE}*"):
+        for leftover in out.glob(f"{STAGING_PREFIX}*"):
             shutil.rmtree(leftover)
-        with TemporaryDirectory(prefix=STAGE, dir=out) as folder:
-            yield (stage := Path(folder))
-            written = sorted(stage.iterdir(), key=lambda path: path.name == CONFIG)
+        with TemporaryDirectory(prefix=STAGING_PREFIX, dir=out) as folder:
+            yield (staging := Path(folder))
+            written = sorted(staging.iterdir(), key=lambda path: path.name == CONFIG)
             for path in written:
-                shutil.copymode(stage / CONFIG, path)  # safetensors ignores the umask.
+                shutil.copymode(staging / CONFIG, path)  # safetensors ignores the umask.
                 sync(path)
             for old in [*(out / name for name in (*SMALL_FILES, WEIGHTS)), *out.glob("model-*-of-*.safetensors")]:
                 old.unlink(missing_ok=True)
@@ -116,7 +116,7 @@ def _staged(out: Path, replace: bool) -> Iterator[Path]:
             out.rmdir()
 
 
-def _training(stored: StoredModel) -> dict[str, str]:
+def _training_facts(stored: StoredModel) -> dict[str, str]:
     if not stored.state:
         return {}
     settings, tokens = stored.state["settings"], stored.state["train"]["tokens"]

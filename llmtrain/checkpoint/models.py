@@ -1,4 +1,4 @@
-"""Open any MODEL: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
+"""Open a stored model: a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -45,14 +45,14 @@ class StoredModel:
     path: Path  # The checkpoint, or the Hugging Face folder.
     config: ModelConfig
     tokenizer: Tokenizer
-    seq_len: int  # The context that it was trained for. A stock model's can be far too long to allocate for.
-    # Reads only what these shards of our parameters hold, in their dtype and onto their device.
+    seq_len: int  # The context length. A published model's can be far too long to allocate buffers for.
+    # Loads weights into the given shards, by parameter name. It reads only the part that each shard holds.
     fill: Callable[[Mapping[str, Shard]], None]
-    state: dict[str, Any] = field(default_factory=dict)  # All that a checkpoint holds beside its tensors.
+    state: dict[str, Any] = field(default_factory=dict)  # A checkpoint's contents other than its tensors.
 
     @property
     def vocab_size(self) -> int:
-        """The tokenizer's, without the objective's mask or sentinel tokens."""
+        """The tokenizer's size, without the objective's mask or sentinel tokens."""
         return self.tokenizer.vocab_size
 
     @property
@@ -61,9 +61,9 @@ class StoredModel:
 
 
 def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
-    """On all ranks together. A checkpoint is verified first; a run gives its newest good one. Nothing is changed."""
+    """Every rank must call this. A checkpoint is verified first, and a run gives its newest valid one."""
     path = Path(name).expanduser()
-    if checkpoint := _checkpoint(path, world):
+    if checkpoint := _find_checkpoint(path, world):
         return world.on_all_ranks(lambda: _from_checkpoint(checkpoint))
     try:
         folder = path if world.on_rank_zero(lambda: _is_local(str(name))) else _from_hub(str(name), world)
@@ -72,8 +72,8 @@ def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
         raise UserError(f"{name}: {error}") from None
 
 
-def _checkpoint(path: Path, world: World) -> Path | None:
-    """The one that `path` names, if it names a checkpoint or a run."""
+def _find_checkpoint(path: Path, world: World) -> Path | None:
+    """Return the checkpoint to load, or None if `path` is neither a checkpoint nor a run."""
     run = RunFolder(path.parent if path.name == "checkpoints" else path)
     if world.on_rank_zero(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
         return None
@@ -93,7 +93,7 @@ def _checkpoint(path: Path, world: World) -> Path | None:
 
 def check_parts(path: Path, saved: dict[str, Parts], model: Model) -> None:
     if saved != model.fused_parts():
-        raise UserError(f"{path} orders the rows of its fused matrices differently from this llmtrain.")
+        raise UserError(f"{path} orders the rows of its fused matrices differently from this version of llmtrain.")
 
 
 def _from_checkpoint(path: Path) -> StoredModel:
@@ -107,7 +107,7 @@ def _from_checkpoint(path: Path) -> StoredModel:
 
 
 def _require_plugins(config: ModelConfig, settings: Mapping[str, Any]) -> None:
-    """A stored model may be someone else's, so it never imports its own plug-ins."""
+    """A stored model may be someone else's, so its plug-ins are never imported automatically."""
     recorded = {
         key.removeprefix(PLUGIN_PREFIX): digest for key, digest in settings.items() if key.startswith(PLUGIN_PREFIX)
     }
@@ -135,7 +135,7 @@ def _restore(path: Path, shards: Mapping[str, Shard]) -> None:
         if path.exists():
             raise
         raise UserError(
-            f"{path} was deleted while it was being read, as a live run deletes its old checkpoints. "
+            f"{path} was deleted while it was being read, probably by a live run that prunes old checkpoints. "
             "Try again; if it recurs, raise the run's checkpoint.keep."
         ) from None
 
@@ -152,16 +152,16 @@ def _is_local(name: str) -> bool:
 
 
 def _from_hub(name: str, world: World) -> Path:
-    """The first rank asks the Hub. A node that does not share its cache then fetches the same commit."""
+    """Rank 0 downloads the model. A node that does not share rank 0's Hub cache then downloads the same commit."""
     name, _, revision = name.partition("@")
     folder = world.on_rank_zero(lambda: download(name, revision or None))
     return world.on_all_ranks(lambda: folder if has_weights(folder) else download(name, folder.name))
 
 
 def _from_hugging_face(folder: Path) -> StoredModel:
-    described = read_config(read_json(folder / CONFIG))
-    tokenizer = read_tokenizer(folder, described)
-    _require_plugins(described.model, {})
-    model = meta_model(described.model, tokenizer.vocab_size, described.context)
-    weights = Weights(folder, parameters(model, described.family))
-    return StoredModel(folder, described.model, tokenizer, described.context, weights.fill)
+    hf_config = read_config(read_json(folder / CONFIG))
+    tokenizer = read_tokenizer(folder, hf_config)
+    _require_plugins(hf_config.model, {})
+    model = meta_model(hf_config.model, tokenizer.vocab_size, hf_config.context)
+    weights = Weights(folder, parameters(model, hf_config.family))
+    return StoredModel(folder, hf_config.model, tokenizer, hf_config.context, weights.fill)

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # As for a run that continues the model: its settings are then the model's, and not the demo's.
+    # These placeholders select the defaults of a run with train.init_from, instead of the demo's.
     args.settings[:0] = [f"data.train={UNUSED}", f"train.init_from={UNUSED}"]
     config = read_config(args)
     if config.data.train != UNUSED and not config.data.val:
@@ -41,14 +41,14 @@ def run(args: argparse.Namespace) -> None:
         return
     total = overall(scores)
     if args.json:
-        sources = {name: score.figures() for name, score in scores.items()}
-        print(msgspec.json.encode(total.figures() | {"sources": sources}).decode())
+        sources = {name: score.as_dict() for name, score in scores.items()}
+        print(msgspec.json.encode(total.as_dict() | {"sources": sources}).decode())
         return
     if len(scores) > 1:
-        print("\n".join(f"{name}: {_described(score)}" for name, score in scores.items()), end="\nAll: ")
-    print(_described(total))
+        print("\n".join(f"{name}: {_format(score)}" for name, score in scores.items()), end="\nAll: ")
+    print(_format(total))
 
 
-def _described(score: "Score") -> str:
+def _format(score: "Score") -> str:
     bits = f", {score.bits_per_byte:.4f} bits per byte" if score.bits_per_byte is not None else ""
     return f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}{bits}, on {score.targets:,} tokens"

@@ -13,11 +13,13 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="RUN", help="a run folder, a checkpoint, a Hugging Face folder or a Hub name")
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
-    parser.add_argument("--dtype", type=_short, choices=DTYPES, default="bf16", help="of the weights (default: bf16)")
-    parser.add_argument("--shard-gb", type=float, default=4, metavar="GB", help="the size of a file (default: 4)")
-    parser.add_argument("--force", action="store_true", help="replace the model and the card that OUT holds")
     parser.add_argument(
-        "--allow-tokenizer-mismatch", action="store_true", help="even if tokenizer.json gives other ids than training"
+        "--dtype", type=_short_dtype_name, choices=DTYPES, default="bf16", help="the weights' type (default: bf16)"
+    )
+    parser.add_argument("--shard-gb", type=float, default=4, metavar="GB", help="size per file (default: 4)")
+    parser.add_argument("--force", action="store_true", help="overwrite the model and the model card in OUT")
+    parser.add_argument(
+        "--allow-tokenizer-mismatch", action="store_true", help="export even if tokenizer.json gives different ids"
     )
     add_plugin_option(parser)
 
@@ -41,5 +43,5 @@ def run(args: argparse.Namespace) -> None:
     print(f"Exported {source} to {out} in {args.dtype}, as {exports_as(stored.config)}.")
 
 
-def _short(name: str) -> str:
+def _short_dtype_name(name: str) -> str:
     return next((short for short, long in DTYPES.items() if long == name), name)

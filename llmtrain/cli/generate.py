@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
 
-def count(text: str) -> int:
+def positive_int(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
@@ -25,17 +25,19 @@ def count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, Hugging Face folder or Hub name")
-    given = parser.add_mutually_exclusive_group()
-    given.add_argument("--prompt", default="", metavar="TEXT", help="without it, the model begins a document")
-    given.add_argument("--prompts", type=Path, metavar="FILE", help="one a line, or JSON Lines with a `prompt` field")
-    parser.add_argument("--max-tokens", type=count, metavar="N", help="the most to write for a prompt (default 128)")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", default="", metavar="TEXT", help="without it, the model starts a new document")
+    prompt.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="one per line, or JSON Lines with a `prompt` field"
+    )
+    parser.add_argument("--max-tokens", type=positive_int, metavar="N", help="new tokens per prompt (default 128)")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default 0.8)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest; 0 is all (default 40)")
-    parser.add_argument("--top-p", type=float, metavar="P", help="and of those, the fewest that make up P (default 1)")
-    parser.add_argument("--seed", type=int, metavar="N", help="another gives other text (default 0)")
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the top K; 0 is off (default 40)")
+    parser.add_argument("--top-p", type=float, metavar="P", help="nucleus sampling, after top-k (default 1)")
+    parser.add_argument("--seed", type=int, metavar="N", help="the random seed (default 0)")
     parser.add_argument("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="auto: bf16 if fast")
-    parser.add_argument("--int8", action="store_true", help="hold the weights in 8 bits")
-    parser.add_argument("--batch-size", type=count, metavar="N", help="the most prompts to serve at once (default 64)")
+    parser.add_argument("--int8", action="store_true", help="quantise the weights to 8 bits")
+    parser.add_argument("--batch-size", type=positive_int, metavar="N", help="prompts decoded at once (default 64)")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, if any)")
     parser.add_argument("--no-cache", action="store_true", help="recompute all tokens at each step, to check a cache")
     add_plugin_option(parser)
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         _generate(args)
     except torch.OutOfMemoryError:
         raise UserError("The GPU ran out of memory. Try --int8, a lower --batch-size, or --device cpu.") from None
-    except BrokenPipeError:  # As after `| head`.
+    except BrokenPipeError:  # For example, with `| head`.
         sys.stdout = None
 
 
@@ -64,22 +66,24 @@ def _generate(args: argparse.Namespace) -> None:
     def show(text: str) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    options = asdict(Sampling.of({key: getattr(args, key) for key in SAMPLING})) | {"use_cache": not args.no_cache}
+    options = asdict(Sampling.from_options({key: getattr(args, key) for key in SAMPLING})) | {
+        "use_cache": not args.no_cache
+    }
     max_tokens = args.max_tokens or MAX_TOKENS
     requests = read_prompts(args.prompts.expanduser()) if args.prompts else {"--prompt": Request(args.prompt)}
     load_plugin_option(args)
     model = load(args.model, dtype=args.dtype, int8=args.int8, device=args.device)
 
     if not args.prompts and not args.json:
-        pieces = model.stream(args.prompt, max_tokens=max_tokens, **options)
-        first = next(pieces, "")
+        chunks = model.stream(args.prompt, max_tokens=max_tokens, **options)
+        first = next(chunks, "")
         show(args.prompt + first if sys.stdout.isatty() and model.continues(args.prompt) else first)
-        for piece in pieces:
-            show(piece)
+        for chunk in chunks:
+            show(chunk)
         show("\n")
         return
 
-    began, results = time.perf_counter(), []
+    start, results = time.perf_counter(), []
     prompts = [request.prompt for request in requests.values()]
     lengths = [request.max_tokens or max_tokens for request in requests.values()]
     try:
@@ -90,7 +94,7 @@ def _generate(args: argparse.Namespace) -> None:
     except BadPrompt as error:
         raise UserError(f"{list(requests)[error.index]}: the prompt {error.problem}") from None
     tokens = sum(result["tokens"] for result in results)
-    totals = {"tokens": tokens, "tokens_per_s": tokens / (time.perf_counter() - began)}
+    totals = {"tokens": tokens, "tokens_per_s": tokens / (time.perf_counter() - start)}
     if args.json:
         body = {"results": results} if args.prompts else results[0]
         print(json.dumps(body | totals | {"weight_bytes": model.weight_bytes}))

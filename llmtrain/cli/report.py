@@ -13,14 +13,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", "-o", type=Path, metavar="FILE", help="default: RUN/report.html, or ./report.html for several runs"
     )
-    parser.add_argument("--prompt", metavar="TEXT", help="for the attention maps and a sample")
-    parser.add_argument("--no-model", action="store_true", help="load no weights, and so leave those two out")
+    parser.add_argument("--prompt", metavar="TEXT", help="the prompt for the attention maps and the sample")
+    parser.add_argument("--no-model", action="store_true", help="load no weights, and omit the maps and the sample")
     parser.add_argument("--force", action="store_true", help="replace FILE even if it is not a report")
     add_plugin_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmtrain.report.inside import Inside, look_inside
+    from llmtrain.report.model_outputs import ModelOutputs, run_model
     from llmtrain.report.page import SIGNATURE, render
     from llmtrain.report.run import read_runs
 
@@ -34,12 +34,12 @@ def run(args: argparse.Namespace) -> None:
             with out.open("rb") as file:
                 if (start := file.read(1000)) and SIGNATURE not in start:
                     raise UserError(f"{out} exists and is not a report. Choose another --out, or add --force.")
-        insides = [
-            Inside("Left out by --no-model.") if args.no_model else look_inside(each.folder, args.prompt)
+        model_outputs = [
+            ModelOutputs("Left out by --no-model.") if args.no_model else run_model(each.folder, args.prompt)
             for each in runs
         ]
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, render(runs, insides).encode(errors="replace"), durable=False)
+        write_atomically(out, render(runs, model_outputs).encode(errors="replace"), durable=False)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     print(out)

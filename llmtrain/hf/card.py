@@ -1,12 +1,13 @@
-"""The model card. It is made to be published, so it names no file, folder or source of text."""
+"""The model card. It will be published, so it mentions no path or data source."""
 
 from collections.abc import Mapping
 
 from llmtrain import __version__
 from llmtrain.hf.config import Described
+from llmtrain.model.plugins import plugins_of
 from llmtrain.model.size import model_size
 
-USES = {
+PIPELINES = {
     "causal": ("text-generation", '"Once upon a time"'),
     "masked": ("fill-mask", 'f"Once upon a {model.tokenizer.mask_token}."'),
 }
@@ -16,29 +17,32 @@ from transformers import pipeline
 model = pipeline("{task}", model="THIS_FOLDER")
 print(model({text}))
 ```"""
-WITH_LLMTRAIN = """No class of `transformers` fits this model. llmtrain loads it:
+WITH_LLMTRAIN = """{why}
 
 ```sh
-llmtrain eval THIS_FOLDER data.val=TEXT
+llmtrain eval THIS_FOLDER data.val=TEXT{options}
 ```"""
 
 
-def model_card(described: Described, dtype: str, training: Mapping[str, str]) -> str:
-    model, architecture = described.model, described.family.architecture
+def model_card(hf_config: Described, dtype: str, training: Mapping[str, str]) -> str:
+    model, architecture = hf_config.model, hf_config.family.architecture
     facts = {
         "Class": architecture or f"llmtrain's own, with the objective `{model.objective}`",
-        "Parameters": f"{model_size(model, described.vocab_size, described.context).parameters:,}, in {dtype}",
-        "Shape": f"width {model.dim}, {model.layers} layers, {model.heads} heads ({model.kv_heads} of keys and values)",
-        "Vocabulary": f"{described.vocab_size + model.extra_ids:,}",
-        "Context": f"{described.context:,} tokens",
+        "Parameters": f"{model_size(model, hf_config.vocab_size, hf_config.context).parameters:,}, in {dtype}",
+        "Shape": f"width {model.dim}, {model.layers} layers, {model.heads} heads ({model.kv_heads} KV heads)",
+        "Vocabulary": f"{hf_config.vocab_size + model.extra_ids:,}",
+        "Context": f"{hf_config.context:,} tokens",
         **training,
     }
-    header, use = "library_name: llmtrain", WITH_LLMTRAIN
+    header = "library_name: llmtrain"
     if architecture:
-        task, text = USES[model.objective]
-        header, use = (
-            f"library_name: transformers\npipeline_tag: {task}",
-            WITH_TRANSFORMERS.format(task=task, text=text),
-        )
+        task, text = PIPELINES[model.objective]
+        header = f"library_name: transformers\npipeline_tag: {task}"
+        usage = WITH_TRANSFORMERS.format(task=task, text=text)
+    elif plugins := " and ".join(plugins_of(model)):
+        why = f"Only llmtrain loads this model. It needs plug-in code for {plugins}, which is not in this folder:"
+        usage = WITH_LLMTRAIN.format(why=why, options=" --plugin PLUGIN_FILE")
+    else:
+        usage = WITH_LLMTRAIN.format(why="No class of `transformers` fits this model. llmtrain loads it:", options="")
     table = "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())])
-    return f"---\n{header}\n---\n\n# Language model\n\nExported by llmtrain {__version__}.\n\n{table}\n\n{use}\n"
+    return f"---\n{header}\n---\n\n# Language model\n\nExported by llmtrain {__version__}.\n\n{table}\n\n{usage}\n"

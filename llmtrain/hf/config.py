@@ -1,4 +1,4 @@
-"""Between our settings and a `config.json`."""
+"""Convert between llmtrain's model settings and a `config.json`."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from llmtrain.config.changes import as_json
 from llmtrain.config.fields import walk
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
-from llmtrain.hf.families import FAMILIES, OWN, STOCK, Family
+from llmtrain.hf.families import FAMILIES, OWN, TRANSFORMERS_FAMILIES, Family
 from llmtrain.model.inherit import computation, model_config
+from llmtrain.model.plugins import plugins_of
 
 LLAMA3_ROPE = {
     "factor": "rope.factor",
@@ -19,9 +20,9 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": "rope.original_context",
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
-# A stock class ignores any key that it does not know. These change what some class computes, unless they are null or
-# have one of these values.
-NEUTRAL: dict[str, tuple[Any, ...]] = {
+# `transformers` ignores keys that it does not know, and so does llmtrain. But these keys change a model's outputs, so
+# they are refused unless they are null or have one of these values.
+SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),  # The weights are laid out for another kind of RoPE.
@@ -36,25 +37,25 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     "configuration_files": ([],),
 }
-CUSTOM_CODE = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")  # Of the keys of `auto_map`.
-# In a config of our own kind, any other unknown key may be a setting of a newer llmtrain.
-BOOKKEEPING = re.compile(r"_.*|.*_version|.*_token_id|(torch_)?dtype")
+CUSTOM_CODE = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")  # Keys of `auto_map`.
+# In llmtrain's own format, any other unknown key is refused, because it may be a setting of a newer version.
+METADATA_KEYS = re.compile(r"_.*|.*_version|.*_token_id|(torch_)?dtype")
 MAX_SIZE = 1 << 24
 MAX_LAYERS = 1 << 12
 
 
 @dataclass(frozen=True)
 class Described:
-    """What a `config.json` says."""
+    """The contents of a `config.json`."""
 
     family: Family
     model: ModelConfig
-    vocab_size: int  # Without the objective's own ids.
+    vocab_size: int  # Without the objective's mask or sentinel tokens.
     context: int
 
 
 def family_of(model: ModelConfig) -> Family:
-    """The first stock class whose config, written and read again, describes the same computation."""
+    """The first `transformers` class whose config.json describes the same computation after a round trip."""
 
     def fits(family: Family) -> bool:
         try:
@@ -63,48 +64,56 @@ def family_of(model: ModelConfig) -> Family:
             return False
         return computation(again) == computation(model) and not (family.heads_divide_width and model.dim % model.heads)
 
-    return next(filter(fits, STOCK), OWN)
+    return next(filter(fits, TRANSFORMERS_FAMILIES), OWN)
 
 
 def exports_as(model: ModelConfig) -> str:
-    if stock := family_of(model).architecture:
-        return stock
-    near = family_of(replace(model, qk_norm=False)).architecture
-    why = f"with model.qk_norm=false it would be {near}" if near else "no class of transformers fits"
+    """The `transformers` class of the export, or why there is none."""
+    if architecture := family_of(model).architecture:
+        return architecture
+    if plugins := plugins_of(model):
+        why = f"it needs --plugin for {' and '.join(plugins)}"
+    elif architecture := family_of(replace(model, qk_norm=False)).architecture:
+        why = f"with model.qk_norm=false it would be {architecture}"
+    else:
+        why = "no class of transformers fits"
     return f"safetensors that only llmtrain loads: {why}"
 
 
-def write_config(described: Described) -> dict[str, Any]:
-    """In the spellings that `transformers` 4 and 5 both read."""
-    family, model = described.family, described.model
+def write_config(hf_config: Described) -> dict[str, Any]:
+    """Use keys that both `transformers` 4 and 5 read."""
+    family, model = hf_config.family, hf_config.model
     settings = {key: value for key, _, value in walk(model)} | {"experts.renormalise": model.experts.renormalised}
-    stock: dict[str, Any] = {"architectures": [family.architecture]} if family.architecture else {}
-    stock |= {"model_type": family.model_type, **{key: settings[ours] for key, ours in family.keys.items()}}
-    stock |= {"vocab_size": described.vocab_size + model.extra_ids, "max_position_embeddings": described.context}
-    stock |= {"rope_theta": model.rope.base, **_write_window(model, family)}
+    config: dict[str, Any] = {"architectures": [family.architecture]} if family.architecture else {}
+    config |= {"model_type": family.model_type, **{key: settings[ours] for key, ours in family.keys.items()}}
+    config |= {"vocab_size": hf_config.vocab_size + model.extra_ids, "max_position_embeddings": hf_config.context}
+    config |= {"rope_theta": model.rope.base, **_write_window(model, family)}
     if model.rope.factor > 1:
-        stock["rope_scaling"] = {"rope_type": "llama3", **{key: settings[ours] for key, ours in LLAMA3_ROPE.items()}}
-        if described.context <= model.rope.original_context:  # `transformers` warns of that.
-            stock["max_position_embeddings"] = model.rope.original_context + 1
+        config["rope_scaling"] = {"rope_type": "llama3", **{key: settings[ours] for key, ours in LLAMA3_ROPE.items()}}
+        if hf_config.context <= model.rope.original_context:  # `transformers` would warn about this.
+            config["max_position_embeddings"] = model.rope.original_context + 1
     if model.objective == "masked":
-        stock["mask_token_id"] = described.vocab_size
-    return stock
+        config["mask_token_id"] = hf_config.vocab_size
+    return config
 
 
-def read_config(stock: Mapping[str, Any]) -> Described:
-    """Each key is taken out as it is read, so that what remains can be refused."""
-    family = next((each for each in FAMILIES if each.model_type == stock.get("model_type")), None)
+def read_config(config: Mapping[str, Any]) -> Described:
+    """Each key is removed as it is read, so that the remaining keys can be checked."""
+    family = next((each for each in FAMILIES if each.model_type == config.get("model_type")), None)
     if family is None:
-        known = ", ".join(each.model_type for each in STOCK)
-        raise UserError(f"model_type={_shown(stock.get('model_type'))} is not supported. These are: {known}.")
-    unread = family.defaults | dict(stock)
+        known = ", ".join(each.model_type for each in TRANSFORMERS_FAMILIES)
+        raise UserError(
+            f"model_type={_as_text(config.get('model_type'))} is not supported. The supported types are {known}."
+        )
+    unread = family.defaults | dict(config)
     del unread["model_type"]
     sizes = [key for key, ours in family.keys.items() if ours in ("dim", "layers", "heads", "ffn_dim")]
     for key in ("vocab_size", "max_position_embeddings", *sizes):
         if type(unread.get(key)) is not int or unread[key] < 1:
-            raise UserError(f"{key} in config.json must be a whole number above 0, not {_shown(unread.get(key))}.")
-        if key != "max_position_embeddings" and unread[key] > (most := _largest(family.keys.get(key))):
-            raise UserError(f"{key} in config.json is {unread[key]:,}, and llmtrain supports up to {most:,}.")
+            raise UserError(f"{key} in config.json must be a whole number above 0, not {_as_text(unread.get(key))}.")
+        limit = MAX_LAYERS if family.keys.get(key) == "layers" else MAX_SIZE
+        if key != "max_position_embeddings" and unread[key] > limit:
+            raise UserError(f"{key} in config.json is {unread[key]:,}, and llmtrain supports up to {limit:,}.")
     vocab_size, context = unread.pop("vocab_size"), unread.pop("max_position_embeddings")
     settings = _read_keys(unread, family) | family.implied | _read_rope(unread, context)
     model = model_config(settings | _read_window(unread, family, settings["layers"]))
@@ -115,36 +124,32 @@ def read_config(stock: Mapping[str, Any]) -> Described:
         if value is not None and _changes_outputs(key, value, family, model, context)
     }
     if model.experts.count and model.experts.renormalise != model.experts.renormalised:
-        refused["num_experts_per_tok"] = model.experts.top_k  # With its lone gate scaled to 1.
-    if model.objective == "masked" and stock.get("mask_token_id") != vocab_size - 1:
-        refused["mask_token_id"] = stock.get("mask_token_id")
+        refused["num_experts_per_tok"] = model.experts.top_k  # `transformers` would renormalise the only gate to 1.
+    if model.objective == "masked" and config.get("mask_token_id") != vocab_size - 1:
+        refused["mask_token_id"] = config.get("mask_token_id")
     if refused:
         raise _unsupported(refused)
     return Described(family, model, vocab_size - model.extra_ids, context)
 
 
-def _largest(setting: str | None) -> int:
-    return MAX_LAYERS if setting == "layers" else MAX_SIZE
-
-
 def _changes_outputs(key: str, value: Any, family: Family, model: ModelConfig, context: int) -> bool:
-    """For a key that none of our settings took."""
+    """Whether a key that maps to no llmtrain setting affects the model's outputs."""
     if family is OWN:
-        return bool(value) and not BOOKKEEPING.fullmatch(key)
+        return bool(value) and not METADATA_KEYS.fullmatch(key)
     match key, value:
-        case "architectures", list():  # The class goes by `model_type`, so only another kind of head matters.
+        case "architectures", list():  # `model_type` selects the class, so only a different head matters.
             head = "ForCausalLM" if model.causal else "ForMaskedLM"
             return any("For" in str(name) and not str(name).endswith(head) for name in value)
         case "auto_map", dict():
             return any(name in value for name in CUSTOM_CODE)
         case "is_causal", _:
             return bool(value != model.causal)
-        case "sliding_window", int():  # In a class with no window, the cache of `generate` still obeys it.
+        case "sliding_window", int():  # Even in a class with no sliding window, the KV cache applies it.
             return 0 < value < context
         case "layer_types", list():
             return value != _layer_types(model) and set(map(str, value)) != {FULL}
-    neutral = NEUTRAL | family.neutral
-    return key in neutral and value not in neutral[key]
+    supported_values = SUPPORTED_VALUES | family.supported_values
+    return key in supported_values and value not in supported_values[key]
 
 
 def _layer_types(model: ModelConfig) -> list[str]:
@@ -161,7 +166,7 @@ def _read_keys(unread: dict[str, Any], family: Family) -> dict[str, Any]:
 
 
 def _read_rope(unread: dict[str, Any], context: int) -> dict[str, Any]:
-    """`transformers` 4 has `rope_theta` and `rope_scaling`, and 5 has `rope_parameters`. Where they differ, as in 5."""
+    """`transformers` 4 has `rope_theta` and `rope_scaling`, and 5 has `rope_parameters`. Conflicts follow 5."""
     spellings = {key: unread.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
     key, given = next(((key, value) for key, value in spellings.items() if value), ("", {}))
     if not isinstance(given, dict):
@@ -179,14 +184,14 @@ def _read_rope(unread: dict[str, Any], context: int) -> dict[str, Any]:
 
 
 def _write_window(model: ModelConfig, family: Family) -> dict[str, Any]:
-    stock: dict[str, Any] = {} if family.window == "none" else {"sliding_window": model.window}
+    config: dict[str, Any] = {} if family.window == "none" else {"sliding_window": model.window}
     if "use_sliding_window" in family.defaults:
-        stock["use_sliding_window"] = model.window is not None
+        config["use_sliding_window"] = model.window is not None
     if "max_window_layers" in family.defaults:  # For readers that do not know `layer_types`.
-        stock["max_window_layers"] = 0
+        config["max_window_layers"] = 0
     if family.window == "by_layer":
-        stock["layer_types"] = _layer_types(model)
-    return stock
+        config["layer_types"] = _layer_types(model)
+    return config
 
 
 def _read_window(unread: dict[str, Any], family: Family, layers: int) -> dict[str, Any]:
@@ -199,24 +204,24 @@ def _read_window(unread: dict[str, Any], family: Family, layers: int) -> dict[st
         return {"window": window}
     first, given = unread.pop("max_window_layers", None) or 0, unread.pop("layer_types", None)
     if type(first) is not int:
-        raise UserError(f"max_window_layers in config.json must be a whole number, not {_shown(first)}.")
+        raise UserError(f"max_window_layers in config.json must be a whole number, not {_as_text(first)}.")
     if given and (not isinstance(given, list) or len(given) != layers):
         raise UserError(f"layer_types in config.json must have an entry for each of num_hidden_layers={layers}.")
     types = given or [SLIDING if window and layer >= first else FULL for layer in range(layers)]
     if types == [FULL] * layers:
         return {}
+    if not window or any(each not in (FULL, SLIDING) for each in types):
+        raise _unsupported({"layer_types": given})
     every = types.index(FULL) + 1 if FULL in types else None
-    if not window or types != [FULL if every and (layer + 1) % every == 0 else SLIDING for layer in range(layers)]:
-        if not window or any(each not in (FULL, SLIDING) for each in types):
-            raise _unsupported({"layer_types": given})
-        return {"window": window, "layer_types": ["attention" if each == FULL else "sliding" for each in types]}
-    return {"window": window, "full_every": every}
+    if types == [FULL if every and (layer + 1) % every == 0 else SLIDING for layer in range(layers)]:
+        return {"window": window, "full_every": every}
+    return {"window": window, "layer_types": ["attention" if each == FULL else "sliding" for each in types]}
 
 
 def _unsupported(settings: Mapping[str, Any]) -> UserError:
-    listed = " with ".join(f"{key}={_shown(value)}" for key, value in settings.items())
-    return UserError(f"llmtrain does not support {listed} in config.json, and would compute another model.")
+    listed = " with ".join(f"{key}={_as_text(value)}" for key, value in settings.items())
+    return UserError(f"llmtrain does not support {listed} in config.json. Ignoring it would change the outputs.")
 
 
-def _shown(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return as_json(value)[:200]

@@ -1,4 +1,4 @@
-"""The stock classes, and how each spells our settings and our tensors. Import and export both read this table."""
+"""The supported `transformers` classes, and their names for our settings and tensors. Used by import and export."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 from llmtrain.config.fields import OPERATIONAL, walk
 from llmtrain.config.model import ModelConfig
 
-# Their key in config.json, and our setting under `model.`. Keys of one setting must agree.
+# From a key in config.json to a setting under `model.`. Keys that map to the same setting must have the same value.
 KEYS = {
     "hidden_size": "dim",
     "num_hidden_layers": "layers",
@@ -19,7 +19,7 @@ KEYS = {
     "attention_dropout": "attention_dropout",
 }
 EXPERT_KEYS = KEYS | {"num_local_experts": "experts.count", "num_experts_per_tok": "experts.top_k"}
-# A pattern in the name of one of our logical tensors, and what it becomes. They apply in order.
+# Regex substitutions, applied in order, from the name of an unfused llmtrain tensor to its name in `transformers`.
 NAMES = {
     r"^embedding$": "model.embed_tokens.weight",
     r"^head$": "lm_head.weight",
@@ -43,17 +43,17 @@ QWEN = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "use_sliding_win
 class Family:
     model_type: str
     architecture: str | None
-    implied: dict[str, Any]  # Our settings that the class fixes, beside those that it leaves at their defaults.
-    defaults: dict[str, Any]  # What the class takes for a key that config.json lacks.
+    implied: dict[str, Any]  # The llmtrain settings that the class fixes. The other unmapped ones keep their defaults.
+    defaults: dict[str, Any]  # The class's defaults for keys that are missing from config.json.
     keys: dict[str, str] = field(default_factory=lambda: KEYS)
     names: dict[str, str] = field(default_factory=lambda: NAMES)
-    # Keys that only this class reads, with the values at which it computes what we do.
-    neutral: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    # Keys that only this class reads, with the values that llmtrain supports.
+    supported_values: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     window: Literal["none", "everywhere", "by_layer"] = "none"
-    heads_divide_width: bool = False  # The class insists on it, even with a head size of its own.
+    heads_divide_width: bool = False  # The class requires this, even if `head_dim` is set.
 
 
-STOCK = (
+TRANSFORMERS_FAMILIES = (
     Family(
         "llama",
         "LlamaForCausalLM",
@@ -69,7 +69,7 @@ STOCK = (
         "Qwen3ForCausalLM",
         implied={"qk_norm": True},
         defaults=QWEN | {"num_key_value_heads": 32, "head_dim": 128, "max_window_layers": 28},
-        neutral={"attention_bias": (False,)},
+        supported_values={"attention_bias": (False,)},
         window="by_layer",
     ),
     Family(
@@ -88,7 +88,7 @@ STOCK = (
         defaults=QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
         keys={key: ours for key, ours in EXPERT_KEYS.items() if key != "intermediate_size"}
         | {"moe_intermediate_size": "ffn_dim", "num_experts": "experts.count", "norm_topk_prob": "experts.renormalise"},
-        neutral={"attention_bias": (False,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+        supported_values={"attention_bias": (False,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
         window="everywhere",
     ),
     Family(
@@ -96,11 +96,11 @@ STOCK = (
         "EuroBertForMaskedLM",
         implied={"qk_norm": False, "objective": "masked"},
         defaults={"max_position_embeddings": 8192},
-        neutral={"attention_bias": (False,), "mlp_bias": (False,)},
+        supported_values={"attention_bias": (False,), "mlp_bias": (False,)},
         heads_divide_width=True,
     ),
 )
-# For any other model: our own names, which only llmtrain loads.
+# Any other model is stored under llmtrain's names, which `transformers` cannot load.
 OWN = Family(
     "llmtrain",
     architecture=None,
@@ -113,4 +113,4 @@ OWN = Family(
     },
     names={},
 )
-FAMILIES = (*STOCK, OWN)
+FAMILIES = (*TRANSFORMERS_FAMILIES, OWN)

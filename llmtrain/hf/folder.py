@@ -1,4 +1,4 @@
-"""The files of a Hugging Face folder, here or on the Hub."""
+"""The files of a Hugging Face folder, on disk or on the Hub."""
 
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES)
 def weight_files(folder: Path) -> list[str]:
     if (folder / WEIGHTS).exists():
         return [WEIGHTS]
-    places = read_json(folder / INDEX).get("weight_map")
-    files = sorted(set(map(str, places.values()))) if isinstance(places, dict) and places else [WEIGHTS]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    files = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) and weight_map else [WEIGHTS]
     if outside := [file for file in files if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file]:
         raise UserError(f"{INDEX} names {outside[0]!r}, which is outside the model's folder. Copy the model again.")
     return files
@@ -34,7 +34,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def download(name: str, revision: str | None) -> Path:
-    """The client's copy of a model, in a folder named after its commit. The weights come only if we can use them."""
+    """Return the folder in the Hub cache, named after the commit. Weights are downloaded only for a supported model."""
     folder = _snapshot(name, revision, list(SMALL_FILES))
     read_config(read_json(folder / CONFIG))
     return folder if has_weights(folder) else _snapshot(name, folder.name, weight_files(folder))
@@ -44,14 +44,14 @@ def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class OnlyIfSlow(tqdm):
+    class DelayedProgressBar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=OnlyIfSlow))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=DelayedProgressBar))
     except Exception as error:  # The client's errors share no base class.
         raise UserError(
-            f"it is not a folder here, and the Hub did not give it ({str(error).strip().splitlines()[0]}). "
+            f"it is not a local folder, and downloading it from the Hub failed ({str(error).strip().splitlines()[0]}). "
             "Check the name; a gated model needs `hf auth login`."
         ) from None

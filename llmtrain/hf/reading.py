@@ -11,94 +11,98 @@ from safetensors import SafetensorError, safe_open
 
 from llmtrain.errors import UserError
 from llmtrain.hf.folder import weight_files
-from llmtrain.hf.tensor_map import Parameter, Piece
+from llmtrain.hf.tensor_map import HFTensor, ParameterMap
 from llmtrain.runtime.shards import Shard
 from llmtrain.tokenizer.load import LFS_POINTER
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = ("F64", "F32", "F16", "BF16")
-VALUES_AT_ONCE = 1 << 24
+VALUES_PER_CHUNK = 1 << 24
 
 
 class Weights:
-    def __init__(self, folder: Path, parameters: Mapping[str, Parameter]) -> None:
-        """Check, by the files' headers, that they hold these parameters and no others."""
+    def __init__(self, folder: Path, parameters: Mapping[str, ParameterMap]) -> None:
+        """Check that the files hold exactly these parameters."""
         self.parameters = parameters
-        self.places: dict[str, tuple[Path, str]] = {}
+        self.locations: dict[str, tuple[Path, str]] = {}
         for file in weight_files(folder):
-            with _opened(folder / file) as stored:
+            with _open(folder / file) as stored:
                 found = {name: (folder / file, name) for name in stored.keys()}  # noqa: SIM118
-            for name in sorted(found.keys() & self.places.keys()):
-                if not _are_equal(first := self.places[name], found[name]):
+            for name in sorted(found.keys() & self.locations.keys()):
+                if not _are_equal(first := self.locations[name], found[name]):
                     raise UserError(f"{first[0].name} and {file} hold different {name}. Copy the model again.")
-            self.places |= found
-        if "head" not in parameters and HEAD in self.places:
+            self.locations |= found
+        if "head" not in parameters and HEAD in self.locations:
             self._tie()
-        wanted = {piece.name: piece for parameter in parameters.values() for piece in parameter.pieces}
+        expected = {
+            hf_tensor.name: hf_tensor for parameter in parameters.values() for hf_tensor in parameter.hf_tensors
+        }
         for parameter in parameters.values():
-            for piece in parameter.pieces:
-                self._check(piece, is_buffer=parameter.dtype is not None)
+            for hf_tensor in parameter.hf_tensors:
+                self._check(hf_tensor, is_buffer=parameter.dtype is not None)
         # Old versions of `transformers` saved the rotary frequencies.
-        if extra := [name for name in self.places if name not in wanted and not name.endswith("rotary_emb.inv_freq")]:
-            raise UserError(f"its weights hold {extra[0]}, which the model in config.json has no place for.")
+        if extra := [
+            name for name in self.locations if name not in expected and not name.endswith("rotary_emb.inv_freq")
+        ]:
+            raise UserError(f"its weights hold {extra[0]}, which the model in config.json does not have.")
 
     def fill(self, shards: Mapping[str, Shard]) -> None:
         for name, shard in shards.items():
             shard.local.zero_()  # For the vocabulary's padding.
-            for piece in self.parameters[name].pieces:
-                self._read(piece, shard)
+            for hf_tensor in self.parameters[name].hf_tensors:
+                self._read(hf_tensor, shard)
 
-    def _read(self, piece: Piece, shard: Shard) -> None:
+    def _read(self, hf_tensor: HFTensor, shard: Shard) -> None:
         rows, *columns = (slice(start, start + n) for start, n in zip(shard.offset, shard.local.shape, strict=True))
-        first, last = torch.searchsorted(piece.rows, torch.tensor([rows.start, rows.stop])).tolist()
+        first, last = torch.searchsorted(hf_tensor.rows, torch.tensor([rows.start, rows.stop])).tolist()
         if first < last and shard.local.numel():
-            with self._slice(piece.name) as stored:
+            with self._slice(hf_tensor.name) as stored:
                 values = stored[(slice(first, last), *columns)]
-                shard.local[piece.rows[first:last] - rows.start] = values.to(shard.local)
+                shard.local[hf_tensor.rows[first:last] - rows.start] = values.to(shard.local)
 
     def _tie(self) -> None:
         """A tied matrix may be stored under either name, or under both."""
-        if not _are_equal(self.places.setdefault(EMBEDDING, self.places[HEAD]), self.places[HEAD]):
+        if not _are_equal(self.locations.setdefault(EMBEDDING, self.locations[HEAD]), self.locations[HEAD]):
             raise UserError(f"tie_word_embeddings is true, but {HEAD} differs from the embedding. Set it to false.")
-        del self.places[HEAD]
+        del self.locations[HEAD]
 
-    def _check(self, piece: Piece, *, is_buffer: bool) -> None:
-        if piece.name not in self.places:
-            raise UserError(f"its weights lack {piece.name}, which the model in config.json needs.")
-        with self._slice(piece.name) as stored:
+    def _check(self, hf_tensor: HFTensor, *, is_buffer: bool) -> None:
+        if hf_tensor.name not in self.locations:
+            raise UserError(f"its weights lack {hf_tensor.name}, which the model in config.json needs.")
+        with self._slice(hf_tensor.name) as stored:
             shape, dtype = stored.get_shape(), stored.get_dtype()
-        if tuple(shape) != piece.shape:
-            raise UserError(f"{piece.name} has the shape {shape}, but config.json implies {list(piece.shape)}.")
+        if tuple(shape) != hf_tensor.shape:
+            raise UserError(f"{hf_tensor.name} has the shape {shape}, but config.json implies {list(hf_tensor.shape)}.")
         if dtype not in FLOATS and not is_buffer:
-            raise UserError(f"{piece.name} is quantised ({dtype}). Use the model's unquantised weights.")
+            raise UserError(f"{hf_tensor.name} is quantised ({dtype}). Use the model's unquantised weights.")
 
     @contextmanager
     def _slice(self, name: str) -> Iterator[Any]:
-        """The file is opened anew each time, so that the pages that were read do not stay in this process."""
-        path, key = self.places[name]
-        with _opened(path) as stored:
+        """The file is reopened each time, so that the pages that were read do not stay mapped in memory."""
+        path, key = self.locations[name]
+        with _open(path) as stored:
             yield stored.get_slice(key)
 
 
-def _are_equal(*places: tuple[Path, str]) -> bool:
-    """Whether two stored tensors have the same values. It holds a few rows of each at a time."""
-    if places[0] == places[1]:
+def _are_equal(*locations: tuple[Path, str]) -> bool:
+    """Whether two stored tensors have the same values. They are read a few rows at a time."""
+    if locations[0] == locations[1]:
         return True
 
-    def read(place: tuple[Path, str], rows: slice) -> torch.Tensor:
-        with _opened(place[0]) as stored:
-            return cast(torch.Tensor, stored.get_slice(place[1])[rows]).float()
+    def read(location: tuple[Path, str], rows: slice) -> torch.Tensor:
+        with _open(location[0]) as stored:
+            return cast(torch.Tensor, stored.get_slice(location[1])[rows]).float()
 
-    with _opened(places[0][0]) as first, _opened(places[1][0]) as second:
-        if (shape := first.get_slice(places[0][1]).get_shape()) != second.get_slice(places[1][1]).get_shape():
+    with _open(locations[0][0]) as first, _open(locations[1][0]) as second:
+        if (shape := first.get_slice(locations[0][1]).get_shape()) != second.get_slice(locations[1][1]).get_shape():
             return False
-    count, step = shape[0] if shape else 0, max(1, VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
-    blocks = (slice(start, min(start + step, count)) for start in range(0, count, step))
-    return all(torch.equal(read(places[0], rows), read(places[1], rows)) for rows in blocks)
+    count, step = shape[0] if shape else 0, max(1, VALUES_PER_CHUNK // max(1, math.prod(shape[1:])))
+    chunks = (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return all(torch.equal(read(locations[0], rows), read(locations[1], rows)) for rows in chunks)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as stored:
             yield stored
@@ -115,4 +119,4 @@ def _opened(path: Path) -> Iterator[Any]:
                 raise UserError(
                     f"{path.name} is a Git LFS pointer. Run `git lfs pull`, or give the Hub name."
                 ) from None
-        raise UserError(f"{path.name} is damaged or cut short ({error}). Copy it again.") from None
+        raise UserError(f"{path.name} is damaged or truncated ({error}). Copy it again.") from None

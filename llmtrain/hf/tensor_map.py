@@ -1,4 +1,4 @@
-"""Where each stock tensor lies in our parameters, which are fused and padded."""
+"""Map the tensors of a Hugging Face folder to rows of llmtrain's parameters, which are fused and padded."""
 
 import re
 from dataclasses import dataclass
@@ -14,33 +14,33 @@ from llmtrain.model.tensors import persistent_buffers, stored_tensors
 
 
 @dataclass(frozen=True)
-class Piece:
-    name: str  # In the Hugging Face folder.
+class HFTensor:
+    name: str
     shape: tuple[int, ...]
-    rows: Tensor  # The rows of our parameter that hold it, rising.
+    rows: Tensor  # The rows of llmtrain's parameter that hold it, in ascending order.
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParameterMap:
     shape: tuple[int, ...]
-    pieces: list[Piece]
-    dtype: torch.dtype | None = None  # A buffer keeps its own. Parameters take the dtype of the export.
+    hf_tensors: list[HFTensor]
+    dtype: torch.dtype | None = None  # Set only for a buffer, which keeps its dtype in an export.
 
 
-def parameters(model: Model, family: Family) -> dict[str, Parameter]:
-    """By our names."""
+def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
+    """The keys are llmtrain's names of the parameters and buffers."""
     found = {}
     buffers = persistent_buffers(model)
     for name, parameter in stored_tensors(model).items():
         if isinstance(layer := model.get_submodule(name.rpartition(".")[0]), Linear):
             owner, _, kind = name.rsplit(".", 2)
             matrices = _rows_of_matrices(layer.parts, layer.experts, len(parameter))
-            logical = {f"{owner}.{matrix}.{kind}": rows for matrix, rows in matrices.items()}
+            unfused = {f"{owner}.{matrix}.{kind}": rows for matrix, rows in matrices.items()}
         else:
-            logical = {name: torch.arange(model.vocab_size if name in ("embedding", "head") else len(parameter))}
+            unfused = {name: torch.arange(model.vocab_size if name in ("embedding", "head") else len(parameter))}
         columns = parameter.shape[1:]
-        pieces = [Piece(_renamed(key, family), (len(rows), *columns), rows) for key, rows in logical.items()]
-        found[name] = Parameter(tuple(parameter.shape), pieces, parameter.dtype if name in buffers else None)
+        hf_tensors = [HFTensor(_hf_name(key, family), (len(rows), *columns), rows) for key, rows in unfused.items()]
+        found[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in buffers else None)
     return found
 
 
@@ -48,13 +48,13 @@ def parameters(model: Model, family: Family) -> dict[str, Parameter]:
 def _rows_of_matrices(parts: Parts, experts: int, rows: int) -> dict[str, Tensor]:
     split = parts.split(torch.arange(rows).view(experts, -1, 1))
     return {
-        f"experts.{expert}.{part}" if experts > 1 else part: held[expert].flatten()
+        f"experts.{expert}.{part}" if experts > 1 else part: indices[expert].flatten()
         for expert in range(experts)
-        for part, held in zip(parts.names, split, strict=True)
+        for part, indices in zip(parts.names, split, strict=True)
     }
 
 
-def _renamed(name: str, family: Family) -> str:
+def _hf_name(name: str, family: Family) -> str:
     for pattern, replacement in family.names.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,4 +1,4 @@
-"""An imported model's tokenizer, with what its folder says of special tokens."""
+"""Read an imported model's tokenizer, and its special tokens from the folder's config files."""
 
 from pathlib import Path
 from typing import Any
@@ -16,39 +16,39 @@ from llmtrain.tokenizer.inherited import INHERITED, Inherited
 from llmtrain.tokenizer.interface import CONFIG_FILE, MODEL_FILE
 from llmtrain.tokenizer.json_model import JsonTokenizer, with_added_tokens
 
-# Keys of a tokenizer_config.json that only its own class reads, or that name files on its author's machine.
-NOT_PASSED_ON = ("tokenizer_class", "auto_map", "add_bos_token", "add_eos_token", "name_or_path", "_file", "_files")
+# Keys of a tokenizer_config.json that only the original tokenizer class reads, or that hold paths on another machine.
+NOT_INHERITED = ("tokenizer_class", "auto_map", "add_bos_token", "add_eos_token", "name_or_path", "_file", "_files")
 
 
-def read_tokenizer(folder: Path, described: Described) -> SentencePieceTokenizer | JsonTokenizer:
-    stock, generation = read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG)
+def read_tokenizer(folder: Path, hf_config: Described) -> SentencePieceTokenizer | JsonTokenizer:
+    model_config, generation = read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG)
     config = read_json(folder / SPECIAL_TOKENS) | read_tokenizer_config(folder)
     config.pop(INHERITED, None)
     if (folder / CHAT_TEMPLATE).exists():
         config["chat_template"] = _read_template(folder / CHAT_TEMPLATE)
-    # A masked model's last row is its mask, which is not one of the tokenizer's ids here.
-    rows, plain = described.vocab_size, _load(folder)
-    if described.model.objective == "masked":
-        _check_mask(plain, config, rows)
-    own = extend_sentencepiece(plain, config, rows) if isinstance(plain, SentencePieceTokenizer) else plain
-    vocabulary = with_added_tokens(own.original, config, rows) if isinstance(own, JsonTokenizer) else own
+    # A masked model's last row is its mask, which llmtrain does not count among the tokenizer's ids.
+    rows, base = hf_config.vocab_size, _load(folder)
+    if hf_config.model.objective == "masked":
+        _check_mask(base, config, rows)
+    extended = extend_sentencepiece(base, config, rows) if isinstance(base, SentencePieceTokenizer) else base
+    vocabulary = with_added_tokens(extended.original, config, rows) if isinstance(extended, JsonTokenizer) else extended
 
     special = {}
     for role in ("bos_token", "eos_token"):
-        numbered = [vocabulary.id_to_token(index) for index in _ids(stock, f"{role}_id") if index < rows]
-        names = [name for name in (name_of(config.get(role)), *numbered) if name]
+        named_by_id = [vocabulary.id_to_token(index) for index in _ids(model_config, f"{role}_id") if index < rows]
+        names = [name for name in (name_of(config.get(role)), *named_by_id) if name]
         if known := [name for name in names if vocabulary.token_to_id(name) is not None]:
             special[role] = known[0]
-    if isinstance(plain, SentencePieceTokenizer):
-        start = vocabulary.token_to_id(special["bos_token"]) if "bos_token" in special else own.bos_id
+    if isinstance(base, SentencePieceTokenizer):
+        start = vocabulary.token_to_id(special["bos_token"]) if "bos_token" in special else extended.bos_id
         prefix = [start] if config.get("add_bos_token", True) and start is not None and start >= 0 else []
     else:
-        prefix = _prefix(plain.original)
+        prefix = _prefix_ids(base.original)
 
-    stops = _ids(generation, "eos_token_id") or _ids(stock, "eos_token_id")
-    passed_on = {key: value for key, value in config.items() if not key.endswith(NOT_PASSED_ON)}
-    passed_on.pop(ADDED_TOKENS_KEY, None)  # The tokenizer has them now.
-    kept = special | {INHERITED: msgspec.to_builtins(Inherited(rows, prefix, stops, passed_on, generation))}
+    stops = _ids(generation, "eos_token_id") or _ids(model_config, "eos_token_id")
+    inherited_config = {key: value for key, value in config.items() if not key.endswith(NOT_INHERITED)}
+    inherited_config.pop(ADDED_TOKENS_KEY, None)  # They are already in the vocabulary.
+    kept = special | {INHERITED: msgspec.to_builtins(Inherited(rows, prefix, stops, inherited_config, generation))}
     tokenizer = (
         SentencePieceTokenizer(vocabulary.files[MODEL_FILE], kept)
         if isinstance(vocabulary, SentencePieceTokenizer)
@@ -76,8 +76,8 @@ def _read_template(path: Path) -> str:
         raise UserError(f"cannot read {path.name} as UTF-8 text ({error}). Fix it, or copy it again.") from None
 
 
-def _check_mask(plain: SentencePieceTokenizer | JsonTokenizer, config: dict[str, Any], mask_id: int) -> None:
-    vocabulary, name = plain.original if isinstance(plain, JsonTokenizer) else plain, name_of(config.get("mask_token"))
+def _check_mask(base: SentencePieceTokenizer | JsonTokenizer, config: dict[str, Any], mask_id: int) -> None:
+    vocabulary, name = base.original if isinstance(base, JsonTokenizer) else base, name_of(config.get("mask_token"))
     if name and (index := vocabulary.token_to_id(name)) not in (None, mask_id):
         raise UserError(
             f"mask_token_id in {CONFIG} is {mask_id}, but its tokenizer's {name} is {index}. "
@@ -90,8 +90,8 @@ def _ids(config: dict[str, Any], key: str) -> list[int]:
     return [token for token in (given if isinstance(given, list) else [given]) if type(token) is int and token >= 0]
 
 
-def _prefix(parsed: tokenizers.Tokenizer) -> list[int]:
-    """The special tokens that it puts before a text."""
+def _prefix_ids(hf_tokenizer: tokenizers.Tokenizer) -> list[int]:
+    """The special tokens that the tokenizer puts before a text."""
     one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
-    encoding = parsed.post_process(one_token)
+    encoding = hf_tokenizer.post_process(one_token)
     return list(encoding.ids[: encoding.special_tokens_mask.index(0)])

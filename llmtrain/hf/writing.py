@@ -1,4 +1,4 @@
-"""Write our parameters as a Hugging Face folder's tensors, holding one file's worth and one parameter at a time."""
+"""Write a model's safetensors files. At most one file and one more parameter are in memory at a time."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,33 +11,37 @@ from torch import Tensor
 
 from llmtrain.errors import UserError
 from llmtrain.hf.folder import INDEX, WEIGHTS
-from llmtrain.hf.tensor_map import Parameter
+from llmtrain.hf.tensor_map import ParameterMap
 from llmtrain.runtime.shards import Shard, shard_of
 
 Fill = Callable[[Mapping[str, Shard]], None]
 
 
 def write_weights(
-    folder: Path, parameters: Mapping[str, Parameter], fill: Fill, dtype: torch.dtype, shard_bytes: int
+    folder: Path, parameters: Mapping[str, ParameterMap], fill: Fill, dtype: torch.dtype, shard_bytes: int
 ) -> dict[str, Any]:
-    """Return the index by its file's name, if there are several files. No parameter is divided between two."""
+    """Return {file name: contents} of the index, if there are several files. A parameter never spans two files."""
     dtypes = {name: each.dtype or dtype for name, each in parameters.items()}
-    counts = {name: sum(math.prod(piece.shape) for piece in each.pieces) for name, each in parameters.items()}
+    counts = {
+        name: sum(math.prod(hf_tensor.shape) for hf_tensor in each.hf_tensors) for name, each in parameters.items()
+    }
     sizes = {name: count * dtypes[name].itemsize for name, count in counts.items()}
-    groups, places = _grouped(sizes, shard_bytes), dict[str, str]()
+    groups, weight_map = _group_into_files(sizes, shard_bytes), dict[str, str]()
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else WEIGHTS
         tensors: dict[str, Tensor] = {}
-        wholes = {name: shard_of(torch.empty(parameters[name].shape, dtype=dtypes[name])) for name in names}
-        fill(wholes)  # At once, since each call opens the file of every rank that saved.
+        unsharded = {name: shard_of(torch.empty(parameters[name].shape, dtype=dtypes[name])) for name in names}
+        fill(unsharded)  # In one call, because each call opens every rank's checkpoint file.
         for name in names:
-            tensors |= _pieces(name, parameters[name], wholes.pop(name).local)
+            tensors |= _split_parameter(name, parameters[name], unsharded.pop(name).local)
         save_file(tensors, folder / file, metadata={"format": "pt"})
-        places |= dict.fromkeys(tensors, file)
-    return {INDEX: {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}} if len(groups) > 1 else {}
+        weight_map |= dict.fromkeys(tensors, file)
+    return (
+        {INDEX: {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}} if len(groups) > 1 else {}
+    )
 
 
-def _grouped(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
+def _group_into_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     groups, room = list[list[str]](), 0
     for name, size in sizes.items():
         if size > room:
@@ -48,9 +52,9 @@ def _grouped(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     return groups
 
 
-def _pieces(name: str, parameter: Parameter, whole: Tensor) -> dict[str, Tensor]:
-    if parameter.dtype is None and not all(extreme.isfinite() for extreme in whole.aminmax()):
-        raise UserError(f"{name} is not finite in {whole.dtype}. If its values are only too large, use --dtype bf16.")
-    if len(parameter.pieces) == 1:  # No copy, since the embedding can be most of a file.
-        return {piece.name: whole[: len(piece.rows)] for piece in parameter.pieces}
-    return {piece.name: whole[piece.rows] for piece in parameter.pieces}
+def _split_parameter(name: str, parameter: ParameterMap, tensor: Tensor) -> dict[str, Tensor]:
+    if parameter.dtype is None and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        raise UserError(f"{name} is not finite in {tensor.dtype}. If its values are only too large, use --dtype bf16.")
+    if len(parameter.hf_tensors) == 1:  # No copy, since the embedding can be most of a file.
+        return {hf_tensor.name: tensor[: len(hf_tensor.rows)] for hf_tensor in parameter.hf_tensors}
+    return {hf_tensor.name: tensor[hf_tensor.rows] for hf_tensor in parameter.hf_tensors}

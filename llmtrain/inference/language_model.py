@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`llmtrain.load`, and the model that it returns."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,14 +15,13 @@ from torch import Tensor
 from llmtrain.checkpoint.models import StoredModel, open_model
 from llmtrain.config.plugins import import_plugins
 from llmtrain.errors import UserError
-from llmtrain.inference.drafts import Draft
-from llmtrain.inference.ids import Ids, as_ids
+from llmtrain.inference.attention_maps import AttentionMaps, attention_maps
+from llmtrain.inference.decoding import Generation
 from llmtrain.inference.likelihood import LogLikelihood, log_likelihoods, make_request
-from llmtrain.inference.maps import AttentionMaps, attention_maps
 from llmtrain.inference.sampling import Sampling
 from llmtrain.inference.tasks import TASKS
-from llmtrain.inference.texts import BLANK, encode, label
-from llmtrain.inference.weights import held_bytes, materialise
+from llmtrain.inference.tokens import MASK, Ids, as_ids, encode, token_label
+from llmtrain.inference.weights import build_model, tensor_bytes
 from llmtrain.model import Model
 from llmtrain.model.packing import pack
 from llmtrain.runtime.device import claim_device, compute_dtype
@@ -30,7 +29,7 @@ from llmtrain.runtime.device import claim_device, compute_dtype
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MAX_TOKENS = 128
 BATCH_SIZE = 64
-MAPPED_TOKENS = 64
+ATTENTION_MAP_TOKENS = 64
 
 
 class BadPrompt(UserError):
@@ -42,13 +41,13 @@ class BadPrompt(UserError):
 @dataclass(frozen=True)
 class Completion:
     prompt: str
-    text: str  # The continuation, or the prompt with its blanks filled.
-    ids: list[int]  # What the model wrote.
+    text: str  # The continuation, or the prompt with its masks filled.
+    ids: list[int]  # The generated tokens.
     finish: Literal["end", "length"]
 
 
 class LanguageModel:
-    """A model with its tokenizer, for one thread at a time. `sampling` takes the fields of `Sampling`."""
+    """A model with its tokenizer, which is not thread-safe. The `**sampling` options are the fields of `Sampling`."""
 
     def __init__(self, stored: StoredModel, transformer: Model) -> None:
         self.transformer, self.tokenizer, self.config = transformer, stored.tokenizer, stored.config
@@ -57,7 +56,7 @@ class LanguageModel:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(map(held_bytes, self.transformer.parameters()))
+        return sum(map(tensor_bytes, self.transformer.parameters()))
 
     def encode(self, text: str) -> list[int]:
         """The token ids of a text, after a start token if the model's prompts have one."""
@@ -88,7 +87,7 @@ class LanguageModel:
         return logits.reshape(*inputs.shape, -1)
 
     def log_likelihood(self, context: str | Ids, continuation: str | Ids) -> LogLikelihood:
-        """Of a continuation, given its context. Each is text or token ids."""
+        """Score a continuation, given its context. Each is text or token ids."""
         return self.log_likelihoods([(context, continuation)])[0]
 
     def log_likelihoods(self, pairs: Iterable[tuple[str | Ids, str | Ids]]) -> list[LogLikelihood]:
@@ -124,49 +123,53 @@ class LanguageModel:
         use_cache: bool = True,
         **sampling: Any,
     ) -> Iterator[Completion]:
-        """In the order of the prompts, each as soon as it and those before it are finished."""
+        """Yield the results in the order of the prompts, each as soon as it is ready."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if batch_size < 1:
             raise UserError(f"The batch size must be at least 1, not {batch_size}.")
-        drafts = self._drafts(prompts, max_tokens if isinstance(max_tokens, Sequence) else [max_tokens] * len(prompts))
-        pending = deque(zip(prompts, drafts, strict=True))
-        for _ in self.task.write(drafts, Sampling.of(sampling), batch_size, use_cache) if drafts else ():
+        limits = max_tokens if isinstance(max_tokens, Sequence) else [max_tokens] * len(prompts)
+        generations = self._start_all(prompts, limits)
+        pending = deque(zip(prompts, generations, strict=True))
+        for _ in (
+            self.task.run(generations, Sampling.from_options(sampling), batch_size, use_cache) if generations else ()
+        ):
             while pending and pending[0][1].done:
-                prompt, draft = pending.popleft()
-                yield Completion(
-                    prompt, self.task.text(draft, prompt), draft.written, "end" if draft.ended else "length"
-                )
+                prompt, generation = pending.popleft()
+                finish: Literal["end", "length"] = "end" if generation.stopped else "length"
+                yield Completion(prompt, self.task.text(generation, prompt), generation.output, finish)
 
     def stream(
         self, prompt: str = "", *, max_tokens: int = MAX_TOKENS, use_cache: bool = True, **sampling: Any
     ) -> Iterator[str]:
-        """Pieces that add up to `generate`'s text. Half a character is held back."""
-        (draft,) = self._drafts([prompt], [max_tokens])
-        shown = 0
-        for _ in self.task.write([draft], Sampling.of(sampling), 1, use_cache):
-            if draft.done or self.continues(prompt):
-                text = self.task.text(draft, prompt)
-                if piece := (text if draft.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[shown:]:
-                    shown += len(piece)
-                    yield piece
+        """Yield the text of `generate` in chunks. The bytes of an incomplete character are held back."""
+        (generation,) = self._start_all([prompt], [max_tokens])
+        yielded = 0
+        for _ in self.task.run([generation], Sampling.from_options(sampling), 1, use_cache):
+            if generation.done or self.continues(prompt):
+                text = self.task.text(generation, prompt)
+                if chunk := (text if generation.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[yielded:]:
+                    yielded += len(chunk)
+                    yield chunk
 
     def continues(self, prompt: str) -> bool:
-        """Whether the text follows this prompt. Otherwise it replaces it."""
-        return self.config.objective == "causal" or BLANK not in prompt
+        """Whether the result continues this prompt. If not, it is the prompt with its masks filled."""
+        return self.config.objective == "causal" or MASK not in prompt
 
     def attention(self, prompt: str) -> list[AttentionMaps]:
-        """Over the prompt's first tokens; for an encoder-decoder, also over what it writes greedily."""
-        most = min(MAPPED_TOKENS, self.context)
-        if self.config.objective == "masked" and BLANK not in prompt:
-            prompt += BLANK
+        """Attention weights over the prompt's first tokens, and over an encoder-decoder's greedy output."""
+        limit = min(ATTENTION_MAP_TOKENS, self.context)
+        if self.config.objective == "masked" and MASK not in prompt:
+            prompt += MASK
         try:
-            draft = self.task.draft(prompt, most // 4 + 1)
+            generation = self.task.start(prompt, limit // 4 + 1)
         except UserError as error:
             raise BadPrompt(0, 1, str(error)) from None
-        draft.prompt, draft.source = draft.prompt[:most], draft.source[:most]
-        if draft.source:
-            deque(self.task.write([draft], Sampling(temperature=0), 1), maxlen=0)
-        return attention_maps(self.transformer, draft.recent(), draft.source, partial(label, self.tokenizer))
+        generation.prompt, generation.source = generation.prompt[:limit], generation.source[:limit]
+        if generation.source:
+            deque(self.task.run([generation], Sampling(temperature=0), 1), maxlen=0)
+        return attention_maps(
+            self.transformer, generation.context_tokens(), generation.source, partial(token_label, self.tokenizer)
+        )
 
     def _checked_ids(self, name: str, ids: Ids) -> Tensor:
         try:
@@ -181,31 +184,31 @@ class LanguageModel:
             )
         return tensor
 
-    def _drafts(self, prompts: Sequence[str], max_tokens: Sequence[int]) -> list[Draft]:
-        """All are checked before any is begun."""
+    def _start_all(self, prompts: Sequence[str], max_tokens: Sequence[int]) -> list[Generation]:
+        """Check and tokenize all the prompts, so that a bad one is reported before any is generated."""
         if len(max_tokens) != len(prompts):
             raise UserError(f"There are {len(prompts)} prompts, and {len(max_tokens)} values of max_tokens.")
-        drafts, seen = list[Draft](), Counter[str]()
-        for prompt, most in zip(prompts, max_tokens, strict=True):
-            if not isinstance(most, Integral) or most < 1:
-                raise UserError(f"max_tokens must be a whole number, at least 1, not {most!r}.")
+        generations, seen = list[Generation](), Counter[str]()
+        for prompt, limit in zip(prompts, max_tokens, strict=True):
+            if not isinstance(limit, Integral) or limit < 1:
+                raise UserError(f"max_tokens must be a whole number, at least 1, not {limit!r}.")
             try:
-                draft = self._draft(prompt, most)
+                generation = self._start(prompt, limit)
             except UserError as error:
-                raise BadPrompt(len(drafts), len(prompts), str(error)) from None
-            # A prompt draws the same wherever it stands, and each repeat of it draws anew.
-            draft.name = f"{xxhash.xxh3_64_hexdigest(prompt.encode())} {seen[prompt]}"
+                raise BadPrompt(len(generations), len(prompts), str(error)) from None
+            # A sample does not depend on the prompt's place in the list, and a repeated prompt gets a new sample.
+            generation.rng_key = f"{xxhash.xxh3_64_hexdigest(prompt.encode())} {seen[prompt]}"
             seen[prompt] += 1
-            drafts.append(draft)
-        return drafts
+            generations.append(generation)
+        return generations
 
-    def _draft(self, prompt: object, max_tokens: int) -> Draft:
+    def _start(self, prompt: object, max_tokens: int) -> Generation:
         if not isinstance(prompt, str):
             raise UserError(f"must be text, not {type(prompt).__name__}.")
-        draft = self.task.draft(prompt, max_tokens)
-        if (length := len(draft.source or draft.prompt)) > self.context:
+        generation = self.task.start(prompt, max_tokens)
+        if (length := len(generation.source or generation.prompt)) > self.context:
             raise UserError(f"has {length:,} tokens, and the model's context is {self.context:,}. Shorten it.")
-        return draft
+        return generation
 
 
 def load(
@@ -216,7 +219,7 @@ def load(
     device: str | torch.device | None = None,
     plugins: str | Path | Sequence[str | Path] = (),
 ) -> LanguageModel:
-    """`model` is a run folder, a checkpoint, a Hugging Face folder or a Hub name. By default it goes to a GPU.
+    """`model` is a run folder, a checkpoint, a Hugging Face folder or a Hub name. A GPU is used if there is one.
 
     `plugins` are Python files or modules to import first. A model never imports any by itself.
     """
@@ -225,9 +228,9 @@ def load(
     if int8 and dtype == "fp16":
         raise UserError("INT8 weights are scaled after their product, which overflows in fp16. Use bf16 or fp32.")
     try:
-        place = claim_device() if device is None else torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:  # The second from a torch that was built without it.
+        target = claim_device() if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts if it was built without that device type.
         raise UserError(f"There is no device {device!r} here: {error}") from None
     import_plugins([str(each) for each in ([plugins] if isinstance(plugins, str | Path) else plugins)], "plugins")
     stored = open_model(model)
-    return LanguageModel(stored, materialise(stored, DTYPES.get(dtype) or compute_dtype("auto", place), int8, place))
+    return LanguageModel(stored, build_model(stored, DTYPES.get(dtype) or compute_dtype("auto", target), int8, target))

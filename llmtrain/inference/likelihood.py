@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from llmtrain.errors import UserError
-from llmtrain.inference.decoding import PROMPT_TOKENS_PER_BATCH, checked
-from llmtrain.inference.ids import Ids, as_ids
-from llmtrain.inference.texts import encode, encode_pair, encode_within
+from llmtrain.inference.decoding import PROMPT_TOKENS_PER_BATCH, check_finite
+from llmtrain.inference.tokens import Ids, as_ids, encode, encode_continuation, encode_pair
 from llmtrain.model import Model
 from llmtrain.model.packing import pack
 from llmtrain.tokenizer import Tokenizer
@@ -32,20 +31,20 @@ class Request(NamedTuple):
 
 
 def make_request(pair: object, tokenizer: Tokenizer, max_length: int) -> Request:
-    """An error's message lacks its subject, which the caller adds."""
+    """An error's message has no subject. The caller adds one."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UserError("must be a (context, continuation) tuple.")
     context, continuation = pair
     if isinstance(context, str) and isinstance(continuation, str):
-        given, targets = encode_pair(tokenizer, context, continuation)
+        context_ids, targets = encode_pair(tokenizer, context, continuation)
     else:
-        given = encode(tokenizer, context) if isinstance(context, str) else _id_list(context, tokenizer)
+        context_ids = encode(tokenizer, context) if isinstance(context, str) else _id_list(context, tokenizer)
         if isinstance(continuation, str):
-            targets = (encode_within if tokenizer.decode(given) else encode)(tokenizer, continuation)
+            targets = (encode_continuation if tokenizer.decode(context_ids) else encode)(tokenizer, continuation)
         else:
             targets = _id_list(continuation, tokenizer)
-    given = [*(tokenizer.prefix_ids if isinstance(context, str) else ()), *given] or [tokenizer.bos_id]
-    inputs = (*given, *targets)[:-1]
+    context_ids = [*(tokenizer.prefix_ids if isinstance(context, str) else ()), *context_ids] or [tokenizer.bos_id]
+    inputs = (*context_ids, *targets)[:-1]
     if len(inputs) > max_length:
         raise UserError(
             f"needs {len(inputs):,} tokens of input, and the model's context length is {max_length:,}. Shorten it."
@@ -100,8 +99,8 @@ def _score(model: Model, hidden: Tensor, positions: list[int], targets: list[int
     """Each target's log-probability at its position, and whether it is the most likely token there."""
     logprobs, greedy = [], []
     pairs = torch.tensor([positions, targets], device=hidden.device)
-    for at, wanted in pairs.split(max(1, LOGITS_PER_CHUNK // model.vocab_size), dim=1):
-        logits = checked(model.logits(hidden, at), model)
-        logprobs.append(logits.log_softmax(1).gather(1, wanted[:, None])[:, 0])
-        greedy.append(logits.argmax(1) == wanted)
+    for at, target_ids in pairs.split(max(1, LOGITS_PER_CHUNK // model.vocab_size), dim=1):
+        logits = check_finite(model.logits(hidden, at), model)
+        logprobs.append(logits.log_softmax(1).gather(1, target_ids[:, None])[:, 0])
+        greedy.append(logits.argmax(1) == target_ids)
     return torch.cat(logprobs).cpu().double(), torch.cat(greedy).cpu()

@@ -1,4 +1,4 @@
-"""A file of prompts: one a line, or JSON."""
+"""Read a file of prompts: plain text with one per line, or JSON."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,8 +7,8 @@ import msgspec
 
 from llmtrain.errors import UserError
 
-ACCEPTED = 'Give one prompt a line, or a .jsonl file of {"prompt": "...", "max_tokens": 50}.'
-NOT_FOR_ONE_PROMPT = ("temperature", "top_k", "top_p", "seed", "max_new_tokens", "stop")
+ACCEPTED = 'Give one prompt per line, or a .jsonl file of {"prompt": "...", "max_tokens": 50}.'
+UNSUPPORTED_FIELDS = ("temperature", "top_k", "top_p", "seed", "max_new_tokens", "stop")
 MAX_CHARACTERS = 250_000_000
 
 
@@ -18,7 +18,7 @@ class Request(msgspec.Struct):
 
 
 def read_prompts(path: Path) -> dict[str, Request]:
-    """By their places in the file."""
+    """The keys say where each prompt is in the file, for error messages."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         raise UserError(f"--prompts: {path} is a table. {ACCEPTED}")
@@ -38,16 +38,16 @@ def read_prompts(path: Path) -> dict[str, Request]:
     if suffix not in (".json", ".jsonl", ".ndjson"):
         requests = {where: Request(line) for where, line in lines.items()}
     elif text.lstrip().startswith("["):
-        items = enumerate(_decoded(f"{path}", text), 1)
+        items = enumerate(_parse_json(f"{path}", text), 1)
         requests = {(where := f"{path}, item {number}"): _request(where, item) for number, item in items}
     else:
-        requests = {where: _request(where, _decoded(where, line)) for where, line in lines.items()}
+        requests = {where: _request(where, _parse_json(where, line)) for where, line in lines.items()}
     if not requests:
         raise UserError(f"--prompts: {path} is empty. {ACCEPTED}")
     return requests
 
 
-def _decoded(where: str, text: str) -> Any:
+def _parse_json(where: str, text: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError as error:
@@ -57,13 +57,13 @@ def _decoded(where: str, text: str) -> Any:
 
 
 def _request(where: str, item: Any) -> Request:
-    """Other fields, such as an id, are ignored, but not one that seems to change the text."""
+    """Extra fields, such as an id, are ignored. A sampling option is refused, since the user expects it to apply."""
     if isinstance(item, str):
         return Request(item)
     try:
         request = msgspec.convert(item, Request, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"--prompts: {where}: {error}. {ACCEPTED}") from None
-    if found := [name for name in NOT_FOR_ONE_PROMPT if name in item]:
+    if found := [name for name in UNSUPPORTED_FIELDS if name in item]:
         raise UserError(f"--prompts: {where}: a prompt cannot have its own {found[0]}, only its own max_tokens.")
     return request

@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Sample tokens from logits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,16 +18,16 @@ GREEDY_BELOW = 1e-6
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.8  # 0 is greedy.
-    top_k: int = 40  # 0 is all.
+    top_k: int = 40  # 0 turns it off.
     top_p: float = 1.0
     seed: int = 0
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Self:
-        """None stands for the default."""
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """An option that is None gets its default."""
         known = [field.name for field in fields(cls)]
         if unknown := sorted(options.keys() - known):
-            raise UserError(f"There is no option {unknown[0]}. There are max_tokens, {', '.join(known)}.")
+            raise UserError(f"There is no option {unknown[0]}. The options are max_tokens, {', '.join(known)}.")
         try:
             return msgspec.convert({key: value for key, value in options.items() if value is not None}, cls)
         except msgspec.ValidationError as error:
@@ -41,25 +41,25 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
 
-    def draw(self, logits: Tensor, names: Sequence[str]) -> list[int]:
-        """A token for each row of [draws, vocabulary]. A row's luck depends on the seed and its name alone."""
+    def sample(self, logits: Tensor, rng_keys: Sequence[str]) -> list[int]:
+        """Sample a token for each row of [rows, vocab]. A row's random numbers depend only on the seed and its key."""
         if self.temperature < GREEDY_BELOW:
             return logits.argmax(-1).tolist()
         ids = torch.arange(logits.size(1), device=logits.device).expand_as(logits)
         if self.top_k or self.top_p < 1:
             logits, ids = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
-        chances = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
+        probs = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
         if self.top_p < 1:
-            chances = chances.masked_fill(chances.cumsum(-1) - chances >= self.top_p, 0)
-        # A race of exponential clocks. Unlike a walk along the summed chances, it is hardly ever turned by rounding.
-        keys = torch.tensor([xxhash.xxh32_intdigest(f"{self.seed} {name}".encode()) for name in names])
-        uniform = (_scrambled(_scrambled(ids) ^ keys.to(ids.device)[:, None]) + 0.5) / (2**32 + 512)
-        winners = (chances / -torch.log1p(-uniform)).argmax(-1, keepdim=True)
+            probs = probs.masked_fill(probs.cumsum(-1) - probs >= self.top_p, 0)
+        # The Gumbel-max trick, as argmax(p / Exp(1)). Rounding changes its result far less often than an inverse CDF's.
+        hashes = torch.tensor([xxhash.xxh32_intdigest(f"{self.seed} {key}".encode()) for key in rng_keys])
+        uniform = (_hash32(_hash32(ids) ^ hashes.to(ids.device)[:, None]) + 0.5) / (2**32 + 512)
+        winners = (probs / -torch.log1p(-uniform)).argmax(-1, keepdim=True)
         return ids.gather(-1, winners).flatten().tolist()
 
 
-def _scrambled(x: Tensor) -> Tensor:
-    """A hash of 32-bit numbers, the same on every device. The factors are odd, and too small to overflow an int64."""
+def _hash32(x: Tensor) -> Tensor:
+    """A hash that is the same on every device. The factors are odd, and too small to overflow an int64."""
     for factor in (0x5851F42D, 0x4C957F2D, 0x2545F491):
         x = (x ^ x >> 16) * factor & 0xFFFFFFFF
     return x ^ x >> 16

@@ -1,4 +1,4 @@
-"""What a prompt means to a model of each objective: how it becomes a draft, and how the draft becomes text."""
+"""How a model of each objective turns a prompt into tokens, generates from them, and turns the result into text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,92 +6,97 @@ from dataclasses import dataclass
 import torch
 
 from llmtrain.errors import UserError
-from llmtrain.inference.decoding import checked, write
-from llmtrain.inference.drafts import Draft
+from llmtrain.inference.decoding import Generation, check_finite, decode
 from llmtrain.inference.sampling import Sampling
-from llmtrain.inference.texts import BLANK, around_blanks, continuation, encode, encode_within, filled
+from llmtrain.inference.tokens import MASK, decode_continuation, encode, encode_continuation, split_at_masks
 from llmtrain.model import Model
 from llmtrain.model.packing import pack
 from llmtrain.tokenizer import Tokenizer
 
 
 @dataclass
-class Causal:
-    """The prompt is continued."""
+class CausalTask:
+    """Continues the prompt."""
 
     model: Model
     tokenizer: Tokenizer
-    context: int
+    context_length: int
 
-    def draft(self, prompt: str, max_tokens: int) -> Draft:
-        """An error's message goes on from the prompt's name."""
+    def start(self, prompt: str, max_tokens: int) -> Generation:
         tokens = [*self.tokenizer.prefix_ids, *encode(self.tokenizer, prompt)] or [self.tokenizer.bos_id]
-        return Draft(tokens, max_tokens, self.tokenizer.stop_ids, self.context)
+        return Generation(tokens, max_tokens, self.tokenizer.stop_ids, self.context_length)
 
-    def write(
-        self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int, use_cache: bool = True
+    def run(
+        self, generations: Sequence[Generation], sampling: Sampling, batch_size: int, use_cache: bool = True
     ) -> Iterator[None]:
-        return write(self.model, drafts, sampling, batch_size, use_cache)
+        return decode(self.model, generations, sampling, batch_size, use_cache)
 
-    def text(self, draft: Draft, prompt: str) -> str:
-        return continuation(self.tokenizer, draft.prompt, draft.written)
+    def text(self, generation: Generation, prompt: str) -> str:
+        return decode_continuation(self.tokenizer, generation.prompt, generation.output)
 
 
-class Span(Causal):
-    """Each blank is filled with any number of tokens. A prompt with none is taken to end in one."""
+class SpanTask(CausalTask):
+    """Fills each mask with any number of tokens. A prompt with no mask gets one at its end."""
 
-    def draft(self, prompt: str, max_tokens: int) -> Draft:
-        parts = around_blanks(self.tokenizer, prompt if BLANK in prompt else prompt + BLANK)
-        sentinels, blanks = range(self.tokenizer.vocab_size, self.model.vocab_size), len(parts) - 1
-        if blanks >= len(sentinels):
-            raise UserError(f"has {blanks} blanks, and this model can fill {len(sentinels) - 1}.")
-        source = filled(parts, [[sentinel] for sentinel in sentinels[:blanks]])
-        return Draft([self.tokenizer.bos_id, sentinels[0]], max_tokens, sentinels[blanks:], self.context, source=source)
+    def start(self, prompt: str, max_tokens: int) -> Generation:
+        parts = split_at_masks(self.tokenizer, prompt if MASK in prompt else prompt + MASK)
+        sentinels, masks = range(self.tokenizer.vocab_size, self.model.vocab_size), len(parts) - 1
+        if masks >= len(sentinels):
+            raise UserError(f"has {masks} masks, and this model can fill at most {len(sentinels) - 1}.")
+        decoder_prompt, source = [self.tokenizer.bos_id, sentinels[0]], _join(parts, sentinels[:masks])
+        return Generation(decoder_prompt, max_tokens, sentinels[masks:], self.context_length, source=source)
 
-    def text(self, draft: Draft, prompt: str) -> str:
-        first = self.tokenizer.vocab_size
+    def text(self, generation: Generation, prompt: str) -> str:
+        first_sentinel = self.tokenizer.vocab_size
         spans: dict[int, list[int]] = {}
-        for token in (first, *draft.written):
-            if token >= first:
+        for token in (first_sentinel, *generation.output):
+            if token >= first_sentinel:
                 span = spans.setdefault(token, [])
             else:
                 span.append(token)
-        if BLANK not in prompt:
-            return continuation(self.tokenizer, draft.source[:-1], spans[first])
-        unreached = encode_within(self.tokenizer, f" {BLANK}")
-        parts = (spans.get(token, unreached) if token >= first else [token] for token in draft.source)
+        if MASK not in prompt:
+            return decode_continuation(self.tokenizer, generation.source[:-1], spans[first_sentinel])
+        unfilled = encode_continuation(self.tokenizer, f" {MASK}")
+        parts = (spans.get(token, unfilled) if token >= first_sentinel else [token] for token in generation.source)
         return self.tokenizer.decode(token for part in parts for token in part)
 
 
-class Masked(Causal):
-    """Each blank is filled with one token, all in one pass."""
+class MaskedTask(CausalTask):
+    """Fills each mask with one token, all in one forward pass."""
 
-    def draft(self, prompt: str, max_tokens: int) -> Draft:
-        parts = around_blanks(self.tokenizer, prompt)
+    def start(self, prompt: str, max_tokens: int) -> Generation:
+        parts = split_at_masks(self.tokenizer, prompt)
         if len(parts) == 1:
-            raise UserError(f"has no blank, and a masked model cannot continue a text. Put {BLANK} for each token.")
-        masks = [[self.tokenizer.vocab_size]] * (len(parts) - 1)
-        # It ends as a document does in training, and as the export's tokenizer ends it.
-        return Draft([*filled(parts, masks), self.tokenizer.eos_id], len(masks), (), self.context)
+            raise UserError(f"has no mask, and a masked model cannot continue a text. Put {MASK} for each token.")
+        masks = [self.tokenizer.vocab_size] * (len(parts) - 1)
+        # Documents end with EOS in training, and the exported tokenizer appends it too.
+        return Generation([*_join(parts, masks), self.tokenizer.eos_id], len(masks), (), self.context_length)
 
-    def write(
-        self, drafts: Sequence[Draft], sampling: Sampling, batch_size: int, use_cache: bool = True
+    def run(
+        self, generations: Sequence[Generation], sampling: Sampling, batch_size: int, use_cache: bool = True
     ) -> Iterator[None]:
-        mask, device = self.tokenizer.vocab_size, self.model.embedding.device
-        for start in range(0, len(drafts), batch_size):
-            some = drafts[start : start + batch_size]
-            batch = pack([draft.prompt for draft in some]).to(device)
+        mask_id, device = self.tokenizer.vocab_size, self.model.embedding.device
+        for start in range(0, len(generations), batch_size):
+            group = generations[start : start + batch_size]
+            batch = pack([each.prompt for each in group]).to(device)
             with torch.no_grad():
-                logits = checked(self.model(batch, batch.tokens == mask)[:, :mask], self.model)
-            blanks = [(draft, f"{draft.name} {index}") for draft in some for index in range(draft.max_tokens)]
-            for (draft, _), token in zip(blanks, sampling.draw(logits, [name for _, name in blanks]), strict=True):
-                draft.add(token)
-                draft.ended = draft.done
+                logits = check_finite(self.model(batch, batch.tokens == mask_id)[:, :mask_id], self.model)
+            masks = [(each, f"{each.rng_key} {index}") for each in group for index in range(each.max_tokens)]
+            for (generation, _), token in zip(masks, sampling.sample(logits, [key for _, key in masks]), strict=True):
+                generation.append(token)
+                generation.stopped = generation.done
             yield
 
-    def text(self, draft: Draft, prompt: str) -> str:
-        written = iter(draft.written)
-        return self.tokenizer.decode(next(written) if t == self.tokenizer.vocab_size else t for t in draft.prompt)
+    def text(self, generation: Generation, prompt: str) -> str:
+        output, mask_id = iter(generation.output), self.tokenizer.vocab_size
+        return self.tokenizer.decode(next(output) if token == mask_id else token for token in generation.prompt)
 
 
-TASKS = {"causal": Causal, "span": Span, "masked": Masked}
+def _join(parts: Sequence[list[int]], separators: Sequence[int]) -> list[int]:
+    tokens = list(parts[0])
+    for separator, part in zip(separators, parts[1:], strict=True):
+        tokens += [separator, *part]
+    return tokens
+
+
+TASKS = {"causal": CausalTask, "span": SpanTask, "masked": MaskedTask}

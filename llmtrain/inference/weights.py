@@ -1,10 +1,13 @@
-"""From a stored model to the training model's own modules, with their weights in the precision asked for."""
+"""Build a model for inference from stored weights."""
+
+import math
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from llmtrain.checkpoint.models import StoredModel
-from llmtrain.inference.threads import use_all_threads
 from llmtrain.model import Model
 from llmtrain.model.meta import meta_model
 from llmtrain.model.plugin_checks import apply_findings
@@ -12,14 +15,16 @@ from llmtrain.model.tensors import buffers_moved_to, persistent_buffers, replace
 from llmtrain.runtime.imports import import_quietly
 from llmtrain.runtime.shards import shard_of
 
+MAX_TOKENS_FOR_SPLIT_MATMUL = 64
 
-def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Model:
-    """It loads and quantises one block at a time, so a model fits in memory if its INT8 weights do."""
+
+def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Model:
+    """Load and quantise one block at a time, so that only the INT8 weights have to fit in memory."""
     model = meta_model(stored.config, stored.vocab_size, stored.seq_len, dtype).requires_grad_(False)
     apply_findings(model, device)
     if int8:
-        import_quietly("torchao")  # The import takes seconds, so only INT8 pays for it.
-        from llmtrain.inference import int8 as quantised
+        import_quietly("torchao")  # The import takes seconds, so it is done only for INT8.
+        from llmtrain.inference import int8 as quantisation
 
     names = {parameter: name for name, parameter in model.named_parameters()}
     by_block = [[names.pop(each) for each in block.parameters() if each in names] for block in model.all_blocks()]
@@ -28,21 +33,36 @@ def materialise(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
     for group in [[name] for name in names.values()] + by_block:
         tensors = {name: torch.empty(model.get_parameter(name).shape, dtype=dtype, device=device) for name in group}
         stored.fill({name: shard_of(tensor) for name, tensor in tensors.items()})
-        loaded |= {name: quantised.matrix(each) if name in to_quantise else each for name, each in tensors.items()}
+        loaded |= tensors | {name: quantisation.quantise(tensors[name]) for name in group if name in to_quantise}
     with buffers_moved_to(model, device):
         replace_parameters(model, lambda name, _: loaded[name])
     if buffers := persistent_buffers(model):
         stored.fill({name: shard_of(each) for name, each in stored_tensors(model).items() if name in buffers})
 
     if int8:
-        quantised.adapt(model)
+        quantisation.patch_model(model)
     elif device.type == "cpu" and dtype == torch.float32:
-        use_all_threads(model)
+        for layer in model.linears().values():
+            layer.matmul = _threaded_linear
+        model.logits = partial(_threaded_logits, model.output_matrix(), model.vocab_size)  # type: ignore[method-assign]
     return model.eval()
 
 
-def held_bytes(tensor: Tensor) -> int:
-    """A quantised tensor wraps its integers and their scales."""
+def tensor_bytes(tensor: Tensor) -> int:
+    """For a quantised tensor, this counts the integers and the scales that it wraps."""
     if hasattr(tensor, "__tensor_flatten__"):
-        return sum(held_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        return sum(tensor_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return tensor.nbytes
+
+
+def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """MKL uses one thread for a matmul of few tokens, but all threads for a batched one. So split the weight."""
+    parts = math.gcd(weight.size(0), torch.get_num_threads())
+    if parts == 1 or x.size(0) > MAX_TOKENS_FOR_SPLIT_MATMUL:
+        return F.linear(x, weight, bias)
+    y = torch.bmm(x.expand(parts, -1, -1), weight.view(parts, -1, x.size(1)).mT).transpose(0, 1).flatten(1)
+    return y if bias is None else y + bias
+
+
+def _threaded_logits(head: Tensor, vocab_size: int, x: Tensor, at: slice | Tensor) -> Tensor:
+    return _threaded_linear(x[at], head)[:, :vocab_size]

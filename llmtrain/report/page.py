@@ -8,14 +8,14 @@ import numpy as np
 
 from llmtrain import __version__
 from llmtrain.report import charts, compare
-from llmtrain.report.inside import Inside
+from llmtrain.report.model_outputs import ModelOutputs
 from llmtrain.report.run import RunData
 
 SIGNATURE = b'<meta name="generator" content="llmtrain'
 EVENTS_SHOWN = 200
 
 
-def render(runs: list[RunData], insides: list[Inside]) -> str:
+def render(runs: list[RunData], model_outputs: list[ModelOutputs]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("llmtrain.report"),
         autoescape=True,
@@ -31,10 +31,10 @@ def render(runs: list[RunData], insides: list[Inside]) -> str:
             "summary": _summary(run),
             "event_rows": charts.event_rows(run),
             "samples": {sample["step"]: sample["text"] for sample in run.folder.samples()},
-            "inside": inside,
-            "chart_data": charts.chart_data(run) | {"attention": inside.attention},
+            "outputs": outputs,
+            "chart_data": charts.chart_data(run) | {"attention": outputs.attention},
         }
-        for run, inside in zip(runs, insides, strict=True)
+        for run, outputs in zip(runs, model_outputs, strict=True)
     ]
     return templates.get_template("page.html.jinja").render(
         runs=sections,

@@ -20,7 +20,7 @@ from llmtrain.step.stepper import Stepper
 class Score(NamedTuple):
     total: float  # The loss, summed over the targets.
     targets: int
-    text_bytes: int  # That the targets spell. 0 unless they are the whole text.
+    text_bytes: int  # The text's length in UTF-8. It is 0 for objectives that predict only some of the tokens.
 
     @property
     def loss(self) -> float:
@@ -34,15 +34,15 @@ class Score(NamedTuple):
     def bits_per_byte(self) -> float | None:
         return self.total / math.log(2) / self.text_bytes if self.text_bytes else None
 
-    def figures(self) -> dict[str, float | None]:
-        rates = {"loss": self.loss, "perplexity": self.perplexity, "bits_per_byte": self.bits_per_byte}
-        return rates | {"tokens": self.targets}
+    def as_dict(self) -> dict[str, float | None]:
+        metrics = {"loss": self.loss, "perplexity": self.perplexity, "bits_per_byte": self.bits_per_byte}
+        return metrics | {"tokens": self.targets}
 
 
 def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, float]:
     """`val/loss` and `val/bits_per_byte` over all sources, and for each if there are several."""
-    how = stepper.config, stepper.runtime.micro_batch_size, stepper.bos_id, stepper.world
-    scores = {f"val/{name}": score(stepper.model, held, *how) for name, held in sets.items()}
+    arguments = stepper.config, stepper.runtime.micro_batch_size, stepper.bos_id, stepper.world
+    scores = {f"val/{name}": score(stepper.model, validation, *arguments) for name, validation in sets.items()}
     metrics = {}
     for prefix, each in ({"val": overall(scores)} | (scores if len(scores) > 1 else {})).items():
         metrics[f"{prefix}/loss"] = each.loss
@@ -51,20 +51,24 @@ def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, f
     return metrics
 
 
-def score(model: Model, held: ValidationSet, config: Config, size: int, bos_id: int, world: World) -> Score:
-    """In passes of at most `size` rows, of which every rank makes the same number."""
-    config = replace(config, run=replace(config.run, seed=0))  # So that `masked` and `span` hide the same in every run.
+def score(
+    model: Model, validation: ValidationSet, config: Config, micro_batch_size: int, bos_id: int, world: World
+) -> Score:
+    """Every rank runs the same number of micro-batches, padded with empty rows if necessary."""
+    config = replace(config, run=replace(config.run, seed=0))  # So that every run masks the same tokens.
     layout = layout_of(config.parallel, world.size)
-    rows = held.rows[layout.data_rank(world.rank) :: layout.data_ranks]
+    rows = validation.rows[layout.data_rank(world.rank) :: layout.data_ranks]
     sums = torch.zeros(2, dtype=torch.float64, device=world.device)
-    most = math.ceil(len(held.rows) / layout.data_ranks)
-    size = min(size, max(1, most))
+    rows_per_rank = math.ceil(len(validation.rows) / layout.data_ranks)
+    micro_batch_size = min(micro_batch_size, max(1, rows_per_rank))
     with forward_only(model):
-        for first in range(0, most, size):
-            losses = model(make_batch(rows[first : first + size], size, config, bos_id).to(world.device))
+        for first in range(0, rows_per_rank, micro_batch_size):
+            losses = model(
+                make_batch(rows[first : first + micro_batch_size], micro_batch_size, config, bos_id).to(world.device)
+            )
             sums += torch.stack([losses.total.double(), losses.targets])
     total, targets = world.sum(sums).tolist()
-    return Score(total, round(targets), held.text_bytes if config.model.objective == "causal" else 0)
+    return Score(total, round(targets), validation.text_bytes if config.model.objective == "causal" else 0)
 
 
 def overall(scores: Mapping[str, Score]) -> Score:

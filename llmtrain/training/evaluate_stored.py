@@ -30,11 +30,11 @@ MICRO_BATCH_TOKENS = 4096
 
 
 def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
-    """By source. A run brings its own context and validation text, where the settings name none."""
+    """Return a score per source. For a run, the context length and the validation text default to the run's own."""
     stored = open_model(name, world)
     config = world.on_rank_zero(lambda: _settings(stored, asked))
-    layout_of(config.parallel, world.size, config.model)  # It says what is wrong, before any text is read.
-    sets = world.on_rank_zero(lambda: _validation(stored, config))
+    layout_of(config.parallel, world.size, config.model)  # Report a bad layout before any text is read.
+    sets = world.on_rank_zero(lambda: _validation_sets(stored, config))
 
     size = config.train.micro_batch_size or max(1, MICRO_BATCH_TOKENS // config.data.seq_len)
     dtype = world.on_rank_zero(lambda: compute_dtype(config.train.precision, world.device))
@@ -44,30 +44,32 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     )
     model = build(config, make_mesh(config.parallel, world), runtime, world.device, parameter_dtype=dtype)
     world.on_all_ranks(lambda: stored.fill(weights(model)))
-    return {source: score(model, held, config, size, stored.tokenizer.bos_id, world) for source, held in sets.items()}
+    return {source: score(model, each, config, size, stored.tokenizer.bos_id, world) for source, each in sets.items()}
 
 
 def _settings(stored: StoredModel, asked: Config) -> Config:
     if saved := stored.state.get("settings"):
         asked = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved["data.seq_len"]))
     if stored.state and not asked.data.val and (file := RunFolder.containing(stored.path).config_file).exists():
-        own = compose(file=file, folder=PRESETS)  # The same share of its text, read in the same way.
-        data = replace(asked.data, skip_bad_rows=asked.data.skip_bad_rows or own.data.skip_bad_rows)
-        asked = replace(asked, data=data, eval=own.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval)
+        run_config = compose(file=file, folder=PRESETS)  # To evaluate on the same tokens as the run did.
+        data = replace(asked.data, skip_bad_rows=asked.data.skip_bad_rows or run_config.data.skip_bad_rows)
+        asked = replace(
+            asked, data=data, eval=run_config.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval
+        )
     return validated(adopt(stored, asked))
 
 
-def _validation(stored: StoredModel, config: Config) -> dict[str, ValidationSet]:
+def _validation_sets(stored: StoredModel, config: Config) -> dict[str, ValidationSet]:
     run, data, limit = RunFolder.containing(stored.path).path, config.data, config.eval.tokens
     with TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "run"  # The cache lies beside it, unless data.cache_dir names one.
+        folder = Path(scratch) / "run"  # The token cache goes next to it, unless data.cache_dir is set.
         if data.val:
             corpus = validation_corpus(data, folder)
         elif stored.state and (run / LISTING_FILE).exists():
             corpus = with_files_skipped(load_corpus(data, run), data)
         else:
-            raise UserError("data.val: is not set, and this model has no run to take it from. Name the text to use.")
+            raise UserError("data.val: is not set, and this model has no run to take it from. Add data.val=FILE.")
         sets = validation_sets(corpus, stored.tokenizer, data, folder, limit)
-    if any(sum(len(row.tokens) for row in held.rows) >= limit for held in sets.values()):
+    if any(sum(len(row.tokens) for row in each.rows) >= limit for each in sets.values()):
         log.info(f"Evaluating on at most {limit:,} tokens per source. Raise eval.tokens for more.")
     return sets

@@ -1,23 +1,28 @@
-"""A few lines of text from the model, to show what it has learned."""
+"""Generate a short sample during training, to show what the model has learned."""
 
-from llmtrain.inference.decoding import write_uncached
-from llmtrain.inference.drafts import Draft
+import torch
+
+from llmtrain.inference.decoding import Generation
 from llmtrain.inference.sampling import Sampling
+from llmtrain.model.packing import pack
 from llmtrain.parallel.sharding import forward_only
 from llmtrain.step.stepper import Stepper
 from llmtrain.tokenizer import Tokenizer
 
 
 def sample(stepper: Stepper, tokenizer: Tokenizer) -> str:
-    """Begin a document, if the model can. All ranks take part, since each holds a shard, and follow the first one."""
+    """Generate the start of a document, with a causal model only. Every rank must call this, since each has a shard.
+
+    It does not use `decode`: the cache does not support a sharded model, and non-finite logits must not stop a run.
+    """
     config, world = stepper.config, stepper.world
     if config.model.objective != "causal":
         return ""
-
-    def agree(token: int) -> int:
-        return int(world.max(token if world.is_rank_zero else 0))
-
-    draft = Draft([tokenizer.bos_id], config.eval.sample_tokens, tokenizer.stop_ids, config.data.seq_len)
-    with forward_only(stepper.model):
-        write_uncached(stepper.model, draft, Sampling(seed=config.run.seed), world.device, agree)
-    return tokenizer.decode(draft.written)
+    sampling = Sampling(seed=config.run.seed)
+    generation = Generation([tokenizer.bos_id], config.eval.sample_tokens, tokenizer.stop_ids, config.data.seq_len)
+    with torch.no_grad(), forward_only(stepper.model):
+        while not generation.done:
+            logits = stepper.model(pack([generation.context_tokens()]).to(world.device), logits_at=slice(-1, None))
+            (token,) = sampling.sample(logits, [generation.next_rng_key])
+            generation.append(int(world.max(token if world.is_rank_zero else 0)))  # All ranks use rank 0's token.
+    return tokenizer.decode(generation.output)

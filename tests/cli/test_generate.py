@@ -18,10 +18,10 @@ def generate(capsys, *arguments):
 
 def test_a_prompt_is_streamed_or_given_as_json(capsys):
     options = ("--prompt", "To", "--temperature", "1.5", "--top-k", "9", "--top-p", "0.7", "--seed", "3")
-    wanted = llmtrain.load(RELEASED_RUN).generate("To", max_tokens=9, temperature=1.5, top_k=9, top_p=0.7, seed=3)
-    assert generate(capsys, *options) == wanted + "\n"
+    expected = llmtrain.load(RELEASED_RUN).generate("To", max_tokens=9, temperature=1.5, top_k=9, top_p=0.7, seed=3)
+    assert generate(capsys, *options) == expected + "\n"
     result = json.loads(generate(capsys, *options, "--json"))
-    assert (result["text"], result["tokens"], result["finish"]) == (wanted, 9, "length")
+    assert (result["text"], result["tokens"], result["finish"]) == (expected, 9, "length")
     assert json.loads(generate(capsys, "--int8", "--device", "cpu", "--json"))["weight_bytes"] < result["weight_bytes"]
 
 
@@ -52,7 +52,7 @@ def test_a_terminal_is_shown_the_prompt_and_no_escape_codes(capsys, monkeypatch)
         ("a.json", '[\n"To be ",\n{"prompt": " é\u2028x"}]'),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, content):
+def test_byte_order_marks_and_windows_line_endings_are_accepted(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     assert list(read_prompts(tmp_path / name).values()) == [Request("To be "), Request(" é\u2028x")]
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("int8", [False, True])
-def test_a_gpu_writes_what_a_cpu_does(variant, int8):
+def test_a_gpu_generates_the_same_text_as_a_cpu(variant, int8):
     cpu, gpu = (random_model(*VARIANTS[variant], int8=int8, device=device) for device in ("cpu", "cuda"))
     assert gpu.generate(PROMPTS, max_tokens=40, batch_size=3) == cpu.generate(PROMPTS, max_tokens=40)
 

@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import load_file
 
 from llmtrain.checkpoint.models import open_model
-from llmtrain.inference.weights import materialise
-from llmtrain.objectives.batch_builder import Sheet
+from llmtrain.inference.weights import build_model
+from llmtrain.model.packing import pack
 from tests.tokenizer.texts import scenes
 
 TOKENS = 300
@@ -38,8 +38,8 @@ def definition():
     return model.to_str()
 
 
-def write_stock(folder, model_type="llama", shard="1GB", dtype=torch.float32, **config):
-    """A folder as `transformers` saves one, with every weight random. Return its model."""
+def write_hf_model(folder, model_type="llama", shard="1GB", dtype=torch.float32, **config):
+    """Save a `transformers` model with random weights, and return it."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype).eval()
@@ -66,18 +66,16 @@ def tensors_in(folder):
 
 def load(name, seq_len=64):
     stored = open_model(name)
-    return materialise(replace(stored, seq_len=seq_len), torch.float32, False, torch.device("cpu"))
+    return build_model(replace(stored, seq_len=seq_len), torch.float32, False, torch.device("cpu"))
 
 
 def logits_of(model, ids):
-    sheet = Sheet(1, len(ids), 0)
-    sheet.write(0, ids.numpy(), ids.numpy(), torch.tensor([len(ids)]).numpy())
-    return model(sheet.batch(), logits_at=slice(None))
+    return model(pack([ids.tolist()]), logits_at=slice(None))
 
 
 @contextmanager
 def no_warning():
-    """Neither from Python, nor in the log of `transformers`."""
+    """Assert that there is no Python warning, and none in the log of `transformers`."""
     records, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: records.append(record.getMessage())
     logging.Logger.warning_once.cache_clear()
@@ -85,7 +83,7 @@ def no_warning():
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            warnings.simplefilter("ignore", DeprecationWarning)  # Libraries' to each other, which users do not see.
+            warnings.simplefilter("ignore", DeprecationWarning)  # Python hides these from users.
             yield
     finally:
         transformers.logging.remove_handler(handler)

@@ -14,7 +14,7 @@ from llmtrain.cli import main
 from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, ROOT, PeakMemory, assert_same_bits, column, on_ranks, run, saved_tensors
-from tests.hf.folders import definition, load, logits_of, no_warning, tensors_in, write_stock
+from tests.hf.folders import definition, load, logits_of, no_warning, tensors_in, write_hf_model
 from tests.tokenizer.texts import AWKWARD, scenes
 
 UNUSUAL = ("model.rope.base=300", "model.rope.factor=2", "model.rope.original_context=16", "model.norm_eps=1e-3")
@@ -31,13 +31,13 @@ def trained(small_run, tmp_path_factory):
 def test_transformers_loads_a_trained_run_without_a_warning_and_agrees(trained, tmp_path):
     assert main(["export", str(trained), str(tmp_path), "--dtype", "fp32"]) == 0
     with no_warning():
-        stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
         auto = transformers.AutoTokenizer.from_pretrained(tmp_path)
-        alone = stock.generate(**auto("To", return_tensors="pt"), max_new_tokens=3)
-        both = stock.generate(**auto(["To", "To be or not"], return_tensors="pt", padding=True), max_new_tokens=3)
+        alone = reference.generate(**auto("To", return_tensors="pt"), max_new_tokens=3)
+        both = reference.generate(**auto(["To", "To be or not"], return_tensors="pt", padding=True), max_new_tokens=3)
     assert both[0, -3:].equal(alone[0, -3:])
-    assert isinstance(stock, transformers.Qwen3ForCausalLM)
-    assert stock.dtype == torch.float32
+    assert isinstance(reference, transformers.Qwen3ForCausalLM)
+    assert reference.dtype == torch.float32
 
     tokenizer = open_model(trained).tokenizer
     for text, ids in zip(AWKWARD, tokenizer.encode(AWKWARD), strict=True):
@@ -48,7 +48,7 @@ def test_transformers_loads_a_trained_run_without_a_warning_and_agrees(trained, 
         ours.blocks["1"].attention.qkv.weight, saved_tensors(trained)["model.blocks.1.attention.qkv.weight"]
     )
     ids = torch.tensor(auto(scenes(1)[0]).input_ids[:32])
-    torch.testing.assert_close(logits_of(ours, ids), stock(ids[None]).logits[0], atol=1e-5, rtol=0)
+    torch.testing.assert_close(logits_of(ours, ids), reference(ids[None]).logits[0], atol=1e-5, rtol=0)
     again = open_model(tmp_path).tokenizer
     assert (again.prefix_ids, again.stop_ids) == (tokenizer.prefix_ids, tokenizer.stop_ids)
 
@@ -65,8 +65,8 @@ def test_the_default_is_bf16_and_shards_hold_the_same_tensors(trained, tmp_path)
     assert len(modes) == 1
 
 
-def test_it_holds_under_two_shards_at_once(tmp_path):
-    write_stock(tmp_path / "in", num_hidden_layers=24)
+def test_an_export_holds_less_than_two_files_in_memory(tmp_path):
+    write_hf_model(tmp_path / "in", num_hidden_layers=24)
     held, limit = [], 100_000
 
     def fill(shards):
@@ -91,7 +91,7 @@ def test_the_card_has_the_runs_figures_and_no_file_has_a_path(trained, tmp_path)
             assert private not in path.read_bytes()
 
 
-def test_nothing_is_overwritten_unasked_and_force_replaces_only_a_model(trained, tmp_path):
+def test_only_force_overwrites_and_it_replaces_only_the_model(trained, tmp_path):
     stored = open_model(trained)
     export(stored, tmp_path, torch.float32, shard_bytes=20_000)
     (tmp_path / "notes.txt").write_text("mine")
@@ -108,7 +108,7 @@ def test_nothing_is_overwritten_unasked_and_force_replaces_only_a_model(trained,
             export(source, out, torch.bfloat16, replace=True)
 
 
-def test_a_failed_export_leaves_what_was_there(trained, tmp_path):
+def test_a_failed_export_leaves_the_folder_unchanged(trained, tmp_path):
     stored = open_model(trained)
     export(stored, tmp_path / "old", torch.bfloat16)
     before = {path: path.read_bytes() for path in (tmp_path / "old").iterdir()}
@@ -135,7 +135,7 @@ def test_a_damaged_checkpoint_is_never_exported_and_the_run_is_left_as_it_is(tra
     assert newest.exists()
 
 
-def test_a_checkpoint_that_a_live_run_prunes_meanwhile_is_an_error_and_no_export(trained, tmp_path):
+def test_a_checkpoint_pruned_during_an_export_is_an_error(trained, tmp_path):
     stored = open_model(shutil.copytree(trained, tmp_path / "run"))
     shutil.rmtree(stored.path)
     with pytest.raises(UserError, match="deleted while it was being read"):
@@ -150,7 +150,7 @@ def test_a_checkpoint_of_format_1_exports(tmp_path):
 
 
 def test_a_large_tokenizer_json_keeps_its_last_id_from_training_to_transformers(small_run, tmp_path):
-    """Tied too, and as Mistral, for which `transformers` has a warning about large vocabularies."""
+    """The model is a Mistral with tied embeddings, since `transformers` can warn about a Mistral's large vocabulary."""
     content = json.loads(definition())
     vocabulary = content["model"]["vocab"]
     vocabulary |= {f"<{index}>": index for index in range(len(vocabulary), 128_255)} | {"zq": 128_255}
@@ -166,10 +166,10 @@ def test_a_large_tokenizer_json_keeps_its_last_id_from_training_to_transformers(
 
     export(open_model(tmp_path / "run"), out := tmp_path / "out", torch.float32)
     with no_warning():
-        stock = transformers.AutoModelForCausalLM.from_pretrained(out)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(out)
         ids = transformers.AutoTokenizer.from_pretrained(out)("zq,zq, <Z>", split_special_tokens=True).input_ids
     assert ids == [1, *open_model(tmp_path / "run").tokenizer.encode(["zq,zq, <Z>"])[0]]
     assert (ids[1], ids.count(1)) == (128_255, 1)
-    assert stock.lm_head.weight is stock.model.embed_tokens.weight
+    assert reference.lm_head.weight is reference.model.embed_tokens.weight
     assert "lm_head.weight" not in tensors_in(out)
-    assert stock(torch.tensor([ids[:3]])).logits[0, -1].topk(20).indices.eq(128_255).any()
+    assert reference(torch.tensor([ids[:3]])).logits[0, -1].topk(20).indices.eq(128_255).any()

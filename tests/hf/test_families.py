@@ -8,17 +8,18 @@ import transformers
 
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import StoredModel, open_model
+from llmtrain.config.plugins import import_plugins
 from llmtrain.hf.config import exports_as
 from llmtrain.model.inherit import computation
 from llmtrain.tokenizer import SentencePieceTokenizer, train_tokenizer
-from tests.helpers import VOCAB, assert_same_bits, make_stepper, settings
+from tests.helpers import ROOT, VOCAB, assert_same_bits, make_stepper, settings
 from tests.hf.folders import load, logits_of, no_warning, randomise
 from tests.tokenizer.test_load import stock_sentencepiece
 from tests.tokenizer.texts import scenes
 
 PLAIN, EXPERTS = "qk_norm=false", "experts.count=4"
 SCALED = "rope.base=50 rope.factor=8 rope.original_context=32 rope.low_freq_factor=2 rope.high_freq_factor=3"
-STOCK = {
+TRANSFORMERS_CLASSES = {
     f"{PLAIN} tie_embeddings=true norm_eps=0.01 {SCALED}": "LlamaForCausalLM",
     f"{PLAIN} bias=true ffn_dim=96 head_dim=12 attention_dropout=0.1": "LlamaForCausalLM",
     f"{PLAIN} window=5": "MistralForCausalLM",
@@ -34,7 +35,7 @@ STOCK = {
     f"{PLAIN} objective=masked": "EuroBertForMaskedLM",
     f"{PLAIN} objective=masked tie_embeddings=true {SCALED}": "EuroBertForMaskedLM",
 }
-OWN = (
+LLMTRAIN_ONLY = (
     "norm=layer bias=true feed_forward=gelu positions=learned tie_embeddings=true",
     "norm_place=post",
     "positions=sinusoidal",
@@ -71,35 +72,35 @@ def exported(model, value, folder, tokenizer=tokenizer):
     return folder
 
 
-@pytest.mark.parametrize("variant", STOCK)
-def test_outputs_and_gradients_equal_the_stock_class(tmp_path, variant):
+@pytest.mark.parametrize("variant", TRANSFORMERS_CLASSES)
+def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, variant):
     ours = random_model(variant)
-    assert exports_as(ours.config) == STOCK[variant]
+    assert exports_as(ours.config) == TRANSFORMERS_CLASSES[variant]
     auto = transformers.AutoModelForCausalLM if ours.config.causal else transformers.AutoModelForMaskedLM
     with no_warning():
-        stock = auto.from_pretrained(exported(ours, torch.Tensor.detach, tmp_path / "weights"))
+        reference = auto.from_pretrained(exported(ours, torch.Tensor.detach, tmp_path / "weights"))
         transformers.AutoTokenizer.from_pretrained(tmp_path / "weights")
-    assert type(stock).__name__ == STOCK[variant]
+    assert type(reference).__name__ == TRANSFORMERS_CLASSES[variant]
 
     ids, targets = torch.randint(ours.vocab_size, (2, 32))
-    logits, expected = logits_of(ours, ids), stock(ids[None]).logits[0]
+    logits, expected = logits_of(ours, ids), reference(ids[None]).logits[0]
     torch.testing.assert_close(logits, expected, atol=2e-5, rtol=1e-5)
     for each in (logits, expected):
         F.cross_entropy(each, targets).backward()
     # Through a folder, since `transformers` fuses the experts' matrices as it loads them.
     gradients = auto.from_pretrained(exported(ours, lambda parameter: parameter.grad, tmp_path / "gradients"))
-    for name, parameter in stock.named_parameters():
+    for name, parameter in reference.named_parameters():
         assert (gradients.get_parameter(name) - parameter.grad).norm() < 2e-5 * parameter.grad.norm(), name
 
 
-@pytest.mark.parametrize("variant", [*STOCK, *OWN])
+@pytest.mark.parametrize("variant", [*TRANSFORMERS_CLASSES, *LLMTRAIN_ONLY])
 def test_any_export_imports_as_the_same_model(tmp_path, variant):
     ours = random_model(variant)
     again = load(exported(ours, torch.Tensor.detach, tmp_path))
-    assert ("only llmtrain" in exports_as(ours.config)) == (variant in OWN)
+    assert ("only llmtrain" in exports_as(ours.config)) == (variant in LLMTRAIN_ONLY)
     assert computation(again.config) == computation(ours.config)
     assert again.vocab_size == ours.vocab_size
-    assert_same_bits(again.state_dict(), ours.state_dict())
+    assert_same_bits(dict(again.named_parameters()), dict(ours.named_parameters()))
 
 
 def with_a_dummy_prefix():
@@ -123,8 +124,16 @@ def test_a_typed_mask_stands_for_one_token_also_after_a_second_export(tmp_path, 
             ]
 
 
-def test_a_model_that_only_qk_norm_keeps_from_a_stock_class_is_told_so():
+def test_the_message_says_if_only_qk_norm_rules_out_a_transformers_class():
     assert exports_as(settings("model.objective=masked").model).endswith(
         "qk_norm=false it would be EuroBertForMaskedLM"
     )
     assert exports_as(settings("model.norm_place=post").model).endswith("no class of transformers fits")
+
+
+def test_a_plugin_models_export_says_which_plugin_it_needs(tmp_path):
+    import_plugins([str(ROOT / "examples/recurrent_mixer.py")], "plugins")
+    model = random_model("layer_types=[min_gru,attention]")
+    assert exports_as(model.config).endswith("it needs --plugin for the mixer 'min_gru'")
+    card = (exported(model, torch.Tensor.detach, tmp_path) / "README.md").read_text()
+    assert "the mixer 'min_gru'" in card and "--plugin" in card

@@ -19,13 +19,13 @@ def stored():
 
 @torch.no_grad()
 def test_it_has_the_logits_and_the_greedy_text_of_transformers(stored):
-    stock = transformers.AutoModelForCausalLM.from_pretrained(stored.path, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(stored.path, dtype=torch.float32)
     prompt, tokenizer = "The capital of France is", stored.tokenizer
     inputs = transformers.AutoTokenizer.from_pretrained(stored.path)(prompt, return_tensors="pt")
     assert inputs.input_ids[0].tolist() == [*tokenizer.prefix_ids, *tokenizer.encode([prompt])[0]]
-    ids = stock.generate(**inputs, max_new_tokens=12, do_sample=False)[0]
+    ids = reference.generate(**inputs, max_new_tokens=12, do_sample=False)[0]
     logits, length = logits_of(load(stored.path), ids), inputs.input_ids.shape[1]
-    torch.testing.assert_close(logits, stock(ids[None]).logits[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, reference(ids[None]).logits[0], atol=1e-4, rtol=0)
     assert logits[length - 1 : -1].argmax(-1).equal(ids[length:])
 
 

@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import open_model
 from llmtrain.errors import UserError
-from llmtrain.hf.config import NEUTRAL
-from llmtrain.hf.families import STOCK
+from llmtrain.hf.config import SUPPORTED_VALUES
+from llmtrain.hf.families import TRANSFORMERS_FAMILIES
 from llmtrain.hf.reading import Weights
 from llmtrain.runtime.shards import Shard
 from llmtrain.tokenizer import train_tokenizer
 from tests.helpers import assert_same_bits
-from tests.hf.folders import TOKENS, edit, load, logits_of, tensors_in, write_stock
+from tests.hf.folders import TOKENS, edit, load, logits_of, tensors_in, write_hf_model
 from tests.tokenizer.texts import scenes
 
 LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0, "original_max_position_embeddings": 16}
@@ -33,7 +33,7 @@ IDS = torch.arange(3, 290, 7)
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    write_stock(folder := tmp_path_factory.mktemp("llama"))
+    write_hf_model(folder := tmp_path_factory.mktemp("llama"))
     return folder
 
 
@@ -48,11 +48,24 @@ def assert_same_logits(folder):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_a_stock_folder_has_the_same_logits_and_exports_back_bit_for_bit(tmp_path, family):
-    write_stock(tmp_path / "in", family, **MODELS[family])
+def test_an_imported_model_has_the_same_logits_and_exports_back_bit_for_bit(tmp_path, family):
+    write_hf_model(tmp_path / "in", family, **MODELS[family])
     assert_same_logits(tmp_path / "in")
     export(open_model(tmp_path / "in"), tmp_path / "out", torch.float32)
     assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
+
+
+@pytest.mark.parametrize("full_layers", [1, 2, 3])
+def test_qwen3_slides_its_window_only_after_max_window_layers(tmp_path, full_layers):
+    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": full_layers}
+    write_hf_model(folder := tmp_path / "in", "qwen3", num_hidden_layers=4, head_dim=8, **window)
+    assert_same_logits(folder)
+    edit(folder / "config.json", drop=("layer_types",))  # As older versions of `transformers` saved it.
+    assert_same_logits(folder)
+    export(open_model(folder), tmp_path / "out", torch.float32)
+    assert_same_logits(tmp_path / "out")
+    config = open_model(tmp_path / "out").config
+    assert [config.window_at(layer) for layer in range(4)] == [None] * full_layers + [5] * (4 - full_layers)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +77,7 @@ def test_a_stock_folder_has_the_same_logits_and_exports_back_bit_for_bit(tmp_pat
         {"rope_theta": 70, "rope_parameters": {"rope_type": "default", "rope_theta": 500}},
     ],
 )
-def test_each_spelling_of_rope_and_each_missing_key_means_what_it_does_to_transformers(folder, spelling):
+def test_rope_keys_and_missing_keys_are_read_as_in_transformers(folder, spelling):
     edit(folder / "config.json", drop=("rope_parameters", "rms_norm_eps", "head_dim", "tie_word_embeddings"))
     edit(folder / "config.json", **spelling)
     assert_same_logits(folder)
@@ -98,7 +111,7 @@ def test_each_spelling_of_rope_and_each_missing_key_means_what_it_does_to_transf
         ("tie_word_embeddings", {"tie_word_embeddings": True}),
     ],
 )
-def test_what_is_not_supported_or_does_not_agree_is_refused_by_name(folder, named, changes):
+def test_an_unsupported_or_inconsistent_config_is_refused_by_name(folder, named, changes):
     edit(folder / "config.json", **changes)
     with pytest.raises(UserError, match=f"{re.escape(str(folder))}: .*{named}"):
         open_model(folder)
@@ -109,7 +122,7 @@ def test_what_is_not_supported_or_does_not_agree_is_refused_by_name(folder, name
     [
         ("model.safetensors", None, "Only safetensors"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("model.safetensors", slice(-9), "cut short"),
+        ("model.safetensors", slice(-9), "truncated"),
         ("config.json", slice(-9), "config.json as JSON"),
         ("config.json", b"[]", "JSON object"),
         pytest.param("config.json", b'{"a":' * 99_999 + b"0" + b"}" * 99_999, "config.json is nested", id="deep"),
@@ -158,27 +171,35 @@ def test_a_tied_matrix_may_be_stored_under_either_name_beside_old_rotary_tables(
 
 
 def test_keys_that_cannot_change_the_outputs_are_accepted(folder):
-    idle = {"finetuning_task": "mine", "task_specific_params": {"a": 1}, "temperature": 0.6, "notes": ["by Ada"]}
-    idle |= {"architectures": ["LLaMAForCausalLM"], "auto_map": {"AutoTokenizer": ["a.B", None]}, "hidden_act": "swish"}
-    idle |= {"sliding_window": 64, "layer_types": ["full_attention"] * 2, "router_jitter_noise": 0.1}
-    edit(folder / "config.json", **idle, rope_parameters={"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4})
+    harmless = {"finetuning_task": "mine", "task_specific_params": {"a": 1}, "temperature": 0.6, "notes": ["by Ada"]}
+    harmless |= {
+        "architectures": ["LLaMAForCausalLM"],
+        "auto_map": {"AutoTokenizer": ["a.B", None]},
+        "hidden_act": "swish",
+    }
+    harmless |= {"sliding_window": 64, "layer_types": ["full_attention"] * 2, "router_jitter_noise": 0.1}
+    edit(folder / "config.json", **harmless, rope_parameters={"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4})
     assert_same_logits(folder)
 
 
-@pytest.mark.parametrize("family", STOCK, ids=lambda family: family.model_type)
-def test_every_key_that_a_stock_class_declares_is_read_refused_or_known_to_be_idle(family):
-    """A new one in `transformers` must be looked at, since unknown keys are ignored."""
+@pytest.mark.parametrize("family", TRANSFORMERS_FAMILIES, ids=lambda family: family.model_type)
+def test_every_key_of_a_transformers_class_is_read_refused_or_known_to_be_harmless(family):
+    """Unknown keys are ignored, so a key that `transformers` adds must be reviewed."""
     declared = transformers.AutoConfig.for_model(family.model_type).to_dict().keys()
     general = transformers.PreTrainedConfig().to_dict().keys()
     read = {"vocab_size", "max_position_embeddings", "rope_parameters", "layer_types", *family.keys, *family.defaults}
-    idle = {"initializer_range", "use_cache", "pretraining_tp", "classifier_pooling", "intermediate_size"}
-    idle |= {"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}  # Only in its own training loss.
-    unknown = declared - general - read - idle - NEUTRAL.keys() - family.neutral.keys()
+    harmless = {"initializer_range", "use_cache", "pretraining_tp", "classifier_pooling", "intermediate_size"}
+    harmless |= {
+        "output_router_logits",
+        "router_aux_loss_coef",
+        "router_jitter_noise",
+    }  # Only in its own training loss.
+    unknown = declared - general - read - harmless - SUPPORTED_VALUES.keys() - family.supported_values.keys()
     assert not {key for key in unknown if not key.endswith("_token_id")}
 
 
 def test_a_tied_matrix_that_differs_in_its_last_value_is_refused(folder, monkeypatch):
-    monkeypatch.setattr("llmtrain.hf.reading.VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr("llmtrain.hf.reading.VALUES_PER_CHUNK", 1000)
     tensors = tensors_in(folder)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors["lm_head.weight"][-1, -1] += 1
@@ -190,7 +211,7 @@ def test_a_tied_matrix_that_differs_in_its_last_value_is_refused(folder, monkeyp
     assert_same_logits(folder)
 
 
-def test_an_index_may_name_neither_another_folder_nor_two_values_of_a_tensor(folder):
+def test_an_index_with_outside_files_or_conflicting_tensors_is_refused(folder):
     (folder / "model.safetensors").rename(folder / "a.safetensors")
     save_file({"model.norm.weight": torch.zeros(32)}, folder / "b.safetensors")
     for second, message in (("b.safetensors", "hold different model.norm.weight"), ("../b.safetensors", "outside")):
@@ -200,7 +221,7 @@ def test_an_index_may_name_neither_another_folder_nor_two_values_of_a_tensor(fol
             open_model(folder)
 
 
-def test_a_shard_gets_its_part_and_no_more_is_read(original, monkeypatch):
+def test_a_shard_reads_only_its_own_part(original, monkeypatch):
     stored, whole, read = open_model(original), load(original).state_dict(), []
     opened = Weights._slice
 

@@ -17,7 +17,7 @@ from llmtrain.tokenizer import fingerprint, load_tokenizer, save_tokenizer
 from llmtrain.tokenizer.json_model import JsonTokenizer
 from tests.data.corpora import write
 from tests.helpers import CPU, run
-from tests.hf.folders import TOKENS, definition, edit, write_stock
+from tests.hf.folders import TOKENS, definition, edit, write_hf_model
 from tests.tokenizer.test_convert import CIRCULAR, LOSSLESS, extended
 from tests.tokenizer.test_load import stock_sentencepiece
 
@@ -27,7 +27,7 @@ LINES = ["the mitoflux and photo synthase sings", "mitoflux,mitofluxes", "so pho
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    write_stock(folder := tmp_path_factory.mktemp("llama"), vocab_size=ROWS)
+    write_hf_model(folder := tmp_path_factory.mktemp("llama"), vocab_size=ROWS)
     return folder
 
 
@@ -104,7 +104,7 @@ def test_a_run_whose_import_left_out_the_added_tokens_keeps_its_files_and_gains_
     assert tokenizer.files["tokenizer.json"] == definition().encode()
 
 
-def test_an_added_token_whose_listed_id_is_not_its_own_is_refused(folder):
+def test_an_added_token_listed_with_the_wrong_id_is_refused(folder):
     (folder / "added_tokens.json").write_text(json.dumps({"mitoflux": TOKENS + 5}))
     with pytest.raises(UserError, match=f"'mitoflux' is listed with the id {TOKENS + 5}.* would give it {TOKENS}"):
         open_model(folder)
@@ -127,7 +127,7 @@ def test_special_symbols_of_a_sentencepiece_folder_stay_text_in_training(folder,
 
 
 def test_ids_that_the_model_has_no_row_for_are_left_out_or_refused(tmp_path):
-    write_stock(folder := tmp_path / "model")
+    write_hf_model(folder := tmp_path / "model")
     edit(folder / "config.json", bos_token_id=2**40)
     edit(folder / "generation_config.json", eos_token_id=[1, 9999], pad_token_id=-1)
     edit(folder / "tokenizer_config.json", bos_token="<gone>", pad_token="<pad>")
@@ -165,8 +165,8 @@ def test_the_config_is_spelled_as_transformers_4_needs_it(folder, tmp_path):
 
 def test_a_model_that_no_tokenizer_json_can_express_keeps_its_ids_and_exports_only_if_allowed(folder, tmp_path, capsys):
     use_sentencepiece(folder, model := extended(*CIRCULAR))
-    texts, stock = ["上海上", "海上海"], sentencepiece.SentencePieceProcessor(model_proto=model)
-    assert our_ids(open_model(folder).tokenizer, texts) == stock.encode(texts)
+    texts, reference = ["上海上", "海上海"], sentencepiece.SentencePieceProcessor(model_proto=model)
+    assert our_ids(open_model(folder).tokenizer, texts) == reference.encode(texts)
     command = ["export", str(folder), str(tmp_path / "out")]
     assert main(command) != 0
     assert "--allow-tokenizer-mismatch" in capsys.readouterr().err
@@ -174,11 +174,11 @@ def test_a_model_that_no_tokenizer_json_can_express_keeps_its_ids_and_exports_on
     assert main([*command, "--allow-tokenizer-mismatch"]) == 0
     assert (tmp_path / "out/tokenizer.model").read_bytes() == model
 
-    (folder / "added_tokens.json").write_text(json.dumps({"mitoflux": stock.vocab_size()}))
+    (folder / "added_tokens.json").write_text(json.dumps({"mitoflux": reference.vocab_size()}))
     with pytest.raises(UserError, match=r"none can express.*save_pretrained"):
         open_model(folder)
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
-    assert stock.vocab_size() in open_model(folder).tokenizer.encode(["mitoflux"])[0]
+    assert reference.vocab_size() in open_model(folder).tokenizer.encode(["mitoflux"])[0]
 
 
 def test_a_pretrained_models_lossy_tokenizer_is_refused_at_the_first_start_only(folder, tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from llmtrain.checkpoint.models import StoredModel
 from llmtrain.inference import LanguageModel
-from llmtrain.inference.weights import materialise
+from llmtrain.inference.weights import build_model
 from llmtrain.tokenizer import load_tokenizer
 from tests.helpers import ROOT, settings
 
@@ -27,14 +27,14 @@ def tokenizer():
 
 
 def random_model(*overrides, dtype=torch.float32, int8=False, device="cpu"):
-    """With weights so large that every token of the context changes the next."""
+    """The weights are large, so that every token of the context affects the next token."""
 
     def fill(shards):
         for name, shard in shards.items():
-            drawn = torch.randn(shard.shape, generator=torch.Generator().manual_seed(sum(name.encode())))
+            values = torch.randn(shard.shape, generator=torch.Generator().manual_seed(sum(name.encode())))
             gain = name.endswith("norm.weight")
-            shard.local.copy_(1 + drawn / 10 if gain else 1.5 * drawn / shard.shape[-1] ** 0.5)
+            shard.local.copy_(1 + values / 10 if gain else 1.5 * values / shard.shape[-1] ** 0.5)
 
     config = settings(*overrides, vocab_size=tokenizer().vocab_size)
     stored = StoredModel(Path(), config.model, tokenizer(), config.data.seq_len, fill)
-    return LanguageModel(stored, materialise(stored, dtype, int8, torch.device(device)))
+    return LanguageModel(stored, build_model(stored, dtype, int8, torch.device(device)))

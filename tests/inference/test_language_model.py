@@ -2,20 +2,22 @@ import pytest
 import torch
 
 import llmtrain
+from llmtrain.config.plugins import import_plugins
 from llmtrain.errors import UserError
 from llmtrain.inference import Sampling
-from llmtrain.inference.texts import encode
+from llmtrain.inference.tokens import encode
 from llmtrain.model.packing import pack
+from tests.helpers import ROOT
 from tests.inference.models import RELEASED_RUN, VARIANTS, random_model, tokenizer
 
 
-def dictate(monkeypatch, tokens):
-    """Have the model write these."""
+def force_tokens(monkeypatch, tokens):
+    """Make the model generate these tokens."""
     left = iter(tokens)
-    monkeypatch.setattr(Sampling, "draw", lambda self, logits, names: [next(left) for _ in names])
+    monkeypatch.setattr(Sampling, "sample", lambda self, logits, names: [next(left) for _ in names])
 
 
-def after(prompt, text):
+def continuation_ids(prompt, text):
     return encode(tokenizer(), prompt + text)[len(encode(tokenizer(), prompt)) :]
 
 
@@ -30,31 +32,33 @@ def test_a_released_run_generates():
 
 
 def test_streaming_keeps_the_first_space_and_never_splits_a_character(monkeypatch):
-    tokens = after("To", " be 🎭 日本")
-    dictate(monkeypatch, tokens)
-    pieces = list(random_model().stream("To", max_tokens=len(tokens)))
-    assert "".join(pieces) == " be 🎭 日本" and {"🎭", "日", "本"} <= set(pieces)
+    tokens = continuation_ids("To", " be 🎭 日本")
+    force_tokens(monkeypatch, tokens)
+    chunks = list(random_model().stream("To", max_tokens=len(tokens)))
+    assert "".join(chunks) == " be 🎭 日本" and {"🎭", "日", "本"} <= set(chunks)
 
 
-def test_a_span_model_fills_blanks_or_continues(monkeypatch):
+def test_a_span_model_fills_masks_or_continues(monkeypatch):
     model, first = random_model(*VARIANTS["span"]), tokenizer().vocab_size
-    dictate(monkeypatch, [*after("To", " be"), first + 1, *after("To", " not so"), first + 2])
+    force_tokens(
+        monkeypatch, [*continuation_ids("To", " be"), first + 1, *continuation_ids("To", " not so"), first + 2]
+    )
     assert model.generate("To <mask>, or <mask>.") == "To be, or not so."
-    dictate(monkeypatch, after("To", " be"))
-    assert model.generate("To <mask>, or <mask>.", max_tokens=len(after("To", " be"))) == "To be, or <mask>."
-    dictate(monkeypatch, [*after("To", " be"), first + 1])
+    force_tokens(monkeypatch, continuation_ids("To", " be"))
+    assert model.generate("To <mask>, or <mask>.", max_tokens=len(continuation_ids("To", " be"))) == "To be, or <mask>."
+    force_tokens(monkeypatch, [*continuation_ids("To", " be"), first + 1])
     assert model.generate("To") == " be"
-    with pytest.raises(UserError, match="4 blanks, and this model can fill 3"):
+    with pytest.raises(UserError, match="4 masks, and this model can fill at most 3"):
         model.generate("<mask>" * 4)
 
 
-def test_a_masked_model_fills_each_blank_with_its_likeliest_token():
+def test_a_masked_model_fills_each_mask_with_the_most_likely_token():
     model, mask = random_model("model.objective=masked"), tokenizer().vocab_size
-    tokens = [*encode(tokenizer(), "To"), mask, *after("To", ", or"), mask, tokenizer().eos_id]
+    tokens = [*encode(tokenizer(), "To"), mask, *continuation_ids("To", ", or"), mask, tokenizer().eos_id]
     best = model.transformer(pack([tokens]), slice(None))[:, :mask].argmax(-1).tolist()
-    wanted = tokenizer().decode(guess if token == mask else token for token, guess in zip(tokens, best, strict=True))
-    assert model.generate(["<mask> lord", "To <mask>, or <mask>"], temperature=0)[1] == wanted
-    assert list(model.stream("To <mask>, or <mask>", temperature=0)) == [wanted]
+    expected = tokenizer().decode(guess if token == mask else token for token, guess in zip(tokens, best, strict=True))
+    assert model.generate(["<mask> lord", "To <mask>, or <mask>"], temperature=0)[1] == expected
+    assert list(model.stream("To <mask>, or <mask>", temperature=0)) == [expected]
     with pytest.raises(UserError, match=r"cannot continue a text\. Put <mask>"):
         model.generate("To be")
 
@@ -65,7 +69,7 @@ def test_a_masked_model_fills_each_blank_with_its_likeliest_token():
         (["a", "x" * 40], {}, r"Prompt 2 has 4\d tokens, and the model's context is 32"),
         ("caf\udce9", {}, "not valid UTF-8"),
         ([1, 2], {}, "Prompt 1 must be text, not int"),
-        ("a", {"max_new_tokens": 2}, "no option max_new_tokens. There are max_tokens"),
+        ("a", {"max_new_tokens": 2}, "no option max_new_tokens. The options are max_tokens"),
         ("a", {"top_k": "many"}, "top_k"),
         ("a", {"max_tokens": 2.5}, "a whole number"),
         ("a", {"max_tokens": 0}, "at least 1"),
@@ -83,11 +87,11 @@ def test_bad_requests_are_refused(prompts, options, message):
     "kind",
     [{"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"int8": True}, {"int8": True, "dtype": torch.bfloat16}],
 )
-def test_smaller_weights_give_nearly_the_same_logits(variant, kind):
+def test_lower_precision_gives_nearly_the_same_logits(variant, kind):
     exact, small = random_model(*VARIANTS[variant]), random_model(*VARIANTS[variant], **kind)
     batch = pack([range(10, 40)], sources=[range(50, 60)] * (variant == "span"))
-    wanted, found = (model.transformer(batch, slice(None)) for model in (exact, small))
-    assert 0 < ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median() < 0.06
+    expected, found = (model.transformer(batch, slice(None)) for model in (exact, small))
+    assert 0 < ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.06
     assert small.weight_bytes <= (0.34 if "int8" in kind else 0.5) * exact.weight_bytes
     assert all(each.ids for each in small.complete(["To be", "O"], max_tokens=4))
 
@@ -101,10 +105,18 @@ def test_attention_maps_are_what_the_model_uses(variant):
     kinds = ["encoder", "decoder", "cross-attention"] if variant == "span" else ["self-attention"]
     assert [each.kind for each in maps] == kinds
     for each in maps:
+        assert each.layers == [0, 1]
         assert each.weights.shape == (2, 4, len(each.queries), len(each.keys))
         torch.testing.assert_close(each.weights.sum(-1), torch.ones(2, 4, len(each.queries)))
     assert "".join(maps[0].keys).removeprefix("<start>").removesuffix("<end>").replace(" ", "") == "Tobe<mask>not"
     assert bool(maps[0].weights.triu(1).any()) == (variant in ("span", "masked"))
-    draft = model.task.draft("To be <mask> not", 1)
-    model.transformer(pack([draft.prompt], sources=[draft.source] * (variant == "span")), slice(None))
-    torch.testing.assert_close(outputs[-2][: len(draft.prompt)], outputs[-1], atol=2e-5, rtol=0)
+    generation = model.task.start("To be <mask> not", 1)
+    model.transformer(pack([generation.prompt], sources=[generation.source] * (variant == "span")), slice(None))
+    torch.testing.assert_close(outputs[-2][: len(generation.prompt)], outputs[-1], atol=2e-5, rtol=0)
+
+
+def test_attention_maps_of_a_hybrid_give_their_layers_indices():
+    import_plugins([str(ROOT / "examples/recurrent_mixer.py")], "plugins")
+    (maps,) = random_model("model.layers=4", "model.layer_types=[min_gru,attention]").attention("To be")
+    assert (maps.layers, len(maps.weights)) == ([1, 3], 2)
+    assert random_model("model.layer_types=[min_gru]").attention("To be") == []

@@ -7,7 +7,7 @@ import llmtrain
 from llmtrain.cli import main
 from llmtrain.errors import UserError
 from llmtrain.inference import LogLikelihood, likelihood
-from llmtrain.inference.texts import encode_pair
+from llmtrain.inference.tokens import encode_pair
 from llmtrain.model.packing import pack
 from llmtrain.tokenizer import load_tokenizer
 from tests.helpers import CPU, PeakMemory, run
@@ -39,38 +39,38 @@ def models(small_run, tmp_path_factory):
 
 def assert_score(found, logits, targets):
     logits, targets = logits[-len(targets) :].double(), torch.tensor(targets)
-    wanted = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-    assert found == LogLikelihood(pytest.approx(wanted, abs=1e-4), logits.argmax(1).equal(targets), len(targets))
+    expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+    assert found == LogLikelihood(pytest.approx(expected, abs=1e-4), logits.argmax(1).equal(targets), len(targets))
 
 
 def test_logits_are_those_of_transformers(models):
-    model, stock, tokenizer = models
+    model, reference, tokenizer = models
     ids = torch.randint(301, (3, 32), generator=torch.Generator().manual_seed(0))
-    wanted = stock(ids).logits
+    expected = reference(ids).logits
     for given in (ids, ids.int(), ids.tolist(), ids.numpy().astype(np.uint16)):
-        torch.testing.assert_close(model(given), wanted, atol=1e-5, rtol=0)
-        torch.testing.assert_close(model(given[1]), wanted[1], atol=1e-5, rtol=0)
+        torch.testing.assert_close(model(given), expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(model(given[1]), expected[1], atol=1e-5, rtol=0)
     assert model.encode("To be, or") == tokenizer("To be, or").input_ids
 
 
 @pytest.mark.parametrize("small_batches", [False, True])
 def test_log_likelihoods_are_those_of_transformers(models, monkeypatch, small_batches):
-    model, stock, tokenizer = models
+    model, reference, tokenizer = models
     if small_batches:
         monkeypatch.setattr(likelihood, "PROMPT_TOKENS_PER_BATCH", 12)
         monkeypatch.setattr(likelihood, "LOGITS_PER_CHUNK", 3 * 301)
     for (context, continuation), found in zip(PAIRS, model.log_likelihoods(iter(PAIRS)), strict=True):
         given, joined = tokenizer(context).input_ids, tokenizer(context + continuation).input_ids
-        targets, logits = joined[len(given) :], stock(torch.tensor([joined[:-1]])).logits[0]
+        targets, logits = joined[len(given) :], reference(torch.tensor([joined[:-1]])).logits[0]
         assert_score(found, logits, targets)
         for pair in [(given, targets), (context, torch.tensor(targets)), (given, continuation)]:
             assert_score(model.log_likelihood(*pair), logits, targets)
 
 
 def test_only_what_transformers_generates_greedily_is_greedy(models):
-    model, stock, _ = models
+    model, reference, _ = models
     given = model.encode("To be")
-    greedy = stock.generate(torch.tensor([given]), max_new_tokens=3, do_sample=False)[0, len(given) :].tolist()
+    greedy = reference.generate(torch.tensor([given]), max_new_tokens=3, do_sample=False)[0, len(given) :].tolist()
     others = [[*greedy[:index], greedy[index] ^ 1, *greedy[index + 1 :]] for index in range(len(greedy))]
     found = model.log_likelihoods((given, each) for each in [greedy, *others])
     assert [each.is_greedy for each in found] == [True] + [False] * len(others)
@@ -83,11 +83,11 @@ def test_a_token_across_the_boundary_goes_to_the_continuation(models):
     assert len(ends) < len(text)
     for cut in range(len(text)):
         split = sum(end <= len(text[:cut].rstrip(" ")) for end in ends)
-        wanted = encoded.input_ids[:split], encoded.input_ids[split:]
-        assert encode_pair(tokenizer, text[:cut], text[cut:]) == wanted, cut
+        expected = encoded.input_ids[:split], encoded.input_ids[split:]
+        assert encode_pair(tokenizer, text[:cut], text[cut:]) == expected, cut
 
 
-def test_a_continuation_that_retokenizes_its_context_is_not_charged_for_it(tmp_path):
+def test_a_continuation_that_changes_its_contexts_tokens_is_split_at_the_right_token(tmp_path):
     vocab = {token: index for index, token in enumerate(["<|endoftext|>", "a", "b", "c", "ab", "bc"])}
     transformers.GPT2Tokenizer(vocab=vocab, merges=[("b", "c"), ("a", "b")]).save_pretrained(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
@@ -107,7 +107,7 @@ def test_empty_inputs_and_a_full_context():
 @pytest.mark.parametrize(
     ("variant", "int8"), [*((name, False) for name in VARIANTS if name != "span"), ("experts", True)]
 )
-def test_each_architecture_scores_a_batch_as_its_logits_say(variant, int8):
+def test_each_architectures_log_likelihoods_match_its_logits(variant, int8):
     model = random_model(*VARIANTS[variant], int8=int8)
     pairs = [(list(range(10, 10 + length)), [50, 60, length]) for length in (20, 1, 7)]
     for (given, targets), found in zip(pairs, model.log_likelihoods(pairs), strict=True):
@@ -127,8 +127,8 @@ def test_encoders_give_logits_but_no_log_likelihood():
     masked, span = random_model("model.objective=masked"), random_model(*VARIANTS["span"])
     ids, sources = [[5, 6, 7], [8, 9, masked.tokenizer.vocab_size]], [[10, 11], [12, 13]]
     torch.testing.assert_close(masked(ids)[1], masked.transformer(pack(ids[1:]), slice(None)))
-    wanted = span.transformer(pack(ids[1:], sources=sources[1:]), slice(None))
-    torch.testing.assert_close(span(ids, encoder_ids=sources)[1], wanted)
+    expected = span.transformer(pack(ids[1:], sources=sources[1:]), slice(None))
+    torch.testing.assert_close(span(ids, encoder_ids=sources)[1], expected)
     for model in (masked, span):
         with pytest.raises(UserError, match=f"predicts the next token.*objective={model.config.objective}"):
             model.log_likelihood("To", " be")

@@ -22,16 +22,19 @@ def loss(model, documents):
 
 def test_greedy_text_is_that_of_transformers_and_int8_is_close():
     model = llmtrain.load(NAME, dtype="fp32", device="cpu")
-    stock, tokenizer = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32"), AutoTokenizer.from_pretrained(NAME)
-    prompts, wanted = ["The capital of France is", "def fibonacci(n):\n    if n < 2:"], []
+    reference, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(NAME, dtype="float32"),
+        AutoTokenizer.from_pretrained(NAME),
+    )
+    prompts, expected = ["The capital of France is", "def fibonacci(n):\n    if n < 2:"], []
     for prompt in prompts:
         given = tokenizer(prompt, return_tensors="pt")
-        written = stock.generate(**given, max_new_tokens=16, do_sample=False)[0, given.input_ids.size(1) :]
-        wanted.append(tokenizer.decode(written))
-    assert model.generate(prompts, max_tokens=16, temperature=0) == wanted
+        output = reference.generate(**given, max_new_tokens=16, do_sample=False)[0, given.input_ids.size(1) :]
+        expected.append(tokenizer.decode(output))
+    assert model.generate(prompts, max_tokens=16, temperature=0) == expected
 
     with lzma.open(ROOT / "llmtrain/demo/shakespeare.jsonl.xz") as scenes:
         documents = [model.tokenizer.encode([json.loads(next(scenes))["text"]])[0][:128].tolist() for _ in range(4)]
     small = llmtrain.load(NAME, dtype="fp32", int8=True, device="cpu")
     assert loss(small, documents) == pytest.approx(loss(model, documents), rel=0.01)
-    assert small.weight_bytes <= 0.65 * 2 * stock.num_parameters()
+    assert small.weight_bytes <= 0.65 * 2 * reference.num_parameters()

@@ -14,7 +14,7 @@ from llmtrain.training.evaluate import overall
 from llmtrain.training.evaluate_stored import evaluate_stored
 from llmtrain.training.resume.pretrained import adopt
 from tests.helpers import CPU, ROOT, assert_same_bits, column, on_ranks, run, saved_tensors, settings
-from tests.hf.folders import TOKENS, load, logits_of, no_warning, tensors_in, write_stock
+from tests.hf.folders import TOKENS, load, logits_of, no_warning, tensors_in, write_hf_model
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def model(tmp_path_factory):
     """It differs from our defaults wherever it can, and has more rows than tokens."""
     rope = {"rope_type": "default", "rope_theta": 500.0}
     folder = tmp_path_factory.mktemp("mistral")
-    write_stock(
+    write_hf_model(
         folder, "mistral", vocab_size=TOKENS + 9, tie_word_embeddings=True, sliding_window=9, rope_parameters=rope
     )
     return folder
@@ -33,7 +33,7 @@ def common(small_run):
     return tuple(each for each in small_run if not each.startswith(("model.", "tokenizer.")))
 
 
-def test_it_begins_as_the_model_is_and_learns_gently(model, common, tmp_path):
+def test_a_run_starts_from_the_models_weights_with_a_low_learning_rate(model, common, tmp_path):
     run(CPU, *common, f"train.init_from={model}", f"run.dir={tmp_path}")
     before, *_, after = column(tmp_path, "val/loss")
     assert column(tmp_path, "step")[:2] == [0, 1]
@@ -46,7 +46,7 @@ def test_it_begins_as_the_model_is_and_learns_gently(model, common, tmp_path):
     assert 0 < min(moved) <= max(moved) < 2e-3
 
 
-def test_three_ranks_load_their_shards_and_at_a_rate_of_0_export_the_same_model(model, common, tmp_path):
+def test_three_ranks_with_a_learning_rate_of_0_export_the_original_model(model, common, tmp_path):
     asked = (f"train.init_from={model}", "optim.lr=0", "train.steps=1", f"run.dir={tmp_path}/run")
     on_ranks(3, run, *common, *asked)
     export(open_model(tmp_path / "run"), tmp_path / "out", torch.float32)
@@ -57,7 +57,7 @@ def test_three_ranks_load_their_shards_and_at_a_rate_of_0_export_the_same_model(
 
 
 @pytest.mark.parametrize("extra", [(), ("optim=muon", "model.rope.factor=2")])
-def test_a_resume_needs_the_model_no_more(model, common, tmp_path, extra):
+def test_a_resume_does_not_need_the_original_model(model, common, tmp_path, extra):
     asked = (*common, *extra, f"train.init_from={shutil.copytree(model, tmp_path / 'model')}", "train.steps=4")
     run(CPU, *asked, f"run.dir={tmp_path}/whole")
     run(CPU, *asked, f"run.dir={tmp_path}/parts", "train.stop_at=2")
@@ -67,24 +67,24 @@ def test_a_resume_needs_the_model_no_more(model, common, tmp_path, extra):
     assert open_model(tmp_path / "parts").state["settings"]["optim.name"] == ("muon" if extra else "adamw")
 
 
-def test_a_factor_extends_the_context_that_the_model_has(model, common, tmp_path, caplog):
+def test_the_rope_factor_scales_the_models_own_context_length(model, common, tmp_path, caplog):
     longer = (*common, f"train.init_from={model}", "data.seq_len=128", "train.batch_tokens=128", "train.steps=1")
     run(CPU, *longer, f"run.dir={tmp_path}/unscaled")
     assert "model.rope.factor=2 " in caplog.text
     run(CPU, *longer, "model.rope.factor=2", f"run.dir={tmp_path}/run")
     export(open_model(tmp_path / "run"), tmp_path / "out", torch.float32)
     with no_warning():
-        stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    rope = stock.config.rope_parameters
+        reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    rope = reference.config.rope_parameters
     assert (rope["factor"], rope["original_max_position_embeddings"], rope["rope_theta"]) == (2, 64, 500)
-    assert stock.config.max_position_embeddings == 128
+    assert reference.config.max_position_embeddings == 128
     ids = torch.arange(128)
     torch.testing.assert_close(
-        logits_of(load(tmp_path / "run", 128), ids), stock(ids[None]).logits[0], atol=1e-4, rtol=0
+        logits_of(load(tmp_path / "run", 128), ids), reference(ids[None]).logits[0], atol=1e-4, rtol=0
     )
 
 
-def test_a_run_continues_from_a_run_whose_command_it_repeats(small_run, tmp_path, caplog):
+def test_continuing_a_run_with_the_same_data_and_seed_warns(small_run, tmp_path, caplog):
     run(CPU, *small_run, "train.steps=2", f"run.dir={tmp_path}/first")
     run(CPU, *small_run, "train.steps=2", f"train.init_from={tmp_path}/first", f"run.dir={tmp_path}/second")
     assert column(tmp_path / "second", "val/loss")[0] == column(tmp_path / "first", "val/loss")[-1]
@@ -96,7 +96,7 @@ def test_rope_settings_are_refused_for_a_model_without_rope():
         inherit(compose("data.train=x", "model.rope.factor=4").model, settings("model.positions=learned").model)
 
 
-def test_a_setting_typed_at_its_default_holds_also_on_a_resume(model, common, tmp_path):
+def test_an_explicit_default_overrides_the_model_also_after_a_resume(model, common, tmp_path):
     asked = (*common, f"train.init_from={model}", "model.window=null", "model.rope.base=1e4", "train.steps=2")
     for stop in (1, 2):
         run(CPU, *asked, f"train.stop_at={stop}", f"run.dir={tmp_path}")
@@ -105,8 +105,8 @@ def test_a_setting_typed_at_its_default_holds_also_on_a_resume(model, common, tm
 
 
 @pytest.mark.parametrize(("declared", "taken"), [(64, 64), (1 << 20, 4096)])
-def test_the_default_context_is_the_models_within_reason(tmp_path, declared, taken):
-    write_stock(tmp_path, max_position_embeddings=declared)
+def test_the_default_context_is_the_models_up_to_4096(tmp_path, declared, taken):
+    write_hf_model(tmp_path, max_position_embeddings=declared)
     assert adopt(open_model(tmp_path), compose("data.train=x")).data.seq_len == taken
 
 
@@ -123,7 +123,9 @@ def test_the_default_context_is_the_models_within_reason(tmp_path, declared, tak
         ("train.init_from=./missing", "train.init_from: ./missing: there is no such folder"),
     ],
 )
-def test_what_the_model_rules_out_is_refused_and_leaves_no_run(model, common, tmp_path, setting, message, monkeypatch):
+def test_settings_that_conflict_with_the_model_are_refused_and_leave_no_run(
+    model, common, tmp_path, setting, message, monkeypatch
+):
     monkeypatch.chdir(ROOT)
     with pytest.raises(UserError, match=message):
         run(CPU, *common, f"train.init_from={model}", setting, f"run.dir={tmp_path}/run")

@@ -11,13 +11,13 @@ from llmtrain.config.compose import compose
 from llmtrain.step.build import weights
 from llmtrain.training.evaluate_stored import evaluate_stored
 from tests.helpers import CPU, column, on_ranks, run
-from tests.hf.folders import write_stock
+from tests.hf.folders import write_hf_model
 
 TEXTS = ["To be, or not to be.", "漢字 é", "That is the question"]
 
 
 @pytest.fixture
-def figures(capsys):
+def run_eval(capsys):
     def evaluate(*arguments):
         capsys.readouterr()
         assert main(["eval", *map(str, arguments), "train.precision=fp32", "--json"]) == 0
@@ -32,25 +32,25 @@ def text(tmp_path):
     return tmp_path / "text.jsonl"
 
 
-def test_the_figures_are_those_of_transformers_on_each_document(tmp_path, text, figures, monkeypatch):
-    stock, total, count = write_stock(tmp_path / "model"), 0, 0
+def test_the_scores_match_transformers_on_each_document(tmp_path, text, run_eval, monkeypatch):
+    reference, total, count = write_hf_model(tmp_path / "model"), 0, 0
     for ids in open_model(tmp_path / "model").tokenizer.encode(TEXTS):
         tokens = torch.tensor([0, *ids, 1])
-        total += F.cross_entropy(stock(tokens[None, :-1]).logits[0], tokens[1:], reduction="sum").item()
+        total += F.cross_entropy(reference(tokens[None, :-1]).logits[0], tokens[1:], reduction="sum").item()
         count += len(ids) + 1
     monkeypatch.chdir(tmp_path)
     expected = {"loss": total / count, "perplexity": math.exp(total / count), "tokens": count}
     expected["bits_per_byte"] = total / math.log(2) / len("".join(TEXTS).encode())
-    result = figures("model", f"data.val={text}")
+    result = run_eval("model", f"data.val={text}")
     assert result.pop("sources") == {"val": result}
     assert result == pytest.approx(expected, rel=1e-5)
     assert {path.name for path in tmp_path.iterdir()} == {"model", "text.jsonl"}
 
 
 @pytest.mark.parametrize("settings", [("data.val=null", "eval.tokens=100"), ("model.objective=masked", "run.seed=3")])
-def test_a_run_alone_gives_its_own_last_validation_loss(small_run, tmp_path, figures, settings):
+def test_a_run_without_data_val_gives_its_last_validation_loss(small_run, tmp_path, run_eval, settings):
     run(CPU, *small_run, *settings, "train.steps=2", f"run.dir={tmp_path}/run")
-    result = figures(tmp_path / "run")
+    result = run_eval(tmp_path / "run")
     assert result["loss"] == pytest.approx(column(tmp_path / "run", "val/loss")[-1], rel=1e-6)
     assert (result["bits_per_byte"] is None) == ("model.objective=masked" in settings)
 
@@ -61,8 +61,8 @@ def on_layouts(world, model, *settings):
     return [evaluate_stored(model, compose("data.train=none", *settings, layout), world) for layout in layouts]
 
 
-def test_two_ranks_in_any_layout_give_what_one_does(tmp_path, text):
-    write_stock(model := tmp_path / "model")
+def test_two_ranks_in_any_layout_match_one_rank(tmp_path, text):
+    write_hf_model(model := tmp_path / "model")
     settings = (f"data.val={{a: {text}, b: {text}}}", "data.seq_len=14", "train.precision=fp32")
     alone = evaluate_stored(model, compose("data.train=none", *settings), CPU)
     *exact, rounded = on_ranks(2, on_layouts, model, *settings, "train.micro_batch_size=1")
@@ -71,7 +71,7 @@ def test_two_ranks_in_any_layout_give_what_one_does(tmp_path, text):
     assert rounded == {name: pytest.approx(score, rel=1e-2) for name, score in alone.items()}
 
 
-def test_in_bf16_it_holds_two_bytes_a_parameter_and_scores_as_the_run_did(small_run, tmp_path, monkeypatch):
+def test_bf16_evaluation_keeps_bf16_weights_and_matches_the_runs_loss(small_run, tmp_path, monkeypatch):
     run(CPU, *small_run, "train.steps=2", "train.precision=bf16", f"run.dir={tmp_path}")
     models = []
     monkeypatch.setattr(
@@ -93,6 +93,6 @@ def test_in_bf16_it_holds_two_bytes_a_parameter_and_scores_as_the_run_did(small_
     ],
 )
 def test_bad_settings_are_named(tmp_path, capsys, settings, message):
-    write_stock(tmp_path)
+    write_hf_model(tmp_path)
     assert main(["eval", str(tmp_path), *settings]) == 1
     assert message in capsys.readouterr().err

@@ -35,7 +35,7 @@ from llmtrain.storage.redaction import redacted
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
 from llmtrain.training.guard.state import Rollback
 from llmtrain.training.inputs import Inputs, complete_inputs
-from llmtrain.training.resume.pretrained import as_it_began, branch_off, continue_from, open_origin, open_parent
+from llmtrain.training.resume.pretrained import branch_off, continue_from, inherit_on_resume, open_origin, open_parent
 from llmtrain.training.save_schedule import decay_start
 from llmtrain.training.state import Saved, TrainState, read_saved
 
@@ -290,7 +290,7 @@ def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder
 
 
 def _reconciled(asked: Config, saved: Settings) -> Config:
-    return reconcile(as_it_began(asked, saved), saved)
+    return reconcile(inherit_on_resume(asked, saved), saved)
 
 
 def stored_settings(run: RunFolder) -> Settings:

@@ -1,4 +1,4 @@
-"""Attention's probabilities, which the fused kernels never keep."""
+"""Recompute the attention weights, which the fused kernels never store."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,21 +21,24 @@ class AttentionMaps:
     queries: list[str]  # Tokens, as text.
     keys: list[str]
     weights: Tensor  # [layers, heads, queries, keys]
+    layers: list[int]  # The index in the model of each layer in `weights`. Layers with no attention are left out.
 
 
 @torch.no_grad()
 def attention_maps(
     model: Model, tokens: list[int], source: list[int], label: Callable[[int], str]
 ) -> list[AttentionMaps]:
-    """One result for each kind of attention in the model. Layers with another mixer are left out."""
+    """One result for each kind of attention in the model. Layers with different head counts get separate results."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, DotProductAttention)}
-    found = defaultdict[str, list[Tensor]](list)
+    found = defaultdict[tuple[str, int], list[tuple[int, Tensor]]](list)
 
     def record(name: str, layer: DotProductAttention, inputs: tuple[Any, ...]) -> None:
         q, k = inputs[0].float(), inputs[1].float()
         scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.size(1) // k.size(1), dim=1)) * q.size(2) ** -0.5
-        seen = visible(len(q), len(k), 0, layer.causal, layer.window, q.device)
-        found[_kind(name, bool(source))].append(scores.masked_fill(~seen, -torch.inf).softmax(-1))
+        mask = visible(len(q), len(k), 0, layer.causal, layer.window, q.device)
+        recorded = found[_kind(name, bool(source)), len(scores)]
+        index = next((int(part) for part in name.split(".") if part.isdecimal()), len(recorded))  # As in "blocks.3".
+        recorded.append((index, scores.masked_fill(~mask, -torch.inf).softmax(-1).cpu()))
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
@@ -43,9 +46,10 @@ def attention_maps(
         model.hidden_states(pack([tokens], [source] if source else []).to(model.embedding.device))
 
     maps = []
-    for kind, weights in found.items():
+    for (kind, _), recorded in found.items():
+        indices, weights = zip(*recorded, strict=True)
         queries, keys = {"encoder": (source, source), "cross-attention": (tokens, source)}.get(kind, (tokens, tokens))
-        maps.append(AttentionMaps(kind, list(map(label, queries)), list(map(label, keys)), torch.stack(weights).cpu()))
+        maps.append(AttentionMaps(kind, [*map(label, queries)], [*map(label, keys)], torch.stack(weights), [*indices]))
     return maps
 
 
