@@ -129,10 +129,10 @@ class LanguageModel:
             raise UserError(f"The batch size must be at least 1, not {batch_size}.")
         limits = max_tokens if isinstance(max_tokens, Sequence) else [max_tokens] * len(prompts)
         generations = self._start_all(prompts, limits)
+        if not generations:
+            return
         pending = deque(zip(prompts, generations, strict=True))
-        for _ in (
-            self.task.run(generations, Sampling.from_options(sampling), batch_size, use_cache) if generations else ()
-        ):
+        for _ in self.task.run(generations, Sampling.from_options(sampling), batch_size, use_cache):
             while pending and pending[0][1].done:
                 prompt, generation = pending.popleft()
                 finish: Literal["end", "length"] = "end" if generation.stopped else "length"
@@ -167,9 +167,8 @@ class LanguageModel:
         generation.prompt, generation.source = generation.prompt[:limit], generation.source[:limit]
         if generation.source:
             deque(self.task.run([generation], Sampling(temperature=0), 1), maxlen=0)
-        return attention_maps(
-            self.transformer, generation.context_tokens(), generation.source, partial(token_label, self.tokenizer)
-        )
+        label = partial(token_label, self.tokenizer)
+        return attention_maps(self.transformer, generation.context_tokens(), generation.source, label)
 
     def _checked_ids(self, name: str, ids: Ids) -> Tensor:
         try:

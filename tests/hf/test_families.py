@@ -116,10 +116,10 @@ def test_a_typed_mask_stands_for_one_token_also_after_a_second_export(tmp_path, 
             fill = transformers.pipeline("fill-mask", model=str(folder))
             assert len(fill("to be or <mask> to be")) == 5
         for text, hidden in (("so a is", " a"), ("so a.", " a"), ("so, a", ",")):
-            before, whole = (ids.tolist() for ids in made().encode(["so", text]))
-            whole[len(before)] = VOCAB
+            before, full = (ids.tolist() for ids in made().encode(["so", text]))
+            full[len(before)] = VOCAB
             assert fill.tokenizer(text.replace(hidden, " <mask>" if " " in hidden else "<mask>")).input_ids == [
-                *whole,
+                *full,
                 2,
             ]
 

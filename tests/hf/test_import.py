@@ -222,7 +222,7 @@ def test_an_index_with_outside_files_or_conflicting_tensors_is_refused(folder):
 
 
 def test_a_shard_reads_only_its_own_part(original, monkeypatch):
-    stored, whole, read = open_model(original), load(original).state_dict(), []
+    stored, full, read = open_model(original), load(original).state_dict(), []
     opened = Weights._slice
 
     class Counted:
@@ -239,7 +239,7 @@ def test_a_shard_reads_only_its_own_part(original, monkeypatch):
             yield Counted(values)
 
     monkeypatch.setattr(Weights, "_slice", counted)
-    for name, tensor in whole.items():
+    for name, tensor in full.items():
         for rows in torch.arange(len(tensor)).chunk(7):
             box = (slice(int(rows[0]), int(rows[-1]) + 1), slice(3, 20))[: tensor.ndim]
             local = torch.full_like(tensor[box], torch.nan, dtype=torch.bfloat16)
