@@ -1,9 +1,9 @@
-"""Is A better than B? A Hydra sweep over the classic design choices, at equal tokens, as one table and one plot.
+"""Compare the classic design choices at equal tokens, in a Hydra sweep. It writes one table and one plot.
 
     python benchmarks/ablations.py [KEY=VALUE ...] [--out FOLDER] [--seeds 3]
 
-Every variant takes the default recipe, so none is tuned for. Settings apply to all runs: give your own data and a
-longer run there. The same command goes on after an interruption. The plot needs matplotlib.
+Every variant uses the default recipe, with no tuning. Settings apply to all runs, so use them for your own data or
+a longer run. Repeat the command to resume after an interruption. The plot needs matplotlib.
 """
 
 import argparse
@@ -31,7 +31,7 @@ COMMON = [
 ]
 SHAPE = {"dim": 96, "layers": 3, "heads": 4, "ffn_dim": FFN}
 LENGTH = ["train.steps=400", "eval.every=400", "log.every=200"]
-VARIANTS = {  # The feed-forward layers all do the same arithmetic a token.
+VARIANTS = {  # The feed-forward layers all have the same FLOPs per token.
     "default": {},
     "post-norm": {"norm_place": "post"},
     "sinusoidal": {"positions": "sinusoidal"},
@@ -49,7 +49,7 @@ DEEP = {f"{place}-norm": {"layers": DEPTH, "norm_place": place, "init": "xavier"
 
 
 def sweep(out, variants, seeds, settings):
-    """Each variant's runs, one a seed."""
+    """Return each variant's runs, one per seed."""
     (out / "presets/model").mkdir(parents=True, exist_ok=True)
     for name, model in variants.items():
         (out / f"presets/model/{name}.yaml").write_text(yaml.safe_dump(SHAPE | model))
@@ -71,7 +71,7 @@ def spread(values):
 
 
 def table(runs, losses, longer):
-    yield "| Variant | Parameters | Loss | Against the default |" + "".join(f" At {n}x context |" for n in LONGER)
+    yield "| Variant | Parameters | Loss | Difference from default |" + "".join(f" At {n}x context |" for n in LONGER)
     yield "|---" * (4 + len(LONGER)) + "|"
     for name, own in losses.items():
         config = compose(file=runs[name][0].config_file)
@@ -86,7 +86,7 @@ def plot(path, losses, longer, deep):
     for name, own in reversed(losses.items()):
         left.plot(own, [name] * len(own), "o", color="C0", alpha=0.6)
     left.axvline(statistics.mean(losses["default"]), color="grey", linewidth=0.8)
-    left.set(title="Validation loss, a dot a seed")
+    left.set(title="Validation loss, one dot per seed")
     for name, label in POSITIONS.items():
         by_length = [losses[name], *longer[name].values()]
         middle.plot([f"{n}x" for n in (1, *LONGER)], [statistics.mean(each) for each in by_length], "o-", label=label)

@@ -1,4 +1,4 @@
-"""Memory as torch's allocators report it, which includes the kernels' own scratch."""
+"""Memory as torch's allocators report it, which includes the kernels' workspace."""
 
 import gc
 from itertools import accumulate
@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def allocations(work, device):
-    """Return the result of `work()`, the most bytes that it held at once, and the bytes that it kept."""
+    """Return the result of `work()`, its peak memory in bytes, and the bytes that it left allocated."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -17,17 +17,17 @@ def allocations(work, device):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = list(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
-    return result, max(held), held[-1]
+    allocated = list(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    return result, max(allocated), allocated[-1]
 
 
 def peak_of_a_step(make_step, device):
-    """With the model and the optimizer, and after a first step has compiled and made any state that was missing."""
+    """Peak memory of the second step, including the model and the optimizer. The first compiles and creates state."""
 
     def prepare():
         step = make_step()
         step()
         return step
 
-    step, _, at_rest = allocations(prepare, device)
-    return at_rest + allocations(step, device)[1]
+    step, _, between_steps = allocations(prepare, device)
+    return between_steps + allocations(step, device)[1]

@@ -1,8 +1,8 @@
-"""Time each command as a user runs it, a start with a warm compile cache, and what a run spends beside its steps.
+"""Time each command, start-up with a warm compile cache, and the training loop's overhead.
 
     python benchmarks/commands.py [KEY=VALUE ...]
 
-The settings describe the run that is trained, and then opened by the other commands. Without any it is the demo.
+The settings describe the run that is trained, and then opened by the other commands. The default is the demo.
 """
 
 import argparse
@@ -25,10 +25,10 @@ from llmtrain.training.job import Job
 from llmtrain.training.saver import Saver
 
 
-def bookkeeping(settings):
-    """All of the loop but its steps, data and evaluations, with the guard's part of a step and the writer's CPU time.
+def loop_overhead(settings):
+    """The time spent on logging, the guard and checkpoints, as a fraction of the time spent on steps.
 
-    The host must wait for each step, or a GPU's work would be counted wherever it is first waited for.
+    It synchronises after each step. Otherwise the GPU's work would be charged to the next call that waits for it.
     """
     calls = defaultdict(list)
 
@@ -55,7 +55,7 @@ def bookkeeping(settings):
     return (between + seconds["should_apply"] + seconds["_write"]) / sum(calls["step"][1:])  # The first may compile.
 
 
-def to_first_step(settings):
+def seconds_to_first_step(settings):
     began = time.perf_counter()
     arguments = [*LLMTRAIN, "train", *settings, "train.compile=true", "train.stop_at=1"]
     with subprocess.Popen(
@@ -72,8 +72,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as name:
         folder, run = Path(name), Path(name, "run")
-        print(f"logging, the guard and checkpoints: {bookkeeping([*settings, f'run.dir={run}']):.2%} of the steps")
-        _, warm = (to_first_step([*settings, f"run.dir={folder / start}"]) for start in ("first", "second"))
+        print(f"logging, the guard and checkpoints: {loop_overhead([*settings, f'run.dir={run}']):.2%} of the steps")
+        _, warm = (seconds_to_first_step([*settings, f"run.dir={folder / start}"]) for start in ("first", "second"))
         print(f"to the first step, with a warm compile cache: {warm:.1f} s")
         for arguments in (
             ["--help"],

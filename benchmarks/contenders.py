@@ -1,4 +1,4 @@
-"""One contender of `throughput.py`: it warms up, then times a round for each line on its input."""
+"""One framework's process in `throughput.py`. It warms up, then times one round for each line on standard input."""
 
 import itertools
 import json
@@ -50,8 +50,8 @@ def peer_step(name, shape, device, dtype):
     return lambda: take_step(next(batches), 1, 100)
 
 
-def product_flops(dtype):
-    """A CPU has no published peak, so its best speed at a large matrix product stands in."""
+def matmul_flops(dtype):
+    """A CPU has no published peak, so use its best speed on a large matmul."""
     import torch
 
     square = torch.randn(2048, 2048, dtype=dtype)
@@ -64,7 +64,7 @@ def main(name, shape_name, precision, *settings):
     from llmtrain.runtime.device import claim_device, compute_dtype, device_name, peak_flops, peak_memory_bytes
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Whatever a library prints stays out of the answers.
+    os.dup2(2, 1)  # Send what libraries print to standard error, so that it does not corrupt the JSON.
     shape, device = SHAPES[shape_name], claim_device()
     dtype = compute_dtype(precision, device)
     if name == "llmtrain":
@@ -81,7 +81,7 @@ def main(name, shape_name, precision, *settings):
         return (time.perf_counter() - began) / steps, report
 
     def answer(**facts):
-        torch.cuda.empty_cache()  # The next contender needs the room.
+        torch.cuda.empty_cache()  # Free the GPU's memory for the next framework.
         print(json.dumps(facts | {"peak_gib": peak_memory_bytes(device) / 2**30}), file=answers)
 
     run(WARM_UP_STEPS)
@@ -89,8 +89,8 @@ def main(name, shape_name, precision, *settings):
     answer(device=device_name(device), precision=str(dtype).removeprefix("torch."), torch=torch.__version__)
     for seconds in sys.stdin:
         if name == "llmtrain" and device.type == "cpu":
-            peak = max(peak or 0, product_flops(dtype))
-        step_s, _ = run(1)  # Not counted: it takes the memory back.
+            peak = max(peak or 0, matmul_flops(dtype))
+        step_s, _ = run(1)  # Not counted, because it has to allocate the memory again.
         step_s, report = run(max(2, round(float(seconds) / step_s)))
         speed, facts = shape.batch_tokens / step_s, {}
         if name == "llmtrain" and peak:

@@ -112,7 +112,7 @@ def speed(args):
 
     contenders = {"bare": bare, "datasets": streaming_datasets, "llmtrain cold": llmtrain, "llmtrain cached": llmtrain}
     for kind in args.formats:
-        path, rates = corpus_at(args, f"{args.speed_mb}MB.{kind}"), {name: [] for name in contenders}
+        path, speeds = corpus_at(args, f"{args.speed_mb}MB.{kind}"), {name: [] for name in contenders}
         # With a data.val nothing is held out, so all contenders read the same documents.
         data = DataConfig(train=str(path), val=str(corpus_at(args, "1MB.jsonl")), seq_len=SEQ_LEN)
         for _ in range(args.rounds):
@@ -121,9 +121,9 @@ def speed(args):
             for name, contender in contenders.items():
                 began = time.perf_counter()
                 contender(path)
-                rates[name].append(tokens / (time.perf_counter() - began) / 1e6)
-        for name, measured in rates.items():
-            fraction = statistics.median(rate / best for rate, best in zip(measured, rates["bare"], strict=True))
+                speeds[name].append(tokens / (time.perf_counter() - began) / 1e6)
+        for name, measured in speeds.items():
+            fraction = statistics.median(speed / best for speed, best in zip(measured, speeds["bare"], strict=True))
             spread = f"({min(measured):.2f} to {max(measured):.2f})"
             print(f"{kind:10} {name:16} {statistics.median(measured):6.2f}M tokens/s {spread}, {fraction:.0%} of bare")
 

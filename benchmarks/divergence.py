@@ -70,7 +70,7 @@ FAULTS = {
 
 
 @contextmanager
-def poisoned(faults):
+def injected_faults(faults):
     """Inject faults by batch number, not by step, so a fault recurs after a rollback unless its batch is skipped."""
     step = Job.step
 
@@ -176,7 +176,7 @@ def run(folder, *settings):
 def recovers(folder, name, seed):
     settings = "data.train=demo:shakespeare", "tokenizer.vocab_size=512", f"run.seed={seed}"
     clean, _ = run(folder / f"clean-{seed}", *settings)
-    with poisoned(FAULTS[name]):
+    with injected_faults(FAULTS[name]):
         off, _ = run(folder / f"{name}-{seed}-off", *settings, "guard.enabled=false")
         on, events = run(folder / f"{name}-{seed}-on", *settings)
     print(

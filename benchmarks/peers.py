@@ -1,4 +1,4 @@
-"""The other trainers' models, the recipes that they train with, and their step."""
+"""The baselines ("peers"): other frameworks' models, with their training recipes and their step."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-RESIDUAL_WRITERS = ("o_proj.weight", "down_proj.weight", ".proj.weight")
+OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight", ".proj.weight")
 
 
 class Peer(NamedTuple):
@@ -18,7 +18,7 @@ class Peer(NamedTuple):
     embedding: torch.Tensor
     head: torch.Tensor
 
-    def hidden(self):
+    def block_matrices(self):
         """The blocks' matrices, by name."""
         matrices = {name: weight for name, weight in self.model.named_parameters() if weight.ndim == 2}
         return {name: w for name, w in matrices.items() if w is not self.embedding and w is not self.head}
@@ -31,7 +31,7 @@ def transformers(shape, qk_norm):
     from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, Qwen3Config
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    # Compiled, its own "sdpa" builds a dense mask, which rules out the flash kernel. Under another name it builds none.
+    # Compiled "sdpa" builds a dense mask, which rules out the flash kernel. Under another name it builds no mask.
     AttentionInterface.register("causal", sdpa_attention_forward)
     config = (Qwen3Config if qk_norm else LlamaConfig)(
         hidden_size=shape.dim,
@@ -71,18 +71,18 @@ def litgpt(shape, qk_norm):
 
 
 class LlamaRecipe:
-    """AdamW, a warm-up, and a cosine down to a tenth."""
+    """AdamW, a warm-up, and cosine decay to 10% of the peak."""
 
     qk_norm, lr, sweep_factor, steps = False, 1.5e-3, 5 / 3, 750
 
     def __init__(self, peer, shape, lr, dtype):
-        matrices = {"embedding": peer.embedding, "head": peer.head} | peer.hidden()
+        matrices = {"embedding": peer.embedding, "head": peer.head} | peer.block_matrices()
         for name, weight in matrices.items():
-            torch.nn.init.normal_(weight, std=self.deviation(name, shape))
+            torch.nn.init.normal_(weight, std=self.init_std(name, shape))
         groups = [{"params": matrices.values(), "weight_decay": 0.1}, {"params": peer.gains(), "weight_decay": 0}]
         self.lr, self.adamw = lr, torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
-    def deviation(self, name, shape):
+    def init_std(self, name, shape):
         return 0.02
 
     def update(self, step, steps):
@@ -94,28 +94,28 @@ class LlamaRecipe:
 
 
 class NeoxRecipe(LlamaRecipe):
-    """The same from GPT-NeoX's initial values, which litgpt's own script uses, and which suit a narrow model better."""
+    """The same with GPT-NeoX's initialisation, which litgpt's own script uses. It suits a narrow model better."""
 
     lr, steps = 2.5e-3, 650
 
-    def deviation(self, name, shape):
-        return (1 / shape.layers if name.endswith(RESIDUAL_WRITERS) else 0.4**0.5) / shape.dim**0.5
+    def init_std(self, name, shape):
+        return (1 / shape.layers if name.endswith(OUTPUT_PROJECTIONS) else 0.4**0.5) / shape.dim**0.5
 
 
 class MuonRecipe:
-    """`torch.optim.Muon`, with the initial values, QK-norm and schedule that llmtrain's own recipe started from."""
+    """`torch.optim.Muon`, with QK-norm, zero-initialised output projections and a linear decay."""
 
     qk_norm, lr, sweep_factor, steps = True, 0.025, 1.4, 300
 
     def __init__(self, peer, shape, lr, dtype):
         torch.nn.init.normal_(peer.embedding)
         torch.nn.init.normal_(peer.head, std=0.001)
-        for name, weight in peer.hidden().items():
-            torch.nn.init.normal_(weight, std=0 if name.endswith(RESIDUAL_WRITERS) else 0.6 / weight.size(1) ** 0.5)
-        shares = [([peer.embedding], 12), ([peer.head, *peer.gains()], 0.24)]
-        groups = [{"params": weights, "lr": share * lr} for weights, share in shares]
+        for name, weight in peer.block_matrices().items():
+            torch.nn.init.normal_(weight, std=0 if name.endswith(OUTPUT_PROJECTIONS) else 0.6 / weight.size(1) ** 0.5)
+        lr_scales = [([peer.embedding], 12), ([peer.head, *peer.gains()], 0.24)]
+        groups = [{"params": weights, "lr": scale * lr} for weights, scale in lr_scales]
         self.adamw = torch.optim.AdamW(groups, betas=(0.8, 0.95), weight_decay=0, fused=True)
-        self.muon = torch.optim.Muon(peer.hidden().values(), lr=lr, weight_decay=0.05)
+        self.muon = torch.optim.Muon(peer.block_matrices().values(), lr=lr, weight_decay=0.05)
         self.peaks = [(group, group["lr"]) for group in self.adamw.param_groups + self.muon.param_groups]
         self.in_fp32 = dtype == torch.float32
 
@@ -124,7 +124,7 @@ class MuonRecipe:
             group["lr"] = peak * min(1, (steps - step + 1) / (0.7 * steps))
         self.muon.param_groups[0]["momentum"] = 0.85 + 0.1 * min(1, step / 300)
         self.adamw.step()
-        # torch's Muon always works in bf16, which would cripple the peer on a CPU that has to emulate it.
+        # torch's Muon always computes in bf16, which would be unfairly slow on a CPU that emulates it.
         with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone) if self.in_fp32 else nullcontext():
             self.muon.step()
 

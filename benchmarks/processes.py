@@ -7,12 +7,12 @@ import socket
 import sys
 import time
 
-PATIENCE_S = 200
-HEARTBEAT_S = 0.25  # So that taking over a lease takes a second, and not twenty.
+TIMEOUT_S = 200
+HEARTBEAT_S = 0.25  # So that taking over a lease takes one second instead of twenty.
 
 
 class Processes:
-    """One start of `llmtrain train`. The ranks are forked from a server that has imported torch, to save that time."""
+    """One launch of `llmtrain train`. The ranks are forked from a server that has imported torch, to save that time."""
 
     def __init__(self, settings, ranks, log, env=None):
         context = multiprocessing.get_context("forkserver")
@@ -30,8 +30,8 @@ class Processes:
             process.start()
 
     def until(self, condition):
-        """Wait for it. False if the job ends first."""
-        deadline = time.monotonic() + PATIENCE_S
+        """Wait until `condition()` is true. Return False if the job ends first."""
+        deadline = time.monotonic() + TIMEOUT_S
         while all(process.is_alive() for process in self.ranks):
             if condition():
                 return True
@@ -46,7 +46,7 @@ class Processes:
 
     def wait(self):
         for process in self.ranks:
-            process.join(PATIENCE_S)
+            process.join(TIMEOUT_S)
         statuses = [process.exitcode for process in self.ranks]
         self.send(signal.SIGKILL)
         assert None not in statuses, f"A rank does not end:\n{self.log.read_text()}"

@@ -66,8 +66,8 @@ def main():
         start(compose(*SETTINGS, *sys.argv[1:]), RunFolder(Path(folder, "run")), world) as job,
     ):
         print(f"{sum(weight.numel() for weight in job.stepper.model.parameters()):,} parameters")
-        _, *shares = measure(job, Path(folder))
-    print(f"After the first, at most {max(shares):.1%} of a blocking save.")
+        _, *fractions = measure(job, Path(folder))
+    print(f"After the first, at most {max(fractions):.1%} of a blocking save.")
 
 
 if __name__ == "__main__":

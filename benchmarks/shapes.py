@@ -1,4 +1,4 @@
-"""The models and batches that the benchmarks race on."""
+"""The model and batch sizes that the benchmarks use."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ class Shape(NamedTuple):
     ffn_dim: int
     vocab_size: int
     seq_len: int
-    rows: int  # A step.
-    micro_rows: int  # A pass, for all contenders: they share the card's memory.
+    rows: int  # Per step.
+    micro_rows: int  # Per micro-batch. All frameworks use the same, and share one GPU's memory.
 
     @property
     def batch_tokens(self):
@@ -20,11 +20,11 @@ class Shape(NamedTuple):
 
     @property
     def document_tokens(self):
-        """The mean: the benchmark corpus's, or four contexts, so that document masks save llmtrain little."""
+        """The mean document length. It is at least four contexts, so that document masks save llmtrain little."""
         return max(2048, 4 * self.seq_len)
 
     def settings(self):
-        """As llmtrain's settings. The vocabulary is the tokenizer's."""
+        """The shape as llmtrain settings, apart from the vocabulary size, which comes from the tokenizer."""
         return [
             *(f"model.{key}={getattr(self, key)}" for key in ("dim", "layers", "heads", "kv_heads", "ffn_dim")),
             f"data.seq_len={self.seq_len}",

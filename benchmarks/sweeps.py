@@ -1,4 +1,4 @@
-"""Finished runs that are kept between calls, and the search for a rate."""
+"""Helpers for long benchmarks: a cache of finished runs, and a learning rate sweep."""
 
 import json
 import os
@@ -14,20 +14,20 @@ THIS_CHECKOUT = os.environ | {"PYTHONPATH": str(ROOT)}
 
 
 def digest(*patterns):
-    """Of some of the checkout's files."""
+    """A hash of the repository's files that match the patterns."""
     paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 
-def our_code():
+def source_digest():
     return digest("llmtrain/**/*.py", "configs/**/*.yaml")
 
 
-class MemoryTracker:
-    """Results by their arguments, so that a benchmark of hours goes on where it was stopped."""
+class ResultCache:
+    """Stores each result under its arguments, so that an interrupted benchmark resumes."""
 
     def __init__(self, folder, **scope):
-        """`scope` is all else that a result depends on."""
+        """`scope` is everything else that a result depends on."""
         self.scope = scope
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / "results.jsonl"
@@ -45,13 +45,13 @@ class MemoryTracker:
 
 
 def sweep(loss_at, middle, factor):
-    """Losses by rate, from `middle` outwards until the best has a worse one on each side."""
+    """Return the loss for each learning rate. It searches outwards from `middle` until the best is not at an edge."""
     losses, best = {}, 0
     while missing := [power for power in (best, best + 1, best - 1) if power not in losses]:
-        rate = float(f"{middle * factor ** missing[0]:.2g}") if missing[0] else middle
-        losses[missing[0]] = loss_at(rate), rate
+        lr = float(f"{middle * factor ** missing[0]:.2g}") if missing[0] else middle
+        losses[missing[0]] = loss_at(lr), lr
         best = min(losses, key=losses.get)
-    return {rate: loss for _, (loss, rate) in sorted(losses.items())}
+    return {lr: loss for _, (loss, lr) in sorted(losses.items())}
 
 
 def llmtrain(*arguments):

@@ -1,12 +1,12 @@
-"""Time llmtrain's whole step beside `transformers` and litgpt, on this machine's GPU or CPU.
+"""Time llmtrain's full training step against `transformers` and litgpt, on this machine's GPU or CPU.
 
     python benchmarks/throughput.py [--shape benchmark 125m 1b] [--precision bf16] [--json FILE]
 
-Every contender gets the same shape, batch and precision, is compiled, keeps fp32 master weights, and clips. The peers
-run fused AdamW on dense causal rows. llmtrain runs its default step: Muon, QK-norm and document masks. Each lives in
-a process of its own, and they take turns at short rounds, so that a machine whose speed drifts treats them alike.
+Every framework gets the same shape, batch and precision, is compiled, keeps fp32 master weights, and clips gradients.
+The peers use fused AdamW and no document masks. llmtrain uses its defaults: Muon, QK-norm and document masks. Each
+has its own process, and they take turns in short rounds, so that drift in the machine's speed affects all equally.
 
-Peers are lent llmtrain's tuning of the CPU allocator, and one named +graphs is compiled with CUDA graphs.
+The peers get llmtrain's CPU allocator settings too. A peer whose name ends in +graphs uses CUDA graphs.
 """
 
 import argparse
@@ -42,7 +42,7 @@ class Contender:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def ask(self, seconds=None):
-        """Wait for a warmed-up contender, or have it run for some seconds. One that fails drops out."""
+        """Wait for the warm-up or, given `seconds`, time one round. A contender that has failed is skipped."""
         if "error" in self.facts:
             return
         if seconds:
@@ -57,7 +57,7 @@ class Contender:
         return speed | self.facts
 
 
-def race(shape, pythons, args):
+def compare(shape, pythons, args):
     # All compile at once, and nothing is timed until all are ready.
     contenders = [Contender(name, python, shape, args) for name, python in pythons.items()]
     for contender in contenders:
@@ -82,8 +82,8 @@ def report(shape, results):
         print(f"  {name:<22} {result['tokens_per_s']:>10,.0f} tokens/s {spread}  {verdict}  {facts}", flush=True)
 
 
-def entrants(shape, peers):
-    """Each peer as it comes and, for a step of one pass, with CUDA graphs too."""
+def contender_names(shape, peers):
+    """llmtrain and the peers. On a GPU with no gradient accumulation, each peer also runs with CUDA graphs."""
     graphs = torch.cuda.is_available() and SHAPES[shape].rows == SHAPES[shape].micro_rows
     return ["llmtrain", *peers, *(f"{peer}+graphs" for peer in peers if graphs)]
 
@@ -96,19 +96,19 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--litgpt-python", help="an interpreter that has litgpt; by default one is set up")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=3, help="of one round")
+    parser.add_argument("--seconds", type=float, default=3, help="the length of one round")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
 
     litgpt = "litgpt" in args.peers and (args.litgpt_python or litgpt_python())
     results = {}
     for shape in args.shape:
-        pythons = {name: litgpt if "litgpt" in name else sys.executable for name in entrants(shape, args.peers)}
-        results[shape] = race(shape, pythons, args)
+        pythons = {name: litgpt if "litgpt" in name else sys.executable for name in contender_names(shape, args.peers)}
+        results[shape] = compare(shape, pythons, args)
         report(shape, results[shape])
         if args.json:
             args.json.write_text(json.dumps(results, indent=2))
-    sys.exit(any("error" in result for race_results in results.values() for result in race_results.values()))
+    sys.exit(any("error" in result for of_shape in results.values() for result in of_shape.values()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 #!/bin/bash
-# A plain script to adapt, for those who write their own: sbatch scripts/example.sbatch RUN_DIR [KEY=VALUE ...]
-# It saves before the time limit and goes on in a new start. `llmtrain submit` also retries after a crash.
+# A plain Slurm script to adapt: sbatch scripts/example.sbatch RUN_DIR [KEY=VALUE ...]
+# It saves before the time limit and requeues itself. `llmtrain submit` also retries after a crash.
 #SBATCH --job-name=llmtrain
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -20,7 +20,7 @@ shift
 trap 'touch "$run_dir/pause"' USR1
 address=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 
-# In the background, or the trap would wait for it.
+# srun goes in the background, because bash runs no trap while it waits for a foreground command.
 # shellcheck disable=SC2016
 srun --cpu-bind=none --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \

@@ -1,1 +1,1 @@
-"""The two operations that are more than a plain module: attention, and the output layer with its loss."""
+"""Operations that need more than plain PyTorch: attention, the fused cross-entropy and the experts' grouped matmul."""

@@ -1,4 +1,4 @@
-"""From rows of tokens to what the model is asked to predict."""
+"""Training objectives: they turn rows of tokens into a batch of inputs and targets."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ __all__ = ["causal_batch", "make_batch", "make_batches"]
 
 
 def make_batch(rows: Sequence[Row], size: int, config: Config, bos_id: int) -> Batch:
-    """Padding brings the batch to `size` full rows."""
+    """The batch is padded to `size` full rows."""
     model, seq_len = config.model, config.data.seq_len
     if model.objective == "causal":
         return causal_batch(rows, size, seq_len, bos_id)
@@ -22,6 +22,6 @@ def make_batch(rows: Sequence[Row], size: int, config: Config, bos_id: int) -> B
     return {"masked": masked_batch, "span": span_batch}[model.objective](rows, size, seq_len, bos_id, noise)
 
 
-def make_batches(rows: Sequence[Row], passes: int, size: int, config: Config, bos_id: int) -> list[Batch]:
-    """Always `passes` batches, even from no rows: under FSDP every rank must make the same number of passes."""
-    return [make_batch(rows[index * size : (index + 1) * size], size, config, bos_id) for index in range(passes)]
+def make_batches(rows: Sequence[Row], count: int, size: int, config: Config, bos_id: int) -> list[Batch]:
+    """Always `count` micro-batches, even with no rows, because under FSDP all ranks must run the same number."""
+    return [make_batch(rows[index * size : (index + 1) * size], size, config, bos_id) for index in range(count)]

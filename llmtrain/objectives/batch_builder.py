@@ -1,4 +1,4 @@
-"""Rows of documents, laid out as a batch of a fixed size."""
+"""Build a batch of a fixed size from rows of packed documents."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ Ids = NDArray[np.integer[Any]]
 
 
 class Sheet:
-    """Begins as all padding. The padding of a row is a span of its own, so that no document sees it."""
+    """Starts as all padding. A row's padding counts as a separate document, so no real token attends to it."""
 
     def __init__(self, rows: int, width: int, padding_id: int) -> None:
         self.width = width
@@ -32,12 +32,12 @@ class Sheet:
         lengths = [length for row in self.lengths for length in row]
         positions = np.arange(self.tokens.size) - np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
         tokens, targets, padding = (torch.from_numpy(x.ravel()) for x in (self.tokens, self.targets, self.padding))
-        own = spans(lengths, lengths, self.width, self.width)
-        return Batch(tokens, targets, torch.from_numpy(positions), own, padding)
+        self_attention = spans(lengths, lengths, self.width, self.width)
+        return Batch(tokens, targets, torch.from_numpy(positions), self_attention, padding)
 
 
 def spans(queries: Sequence[int], keys: Sequence[int], max_queries: int, max_keys: int) -> Spans:
-    """From lengths. Empty documents round their count up to a power of two, so that few CUDA graphs serve all."""
+    """From lengths. Empty documents pad the offsets to a power of two, so that few CUDA graphs cover all batches."""
     empty = [0] * (2 ** (len(queries) + 1).bit_length() - len(queries) - 1)
     q_offsets, k_offsets = (np.cumsum([0, *lengths, *empty]).tolist() for lengths in (queries, keys))
     return Spans.of(q_offsets, k_offsets, max_queries, max_keys)

@@ -10,10 +10,10 @@ from llmtrain.objectives.batch_builder import Ids, Sheet
 
 
 def causal_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int) -> Batch:
-    sheet = Sheet(size, seq_len, bos_id)
+    builder = Sheet(size, seq_len, bos_id)
     for index, row in enumerate(rows):
-        sheet.write(index, preceding(row, bos_id), row.tokens, row.lengths)
-    return sheet.batch()
+        builder.write(index, preceding(row, bos_id), row.tokens, row.lengths)
+    return builder.batch()
 
 
 def preceding(row: Row, bos_id: int) -> Ids:

@@ -1,4 +1,4 @@
-"""BERT's objective: predict hidden tokens from both sides."""
+"""BERT's objective: predict masked tokens from the context on both sides."""
 
 from collections.abc import Sequence
 
@@ -12,19 +12,21 @@ from llmtrain.model.encoders.bert import MaskedBatch
 from llmtrain.objectives.batch_builder import Sheet
 from llmtrain.objectives.noise import Noise
 
-# Of the tokens to predict. The rest stay as they are, so that the model learns about tokens that it can see.
+# Fractions of the tokens to predict. The rest are left unchanged, so that the model also learns about visible tokens.
 MASKED, RANDOM = 0.8, 0.1
 
 
 def masked_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise: Noise) -> Batch:
-    sheet = Sheet(size, seq_len, bos_id)
+    builder = Sheet(size, seq_len, bos_id)
     for index, row in enumerate(rows):
-        random, length = noise.generator(row), len(row.tokens)
-        chosen = random.choice(length, noise.hidden(length), replace=False)
-        tokens, targets, fate = row.tokens.copy(), np.full(length, IGNORED), random.random(len(chosen))
+        rng, length = noise.generator(row), len(row.tokens)
+        chosen = rng.choice(length, noise.masked_count(length), replace=False)
+        tokens, targets, draw = row.tokens.copy(), np.full(length, IGNORED), rng.random(len(chosen))
         targets[chosen] = row.tokens[chosen]
-        others = random.integers(noise.first_id, size=len(chosen))
-        tokens[chosen] = np.select([fate < MASKED, fate < MASKED + RANDOM], [noise.first_id, others], targets[chosen])
-        sheet.write(index, tokens, targets, row.lengths)
-    scored = np.argsort(sheet.targets.ravel() == IGNORED, kind="stable")[: size * noise.hidden(seq_len)]
-    return MaskedBatch(**vars(sheet.batch()), scored=torch.from_numpy(scored))
+        random_ids = rng.integers(noise.first_id, size=len(chosen))
+        tokens[chosen] = np.select(
+            [draw < MASKED, draw < MASKED + RANDOM], [noise.first_id, random_ids], targets[chosen]
+        )
+        builder.write(index, tokens, targets, row.lengths)
+    scored = np.argsort(builder.targets.ravel() == IGNORED, kind="stable")[: size * noise.masked_count(seq_len)]
+    return MaskedBatch(**vars(builder.batch()), scored=torch.from_numpy(scored))

@@ -1,4 +1,4 @@
-"""What the denoising objectives hide. It depends on the seed and the row, and not on which rank or pass has the row."""
+"""Randomness for the denoising objectives. It depends on the seed and the row, not on the rank or the micro-batch."""
 
 from dataclasses import dataclass
 
@@ -13,11 +13,11 @@ from llmtrain.data.rows import Row
 class Noise:
     config: NoiseConfig
     seed: int
-    first_id: int  # The first beyond the tokenizer's own: the mask, or the first sentinel.
+    first_id: int  # The first id after the tokenizer's vocabulary: the mask token, or the first sentinel.
 
     def generator(self, row: Row) -> np.random.Generator:
         return np.random.default_rng([self.seed, xxhash.xxh3_64_intdigest(row.tokens.astype("<i4").tobytes())])
 
-    def hidden(self, tokens: float) -> int:
-        """At least one, so that no step and no validation set is without a target."""
+    def masked_count(self, tokens: float) -> int:
+        """How many of `tokens` to mask. At least one, so that every step and every validation set has a target."""
         return max(1, round(self.config.fraction * tokens))

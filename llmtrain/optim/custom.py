@@ -11,49 +11,49 @@ from llmtrain.config.plugins import optimizer_class
 from llmtrain.config.schema import OptimConfig
 from llmtrain.errors import UserError
 from llmtrain.optim import state_dicts
-from llmtrain.optim.elementwise import OperatorWatch
+from llmtrain.optim.elementwise import MixingDetector
 from llmtrain.runtime.shards import Shard
 
 
 class CustomOptimizer:
-    """The optimizer is made at its first step, since its constructor may read weights that are loaded later."""
+    """The optimizer is constructed at its first step, because it may read weights that are loaded later."""
 
     def __init__(
         self, config: OptimConfig, weights: Mapping[str, Shard], seed: int, on_mixing: Callable[[str], None] | None
     ) -> None:
-        """`on_mixing` is told of each operator that combines different elements of a tensor."""
+        """`on_mixing` is called with the name of each operator that combines different elements of a tensor."""
         self.config, self.weights, self.seed, self.on_mixing = config, weights, seed, on_mixing
-        self.locals = [weight.local for weight in weights.values()]
-        self.parameters = [nn.Parameter(weight) for weight in self.locals]  # They share memory.
-        self.update_norms = self.locals[0].new_zeros(len(weights))
+        self.local_weights = [weight.local for weight in weights.values()]
+        self.parameters = [nn.Parameter(weight) for weight in self.local_weights]  # These share the shards' memory.
+        self.update_norms = self.local_weights[0].new_zeros(len(weights))
         self.optimizer: torch.optim.Optimizer | None = None
-        self.lr_scales: list[float] = []  # Of each parameter group.
+        self.lr_scales: list[float] = []  # One per parameter group.
 
     @torch.no_grad()
     def step(self, grads: list[Tensor], lr: float, step: int) -> None:
-        optimizer = self.optimizer = self.optimizer or self._make()
+        optimizer = self.optimizer = self.optimizer or self._construct()
         for group, scale in zip(optimizer.param_groups, self.lr_scales, strict=True):
             group["lr"] = lr * scale
         for parameter, grad in zip(self.parameters, grads, strict=True):
             parameter.grad = grad
-        torch._foreach_mul_(self.locals, 1 - lr * self.config.weight_decay)
-        before = [weight.clone() for weight in self.locals]
+        torch._foreach_mul_(self.local_weights, 1 - lr * self.config.weight_decay)
+        before = [weight.clone() for weight in self.local_weights]
 
-        device = self.locals[0].device
-        watch = OperatorWatch(self.on_mixing) if self.on_mixing else nullcontext()
+        device = self.local_weights[0].device
+        detector = MixingDetector(self.on_mixing) if self.on_mixing else nullcontext()
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            _generator(device).manual_seed((self.seed * 1_000_003 + step) % 2**63)  # The same draws after a resume.
-            with watch:
+            _generator(device).manual_seed((self.seed * 1_000_003 + step) % 2**63)  # For an exact resume.
+            with detector:
                 optimizer.step()
 
-        for parameter, weight in zip(self.parameters, self.locals, strict=True):
+        for parameter, weight in zip(self.parameters, self.local_weights, strict=True):
             weight.copy_(parameter)  # Nothing to do, unless the optimizer has assigned to `parameter.data`.
             parameter.data, parameter.grad = weight, None
-        torch._foreach_sub_(before, self.locals)
+        torch._foreach_sub_(before, self.local_weights)
         self.update_norms = torch.stack(torch._foreach_norm(before))
 
     def state(self) -> tuple[str | None, dict[str, Shard]]:
-        """The state dict as JSON, and views of the tensors that it names. There is none before the first step."""
+        """The state dict as JSON, and views of the tensors that it names. Both are empty before the first step."""
         if self.optimizer is None:
             return None, {}
         try:
@@ -62,16 +62,16 @@ class CustomOptimizer:
             raise UserError(f"optim.name: {self.config.name} cannot be checkpointed: {error}") from None
 
     def load(self, text: str | None, fill: Callable[[dict[str, Shard]], object]) -> None:
-        """Replace all state. `fill` gives the tensors that `text` names their values."""
+        """Replace all state. `fill` loads the values of the tensors that `text` names."""
         self.optimizer = None
         if text is None:
             return
         state_dict, tensors = state_dicts.decode(text, self.weights)
         fill(tensors)
-        self.optimizer = self._make()
+        self.optimizer = self._construct()
         state_dicts.load_exactly(self.optimizer, state_dict)
 
-    def _make(self) -> torch.optim.Optimizer:
+    def _construct(self) -> torch.optim.Optimizer:
         config = self.config
         args = {key: tuple(value) if isinstance(value, list) else value for key, value in (config.args or {}).items()}
         optimizer = optimizer_class(config.name)(list(self.parameters), lr=config.lr, **args)
@@ -84,7 +84,7 @@ class CustomOptimizer:
         return optimizer
 
     def _in_order(self, optimizer: torch.optim.Optimizer) -> dict[str, Shard]:
-        """The weights as its state dict numbers them."""
+        """The weights, in the order in which the optimizer's state dict numbers them."""
         names: dict[Any, str] = dict(zip(self.parameters, self.weights, strict=True))
         ordered = (names[parameter] for group in optimizer.param_groups for parameter in group["params"])
         return {name: self.weights[name] for name in ordered}

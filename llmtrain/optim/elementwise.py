@@ -1,4 +1,4 @@
-"""Notice when an optimizer combines different elements of a tensor, which on a shard gives another result."""
+"""Detect when an optimizer mixes different elements of a tensor. On a shard, that would give a wrong result."""
 
 import re
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 from llmtrain.errors import UserError
 
 COLLECTIVES = ("c10d", "_c10d_functional")
-# Beside the operators that torch tags as reductions or as random.
+# The operators that mix elements, in addition to those that torch tags as reductions or as random.
 MIXING = re.compile(
     r"_?linalg_.*|_fft_.*|cum.*|_foreach_(norm|max|powsum|mm)|(add|b|badd|addb)?mm_?|(add)?mv_?|v?dot|trace|dist|equal"
     r"|sort|topk|kthvalue|(nan)?median|histc|_(log_)?softmax|renorm_?|roll|flip|convolution|native_layer_norm"
 )
 
 
-class OperatorWatch(TorchDispatchMode):
+class MixingDetector(TorchDispatchMode):
     def __init__(self, on_mixing: Callable[[str], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.on_mixing = on_mixing
@@ -38,6 +38,6 @@ def _mixes(operator: Any) -> bool:
 
 def needs_whole_matrices(name: str, reason: str, ranks: int) -> UserError:
     return UserError(
-        f"optim.name: {name} needs whole matrices ({reason}), and this layout shards them. "
+        f"optim.name: {name} needs unsharded matrices ({reason}), and this layout shards them. "
         f"Set parallel.replicate={ranks}, with no tensor or context parallelism, or train on one rank."
     )

@@ -1,4 +1,4 @@
-"""Muon: Nesterov momentum, orthogonalised one logical matrix at a time."""
+"""Muon: Nesterov momentum, orthogonalised. Each matrix in a fused weight is orthogonalised separately."""
 
 import math
 from collections import defaultdict
@@ -16,30 +16,30 @@ from llmtrain.parallel.offload import on_device
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-STACK_ELEMENTS = 2**27  # Bounds what a rank orthogonalises at once, and so the update's working memory.
+STACK_ELEMENTS = 2**27  # The most that a rank orthogonalises at once. It limits the update's peak memory.
 
 
 class Stack:
-    """Matrices of one shape, which share each kernel and each collective."""
+    """Matrices of the same shape, batched so that they share kernel launches and collectives."""
 
     def __init__(self, layers: Mapping[str, Matrix], first_owner: int, mesh: Mesh | None, offload: bool) -> None:
         layer = next(iter(layers.values()))
         self.parts, self.experts, self.offload = layer.parts, layer.experts, offload
         self.owners = mesh and Owners(layer.weight, len(layers), first_owner, mesh)
         self.weights = {name: layer.weight for name, layer in layers.items()}
-        self.locals = [local(weight) for weight in self.weights.values()]
-        self.momentum = self.locals[0].new_zeros(len(layers), *self.locals[0].shape)
-        self.update_norms = self.locals[0].new_zeros(len(layers))
+        self.local_weights = [local(weight) for weight in self.weights.values()]
+        self.momentum = self.local_weights[0].new_zeros(len(layers), *self.local_weights[0].shape)
+        self.update_norms = self.local_weights[0].new_zeros(len(layers))
 
     def directions(self, beta: Tensor, scale: Tensor, applied: Tensor, dtype: torch.dtype) -> Tensor:
-        """Advance the momentum, and return where it points for the full matrices that this rank owns."""
+        """Update the momentum. Return the Nesterov directions of the matrices that this rank owns, unsharded."""
         grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
         stacked = torch.stack([grad.to(scale.device, non_blocking=True) for grad in grads])
         stacked.mul_(scale).nan_to_num_(0, 0, 0)
         with on_device([self.momentum], scale.device, self.offload) as [momentum]:
             momentum.lerp_(stacked, (1 - beta) * applied)
             directions = stacked.lerp_(momentum, beta).to(dtype)
-        return self.owners.collect(directions) if self.owners else directions
+        return self.owners.gather(directions) if self.owners else directions
 
     def orthogonalised(self, fused: Tensor) -> Tensor:
         if not len(fused):
@@ -49,32 +49,32 @@ class Stack:
         return self.parts.join(updates).view_as(fused)
 
     def apply(self, matrices: Tensor, lr: Tensor, weight_decay: float) -> None:
-        shards = self.owners.hand_back(matrices, self.momentum.size(1)) if self.owners else matrices
+        shards = self.owners.scatter(matrices, self.momentum.size(1)) if self.owners else matrices
         updates = shards * lr.view(1)  # In fp32.
         self.update_norms.copy_(torch.linalg.vector_norm(updates, dim=(1, 2)))
-        with on_device(self.locals, lr.device, self.offload) as weights:
+        with on_device(self.local_weights, lr.device, self.offload) as weights:
             torch._foreach_mul_(weights, 1 - lr * weight_decay)
             torch._foreach_sub_(weights, updates.unbind())
 
 
 class Muon:
-    """Stacks are updated in rounds. A round has several only where they have different owners, who work at once."""
+    """Stacks are updated in rounds. The stacks in one round are owned by different ranks, which work in parallel."""
 
     def __init__(self, layers: Mapping[str, Matrix], dtype: torch.dtype, mesh: Mesh | None, offload: bool) -> None:
         self.dtype, self.rounds = dtype, list[list[Stack]]()
         replicas, ranks = (mesh.layout.replicate, mesh.replica.size()) if mesh else (1, 1)
-        busy = ranks
-        for alike in _stacks(layers, ranks):
-            owners = math.ceil(len(alike) / replicas)
-            if busy + owners > ranks:
+        busy_ranks = ranks
+        for same_shape in _stacks(layers, ranks):
+            owners = math.ceil(len(same_shape) / replicas)
+            if busy_ranks + owners > ranks:
                 self.rounds.append([])
-                busy = 0
-            self.rounds[-1].append(Stack(alike, busy, mesh, offload))
-            busy += owners
+                busy_ranks = 0
+            self.rounds[-1].append(Stack(same_shape, busy_ranks, mesh, offload))
+            busy_ranks += owners
         self.stacks = [stack for stacks in self.rounds for stack in stacks]
 
     def step(self, lr: Tensor, beta: Tensor, weight_decay: float, scale: Tensor, applied: Tensor) -> None:
-        """Gradients are multiplied by `scale`. Where `applied` is 0 nothing changes, whatever the gradients hold."""
+        """Gradients are multiplied by `scale`. If `applied` is 0, nothing changes, even if they are NaN."""
         for stacks in self.rounds:
             matrices = [stack.directions(beta, scale, applied, self.dtype) for stack in stacks]
             matrices = [stack.orthogonalised(each) for stack, each in zip(stacks, matrices, strict=True)]
@@ -95,12 +95,12 @@ class Muon:
 
 
 def _stacks(layers: Mapping[str, Matrix], ranks: int) -> list[dict[str, Matrix]]:
-    """The largest matrices first: a round takes as long as its largest, and rank 0 has the most to hold."""
-    alike = defaultdict(list)
+    """Largest first. A round is as slow as its largest matrix, and rank 0 then has the highest peak memory."""
+    same_shape = defaultdict(list)
     for name, layer in sorted(layers.items(), key=lambda named: -named[1].weight.numel()):
-        alike[layer.weight.shape, layer.parts, layer.experts, split_dimension(layer.weight)].append((name, layer))
+        same_shape[layer.weight.shape, layer.parts, layer.experts, split_dimension(layer.weight)].append((name, layer))
     stacks = []
-    for (shape, *_), named in alike.items():
+    for (shape, *_), named in same_shape.items():
         size = max(1, STACK_ELEMENTS // shape.numel()) * ranks
         stacks += [dict(named[start : start + size]) for start in range(0, len(named), size)]
     return stacks

@@ -1,4 +1,4 @@
-"""The optimizers of all parameter groups, as one. With Muon and AdamW, the host never waits for the GPU."""
+"""One interface to the optimizers of all parameter groups. With Muon and AdamW, the host never waits for the GPU."""
 
 from collections import defaultdict
 
@@ -18,7 +18,7 @@ from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-ROUTER_LR_SCALE = 0.2  # Times the head's. The load-balancing loss lags by a step, so a faster router overshoots.
+ROUTER_LR_SCALE = 0.2  # Relative to the head. A faster router overshoots, as the balancing loss lags by a step.
 
 
 class Optimizer:
@@ -38,7 +38,7 @@ class Optimizer:
         self.copies = torch.tensor([_copies(weight, mesh) for weight in weights.values()], device=device)
 
         layers = matrices(model)
-        if config.is_custom:  # Its state could not follow a loss that is added or removed at a resume.
+        if config.is_custom:  # A resume may add or remove a loss, which a custom optimizer's state cannot follow.
             layers = {name: layer for name, layer in layers.items() if not name.startswith(LOSSES)}
         lr_scales = {
             "embedding": config.embedding_lr_scale,
@@ -52,7 +52,7 @@ class Optimizer:
                 groups[lr_scales.get(group, config.head_lr_scale), 0][name] = weights[name]
             elif config.name == "adamw":
                 groups[1, config.weight_decay][name] = weights[name]
-        self.adamws = [AdamW(alike, *options, offload) for options, alike in groups.items()]
+        self.adamws = [AdamW(members, *options, offload) for options, members in groups.items()]
         self.muon = Muon(layers if config.name == "muon" else {}, model.dtype, mesh, offload)
         self.custom: CustomOptimizer | None = None
         self.scheduled = 0.0, 0  # The learning rate and the step, on the host.
@@ -71,9 +71,9 @@ class Optimizer:
         self.momentum.fill_(schedule.momentum(self.config, step))
 
     def squared_gradient_norm(self) -> Tensor:
-        """This rank's share: the sum over all ranks is the squared norm of the whole gradient."""
+        """This rank's share: the sum over all ranks is the squared norm of the full gradient."""
         grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
-        if grads[0].is_cpu:  # There, `norm` adds naively, and loses three digits on a large matrix.
+        if grads[0].is_cpu:  # On a CPU, `norm` sums naively and loses three digits on a large matrix.
             squares = torch.stack([grad.flatten() @ grad.flatten() for grad in grads])
         else:
             squares = torch.stack(torch._foreach_norm(grads)).square()
@@ -90,7 +90,7 @@ class Optimizer:
         return torch.stack([self.squared_gradients, updates])
 
     def step(self, targets: Tensor, grad_norm: Tensor, applied: Tensor) -> None:
-        """Apply the gradients of a loss summed over `targets`, clipped, unless `applied` is 0. Then drop them."""
+        """Divide the gradients by `targets`, clip them and apply them, unless `applied` is 0. Then free them."""
         config = self.config
         clipping = 1 if config.clip is None else (config.clip / grad_norm).clamp(max=1)
         scale = torch.where(applied > 0, clipping / targets, 0)
@@ -109,7 +109,7 @@ class Optimizer:
             weight.grad = None
 
     def state(self) -> dict[str, Shard]:
-        """Views of everything that a checkpoint must hold beside the weights."""
+        """Views of everything that a checkpoint must hold besides the weights."""
         states = [self.muon.state(), *(adamw.state() for adamw in self.adamws)]
         states += [self.custom.state()[1]] if self.custom else []
         return {"updates": shard_of(self.updates)} | {name: shard for state in states for name, shard in state.items()}

@@ -1,10 +1,10 @@
-"""Push every singular value of a matrix towards 1, by matrix products alone."""
+"""Push every singular value of a matrix towards 1, using only matmuls."""
 
 import torch
 from torch import Tensor
 
-# Each step maps a singular value s to a s + b s^3 + c s^5: the quintic that stays closest to 1 over the range which
-# the step before leaves (the method of arXiv 2505.16932), from [0.003, 1], with 2% to spare for rounding.
+# Each step maps a singular value s to a s + b s^3 + c s^5. Its coefficients bring the previous step's output range
+# closest to 1 (arXiv 2505.16932). The first range is [0.003, 1], and each has a margin of 2% for rounding.
 STEPS = [
     (8.0641, -22.0902, 15.5720),
     (3.9348, -2.7611, 0.4986),
@@ -12,7 +12,7 @@ STEPS = [
     (2.5254, -1.8075, 0.4087),  # Within 23% of 1.
     (1.9148, -1.2712, 0.3593),  # Within 1%.
 ]
-SMALL_MATRIX = 256  # Up to this rank, the last step costs a visible share of training and gains less.
+SMALL_MATRIX = 256  # Up to this rank, the last step takes a noticeable share of the time and helps little.
 
 
 def steps_for(rank: int) -> list[tuple[float, float, float]]:
@@ -20,12 +20,12 @@ def steps_for(rank: int) -> list[tuple[float, float, float]]:
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """[matrices, rows, columns], by Newton-Schulz iteration in the precision given."""
+    """Newton-Schulz iteration on [matrices, rows, columns], in the input's dtype."""
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-20)
     steps = steps_for(x.size(1))
-    # Two steps on the small Gram matrix save two large products. bf16 and a GPU's TF32 are too coarse for it.
+    # Two steps on the small Gram matrix save two large matmuls. This is too inaccurate in bf16 or TF32.
     while len(steps) >= 2 and x.is_cpu and x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
         gram = x @ x.mT
         first = _factor(gram, *steps[0])
@@ -37,7 +37,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
-    """The matrix that takes x through a step."""
+    """The matrix F for which one step is F @ x."""
     factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
     factor.diagonal(dim1=1, dim2=2).add_(a)
     return factor

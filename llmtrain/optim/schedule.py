@@ -1,10 +1,10 @@
-"""Schedules as closed forms of the step, so that a resume has no schedule state to lose. Steps count from 1."""
+"""The learning rate and momentum as functions of the step, so they have no state to save. Steps count from 1."""
 
 import math
 
 from llmtrain.config.schema import OptimConfig
 
-FIRST_MOMENTUM = 0.85
+INITIAL_MOMENTUM = 0.85
 MOMENTUM_WARMUP_STEPS = 300
 
 
@@ -12,13 +12,13 @@ def lr_multiplier(optim: OptimConfig, step: int, steps: int) -> float:
     """The fraction of the peak learning rate at a step. The decay would reach its end one step after the last."""
     if optim.schedule == "cosine":
         progress = max(0, step - 1 - optim.warmup_steps) / max(1, steps - optim.warmup_steps)
-        left = (1 + math.cos(math.pi * progress)) / 2
+        decay = (1 + math.cos(math.pi * progress)) / 2
     else:
-        left = min(1.0, (steps - step + 1) / max(1.0, optim.decay_fraction * steps))
-    warmed = min(1.0, step / max(1, optim.warmup_steps))
-    return warmed * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)
+        decay = min(1.0, (steps - step + 1) / max(1.0, optim.decay_fraction * steps))
+    warmup = min(1.0, step / max(1, optim.warmup_steps))
+    return warmup * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * decay)
 
 
 def momentum(optim: OptimConfig, step: int) -> float:
-    first = min(FIRST_MOMENTUM, optim.momentum)
-    return first + (optim.momentum - first) * min(1.0, step / MOMENTUM_WARMUP_STEPS)
+    initial = min(INITIAL_MOMENTUM, optim.momentum)
+    return initial + (optim.momentum - initial) * min(1.0, step / MOMENTUM_WARMUP_STEPS)

@@ -21,8 +21,8 @@ def encode(state_dict: dict[str, Any], weights: Mapping[str, Shard]) -> tuple[st
     names, device = list(weights), next(iter(weights.values())).local.device
 
     def tensor(value: Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
-        of_a_weight = path[0] == "state" and len(path) > 2 and path[1] in range(len(names))
-        owner = names[path[1]] if of_a_weight else None
+        is_per_weight = path[0] == "state" and len(path) > 2 and path[1] in range(len(names))
+        owner = names[path[1]] if is_per_weight else None
         name = ".".join(map(str, (owner, *path[2:]) if owner else ("custom", *path)))
         if name in tensors:
             raise TypeError(f"two tensors of its state are both called {name}. Rename one.")
@@ -33,7 +33,7 @@ def encode(state_dict: dict[str, Any], weights: Mapping[str, Shard]) -> tuple[st
             "like": like,
             "shape": tensors[name].shape,
             "dtype": str(value.dtype),
-            # A transposed matrix rounds differently in a product. A shard's strides may differ by rank.
+            # A transposed matrix rounds differently in a matmul. A shard's strides may differ by rank.
             "order": value.dim_order() if value.shape == tensors[name].shape and not value.is_contiguous() else None,
             "on_host": value.is_cpu and (value.ndim == 0 or device.type != "cpu"),
         }
@@ -59,7 +59,7 @@ def encode(state_dict: dict[str, Any], weights: Mapping[str, Shard]) -> tuple[st
 
 
 def decode(text: str, weights: Mapping[str, Shard]) -> tuple[dict[str, Any], dict[str, Shard]]:
-    """The state dict for this rank's shards, and views of its tensors, which are still to be filled."""
+    """The state dict for this rank's shards, and views of its tensors, which the caller must fill."""
     tensors: dict[str, Shard] = {}
     device = next(iter(weights.values())).local.device
 
@@ -88,15 +88,15 @@ def decode(text: str, weights: Mapping[str, Shard]) -> tuple[dict[str, Any], dic
 
 
 def load_exactly(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-    """On its own, `load_state_dict` casts tensors to their parameter's dtype, and garbles strings."""
+    """Unlike plain `load_state_dict`, this neither casts tensors to their parameter's dtype nor garbles strings."""
     state: dict[Any, Any] = {}
 
-    def put_back(_: object) -> None:
+    def restore_state(_: object) -> None:
         parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
         optimizer.state.update({parameters.get(key, key): value for key, value in state.items()})
 
     with (
         optimizer.register_load_state_dict_pre_hook(lambda _, given: state.update(given["state"])),
-        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+        optimizer.register_load_state_dict_post_hook(restore_state, prepend=True),
     ):
         optimizer.load_state_dict(state_dict)

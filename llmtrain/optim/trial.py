@@ -1,4 +1,4 @@
-"""Try a user's optimizer on two small matrices: does it run, does it resume, and may it be sharded?"""
+"""Try a user's optimizer on two small matrices: to check that it runs and resumes, and whether it can be sharded."""
 
 import traceback
 from collections.abc import Callable
@@ -15,21 +15,21 @@ from llmtrain.optim.elementwise import COLLECTIVES
 from llmtrain.runtime.shards import Shard
 
 SHAPES = ((192, 128), (128, 128))
-GRADIENT_SIZES = (1e-2, 1e-4, 1, 1e-3, 1e-2, 1e-1, 1e-3, 1e-2)  # One for each step.
+GRADIENT_STDS = (1e-2, 1e-4, 1, 1e-3, 1e-2, 1e-1, 1e-3, 1e-2)  # One for each step.
 RESUMED_AFTER = 3
 LR = 0.01
-WHOLE = (slice(0, None), slice(0, None))
+FULL = (slice(0, None), slice(0, None))
 CORNER = (slice(32, 96), slice(64, 128))
 
 
 @dataclass(frozen=True)
 class Findings:
     why_not_sharded: str | None
-    state_copies: float  # The size of its state, in multiples of the matrices'.
+    state_copies: float  # The size of its state, relative to the size of the weights.
 
 
 def try_optimizer(config: OptimConfig, device: torch.device | str) -> Findings:
-    """Refuse one that would be wrong on any layout."""
+    """Raise if the optimizer would be wrong even without sharding."""
     optimizer_class(config.name)
     try:
         return _findings(replace(config, lr=LR, weight_decay=0.0), device)
@@ -37,31 +37,31 @@ def try_optimizer(config: OptimConfig, device: torch.device | str) -> Findings:
         raise
     except Exception as error:
         raise UserError(
-            f"optim.name: {config.name} failed in a trial on two small matrices, with {_located(error)}\n"
-            "It is made as Optimizer(parameters, lr=optim.lr, **optim.args), and step() gets no closure."
+            f"optim.name: {config.name} failed in a trial on two small matrices, with {_with_location(error)}\n"
+            "It is constructed as Optimizer(parameters, lr=optim.lr, **optim.args), and step() gets no closure."
         ) from error
 
 
 def _findings(config: OptimConfig, device: torch.device | str) -> Findings:
     mixing: list[str] = []
 
-    def note(operator: str) -> None:
+    def on_mixing(operator: str) -> None:
         if operator.startswith(COLLECTIVES):
             raise UserError(f"optim.name: {config.name} communicates between ranks. Use its single-device version.")
         mixing.append(f"it calls {operator}")
 
-    whole = _train(config, device, WHOLE, note)
-    resumed = _train(config, device, WHOLE, note, resume=True)
-    if not all(_close(a, b, 0) for a, b in zip(whole.locals, resumed.locals, strict=True)):
+    full = _train(config, device, FULL, on_mixing)
+    resumed = _train(config, device, FULL, on_mixing, resume=True)
+    if not all(_close(a, b, 0) for a, b in zip(full.local_weights, resumed.local_weights, strict=True)):
         raise UserError(
-            f"optim.name: {config.name} would not resume exactly: in a trial, it took other steps after its state "
+            f"optim.name: {config.name} would not resume exactly: in a trial, it took different steps after its state "
             "dict was loaded. Keep all that changes in self.state or self.param_groups, and draw random numbers "
             "from torch's default generator."
         )
-    if not mixing and not _is_part_of(_train(config, device, CORNER, note), whole):
+    if not mixing and not _matches_corner(_train(config, device, CORNER, on_mixing), full):
         mixing.append("its update or its state depends on a matrix's shape")
-    state_bytes = sum(shard.local.nbytes for shard in whole.state()[1].values())
-    return Findings(next(iter(mixing), None), state_bytes / sum(weight.nbytes for weight in whole.locals))
+    state_bytes = sum(shard.local.nbytes for shard in full.state()[1].values())
+    return Findings(next(iter(mixing), None), state_bytes / sum(weight.nbytes for weight in full.local_weights))
 
 
 def _train(
@@ -73,14 +73,14 @@ def _train(
 ) -> CustomOptimizer:
     generator = torch.Generator().manual_seed(0)
 
-    def draw(size: float) -> list[Tensor]:
-        return [(size * torch.randn(shape, generator=generator))[part].contiguous().to(device) for shape in SHAPES]
+    def random_matrices(std: float) -> list[Tensor]:
+        return [(std * torch.randn(shape, generator=generator))[part].contiguous().to(device) for shape in SHAPES]
 
     offset = tuple(each.start for each in part)
-    weights = {str(index): Shard(weight, offset, SHAPES[index]) for index, weight in enumerate(draw(0.02))}
+    weights = {str(index): Shard(weight, offset, SHAPES[index]) for index, weight in enumerate(random_matrices(0.02))}
     optimizer = CustomOptimizer(config, weights, 0, on_mixing)
-    for step, size in enumerate(GRADIENT_SIZES, start=1):
-        optimizer.step(draw(size), LR, step)
+    for step, std in enumerate(GRADIENT_STDS, start=1):
+        optimizer.step(random_matrices(std), LR, step)
         if resume and step == RESUMED_AFTER:
             optimizer = _resumed(optimizer)
     return optimizer
@@ -93,11 +93,11 @@ def _resumed(old: CustomOptimizer) -> CustomOptimizer:
     return new
 
 
-def _is_part_of(corner: CustomOptimizer, whole: CustomOptimizer) -> bool:
-    (text, ours), (whole_text, theirs) = corner.state(), whole.state()
-    if text != whole_text:
+def _matches_corner(corner: CustomOptimizer, full: CustomOptimizer) -> bool:
+    (text, ours), (full_text, theirs) = corner.state(), full.state()
+    if text != full_text:
         return False
-    ours, theirs = {**corner.weights, **ours}, {**whole.weights, **theirs}
+    ours, theirs = {**corner.weights, **ours}, {**full.weights, **theirs}
     return all(
         _close(shard.local, theirs[name].local[CORNER] if any(shard.offset) else theirs[name].local, 1e-5)
         for name, shard in ours.items()
@@ -108,6 +108,6 @@ def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return torch.allclose(a.double(), b.double(), rtol=tolerance, atol=tolerance * LR, equal_nan=True)
 
 
-def _located(error: Exception) -> str:
+def _with_location(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"

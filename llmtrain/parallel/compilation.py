@@ -1,4 +1,4 @@
-"""`torch.compile`, one block at a time. Blocks of one kind share a compiled graph, so depth costs no time."""
+"""`torch.compile`, one block at a time. Blocks of one kind share a compiled graph, so depth adds no compile time."""
 
 import importlib.util
 import os

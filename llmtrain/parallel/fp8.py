@@ -1,4 +1,4 @@
-"""The blocks' matmuls in FP8, by torchao. Weights, gradients and the output layer keep their precision."""
+"""The blocks' matmuls in FP8, using torchao. Weights, gradients and the output layer keep their precision."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from llmtrain.model import Model
 from llmtrain.runtime.device import is_cpu
 from llmtrain.runtime.imports import import_quietly
 
-ALIGNMENT = 16  # The kernels take only multiples of this, in every dimension.
+ALIGNMENT = 16  # The kernels need every dimension to be a multiple of this.
 MIN_CAPABILITY = (8, 9)
 
 

@@ -1,4 +1,4 @@
-"""The groups of ranks that a layout is made of."""
+"""The device mesh: the process groups of a parallel layout."""
 
 from dataclasses import dataclass
 
@@ -12,19 +12,19 @@ from llmtrain.runtime.world import World
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's place on each axis. An axis of one rank is None, so that it costs no communicator."""
+    """This rank's group on each axis. An axis of size 1 is None, so that no communicator is created for it."""
 
     layout: Layout
-    data: DeviceMesh  # What FSDP is given: `shard`, under `replicate` if there are replicas.
+    data: DeviceMesh  # FSDP's mesh: `shard`, or (`replicate`, `shard`) if there are replicas.
     replicate: DeviceMesh | None
-    shard: DeviceMesh  # It includes the context ranks, which hold the same weights and see other tokens.
+    shard: DeviceMesh  # It includes the context ranks, because they shard the weights too.
     context: DeviceMesh | None
     tensor: DeviceMesh | None
-    replica: DeviceMesh  # All the ranks that hold one copy of the model between them.
+    replica: DeviceMesh  # All the ranks that together hold one copy of the model.
 
 
 def make_mesh(parallel: ParallelConfig, world: World) -> Mesh | None:
-    """None for a lone process, which has nothing to shard across, unless it needs FSDP to offload."""
+    """None for a single process, unless it uses CPU offload, which needs FSDP."""
     layout, device = layout_of(parallel, world.size), world.device.type
     if world.control is None:
         if not parallel.offload:

@@ -1,4 +1,4 @@
-"""With CPU offload, the optimizer's arithmetic still runs on the device, and needs none of the host's cores."""
+"""With CPU offload, the optimizer step still runs on the GPU, so it needs no CPU cores."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @contextmanager
 def on_device(tensors: Sequence[Tensor], device: torch.device, offloaded: bool) -> Iterator[list[Tensor]]:
-    """Lend offloaded tensors to the device, to be changed there. Others are changed where they are."""
+    """Copy offloaded tensors to the device for an in-place update, and back afterwards. Others are not copied."""
     if not offloaded:
         yield list(tensors)
         return

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.divergence import poisoned, weights_plus
+from benchmarks.divergence import injected_faults, weights_plus
 from llmtrain.checkpoint.manifest import read_manifest
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
@@ -192,7 +192,7 @@ def test_each_checkpoint_names_its_parent_and_each_start_its_changes(small_run, 
 
 def test_a_rollback_sets_milestones_and_metrics_aside(small_run, tmp_path):
     settings = "train.steps=40", "checkpoint.milestone_every=12", "model.layers=1", "eval.every=40"
-    with poisoned({25: weights_plus(math.nan)}):
+    with injected_faults({25: weights_plus(math.nan)}):
         folder = RunFolder(run(CPU, *small_run, f"run.dir={tmp_path}/run", *settings).folder)
     [aside] = read_status(folder).set_aside
     milestone = next(Path(path) for path in aside.checkpoints if "step-00000024" in path)

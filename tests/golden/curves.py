@@ -1,7 +1,7 @@
 """Short training runs whose losses are stored in `curves.json`, so that no change alters training by accident.
 
 pytest tests/golden                   # compare, allowing for another CPU's rounding
-GOLDEN_EXACT=1 pytest tests/golden    # demand the same bits, on the machine that recorded them
+GOLDEN_EXACT=1 pytest tests/golden    # require the same bits, on the machine that recorded them
 python -m tests.golden.curves         # record them again, after a change that is meant to alter training
 """
 

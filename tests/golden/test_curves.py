@@ -21,10 +21,10 @@ def recorded(name, exact=False):
 
 @pytest.mark.parametrize("name", CASES)
 def test_training_gives_the_recorded_curves(name):
-    wanted = recorded(name, exact=os.environ.get("GOLDEN_EXACT", "") not in ("", "0"))
-    found = train_curves(*CASES[name])
+    expected = recorded(name, exact=os.environ.get("GOLDEN_EXACT", "") not in ("", "0"))
+    actual = train_curves(*CASES[name])
     for metric in METRICS:
-        assert found[metric] == wanted[metric], f"The {metric} differs. {RECORD}"
+        assert actual[metric] == expected[metric], f"The {metric} differs. {RECORD}"
 
 
 @pytest.mark.parametrize("name", ["default", "transformer_2017"])

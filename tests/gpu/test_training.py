@@ -35,7 +35,7 @@ FAST = ("model.dim=128", "model.ffn_dim=256", "train.precision=auto", "train.com
 
 
 def installed(name, dtype=torch.bfloat16):
-    if reason := BACKENDS[name].unsuited(GPU.device, dtype, settings("model.head_dim=64").model):
+    if reason := BACKENDS[name].why_unsupported(GPU.device, dtype, settings("model.head_dim=64").model):
         pytest.skip(f"{name} {reason}")
     try:
         return BACKENDS[name].load()
@@ -76,8 +76,8 @@ def test_a_backends_memory_is_linear_in_length(name, window):
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
 def test_fp32_equals_the_cpu(optim):
     config = settings(f"optim={optim}")
-    for found, expected in zip(take_steps(make_stepper(config, GPU)), take_steps(make_stepper(config)), strict=True):
-        assert found == pytest.approx(expected, abs=1e-4)
+    for actual, expected in zip(take_steps(make_stepper(config, GPU)), take_steps(make_stepper(config)), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -92,31 +92,32 @@ def test_fp32_equals_the_cpu(optim):
         "model=bert_base",
     ],
 )
-def test_the_fast_path_follows_fp32_on_the_cpu(setting):
-    found = take_steps(make_stepper(settings(*FAST, setting), GPU))
+def test_compiled_bf16_matches_fp32_on_the_cpu(setting):
+    actual = take_steps(make_stepper(settings(*FAST, setting), GPU))
     exact = take_steps(make_stepper(settings(*FAST, setting, "train.precision=fp32", "train.compile=false")))
-    assert losses(found) == pytest.approx(losses(exact), abs=0.03)
+    assert losses(actual) == pytest.approx(losses(exact), abs=0.03)
 
 
-def replayed_and_launched(_):
+def with_and_without_cuda_graphs(_, *overrides):
     make_deterministic(True)
-    config = settings(*FAST, "train.steps=30", "train.compile=false")
+    config = settings(*FAST, "train.steps=30", "train.compile=false", *overrides)
     runtime = choose(config, 30, GPU)
     assert runtime.cuda_graphs
     steppers = [Stepper(config, None, replace(runtime, cuda_graphs=on), 1, GPU) for on in (True, False)]
-    return [take_steps(stepper) + after_a_new_count_of_documents(stepper) for stepper in steppers]
+    return [take_steps(stepper) + losses_with_new_batch_shapes(stepper) for stepper in steppers]
 
 
-def after_a_new_count_of_documents(stepper):
-    """The recordings are dropped for it, and made again."""
+def losses_with_new_batch_shapes(stepper):
+    """A new batch shape frees the captured graphs, which are then captured again."""
     seq_len = stepper.config.data.seq_len
     rows = random_rows(stepper.config.train.batch_tokens // seq_len, seq_len)
     short = [replace(row, lengths=np.ones(len(row.tokens), np.int32)) for row in rows]
     return [stepper.step(each, 30, 30)["loss"].item() for each in (short, rows, short, rows, short)]
 
 
-def test_cuda_graphs_replay_the_same_bits():
-    replayed, launched = on_ranks(1, replayed_and_launched)
+@pytest.mark.parametrize("setting", ["run.seed=0", "train.losses.z=0.1"])
+def test_cuda_graphs_replay_the_same_bits(setting):
+    replayed, launched = on_ranks(1, with_and_without_cuda_graphs, setting)
     assert replayed == launched
 
 
@@ -129,7 +130,7 @@ def test_a_non_finite_gradient_changes_nothing():
     assert_same_bits({name: shard.local for name, shard in stepper.tensors().items()}, before)
 
 
-def without_waiting(world, *overrides):
+def losses_with_no_host_sync(world, *overrides):
     """Ten steps, of which the last may neither synchronise nor compile."""
     torch.cuda.set_device(world.device)
     stepper = make_stepper(settings(*FAST, "train.micro_batch_size=2", *overrides), world)
@@ -147,9 +148,9 @@ def without_waiting(world, *overrides):
     ("ranks", "setting"),
     [(1, "run.seed=0"), (2, "parallel.activation_checkpointing=selective"), (2, "parallel.replicate=2")],
 )
-def test_compiled_bf16_fsdp_over_nccl_equals_one_process_and_never_waits(ranks, setting):
-    found = on_ranks(ranks, without_waiting, setting, device="cuda:0")
-    assert found == pytest.approx(without_waiting(GPU), abs=0.02)
+def test_compiled_bf16_fsdp_over_nccl_equals_one_process_with_no_host_sync(ranks, setting):
+    actual = on_ranks(ranks, losses_with_no_host_sync, setting, device="cuda:0")
+    assert actual == pytest.approx(losses_with_no_host_sync(GPU), abs=0.02)
 
 
 def test_fp32_over_nccl_resumes_on_other_ranks_with_the_same_losses(small_run, tmp_path):
@@ -162,10 +163,10 @@ def test_fp32_over_nccl_resumes_on_other_ranks_with_the_same_losses(small_run, t
 
 def test_a_deterministic_resume_is_bit_equal(small_run, tmp_path):
     arguments = [*small_run, *FAST, "data.seq_len=512", "train.batch_tokens=2048", "run.deterministic=true"]
-    for name, stop_at in (("whole", "null"), ("resumed", 5), ("resumed", "null")):
+    for name, stop_at in (("straight", "null"), ("resumed", 5), ("resumed", "null")):
         result = command("train", *arguments, f"run.dir={tmp_path}/{name}", f"train.stop_at={stop_at}")
         assert result.returncode == 0, result.stdout
-    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "whole"))
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "straight"))
 
 
 def test_a_resumed_run_peaks_no_higher(small_run, tmp_path):

@@ -1,4 +1,4 @@
-"""Attention problems, and their answers by one dense mask written out from the definition."""
+"""Test cases for attention, and a reference that builds one dense mask from the definition."""
 
 from itertools import accumulate
 
@@ -23,11 +23,11 @@ CASES = {
 
 
 def dense(q, k, v, queries, keys, causal, window):
-    def places(lengths):
+    def locate(lengths):
         document = torch.repeat_interleave(torch.tensor(lengths))
         return document, torch.arange(len(document)) - torch.tensor(lengths).cumsum(0)[document]
 
-    (q_document, q_from_end), (k_document, k_from_end) = places(queries), places(keys)
+    (q_document, q_from_end), (k_document, k_from_end) = locate(queries), locate(keys)
     distance = q_from_end[:, None] - k_from_end
     mask = (q_document[:, None] == k_document) & (distance.abs() < (window or 10**9)) & ((distance >= 0) | (not causal))
     heads_first = (x.transpose(0, 1) for x in (q, k, v))
@@ -43,7 +43,7 @@ def worst_error(attend, device, dtype, queries=LENGTHS, kv_heads=2, head_dim=16,
     # Strided, as in the model.
     k, v = torch.randn(sum(LENGTHS), kv_heads, 2, head_dim, device=device, dtype=dtype).unbind(2)
     ours, exact = [x.detach().requires_grad_() for x in (q, k, v)], [x.double().requires_grad_() for x in (q, k, v)]
-    out, wanted = attend(*ours, spans, causal=causal, window=window), dense(*exact, queries, LENGTHS, causal, window)
-    found = [out, *torch.autograd.grad(out, ours, grad)]
-    wanted = [wanted, *torch.autograd.grad(wanted, exact, grad.double())]
-    return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, wanted, strict=True)]).max().item()
+    out, expected = attend(*ours, spans, causal=causal, window=window), dense(*exact, queries, LENGTHS, causal, window)
+    actual = [out, *torch.autograd.grad(out, ours, grad)]
+    expected = [expected, *torch.autograd.grad(expected, exact, grad.double())]
+    return torch.stack([(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]).max().item()

@@ -29,20 +29,20 @@ def test_bf16_passes_the_probe(name):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_dropout_falls_on_the_probabilities_and_backward_drops_the_same(causal):
+def test_dropout_applies_to_the_probabilities_and_backward_uses_the_same_mask(causal):
     torch.manual_seed(0)
     q, k, spans = torch.randn(300, 1, 300), torch.randn(300, 1, 300), Spans.of([0, 300], [0, 300], 300, 300)
     v = torch.eye(300)[:, None].requires_grad_()  # So the output is the probabilities.
-    whole, dropped = (sdpa.attend(q, k, v, spans, causal=causal, window=None, dropout=p)[:, 0] for p in (0, 0.25))
-    assert (dropped[whole > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.01)
-    torch.testing.assert_close(dropped, whole / 0.75 * (dropped > 0))
+    full, dropped = (sdpa.attend(q, k, v, spans, causal=causal, window=None, dropout=p)[:, 0] for p in (0, 0.25))
+    assert (dropped[full > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    torch.testing.assert_close(dropped, full / 0.75 * (dropped > 0))
     torch.testing.assert_close(torch.autograd.grad(dropped[:, 0].sum(), v)[0][:, 0, 0], dropped.sum(0))
     assert choose_attention(settings("model.attention_dropout=0.1").model, torch.float32, CPU) == "sdpa"
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", ON_CPU)
-def test_a_window_cuts_the_work(name, causal):
+def test_a_sliding_window_reduces_the_work(name, causal):
     def pairs(window):
         q, spans = torch.randn(4096, 1, 8), Spans.of([0, 4096], [0, 4096], 4096, 4096)
         with torch.profiler.profile(record_shapes=True) as profile:
@@ -89,7 +89,7 @@ FAULTY = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fault", FAULTY)
-def test_auto_passes_over_a_faulty_backend_and_a_forced_one_fails(monkeypatch, caplog, fault, dtype):
+def test_auto_skips_a_faulty_backend_and_a_forced_one_fails(monkeypatch, caplog, fault, dtype):
     monkeypatch.setitem(BACKENDS, "blocked", Backend(lambda: FAULTY[fault], devices=("cpu",)))
     model = settings("model.window=4096").model
     with caplog.at_level(logging.INFO, "llmtrain"):
@@ -99,7 +99,7 @@ def test_auto_passes_over_a_faulty_backend_and_a_forced_one_fails(monkeypatch, c
         choose_attention(replace(model, attention="blocked"), dtype, CPU)
 
 
-def test_a_missing_package_comes_with_the_way_to_install_it(monkeypatch):
+def test_the_message_for_a_missing_package_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(BACKENDS, "flash2", replace(BACKENDS["flash2"], devices=("cpu",), fused_on=None))
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     assert "pip install" in why_unusable("flash2", settings().model, torch.float32, CPU.device)

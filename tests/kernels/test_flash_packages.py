@@ -32,7 +32,7 @@ def plain(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right):
 
 
 def plain_backward(grad, inputs, outputs, *options):
-    # An operator's body runs below autograd, which has to be let back in.
+    # An operator's body runs below autograd, so autograd has to be enabled again.
     excluded = torch._C._dispatch_tls_local_exclude_set()
     for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
         excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
@@ -88,7 +88,7 @@ def test_version_2_compiles_as_one_graph(flash2):
 
 
 @only("4")
-def test_version_4_is_not_taken_for_version_2():
+def test_version_4_is_not_mistaken_for_version_2():
     with pytest.raises(ImportError):
         flash.flash2()
 

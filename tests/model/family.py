@@ -8,7 +8,7 @@ from tests.helpers import make_stepper, random_rows, settings
 PRESETS = ("transformer_2017", "bert_base", "gpt2", "mistral_7b", "switch", "mixtral")
 
 
-def scrambled(*overrides):
+def randomised_model(*overrides):
     """A model in which no weight is 0 or 1, with its config and a batch that has padding and an empty row."""
     config = settings(*overrides)
     model = make_stepper(config).model
@@ -18,5 +18,5 @@ def scrambled(*overrides):
     return model, config, make_batch(random_rows(3, 32), 4, config, bos_id=1)
 
 
-def assert_close_gradient(found, wanted, name=""):
-    assert (found - wanted).norm() < 2e-5 * wanted.norm() + 1e-5, name
+def assert_close_gradient(actual, expected, name=""):
+    assert (actual - expected).norm() < 2e-5 * expected.norm() + 1e-5, name

@@ -1,4 +1,4 @@
-"""The same model in `transformers`, by the table that import and export use."""
+"""The same model in `transformers`, through the tensor map that import and export use."""
 
 from transformers import AutoConfig
 

@@ -12,14 +12,14 @@ from transformers.models.bert.modeling_bert import BertSelfAttention
 from llmtrain.model.attention import Attention
 from llmtrain.model.packing import pack
 from tests.helpers import VOCAB
-from tests.model.family import assert_close_gradient, scrambled
+from tests.model.family import assert_close_gradient, randomised_model
 
 CLASSIC = ("model=transformer_2017", "model.kv_heads=4")
 LENGTHS = [7, 3, 5]
 
 
 def affine(module, prefix):
-    """A layer's weight and bias, with the parts of a fused one stacked as others keep them."""
+    """A layer's weight and bias, with the parts of a fused one concatenated, as torch stores them."""
     weight, bias = module.weight, module.bias
     if hasattr(module, "parts"):
         weight, bias = torch.cat(module.parts.split(weight)), torch.cat(module.parts.split(bias[:, None]))[:, 0]
@@ -49,7 +49,7 @@ def stack(blocks, last_norm, prefix):
 
 
 def call(module, weights, *inputs, **options):
-    """Their module as a function of our parameters, so that its gradients come back in our layout."""
+    """Call the reference module with our parameters, so that its gradients have our layout."""
     assert weights.keys() == dict(module.named_parameters()).keys()
     return torch.func.functional_call(module, weights, inputs, options)
 
@@ -57,8 +57,8 @@ def call(module, weights, *inputs, **options):
 def assert_same(ours, theirs, leaves):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
     direction = torch.randn_like(ours)
-    for found, wanted in zip(*(torch.autograd.grad(out, leaves, direction) for out in (ours, theirs)), strict=True):
-        assert_close_gradient(found, wanted)
+    for actual, expected in zip(*(torch.autograd.grad(out, leaves, direction) for out in (ours, theirs)), strict=True):
+        assert_close_gradient(actual, expected)
 
 
 def padded_input():
@@ -68,7 +68,7 @@ def padded_input():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_multihead_attention(causal):
-    model, *_ = scrambled(*CLASSIC)
+    model, *_ = randomised_model(*CLASSIC)
     attention, (x, padding, packed) = (model.blocks if causal else model.encoder)["0"].attention, padded_input()
     masks = {"key_padding_mask": padding, "attn_mask": torch.ones(7, 7, dtype=bool).triu(1) if causal else None}
     theirs, _ = call(nn.MultiheadAttention(32, 4, batch_first=True), multihead(attention), x, x, x, **masks)
@@ -77,7 +77,7 @@ def test_multihead_attention(causal):
 
 def test_bert_self_attention():
     attention, (x, padding, packed) = (
-        scrambled("model=bert_base", "model.kv_heads=4")[0].blocks["0"].attention,
+        randomised_model("model=bert_base", "model.kv_heads=4")[0].blocks["0"].attention,
         padded_input(),
     )
     attention.out = nn.Identity()  # BERT keeps that matrix in its next module.
@@ -94,9 +94,9 @@ def test_bert_self_attention():
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize(("place", "activation"), [("post", "relu"), ("pre", "gelu")])
-def test_whole_transformer(place, activation):
+def test_encoder_decoder(place, activation):
     variant = f"model.norm_place={place}", f"model.feed_forward={activation}", "model.encoder_layers=3"
-    model, _, batch = scrambled(*CLASSIC, *variant)
+    model, _, batch = randomised_model(*CLASSIC, *variant)
     stock = nn.Transformer(32, 4, 3, 2, 40, dropout=0, activation=activation, norm_first=place == "pre")
     weights = stack(model.encoder, model.encoder_norm, "encoder") | stack(model.blocks, model.norm, "decoder")
 
@@ -116,7 +116,7 @@ def test_whole_transformer(place, activation):
 
 
 def test_gpt2():
-    model, _, batch = scrambled("model=gpt2", "model.kv_heads=4")
+    model, _, batch = randomised_model("model=gpt2", "model.kv_heads=4")
     shape = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 40}
     stock = GPT2LMHeadModel(GPT2Config(**shape, activation_function="gelu")).transformer.eval()
     weights = {"wte.weight": model.embedding[:VOCAB], "wpe.weight": model.positions.embedding}

@@ -7,7 +7,7 @@ from llmtrain.data.rows import Row
 from llmtrain.objectives import make_batch
 from llmtrain.optim.orthogonalise import orthogonalise
 from tests.helpers import make_stepper, settings, take_steps
-from tests.model.family import assert_close_gradient, scrambled
+from tests.model.family import assert_close_gradient, randomised_model
 
 FOUR = "model.experts.count=4"
 
@@ -15,24 +15,24 @@ FOUR = "model.experts.count=4"
 @pytest.mark.parametrize("crowded", [False, True])
 @pytest.mark.parametrize(("top_k", "renormalise"), [(1, True), (2, True), (3, False)])
 def test_equals_every_expert_on_every_token_weighted_by_its_gate(top_k, renormalise, crowded):
-    model, *_ = scrambled(FOUR, f"model.experts.top_k={top_k}", f"model.experts.renormalise={renormalise}")
+    model, *_ = randomised_model(FOUR, f"model.experts.top_k={top_k}", f"model.experts.renormalise={renormalise}")
     layer, x = model.blocks["0"].feed_forward, torch.randn(50, 32)
-    x = (x[:1] + x / 100 if crowded else x).requires_grad_()  # Crowded, all choose alike, and an expert gets none.
+    x = (x[:1] + x / 100 if crowded else x).requires_grad_()  # If crowded, some expert gets no token.
     routing = (x @ layer.router.T).softmax(-1)
     gates = routing * (routing >= routing.topk(top_k).values[:, -1:])
     if renormalise and top_k > 1:
         gates = gates / gates.sum(-1, keepdim=True)
     gate, up = (matrix.view(4, 40, 32) for matrix in layer.gate_up.parts.split(layer.gate_up.weight))
     each = (F.silu(x @ gate.mT) * (x @ up.mT)) @ layer.down.weight.view(4, 32, 40).mT
-    wanted, found = torch.einsum("te,etd->td", gates, each), layer(x)[0]
-    torch.testing.assert_close(found, wanted)
+    expected, actual = torch.einsum("te,etd->td", gates, each), layer(x)[0]
+    torch.testing.assert_close(actual, expected)
     leaves = [x, *layer.parameters()]
-    for a, b in zip(*(torch.autograd.grad(y.square().sum(), leaves) for y in (found, wanted)), strict=True):
+    for a, b in zip(*(torch.autograd.grad(y.square().sum(), leaves) for y in (actual, expected)), strict=True):
         assert_close_gradient(a, b)
 
 
-def test_at_steady_loads_the_penalty_is_switch_s_and_padding_does_not_count():
-    model, _, batch = scrambled(FOUR, "model.experts.top_k=1", "model.layers=1")
+def test_at_steady_loads_the_balancing_loss_equals_switch_transformers_and_ignores_padding():
+    model, _, batch = randomised_model(FOUR, "model.experts.top_k=1", "model.layers=1")
     routings = []
     model.blocks["0"].feed_forward.register_forward_hook(lambda _, __, output: routings.append(output[1]["routing"]))
     model(batch)
@@ -44,15 +44,15 @@ def test_at_steady_loads_the_penalty_is_switch_s_and_padding_does_not_count():
 
 
 @pytest.mark.parametrize("objective", ["causal", "masked", "span"])
-def test_the_penalty_weighs_the_same_under_any_objective(objective):
+def test_the_balancing_loss_has_the_same_weight_under_any_objective(objective):
     config = settings(FOUR, f"model.objective={objective}", "data.seq_len=896", "train.batch_tokens=896")
     model = make_stepper(config).model
-    model.losses.balance.loads.fill_(2)  # So every token's penalty is the weight.
+    model.losses.balance.loads.fill_(2)  # So every token's loss equals the loss weight.
     losses = model(make_batch([Row(np.arange(896) % 301, np.array([896]), None)], 1, config, bos_id=1))
     assert (losses.auxiliary / losses.targets).item() == pytest.approx(0.01, rel=0.02)
 
 
-def test_the_penalty_evens_out_the_loads():
+def test_the_balancing_loss_evens_out_the_loads():
     def least_load(weight):
         stepper = make_stepper(settings(FOUR, f"model.experts.balance={weight}", "train.steps=40"))
         return sum(report["expert_load_min"] for report in take_steps(stepper)[-20:]) / 20
@@ -69,10 +69,10 @@ def test_a_skipped_step_leaves_the_loads_alone():
     assert stepper.model.losses.balance.loads.equal(before) and before.std() > 0
 
 
-def test_muon_orthogonalises_each_expert_alone():
+def test_muon_orthogonalises_each_expert_separately():
     stepper = make_stepper(settings(FOUR, "optim.weight_decay=0", "optim.momentum=0"))
     weight, gradients = stepper.model.blocks["0"].feed_forward.down.weight, []
     weight.register_hook(lambda grad: gradients.append(grad.clone()))
     (report,) = take_steps(stepper, [1])
-    wanted = -report["lr"] * orthogonalise(gradients[0].view(4, 32, 40))
-    torch.testing.assert_close(weight.detach().view(4, 32, 40), wanted, atol=1e-5, rtol=1e-3)
+    expected = -report["lr"] * orthogonalise(gradients[0].view(4, 32, 40))
+    torch.testing.assert_close(weight.detach().view(4, 32, 40), expected, atol=1e-5, rtol=1e-3)

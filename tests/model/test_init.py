@@ -9,7 +9,7 @@ LENGTH = 200
 
 
 def attention_by_distance(*overrides):
-    """[heads, distance]: where the first layer of a new model looks from its later tokens."""
+    """[heads, distance]: the mean attention weights in a new model's first layer."""
     model = make_stepper(
         settings("model.dim=256", "model.layers=1", f"data.seq_len={LENGTH}", "train.batch_tokens=200", *overrides)
     ).model
@@ -35,11 +35,11 @@ def attention_by_distance(*overrides):
         ("model.kv_heads=2", "model.qk_norm=false", "model.head_dim=128", "model.rope.base=500000"),
     ],
 )
-def test_every_head_begins_on_the_last_few_tokens_and_most_on_the_one_before(overrides):
+def test_every_head_starts_with_local_attention_that_peaks_at_the_previous_token(overrides):
     attention = attention_by_distance(*overrides)
     assert attention.argmax(1).tolist() == [1] * 4
     assert attention[:, :8].sum(1).min() > 0.5
 
 
-def test_other_schemes_begin_evenly():
+def test_normal_init_starts_with_uniform_attention():
     assert attention_by_distance("model.init=normal")[:, :8].sum(1).max() < 0.1

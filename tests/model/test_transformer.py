@@ -30,7 +30,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_gradients_equal_transformers(variant):
-    """`transformers` sees each document alone, so this also shows that none sees another."""
+    """`transformers` sees each document alone, so this also shows that no document attends to another."""
     config = settings(*VARIANTS[variant])
     ours = make_stepper(config).model
     torch.manual_seed(0)
@@ -69,5 +69,5 @@ def test_rotary_tables_match_float64_at_a_far_position():
 def test_half_of_a_fused_matrix_holds_half_of_each_part():
     parts, fused = Parts(("q", "k", "v"), (6, 2, 2)), torch.randn(40, 3)
     assert parts.join(parts.split(fused)).equal(fused)
-    for whole, half in zip(parts.split(fused), parts.split(fused[:20]), strict=True):
-        assert half.equal(whole.chunk(2)[0])
+    for full, half in zip(parts.split(fused), parts.split(fused[:20]), strict=True):
+        assert half.equal(full.chunk(2)[0])

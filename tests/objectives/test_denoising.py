@@ -38,20 +38,22 @@ def restored(batch):
 @pytest.mark.parametrize("seq_len", [8, 9, 11, 33, 300])
 def test_span_corruption_loses_nothing(seq_len, noise):
     config = configured("span", seq_len, *(f"model.noise.{setting}" for setting in noise))
-    lone_tokens = Row(np.arange(seq_len, dtype=np.int32), np.ones(seq_len, np.int32), None)
-    sentences = [[replace(lone_tokens, lengths=np.full(20, 15))]] if seq_len == 300 and not noise else []
-    for rows in (random_rows(3, seq_len), uniform_rows(3, seq_len), [lone_tokens], *sentences, []):
+    one_token_documents = Row(np.arange(seq_len, dtype=np.int32), np.ones(seq_len, np.int32), None)
+    sentences = [[replace(one_token_documents, lengths=np.full(20, 15))]] if seq_len == 300 and not noise else []
+    for rows in (random_rows(3, seq_len), uniform_rows(3, seq_len), [one_token_documents], *sentences, []):
         batch = make_batch(rows, 10, config, bos_id=1)
         documents = [part.tolist() for row in rows for part in np.split(row.tokens, row.lengths.cumsum()[:-1])]
-        room = len(batch.tokens) // 10
-        assert room == len(make_batch([], 1, config, bos_id=1).tokens)
-        assert list(restored(batch)) == (documents[: room // 3] if rows and rows[0] is lone_tokens else documents)
+        decoder_width = len(batch.tokens) // 10
+        assert decoder_width == len(make_batch([], 1, config, bos_id=1).tokens)
+        assert list(restored(batch)) == (
+            documents[: decoder_width // 3] if rows and rows[0] is one_token_documents else documents
+        )
         assert batch.targets.max() < VOCAB + config.model.extra_ids
         assert ((batch.cross.queries.diff() == 0) | (batch.cross.keys.diff() > 0)).all()
         assert batch.cross.queries.diff().max() <= batch.cross.max_queries
 
 
-def test_spans_hide_15_percent_in_threes_and_anywhere():
+def test_spans_mask_15_percent_with_a_mean_length_of_3_at_any_position():
     rows = uniform_rows(200, 300)
     batch = make_batch(rows, 200, configured("span", 300), bos_id=1)
     sentinels = batch.source.tokens.view(200, 300) >= VOCAB
@@ -71,7 +73,7 @@ def test_masking_follows_bert():
 
 
 @pytest.mark.parametrize("objective", ["masked", "span"])
-def test_noise_depends_on_the_seed_and_the_row_alone(objective):
+def test_noise_depends_only_on_the_seed_and_the_row(objective):
     def last_row(rows, seed):
         batch = make_batch(rows, len(rows), configured(objective, 64, f"run.seed={seed}"), bos_id=1)
         return getattr(batch, "source", batch).tokens[-64:]
@@ -82,14 +84,14 @@ def test_noise_depends_on_the_seed_and_the_row_alone(objective):
 
 
 @pytest.mark.parametrize("objective", ["causal", "masked", "span"])
-def test_attended_pairs_are_those_of_the_masks(objective):
+def test_attention_flops_count_only_unmasked_pairs(objective):
     config = configured(objective, 400, "model.window=20", "model.full_every=2")
     rows = [Row(np.zeros(400, np.int32), np.array([100, 300]), None)]
     batch = make_batch(rows, 1, config, bos_id=1)
 
     def in_both_layers(batch, causal):
-        document, places = torch.repeat_interleave(batch.spans.queries.diff().long()), batch.positions
-        distance = places[:, None] - places
+        document, positions = torch.repeat_interleave(batch.spans.queries.diff().long()), batch.positions
+        distance = positions[:, None] - positions
         seen = (document[:, None] == document) & batch.mask & ((distance >= 0) | (not causal))
         return seen.sum() + (seen & (distance.abs() < 20)).sum()
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import llmtrain
-from benchmarks.divergence import poisoned, weights_plus
+from benchmarks.divergence import injected_faults, weights_plus
 from llmtrain import registry
 from llmtrain.cli import main
 from llmtrain.config.compose import compose
@@ -169,11 +169,11 @@ def test_torchs_adamw_equals_the_built_in_one():
 
 
 def test_the_other_parameters_keep_the_baselines_learning_rates():
-    def rates(optim):
+    def learning_rates(optim):
         keys = "embedding_lr_scale", "head_lr_scale", "gain_lr_scale", "weight_decay"
         return [optim.lr * getattr(optim, key) for key in keys]
 
-    assert rates(settings(*LION).optim) == pytest.approx(rates(settings("optim=adamw").optim))
+    assert learning_rates(settings(*LION).optim) == pytest.approx(learning_rates(settings("optim=adamw").optim))
     assert settings("optim.name=torch.optim.Adam", "optim.args.weight_decay=0.01").optim.weight_decay == 0
 
 
@@ -192,7 +192,7 @@ def test_the_trial_finds_which_optimizers_depend_on_the_sharding(names, may_be_s
 
 
 @pytest.mark.parametrize(
-    ("given", "said"),
+    ("given", "message"),
     [
         ("optim.name=forgetful", "forgetful would not resume exactly"),
         ("optim.name=needs_pickle", "needs_pickle cannot be checkpointed: its state holds a ndarray under 'history'"),
@@ -206,8 +206,8 @@ def test_the_trial_finds_which_optimizers_depend_on_the_sharding(names, may_be_s
         ("optim.args.eps=1", "muon takes none"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(given, said):
-    with pytest.raises(UserError, match=said):
+def test_an_unusable_optimizer_is_refused_by_name(given, message):
+    with pytest.raises(UserError, match=message):
         try_optimizer(read_jobs(["data.train=none", *given.split()], None)[""].optim, "cpu")
 
 
@@ -240,7 +240,7 @@ def on_two_ranks(world, common, folder):
     for name, case in CASES.items():
         layout = []
         if name == "adafactor":
-            with pytest.raises(UserError, match=r"torch\.optim\.Adafactor needs whole matrices") as refusal:
+            with pytest.raises(UserError, match=r"torch\.optim\.Adafactor needs unsharded matrices") as refusal:
                 train(world, *common, *case, f"run.dir={folder}/refused")
             layout = re.findall(r"Set (\S+),", str(refusal.value))
         train(world, *common, *case, *layout, f"run.dir={folder}/{name}-moved", "train.stop_at=4")
@@ -248,7 +248,7 @@ def on_two_ranks(world, common, folder):
         place = "resumed" if (folder / "odd-two").exists() else "two"
         world.any(False)
         train(world, *common, *CASES["odd"], f"run.dir={folder}/odd-{place}", f"train.stop_at={stop_at}")
-    with pytest.raises(UserError, match=r"mixes_late needs whole matrices \(it calls aten::mm\)"):
+    with pytest.raises(UserError, match=r"mixes_late needs unsharded matrices \(it calls aten::mm\)"):
         take_steps(make_stepper(settings("optim.name=mixes_late", "model.layers=1"), world))
     take_steps(stepper := make_stepper(settings("optim.name=flat_state_late", "model.layers=1"), world))
     with pytest.raises(UserError, match="its state differs between ranks"):
@@ -271,16 +271,16 @@ def test_it_equals_itself_on_two_ranks_and_resumes_bit_for_bit(small_run, tmp_pa
 
 
 def test_random_numbers_resume_too(small_run, tmp_path):
-    for name, stop_at in ("whole", "null"), ("resumed", "3"), ("resumed", "null"):
+    for name, stop_at in ("straight", "null"), ("resumed", "3"), ("resumed", "null"):
         run(CPU, *small_run, *BRIEF, "optim.name=noisy", f"run.dir={tmp_path}/{name}", f"train.stop_at={stop_at}")
-    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "whole"))
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "straight"))
 
 
 @pytest.mark.parametrize(("damaged", "back_to"), [(13, 0), (43, 20)])
-def test_a_rollback_takes_its_state_back(small_run, tmp_path, damaged, back_to):
+def test_a_rollback_restores_the_optimizer_state(small_run, tmp_path, damaged, back_to):
     steps = damaged + 7
     given = (*small_run, *BRIEF, f"train.steps={steps}", "checkpoint.every=20", "log.every=10")
-    with poisoned({damaged: weights_plus(math.nan)}):
+    with injected_faults({damaged: weights_plus(math.nan)}):
         run(CPU, *given, "optim.name=torch.optim.Adam", f"run.dir={tmp_path}")
     assert [event["to"] for event in events(tmp_path) if event["event"] == "rollback"] == [back_to]
     tensors = saved_tensors(tmp_path)
@@ -304,7 +304,7 @@ def test_a_run_imports_no_optimizer_until_the_command_names_it(small_run, tmp_pa
     assert llmtrain.train("run.dir=run", *advice).step == 6
 
 
-def test_the_memory_estimate_counts_its_state_and_a_plan_does_not_shard_whole_matrices():
+def test_the_memory_estimate_counts_its_state_and_the_planner_replicates_if_it_needs_unsharded_matrices():
     machine, small = Machine("cuda", 2, 2**34, torch.bfloat16, False), ("model.layers=1", "model.head_dim=16")
     sgd, amsgrad = (
         settings(*small, *each)

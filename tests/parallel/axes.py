@@ -1,4 +1,4 @@
-"""Train one small model under a layout, on the same global batches whatever it is."""
+"""Helpers to train one small model on the same global batches under any parallel layout."""
 
 import math
 from functools import cache
@@ -14,7 +14,7 @@ from tests.helpers import random_rows, settings
 # Grouped heads, tied embeddings and an odd vocabulary. No matrix starts at zero, so the first step tests them all.
 MODEL = ("model.heads=8", "model.kv_heads=2", "model.ffn_dim=64", "model.tie_embeddings=true", "model.init=xavier")
 VOCAB = 131  # Padded to 256, so that the last of three or four tensor ranks holds nothing but padding.
-ROWS, PASSES = 7, 2
+ROWS, ACCUMULATION_STEPS = 7, 2
 
 
 def parallel(**axes):
@@ -23,18 +23,18 @@ def parallel(**axes):
 
 @cache
 def shared_mesh(layout, world):
-    """Every group has threads that poll until the process ends."""
+    """Cached, because every process group has threads that poll until the process ends."""
     return make_mesh(layout.applied_to(ParallelConfig()), world)
 
 
 def stepper_for(world, *overrides):
     config = settings(*MODEL, "optim.clip=0.05", *overrides, vocab_size=VOCAB)
     layout = layout_of(config.parallel, world.size, config.model)
-    size = math.ceil(ROWS / layout.data_ranks / PASSES)
-    recomputation = config.parallel.activation_checkpointing.replace("auto", "none")
+    size = math.ceil(ROWS / layout.data_ranks / ACCUMULATION_STEPS)
+    checkpointing = config.parallel.activation_checkpointing.replace("auto", "none")
     dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
     runtime = RuntimeSettings(
-        "", "blocked", recomputation, size, dtype, config.train.compile, PASSES, cuda_graphs=False
+        "", "blocked", checkpointing, size, dtype, config.train.compile, ACCUMULATION_STEPS, cuda_graphs=False
     )
     return Stepper(config, shared_mesh(layout, world), runtime, 1, world)
 

@@ -1,4 +1,4 @@
-"""Real sizes and devices that are not here, on fake tensors."""
+"""Full-size models and GPUs, simulated with fake tensors."""
 
 from collections import Counter
 
@@ -17,7 +17,7 @@ from llmtrain.step.stepper import Stepper
 from tests.helpers import CPU, derived, settings
 from tests.parallel.axes import parallel
 
-CHOICES = RuntimeSettings(
+RUNTIME = RuntimeSettings(
     "", "varlen", "full", 1, torch.bfloat16, compile=False, accumulation_steps=1, cuda_graphs=False
 )
 
@@ -29,7 +29,7 @@ def test_llama_70b_takes_a_step_under_all_axes_at_once():
     with fake_world(1024, rank=700) as world, emulating_device("cuda"):  # So FP8 calls the real operator.
         mesh = make_mesh(config.parallel, world)
         with FakeTensors():
-            stepper = Stepper(config, mesh, CHOICES, 1, world)
+            stepper = Stepper(config, mesh, RUNTIME, 1, world)
             stepper.step([], 1, 9)
             shards = stepper.tensors()
     # In the second replica, this is rank 23 of the 64 that shard, and tensor rank 4.
@@ -43,15 +43,15 @@ def test_llama_70b_takes_a_step_under_all_axes_at_once():
 
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
 def test_an_offloaded_update_never_mixes_devices(optim):
-    """Fake tensors refuse that as real ones do. This build of torch cannot even pretend to have CUDA."""
-    config, elsewhere = settings(f"optim={optim}"), torch.device("lazy", 0)
+    """Fake tensors raise on mixed devices, as real ones do. "lazy" stands in for CUDA, which a CPU build lacks."""
+    config, device = settings(f"optim={optim}"), torch.device("lazy", 0)
     with FakeTensors():
-        model = build(config, None, CHOICES, CPU.device)
-        optimizer = Optimizer(model, config.optim, None, elsewhere, offload=True)
+        model = build(config, None, RUNTIME, CPU.device)
+        optimizer = Optimizer(model, config.optim, None, device, offload=True)
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight)
         norm = optimizer.squared_gradient_norm()
         optimizer.step(norm, norm, norm)
-        assert norm.device == optimizer.squared_norms().device == elsewhere
+        assert norm.device == optimizer.squared_norms().device == device
     assert {name for name, shard in optimizer.state().items() if not shard.local.is_cpu} == {"updates"}
     assert all(local(weight).is_cpu for weight in model.parameters())

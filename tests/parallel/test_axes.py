@@ -1,4 +1,4 @@
-"""Every axis, and every pair of axes, against one rank. All the cases of one rank count share one set of processes."""
+"""Every axis, and every pair of axes, against one rank. Cases with the same number of ranks share processes."""
 
 from dataclasses import replace
 from functools import cache
@@ -33,21 +33,21 @@ LAYOUTS = {
     "shard tensor": (4, parallel(tensor=2, activation_checkpointing="selective")),
     "shard context": (4, parallel(context=2)),
     "context tensor": (4, parallel(context=2, tensor=2, activation_checkpointing="full")),
-    "context above the key heads": (4, parallel(context=4)),
+    "more context ranks than KV heads": (4, parallel(context=4)),
 }
 BERT = ("model.objective=masked", "model.bias=true", "model.norm=layer", "model.norm_place=post")
-THREE = ("model.heads=6", "model.head_dim=4")
-ODD_SLABS = ("model.heads=6", "model.head_dim=5", "model.positions=learned")
+SIX_HEADS = ("model.heads=6", "model.head_dim=4")
+ODD_SIZES = ("model.heads=6", "model.head_dim=5", "model.positions=learned")
 VARIANTS = {
     "adamw, untied": (4, parallel(tensor=2, offload=True), ("optim=adamw", "model.tie_embeddings=false")),
     "bert": (4, parallel(tensor=2, context=2), (*BERT, "model.positions=learned", "model.feed_forward=gelu")),
     "biases, sinusoidal": (4, parallel(tensor=2), ("model.bias=true", "model.positions=sinusoidal")),
     "windows": (4, parallel(tensor=2, context=2), ("model.window=5", "model.full_every=2")),
     "a rank of only padding": (4, parallel(tensor=4), ("model.kv_heads=4", "model.ffn_dim=128")),
-    "feed-forward left whole": (4, parallel(tensor=2), ("model.ffn_dim=96",)),
-    "uneven shards of slabs": (4, parallel(tensor=2), ("model.dim=31", *ODD_SLABS)),
-    "uneven vocabulary and tokens": (3, parallel(tensor=3), (*THREE, "model.kv_heads=3", "model.ffn_dim=96")),
-    "key heads prime to the context": (3, parallel(context=3), THREE),
+    "unsplit feed-forward": (4, parallel(tensor=2), ("model.ffn_dim=96",)),
+    "uneven shards of tensor slices": (4, parallel(tensor=2), ("model.dim=31", *ODD_SIZES)),
+    "uneven vocabulary and tokens": (3, parallel(tensor=3), (*SIX_HEADS, "model.kv_heads=3", "model.ffn_dim=96")),
+    "KV heads coprime with the context ranks": (3, parallel(context=3), SIX_HEADS),
     "more replicas than matrices": (3, parallel(replicate=3), ()),
     "offloaded experts": (2, parallel(offload=True), ("model.experts.count=3",)),
     "offloaded encoder-decoder": (2, parallel(offload=True), ("model.objective=span",)),
@@ -74,7 +74,7 @@ def observe(world, overrides, checkpoint=None):
 
 
 def observe_all(world, folder):
-    adamw.PIECE_ELEMENTS = 1000  # The embedding takes several.
+    adamw.CHUNK_ELEMENTS = 1000  # So that the embedding has several chunks.
     mine = {name: (*layout, *model) for name, (ranks, layout, model) in CASES.items() if ranks == world.size}
     return {name: observe(world, overrides, folder / name) for name, overrides in mine.items()}
 
@@ -90,22 +90,22 @@ def observed(checkpoints):
 
 
 @cache
-def alone(model):
+def on_one_rank(model):
     return observe(CPU, model)
 
 
 def test_every_case_equals_one_rank(observed, subtests):
     for name, (*_, model) in CASES.items():
         with subtests.test(name):
-            found, expected = observed[name], alone(model)
-            for ours, theirs in zip(found["reports"], expected["reports"], strict=True):
+            actual, expected = observed[name], on_one_rank(model)
+            for ours, theirs in zip(actual["reports"], expected["reports"], strict=True):
                 assert ours == pytest.approx(theirs, abs=1e-4)
-            assert found["validation"] == pytest.approx(expected["validation"], rel=1e-5)
-            torch.testing.assert_close(found["layers"], expected["layers"], rtol=1e-3, atol=0)
-            torch.testing.assert_close(found.get("logits"), expected.get("logits"), rtol=0, atol=1e-3)
-            assert found["state"].keys() == expected["state"].keys()
+            assert actual["validation"] == pytest.approx(expected["validation"], rel=1e-5)
+            torch.testing.assert_close(actual["layers"], expected["layers"], rtol=1e-3, atol=0)
+            torch.testing.assert_close(actual.get("logits"), expected.get("logits"), rtol=0, atol=1e-3)
+            assert actual["state"].keys() == expected["state"].keys()
             for key, tensor in expected["state"].items():
-                assert (found["state"][key] - tensor).norm() <= 1e-3 * tensor.norm(), key
+                assert (actual["state"][key] - tensor).norm() <= 1e-3 * tensor.norm(), key
 
 
 def in_bf16(world, *layout):
@@ -116,13 +116,13 @@ def test_in_bf16_the_axes_add_only_rounding():
     assert on_ranks(4, in_bf16, *parallel(tensor=2, context=2)) == pytest.approx(in_bf16(CPU), rel=0.01)
 
 
-def test_the_documents_cross_the_ranks_stretches():
+def test_some_documents_cross_the_boundary_between_ranks():
     lengths = [row.lengths for row in random_rows(ROWS, 32, 1, VOCAB)]
     assert any(len(row) > 1 and 16 not in row.cumsum() for row in lengths)
 
 
 def resume_all(world, folder, states):
-    """Each layout reads every checkpoint, and goes on from that of the layout before it."""
+    """Each layout loads every checkpoint, and then trains on from the previous layout's."""
     resumed, names = {}, list(LAYOUTS)
     for index, (name, (ranks, layout)) in enumerate(LAYOUTS.items()):
         if ranks == world.size:
@@ -146,9 +146,9 @@ def test_a_checkpoint_of_any_layout_resumes_under_any_other(observed, checkpoint
     assert resumed[0] | resumed[1] | resumed[2] == dict.fromkeys(LAYOUTS, expected)
 
 
-def shares(world, layouts):
-    """The most that any rank holds of the state and of a pass's activations."""
-    found = []
+def sizes_per_rank(world, layouts):
+    """For each layout, the largest state and the largest saved activations on any rank."""
+    actual = []
     for layout in layouts:
         stepper = stepper_for(world, "data.seq_len=256", "train.batch_tokens=512", "model.layers=4", *layout)
         stepper.runtime = replace(stepper.runtime, micro_batch_size=2)
@@ -163,13 +163,13 @@ def shares(world, layouts):
             total = stepper.model(batch).total
         total.backward()
         state = sum(shard.local.numel() for shard in stepper.tensors().values())
-        found.append((world.max(state), world.max(sum(kept.values()))))
-    return np.array(found)
+        actual.append((world.max(state), world.max(sum(kept.values()))))
+    return np.array(actual)
 
 
-def test_each_ranks_share_shrinks():
+def test_state_and_activations_per_rank_shrink():
     layouts = parallel(context=4), parallel(tensor=2), parallel(tensor=2, context=2), parallel(tensor=2, replicate=2)
-    state, activations = (on_ranks(4, shares, layouts) / shares(CPU, [()])).T
+    state, activations = (on_ranks(4, sizes_per_rank, layouts) / sizes_per_rank(CPU, [()])).T
     assert state == pytest.approx([1 / 4, 1 / 4, 1 / 4, 1 / 2], rel=0.03)
-    # A tensor rank keeps the gathered input of each layer whole.
+    # A tensor rank saves each layer's input for all tokens.
     assert (activations < [0.3, 0.62, 0.32, 0.62]).all()

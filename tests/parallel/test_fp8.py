@@ -1,4 +1,4 @@
-"""FP8 by torchao's emulation, which rounds as the kernels do and multiplies in fp32."""
+"""FP8 with torchao's emulation, which rounds as the kernels do and multiplies in fp32."""
 
 import pytest
 import torch
@@ -14,28 +14,28 @@ from tests.parallel.axes import my_rows, parallel, reports, stepper_for
 FP8 = parallel(fp8=True)
 
 
-def with_gradients(product, *inputs):
+def with_gradients(matmul, *inputs):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = product(*inputs)
+    output = matmul(*inputs)
     return output, *torch.autograd.grad(output, inputs, output.detach().sin())
 
 
-def product_of(*overrides):
+def fp8_matmul(*overrides):
     return stepper_for(CPU, *FP8, *overrides).model.blocks["0"].attention.out.matmul
 
 
-def test_a_product_is_that_of_torchaos_own_layer():
+def test_the_matmul_equals_torchaos_own_layer():
     layer = convert_to_float8_training(nn.Linear(32, 48), config=Float8LinearConfig(emulate=True))
     inputs = torch.randn(64, 32), layer.weight, layer.bias
 
     def theirs(x, weight, bias):
         return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, x)
 
-    ours = product_of("parallel.fp8_scaling=tensorwise")
+    ours = fp8_matmul("parallel.fp8_scaling=tensorwise")
     assert_same_bits(with_gradients(ours, *inputs), with_gradients(theirs, *inputs))
 
 
-class Products(TorchDispatchMode):
+class MatmulOperands(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -49,17 +49,17 @@ class Products(TorchDispatchMode):
 @pytest.mark.parametrize("scaling", ["rowwise", "tensorwise"])
 def test_odd_sizes_are_padded_for_the_kernels_and_round_like_fp8(scaling):
     torch.manual_seed(0)
-    product, inputs = product_of(f"parallel.fp8_scaling={scaling}"), (torch.randn(37, 40), torch.randn(21, 40), None)
-    with Products() as products:
-        found = with_gradients(lambda x, weight: product(x, weight, None), *inputs[:2])
-    assert len(products.seen) == 6
-    assert all(operand._data.element_size() == 1 for operand in products.seen)
-    assert not any(size % 16 for operand in products.seen for size in operand.shape)
+    matmul, inputs = fp8_matmul(f"parallel.fp8_scaling={scaling}"), (torch.randn(37, 40), torch.randn(21, 40), None)
+    with MatmulOperands() as operands:
+        actual = with_gradients(lambda x, weight: matmul(x, weight, None), *inputs[:2])
+    assert len(operands.seen) == 6
+    assert all(operand._data.element_size() == 1 for operand in operands.seen)
+    assert not any(size % 16 for operand in operands.seen for size in operand.shape)
     exact = F.linear(*inputs)
-    assert 0.01 < (found[0] - exact).norm() / exact.norm() < 0.06
+    assert 0.01 < (actual[0] - exact).norm() / exact.norm() < 0.06
 
 
-def test_validation_uses_the_weights_as_they_are():
+def test_validation_does_not_use_fp8():
     def loss(*overrides):
         stepper = stepper_for(CPU, *overrides)
         with forward_only(stepper.model):
@@ -72,7 +72,7 @@ def first_steps(world, cases):
     return [reports(stepper_for(world, *case), [1, 2]) for case in cases]
 
 
-def test_every_axis_follows_one_rank():
+def test_every_axis_matches_one_rank():
     """Rowwise scales are powers of two, so a layout changes how a number rounds only where it underflows."""
     layouts = [
         parallel(tensor=2, activation_checkpointing="full"),
@@ -81,9 +81,9 @@ def test_every_axis_follows_one_rank():
         parallel(activation_checkpointing="selective"),
     ]
     [alone] = first_steps(CPU, [FP8])
-    for found in on_ranks(2, first_steps, [(*FP8, *layout) for layout in layouts]):
-        assert found[0] == pytest.approx(alone[0], abs=1e-3)
-        assert found[1] == pytest.approx(alone[1], rel=0.02)
+    for actual in on_ranks(2, first_steps, [(*FP8, *layout) for layout in layouts]):
+        assert actual[0] == pytest.approx(alone[0], abs=1e-3)
+        assert actual[1] == pytest.approx(alone[1], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_gradients_are_near_those_of_full_precision(overrides):
         stepper.model(stepper.batches(my_rows(stepper, 0), 1)[0]).total.backward()
         return torch.cat([weight.grad.flatten() for weight in stepper.model.parameters()])
 
-    found, exact = gradient(*FP8), gradient()
-    assert 0.01 < (found - exact).norm() / exact.norm() < 0.3
+    actual, exact = gradient(*FP8), gradient()
+    assert 0.01 < (actual - exact).norm() / exact.norm() < 0.3
 
 
 def test_matrices_that_start_at_zero_learn():

@@ -1,4 +1,4 @@
-"""What needs no card. That a replay gives the same bits is in tests/gpu."""
+"""The logic that needs no GPU. tests/gpu checks that a replay gives the same bits."""
 
 import weakref
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from llmtrain.model.batch import Batch
 from llmtrain.step.cuda_graph import CudaGraph
 
 
-def test_no_step_is_launched_beside_the_memory_of_a_recorded_one(monkeypatch):
+def test_captured_graphs_are_freed_before_an_uncaptured_step(monkeypatch):
     graphs, calls = weakref.WeakSet(), []
 
     class Graph:
@@ -28,7 +28,7 @@ def test_no_step_is_launched_beside_the_memory_of_a_recorded_one(monkeypatch):
         return {"loss": torch.zeros(())}
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph", lambda _, pool: nullcontext(calls.append(f"record, pool {pool}")))
+    monkeypatch.setattr(torch.cuda, "graph", lambda _, pool: nullcontext(calls.append(f"capture, pool {pool}")))
     replay, tokens = CudaGraph(update), torch.arange(4)
 
     def step(*ends):
@@ -37,8 +37,8 @@ def test_no_step_is_launched_beside_the_memory_of_a_recorded_one(monkeypatch):
         return calls
 
     assert step(0, 4) == [0]
-    assert step(0, 4) == ["record, pool None", 1, "replay"]
+    assert step(0, 4) == ["capture, pool None", 1, "replay"]
     assert step(0, 2, 4) == [0]
-    assert step(0, 4) == ["record, pool None", 1, "replay"]
-    assert step(0, 2, 4) == ["record, pool shared", 2, "replay"]
+    assert step(0, 4) == ["capture, pool None", 1, "replay"]
+    assert step(0, 2, 4) == ["capture, pool shared", 2, "replay"]
     assert step(0, 4) == ["replay"]

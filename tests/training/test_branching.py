@@ -72,7 +72,7 @@ def test_other_text_under_the_same_name_starts_at_its_beginning(small_run, branc
         ("train.branch_from={lone}", r"train\.init_from"),
     ],
 )
-def test_what_a_branch_cannot_do_is_refused_and_leaves_nothing(parent, branch, tmp_path, setting, message):
+def test_an_invalid_branch_is_refused_and_leaves_no_folder(parent, branch, tmp_path, setting, message):
     lone = shutil.copytree(parent.checkpoint(6), tmp_path / "lone")
     with pytest.raises(UserError, match=message):
         run(CPU, *branch, setting.format(lone=lone))

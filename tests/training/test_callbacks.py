@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import llmtrain
-from benchmarks.divergence import poisoned, weights_plus
+from benchmarks.divergence import injected_faults, weights_plus
 from examples.early_stopping import EarlyStopping
 from llmtrain.config.compose import compose
 from llmtrain.errors import UserError
@@ -90,7 +90,7 @@ def test_an_infinite_value_in_a_state_is_kept(small_run, tmp_path):
 @pytest.mark.parametrize(("step", "saves"), [(13, "null"), (45, "20")])
 def test_a_rollback_restores_the_state(small_run, tmp_path, step, saves):
     settings = "model.layers=1", "train.steps=60", f"checkpoint.every={saves}", "eval.every=60", "eval.sample_tokens=0"
-    with poisoned({step: weights_plus(math.nan)}):
+    with injected_faults({step: weights_plus(math.nan)}):
         llmtrain.train(*small_run, f"run.dir={tmp_path}", *settings, callbacks=[Spy()])
     assert "rollback" in [event["event"] for event in events(tmp_path)]
     assert column(tmp_path, "count") == list(range(3, 61, 3))

@@ -1,4 +1,4 @@
-"""The layout never changes the run."""
+"""The parallel layout changes a run's results only by rounding."""
 
 from functools import cache
 
@@ -51,7 +51,7 @@ def assert_same_run(a, b):
 
 
 @pytest.fixture(scope="module")
-def alone(small_run, tmp_path_factory):
+def on_one_rank(small_run, tmp_path_factory):
     @cache
     def folder(*overrides):
         return run(CPU, *small_run, *overrides, f"run.dir={tmp_path_factory.mktemp('alone')}").folder
@@ -61,22 +61,22 @@ def alone(small_run, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
-def test_any_layout_gives_the_same_run(small_run, alone, tmp_path, optim, layout):
+def test_any_layout_gives_the_same_run(small_run, on_one_rank, tmp_path, optim, layout):
     recipe = f"optim={optim}", f"optim.clip={CLIP}"
     on_ranks(layout[0], run, *small_run, *recipe, *layout[1:], f"run.dir={tmp_path}")
     assert len(column(tmp_path, "train/loss")) == 10
     assert min(column(tmp_path, "train/grad_norm")) > CLIP
-    assert_same_run(tmp_path, alone(*recipe))
+    assert_same_run(tmp_path, on_one_rank(*recipe))
 
 
-def test_a_tied_run_resumes_on_other_layouts_as_one_parameter(small_run, alone, tmp_path):
+def test_a_tied_run_resumes_on_other_layouts_as_one_parameter(small_run, on_one_rank, tmp_path):
     tied = "model.tie_embeddings=true"
     on_ranks(
         2, run, *small_run, tied, f"run.dir={tmp_path}", "train.stop_at=3", "parallel.activation_checkpointing=full"
     )
     on_ranks(3, run, *small_run, tied, f"run.dir={tmp_path}", "train.stop_at=6", "train.micro_batch_size=1")
     run(CPU, *small_run, tied, f"run.dir={tmp_path}")
-    reference = alone(tied)
+    reference = on_one_rank(tied)
     assert column(tmp_path, "train/loss") == pytest.approx(column(reference, "train/loss"), abs=1e-4)
     assert [name for name in saved_tensors(tmp_path) if "embedding" in name or "head" in name] == [
         "model.embedding",
@@ -89,13 +89,13 @@ def in_stages(world, common, *stages):
     return [run(world, *common, *stage) for stage in stages][-1]
 
 
-def test_one_run_passes_through_every_axis(small_run, alone, tmp_path):
+def test_one_run_resumes_under_offload_tensor_and_context_parallelism(small_run, on_one_rank, tmp_path):
     model = "model.ffn_dim=64", "model.tie_embeddings=true"
     common = (*small_run, *model, f"run.dir={tmp_path}")
-    offloaded = command("train", *common, "parallel.offload=true", "train.stop_at=2")  # With no ranks to join.
+    offloaded = command("train", *common, "parallel.offload=true", "train.stop_at=2")  # Without torchrun.
     assert offloaded.returncode == 0, offloaded.stdout
     stages = ("parallel.tensor=2", "train.stop_at=5"), ("parallel.tensor=2", "parallel.context=2")
-    outcome, expected = on_ranks(4, in_stages, common, *stages), alone(*model)
+    outcome, expected = on_ranks(4, in_stages, common, *stages), on_one_rank(*model)
     for key in ("train/loss", "train/grad_norm"):
         assert column(tmp_path, key) == pytest.approx(column(expected, key), abs=1e-4)
     assert outcome.metrics["val/loss"] == pytest.approx(column(expected, "val/loss")[-1], abs=1e-4)
@@ -108,9 +108,9 @@ def with_a_pause_and_without(world, common, folder):
 
 
 def test_with_dropout_a_resume_under_tensor_parallelism_is_exact(small_run, tmp_path):
-    dropping = "model.dropout=0.1", "model.attention_dropout=0.1", "model.ffn_dim=64", "train.steps=4"
+    dropout = "model.dropout=0.1", "model.attention_dropout=0.1", "model.ffn_dim=64", "train.steps=4"
     layout = "parallel.tensor=2", "parallel.activation_checkpointing=full"
-    on_ranks(2, with_a_pause_and_without, (*small_run, *dropping, *layout), tmp_path)
+    on_ranks(2, with_a_pause_and_without, (*small_run, *dropout, *layout), tmp_path)
     assert_same_bits(saved_tensors(tmp_path / "paused"), saved_tensors(tmp_path / "straight"))
 
 
@@ -121,10 +121,10 @@ def test_an_impossible_layout_is_refused_before_any_work(small_run, tmp_path):
 
 
 @pytest.mark.parametrize("tokens", [1, 150])
-def test_ranks_with_no_rows_still_end(small_run, alone, tmp_path, tokens):
+def test_ranks_with_no_rows_do_not_hang(small_run, on_one_rank, tmp_path, tokens):
     few = f"eval.tokens={tokens}", "train.batch_tokens=32", "train.steps=3"
     on_ranks(2, run, *small_run, *few, "train.micro_batch_size=1", f"run.dir={tmp_path}")
-    assert_same_run(tmp_path, alone(*few))
+    assert_same_run(tmp_path, on_one_rank(*few))
 
 
 def test_evaluating_leaves_training_unchanged(small_run, tmp_path):
@@ -142,9 +142,9 @@ def initial_weights(world, *overrides):
 def test_initial_weights_are_finite_and_the_same_bits_on_any_ranks(ranks):
     expected = initial_weights(CPU)
     assert_same_bits(on_ranks(ranks, initial_weights), expected)
-    drawn = [expected[f"blocks.{index}.feed_forward.gate_up.weight"] for index in range(2)]
-    drawn.append(initial_weights(CPU, "run.seed=1")["blocks.0.feed_forward.gate_up.weight"])
-    assert len(torch.cat(drawn).unique(dim=0)) == 3 * 600
+    matrices = [expected[f"blocks.{index}.feed_forward.gate_up.weight"] for index in range(2)]
+    matrices.append(initial_weights(CPU, "run.seed=1")["blocks.0.feed_forward.gate_up.weight"])
+    assert len(torch.cat(matrices).unique(dim=0)) == 3 * 600
 
 
 def in_small_stacks(world):
@@ -155,8 +155,8 @@ def in_small_stacks(world):
 
 def test_muon_with_empty_shards_and_several_stacks(monkeypatch):
     monkeypatch.setattr(muon, "STACK_ELEMENTS", 1)
-    for found, expected in zip(on_ranks(3, in_small_stacks), in_small_stacks(CPU), strict=True):
-        assert found == pytest.approx(expected, abs=1e-4)
+    for actual, expected in zip(on_ranks(3, in_small_stacks), in_small_stacks(CPU), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-4)
 
 
 def in_bf16(world):
@@ -169,7 +169,7 @@ def in_bf16(world):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_bf16_computes_over_fp32_weights_state_and_angles(ranks):
+def test_bf16_keeps_weights_optimizer_state_and_rope_angles_in_fp32(ranks):
     losses, seen, stored, gains = in_bf16(CPU) if ranks == 1 else on_ranks(ranks, in_bf16)
     exact = take_steps(make_stepper(settings("optim.gain_lr_scale=0.001")))
     assert losses == pytest.approx([report["loss"] for report in exact], abs=0.03)
@@ -178,7 +178,7 @@ def test_bf16_computes_over_fp32_weights_state_and_angles(ranks):
 
 
 def gradients(world, precision):
-    """Of one token a thousand times over, where a sum kept in bf16 stops growing."""
+    """The gradient of one token repeated 1,024 times. A sum in bf16 would stop growing."""
     stepper = make_stepper(settings(f"train.precision={precision}", "train.batch_tokens=2048"), world)
     [batch] = stepper.batches([Row(np.full(32, 7), np.array([32]), 7)] * 32, 1)
     reduced = []
@@ -190,9 +190,9 @@ def gradients(world, precision):
 
 
 def test_under_fsdp_in_bf16_gradients_are_summed_in_fp32():
-    (found, reduced), (exact, _) = (on_ranks(2, gradients, precision) for precision in ("bf16", "fp32"))
+    (actual, reduced), (exact, _) = (on_ranks(2, gradients, precision) for precision in ("bf16", "fp32"))
     assert reduced == {torch.float32}
-    assert (found - exact).norm() < 0.03 * exact.norm()
+    assert (actual - exact).norm() < 0.03 * exact.norm()
 
 
 def compiled(world, *overrides):
@@ -206,11 +206,11 @@ def compiled(world, *overrides):
 def test_compiled_and_sharded_equals_eager_with_no_break_or_recompile():
     reports, breaks = on_ranks(2, compiled, "train.micro_batch_size=2", "parallel.activation_checkpointing=selective")
     assert not breaks
-    for found, expected in zip(reports, take_steps(make_stepper(settings())), strict=True):
-        assert found == pytest.approx(expected, abs=1e-4)
+    for actual, expected in zip(reports, take_steps(make_stepper(settings())), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-4)
 
 
-def test_recomputation_saves_memory():
+def test_activation_checkpointing_saves_memory():
     def peak(mode):
         stepper = make_stepper(
             settings("model.layers=8", "model.ffn_dim=96", f"parallel.activation_checkpointing={mode}")

@@ -45,18 +45,18 @@ def test_the_same_command_finds_its_run_and_a_changed_one_says_how_to_continue(
     assert f"run.dir={first.folder}" in caplog.text
 
 
-def disturbed(world, disturbance, *overrides):
+def train_with_fault(world, fault, *overrides):
     """Train, while the last rank gets a signal or a data error as it fetches its fourth batch."""
     take, calls = Stream.take, iter(range(1, 100))
 
-    def disturbed_take(self, rows, **options):
+    def faulty_take(self, rows, **options):
         if next(calls) == 4 and world.rank == world.size - 1:
-            if disturbance == "bad data":
+            if fault == "bad data":
                 raise UserError("line 7 is bad")
-            os.kill(os.getpid(), disturbance)
+            os.kill(os.getpid(), fault)
         return take(self, rows, **options)
 
-    Stream.take = disturbed_take
+    Stream.take = faulty_take
     try:
         return run(world, *overrides).step
     except UserError as error:
@@ -65,12 +65,12 @@ def disturbed(world, disturbance, *overrides):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_to_one_rank_saves_and_stops_all_ranks(small_run, tmp_path, number):
-    assert on_ranks(2, disturbed, number, *small_run, f"run.dir={tmp_path}") == 4
+    assert on_ranks(2, train_with_fault, number, *small_run, f"run.dir={tmp_path}") == 4
     assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000004"]
 
 
 def test_bad_data_on_one_rank_saves_and_is_reported_by_all_ranks(small_run, tmp_path):
-    assert on_ranks(2, disturbed, "bad data", *small_run, f"run.dir={tmp_path}") == ["line 7 is bad"] * 2
+    assert on_ranks(2, train_with_fault, "bad data", *small_run, f"run.dir={tmp_path}") == ["line 7 is bad"] * 2
     assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-00000003"]
 
 

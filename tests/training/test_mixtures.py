@@ -13,15 +13,15 @@ from tests.helpers import CPU, column, on_ranks, run
 @pytest.fixture
 def overlapping(small_run, tmp_path):
     """Settings with no data.val, in which the second source is a subset of the first."""
-    whole = Path(compose(*small_run).data.train)
+    full = Path(compose(*small_run).data.train)
     # Take the highest hashes, which the first source would not hold out by itself.
-    lines = sorted(whole.read_text().splitlines(), key=lambda line: hash_of(json.loads(line)["text"]))
+    lines = sorted(full.read_text().splitlines(), key=lambda line: hash_of(json.loads(line)["text"]))
     (tmp_path / "part.jsonl").write_text("\n".join(lines[-150:]))
-    sources = json.dumps({"all": {"path": str(whole)}, "part": {"path": str(tmp_path / "part.jsonl")}})
+    sources = json.dumps({"all": {"path": str(full)}, "part": {"path": str(tmp_path / "part.jsonl")}})
     return (*small_run, f"data.train={sources}", "data.val=null", f"run.dir={tmp_path}/run")
 
 
-def test_what_one_source_holds_out_no_other_trains_on(overlapping):
+def test_no_source_trains_on_another_sources_held_out_documents(overlapping):
     corpus = load_corpus(compose(*overlapping).data, run(CPU, *overlapping, "train.steps=1").folder)
     held = set(corpus.held_out["part"].documents)
     documents = draw_sample(corpus.train["all"]).documents

@@ -1,4 +1,4 @@
-"""Each preset, scaled down but with its own recipe, learns more from real text than counting does."""
+"""Each preset, scaled down but with its own recipe, beats an n-gram model on real text."""
 
 import json
 import lzma
@@ -39,8 +39,8 @@ def rows_at(tokens, starts):
     return [Row(tokens[at : at + CONTEXT].astype(np.int32), np.array([CONTEXT]), tokens[at - 1]) for at in starts]
 
 
-def counted(train, batch, causal, chosen):
-    """The best of several smoothings of a bigram model, or a unigram model."""
+def ngram_loss(train, batch, causal, chosen):
+    """The loss of a bigram model with the best of several smoothings, or of a unigram model if not `causal`."""
     single, pairs = np.bincount(train, minlength=VOCAB) + 0.5, np.zeros((VOCAB, VOCAB))
     single /= single.sum()
     if not causal:
@@ -51,7 +51,7 @@ def counted(train, batch, causal, chosen):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_beats_counting(text, preset):
+def test_beats_an_ngram_model(text, preset):
     (train, held_out), random = text, np.random.default_rng(0)
     config = settings(f"model={preset}", *SCALED, f"train.steps={STEPS[preset]}", vocab_size=VOCAB)
     stepper, steps = make_stepper(config), config.train.steps
@@ -60,15 +60,15 @@ def test_beats_counting(text, preset):
 
     rows = rows_at(held_out, range(1, len(held_out) - CONTEXT, CONTEXT))
     batch = make_batch(rows, len(rows), config, bos_id=1)
-    # Only hidden text counts: sentinels, and tokens that an encoder can see, are free to predict.
+    # Score only masked text. Sentinels, and tokens that an encoder can see, are trivial to predict.
     chosen = (batch.targets >= 0) & (batch.targets < VOCAB) & ((batch.tokens == VOCAB) | config.model.causal)
 
     def loss(batch):
         with forward_only(stepper.model):
             return F.cross_entropy(stepper.model(batch, logits_at=chosen), batch.targets[chosen]).item()
 
-    assert loss(batch) < counted(train, batch, config.model.objective == "causal", chosen) - 0.05
-    if isinstance(batch, Seq2SeqBatch):  # Another row's words around the same sentinels.
+    assert loss(batch) < ngram_loss(train, batch, config.model.objective == "causal", chosen) - 0.05
+    if isinstance(batch, Seq2SeqBatch):  # Shuffling the encoder's words must raise the loss.
         tokens = batch.source.tokens.clone()
         words = (batch.source.mask & (tokens < VOCAB)).nonzero().flatten()
         tokens[words] = tokens[words[torch.randperm(len(words), generator=torch.Generator().manual_seed(0))]]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks.divergence import gradient_times, poisoned, weights_plus
+from benchmarks.divergence import gradient_times, injected_faults, weights_plus
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.schema import GuardConfig
 from llmtrain.data import Stream
@@ -130,7 +130,7 @@ def test_damaged_weights_are_distinguished_from_harder_data(samples, damaged):
 
 
 def test_a_bad_gradient_is_skipped_and_recorded(small_run, tmp_path):
-    with poisoned({3: gradient_times(math.nan), 23: gradient_times(1000)}):
+    with injected_faults({3: gradient_times(math.nan), 23: gradient_times(1000)}):
         run(CPU, *small_run, *LONG, f"run.dir={tmp_path}", "log.every=5", "train.stop_at=24")
     assert event_fields(tmp_path, "skip", "step", "reason") == [(3, "non-finite gradient"), (23, "gradient spike")]
     tensors = saved_tensors(tmp_path)
@@ -139,7 +139,7 @@ def test_a_bad_gradient_is_skipped_and_recorded(small_run, tmp_path):
 
 def test_without_the_guard_a_non_finite_run_fails_and_keeps_its_healthy_checkpoint(small_run, tmp_path):
     settings = "guard.enabled=false", "checkpoint.every=1", "checkpoint.keep=1"
-    with poisoned({3: gradient_times(math.nan)}), pytest.raises(UserError, match="Step 3 was not saved"):
+    with injected_faults({3: gradient_times(math.nan)}), pytest.raises(UserError, match="Step 3 was not saved"):
         run(CPU, *small_run, f"run.dir={tmp_path}", *settings)
     assert RunFolder(tmp_path).saved_steps() == [2]
     assert event_fields(tmp_path, "failure", "diverged") == [(True,)]
@@ -153,7 +153,7 @@ def test_a_run_that_blows_up_at_once_fails_and_finishes_with_a_lower_learning_ra
 
 @pytest.fixture(scope="module")
 def recovered(small_run, tmp_path_factory):
-    with poisoned(DAMAGE):
+    with injected_faults(DAMAGE):
         return run(CPU, *small_run, *LONG, f"run.dir={tmp_path_factory.mktemp('recovered')}").folder
 
 
@@ -168,7 +168,7 @@ def test_damaged_weights_are_rolled_back_and_only_the_offending_batches_are_skip
 
 def test_a_rollback_is_the_same_after_timed_saves_resumes_and_a_lost_disk(small_run, recovered, tmp_path):
     settings = (*small_run, *LONG, f"run.dir={tmp_path}/run", f"checkpoint.remote={tmp_path}/remote")
-    with poisoned(DAMAGE):
+    with injected_faults(DAMAGE):
         run(CPU, *settings, "checkpoint.minutes=1e-9", "checkpoint.keep=1", "train.stop_at=66")
         shutil.rmtree(tmp_path / "run")
         run(CPU, *settings, "train.stop_at=72")
@@ -181,7 +181,7 @@ def test_a_rollback_is_the_same_after_timed_saves_resumes_and_a_lost_disk(small_
 
 def test_a_kill_inside_a_rollback_does_not_undo_it(small_run, recovered, tmp_path, monkeypatch):
     settings = (*small_run, *LONG, f"run.dir={tmp_path}/run", f"checkpoint.remote={tmp_path}/remote")
-    with poisoned(DAMAGE):
+    with injected_faults(DAMAGE):
         run(CPU, *settings, "train.stop_at=66")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(CheckpointManager, "_rename", lambda *_: 1 / 0)
@@ -194,7 +194,7 @@ def test_a_kill_inside_a_rollback_does_not_undo_it(small_run, recovered, tmp_pat
 
 
 def broken_on_the_last_rank(world, *settings):
-    with poisoned({13: weights_plus(math.nan)} if world.rank == world.size - 1 else {}):
+    with injected_faults({13: weights_plus(math.nan)} if world.rank == world.size - 1 else {}):
         return run(world, *settings).step
 
 
@@ -208,7 +208,7 @@ def test_with_default_saving_all_ranks_roll_back_to_the_initial_weights(small_ru
 
 def test_a_run_that_stays_bad_gives_up_with_a_diagnosis_at_a_good_checkpoint(small_run, tmp_path):
     settings = (*small_run, *LONG, f"run.dir={tmp_path}", "guard.rollbacks=1")
-    with poisoned(dict.fromkeys(range(32, 999), gradient_times(math.nan))), pytest.raises(UserError) as failure:
+    with injected_faults(dict.fromkeys(range(32, 999), gradient_times(math.nan))), pytest.raises(UserError) as failure:
         run(CPU, *settings, "checkpoint.every=2", "checkpoint.keep=1")
     assert failure.match(r"non-finite.*were skipped.*1 rollback.*optim\.lr.*from step 20")
     assert event_fields(tmp_path, "failure", "diverged") == [(True,)]
@@ -217,13 +217,13 @@ def test_a_run_that_stays_bad_gives_up_with_a_diagnosis_at_a_good_checkpoint(sma
 
 
 def test_damage_that_has_partly_healed_by_the_review_is_rolled_back(small_run, tmp_path):
-    with poisoned({61: weights_plus(0.3)}):
+    with injected_faults({61: weights_plus(0.3)}):
         run(CPU, *small_run, *LONG, f"run.dir={tmp_path}")
     assert event_fields(tmp_path, "rollback", "step", "to") == [(70, 40)]
 
 
 def test_damage_in_the_last_steps_is_rolled_back(small_run, tmp_path):
-    with poisoned({28: weights_plus(1.0)}):
+    with injected_faults({28: weights_plus(1.0)}):
         run(CPU, *small_run, *LONG, f"run.dir={tmp_path}", "train.steps=30")
     assert event_fields(tmp_path, "rollback", "step", "to") == [(30, 0)]
 
@@ -275,7 +275,7 @@ def test_each_logged_step_has_the_mean_and_the_maximum_loss_since_the_last(small
     """This holds even if the run was saved and killed between two logged steps."""
     every = column(run(CPU, *small_run, f"run.dir={tmp_path}/every").folder, "train/loss")
     settings = (*small_run, f"run.dir={tmp_path}/some", "log.every=5", "eval.every=10", "checkpoint.every=4")
-    with poisoned({5: lambda *_: 1 / 0}), pytest.raises(ZeroDivisionError):
+    with injected_faults({5: lambda *_: 1 / 0}), pytest.raises(ZeroDivisionError):
         run(CPU, *settings, f"guard.enabled={enabled}")
     some = run(CPU, *settings, f"guard.enabled={enabled}").folder
     assert event_fields(some, "start", "step") == [(0,), (4,)]

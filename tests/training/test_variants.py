@@ -1,4 +1,4 @@
-"""Every variant keeps the promises of the default model."""
+"""Every model variant shards, compiles and resumes as the default model does."""
 
 import pytest
 import torch
@@ -19,9 +19,9 @@ from tests.helpers import (
     settings,
     take_steps,
 )
-from tests.model.family import PRESETS, scrambled
+from tests.model.family import PRESETS, randomised_model
 
-DROPPING = ("model.dropout=0.1", "model.attention_dropout=0.1")
+DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1")
 EVERYTHING = ("model=switch", "model.experts.top_k=3", "model.norm=layer", "model.bias=true", "model.positions=learned")
 EVERYTHING += ("model.window=5", "model.full_every=2", "model.qk_norm=true", "model.encoder_layers=1")
 VARIANTS = [*((f"model={preset}",) for preset in PRESETS), EVERYTHING, (*EVERYTHING, "optim=adamw")]
@@ -35,61 +35,63 @@ def each_variant(world, *overrides):
     return [first_steps(world, *variant, *overrides) for variant in VARIANTS]
 
 
-def assert_same_run(found, wanted):
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+def assert_same_run(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_two_ranks_with_small_passes_and_recomputation_equal_one():
+def test_two_ranks_with_gradient_accumulation_and_activation_checkpointing_equal_one():
     sharded = on_ranks(2, each_variant, "train.micro_batch_size=3", "parallel.activation_checkpointing=full")
     assert_same_run(sharded, each_variant(CPU))
 
 
 def test_compiled_equals_eager():
-    how = *EVERYTHING, "model.layers=1", "parallel.activation_checkpointing=selective"
-    assert_same_run(first_steps(CPU, *how, "train.compile=true"), first_steps(CPU, *how))
+    overrides = *EVERYTHING, "model.layers=1", "parallel.activation_checkpointing=selective"
+    assert_same_run(first_steps(CPU, *overrides, "train.compile=true"), first_steps(CPU, *overrides))
 
 
 @pytest.mark.parametrize("mode", ["selective", "full"])
-def test_recomputation_drops_what_the_forward_pass_dropped(mode):
-    how = *EVERYTHING, *DROPPING
-    assert_same_run(first_steps(CPU, *how, f"parallel.activation_checkpointing={mode}"), first_steps(CPU, *how))
+def test_activation_checkpointing_reuses_the_dropout_mask(mode):
+    overrides = *EVERYTHING, *DROPOUT
+    assert_same_run(
+        first_steps(CPU, *overrides, f"parallel.activation_checkpointing={mode}"), first_steps(CPU, *overrides)
+    )
 
 
 @pytest.mark.parametrize("variant", [EVERYTHING, ("model=bert_base",)])
 def test_a_resume_is_exact_with_dropout_and_experts(small_run, tmp_path, variant):
-    common = *small_run, *variant, *DROPPING
-    run(CPU, *common, f"run.dir={tmp_path}/whole", "eval.every=3")
-    run(CPU, *common, f"run.dir={tmp_path}/cut", "train.stop_at=5")
+    common = *small_run, *variant, *DROPOUT
+    run(CPU, *common, f"run.dir={tmp_path}/straight", "eval.every=3")
+    run(CPU, *common, f"run.dir={tmp_path}/resumed", "train.stop_at=5")
     torch.manual_seed(1)
-    run(CPU, *common, f"run.dir={tmp_path}/cut")
-    assert_same_bits(saved_tensors(tmp_path / "cut"), saved_tensors(tmp_path / "whole"))
-    assert column(tmp_path / "cut", "val/loss")[-1] == column(tmp_path / "whole", "val/loss")[-1]
-    assert len(column(tmp_path / "whole", "train/expert_load_max")) == (10 if variant is EVERYTHING else 0)
+    run(CPU, *common, f"run.dir={tmp_path}/resumed")
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "straight"))
+    assert column(tmp_path / "resumed", "val/loss")[-1] == column(tmp_path / "straight", "val/loss")[-1]
+    assert len(column(tmp_path / "straight", "train/expert_load_max")) == (10 if variant is EVERYTHING else 0)
 
 
-@pytest.mark.parametrize("setting", DROPPING)
+@pytest.mark.parametrize("setting", DROPOUT)
 def test_dropout_changes_training_and_not_evaluation(setting):
-    (plain, _, batch), (dropping, *_) = scrambled(), scrambled(setting)
-    assert abs(dropping(batch).total - plain(batch).total) > 1e-2
-    with forward_only(dropping):
-        torch.testing.assert_close(dropping(batch).total, plain(batch).total)
+    (plain, _, batch), (with_dropout, *_) = randomised_model(), randomised_model(setting)
+    assert abs(with_dropout(batch).total - plain(batch).total) > 1e-2
+    with forward_only(with_dropout):
+        torch.testing.assert_close(with_dropout(batch).total, plain(batch).total)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_count_of_parameters_is_the_model_s(variant):
+def test_the_parameter_count_matches_the_model(variant):
     config = settings(*variant)
     model = make_stepper(config).model
     padding = (len(model.embedding) - model.vocab_size) * 32 * (1 if model.head is None else 2)
     assert size_of(config).parameters == sum(weight.numel() for weight in model.parameters()) - padding
 
 
-@pytest.mark.parametrize(("init", "deviations"), [("normal", (0.02, 0.02, 0.01)), ("xavier", (0.0884, 0.1021, 0.0884))])
-def test_initialisations(init, deviations):
+@pytest.mark.parametrize(("init", "stds"), [("normal", (0.02, 0.02, 0.01)), ("xavier", (0.0884, 0.1021, 0.0884))])
+def test_initialisations(init, stds):
     attention = (
         make_stepper(settings(f"model.init={init}", "model.dim=128", "model.bias=true")).model.blocks["0"].attention
     )
     q, k, _ = attention.qkv.parts.split(attention.qkv.weight)
-    assert [x.std().item() for x in (q, k, attention.out.weight)] == pytest.approx(deviations, rel=0.03)
+    assert [x.std().item() for x in (q, k, attention.out.weight)] == pytest.approx(stds, rel=0.03)
     assert not attention.qkv.bias.any()
 
 
@@ -106,7 +108,7 @@ def test_initialisations(init, deviations):
         (["model=switch", "data.seq_len=4"], "data.seq_len"),
     ],
 )
-def test_what_cannot_work_is_refused_by_key(overrides, key):
+def test_an_invalid_setting_is_refused_by_its_key(overrides, key):
     with pytest.raises(UserError, match=key):
         settings(*overrides)
 

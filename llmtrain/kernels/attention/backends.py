@@ -14,13 +14,13 @@ from llmtrain.kernels.attention.interface import Attend
 class Backend:
     load: Callable[[], Attend]
     devices: tuple[str, ...] = ("cuda",)
-    # A fused backend is one kernel for all documents: half precision only, on these major compute capabilities.
+    # Set for a backend with one kernel for all documents: the major compute capabilities that it supports.
     fused_on: range | None = None
-    install: str | None = None
+    install: str | None = None  # How to install it.
     dropout: bool = False
 
-    def unsuited(self, device: torch.device, dtype: torch.dtype, model: ModelConfig) -> str | None:
-        """Why this backend cannot do the job, if that is known without trying it."""
+    def why_unsupported(self, device: torch.device, dtype: torch.dtype, model: ModelConfig) -> str | None:
+        """The reason that rules this backend out without running it, if there is one."""
         if device.type not in self.devices:
             return f"does not run on {device.type}"
         if model.attention_dropout and not self.dropout:
@@ -28,7 +28,7 @@ class Backend:
         if self.fused_on is None:
             return None
         if torch.cuda.get_device_capability(device)[0] not in self.fused_on:
-            return "does not suit this card"
+            return "does not support this GPU"
         if dtype == torch.float32:
             return "does not compute in fp32"
         if model.head_dim % 8 or model.head_dim > 256:
@@ -42,15 +42,15 @@ def _flash4() -> Attend:
     return attend
 
 
-HOPPER, HOPPER_ON, AMPERE_ON = range(9, 10), range(9, 100), range(8, 100)
+HOPPER, HOPPER_OR_NEWER, AMPERE_OR_NEWER = range(9, 10), range(9, 100), range(8, 100)
 
 BACKENDS = {
     "flash3": Backend(flash.flash3, fused_on=HOPPER, install="build the hopper/ folder of flash-attention"),
-    "flash4": Backend(_flash4, fused_on=HOPPER_ON, install="pip install --pre flash-attn-4"),
+    "flash4": Backend(_flash4, fused_on=HOPPER_OR_NEWER, install="pip install --pre flash-attn-4"),
     "flash2": Backend(
-        flash.flash2, fused_on=AMPERE_ON, install="pip install --no-build-isolation flash-attn", dropout=True
+        flash.flash2, fused_on=AMPERE_OR_NEWER, install="pip install --no-build-isolation flash-attn", dropout=True
     ),
-    "varlen": Backend(flash.varlen, fused_on=AMPERE_ON),
+    "varlen": Backend(flash.varlen, fused_on=AMPERE_OR_NEWER),
     "blocked": Backend(lambda: blocked.attend, devices=("cpu",)),
     "sdpa": Backend(lambda: torch.compiler.disable(sdpa.attend), devices=("cuda", "cpu"), dropout=True),
 }

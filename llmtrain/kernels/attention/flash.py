@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmtrain.kernels.attention.interface import Attend, Spans, reach
+from llmtrain.kernels.attention.interface import Attend, Spans, window_extent
 
 
 def flash2() -> Attend:
@@ -25,7 +25,7 @@ def flash3() -> Attend:
 def varlen() -> Attend:
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11's kernel takes grouped heads as they come. Later versions want to be told.
+    # torch 2.11's kernel detects grouped-query attention. Later versions need `enable_gqa`.
     grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
     kernel: Callable[..., Tensor] = varlen_attn  # type: ignore[assignment]
 
@@ -34,7 +34,7 @@ def varlen() -> Attend:
     ) -> Tensor:
         assert not dropout
         bounds = spans.queries, spans.keys, spans.max_queries, spans.max_keys
-        # Its compiled form expects gradients laid out like the inputs, which holds only if they are dense.
+        # Its compiled form expects gradients laid out like the inputs, which holds only if the inputs are contiguous.
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         return kernel(q, k, v, *bounds, window_size=_window_size(causal, window), **grouped)
 
@@ -63,5 +63,5 @@ def _adapt(kernel: Callable[..., Tensor]) -> Attend:
 
 
 def _window_size(causal: bool, window: int | None) -> tuple[int, int]:
-    left, right = reach(causal, window)
+    left, right = window_extent(causal, window)
     return -1 if left is None else left, -1 if right is None else right

@@ -1,4 +1,4 @@
-"""flash-attn 4, which brings no operator of its own for `torch.compile`. Importing this module needs the package."""
+"""flash-attn 4, wrapped in an operator for `torch.compile`. This module can be imported only if it is installed."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ import torch
 from flash_attn.cute.interface import _flash_attn_bwd, _flash_attn_fwd
 from torch import Tensor
 
-from llmtrain.kernels.attention.interface import Spans, reach
+from llmtrain.kernels.attention.interface import window_extent
 from llmtrain.kernels.attention.operator import attention_operator
 
 
 def _options(
     q_offsets: Tensor, k_offsets: Tensor, max_q: int, max_k: int, causal: bool, window: int | None
 ) -> dict[str, Any]:
-    left, right = reach(causal, window) if window else (None, None)
+    left, right = window_extent(causal, window) if window else (None, None)
     return {
         "cu_seqlens_q": q_offsets,
         "cu_seqlens_k": k_offsets,
@@ -38,11 +38,4 @@ def backward(
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
-_operator = attention_operator("flash4", forward, backward)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, causal: bool, window: int | None, dropout: float = 0
-) -> Tensor:
-    assert not dropout
-    return _operator(q, k, v, spans.queries, spans.keys, spans.max_queries, spans.max_keys, causal, window)[0]
+attend = attention_operator("flash4", forward, backward, on_cpu=False)

@@ -18,7 +18,7 @@ class Spans:
 
     queries: Tensor  # [documents + 1], int32
     keys: Tensor
-    max_queries: int  # Bounds on a document's length. Compiled code is specialised to them, so they stay constant.
+    max_queries: int  # An upper bound on a document's length. It is constant, because a change would recompile.
     max_keys: int
     host_queries: Tensor  # The same offsets on the CPU, for the backends that loop over documents.
     host_keys: Tensor
@@ -37,7 +37,7 @@ class Spans:
         return cls.of([0, *accumulate(queries)], [0, *accumulate(keys)], max(queries, default=0), max(keys, default=0))
 
     def __post_init__(self) -> None:
-        if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and importing it takes a second.
+        if "torch._dynamo" not in sys.modules:  # Nothing is compiled, so skip this slow import.
             return
         for offsets in (self.queries, self.keys, self.host_queries, self.host_keys):
             torch._dynamo.maybe_mark_dynamic(offsets, 0)
@@ -52,19 +52,19 @@ class Attend(Protocol):
     ) -> Tensor:
         """q [queries, heads, head_dim]; k and v [keys, kv_heads, head_dim]; returns the shape of q.
 
-        A query sees keys of its own document only. A document's last query lines up with its last key, and a query
-        sees keys less than `window` away from that place. Only a backend that says so takes `dropout`.
+        A query attends only to keys in its own document. A document's last query is aligned with its last key, and
+        `window` limits the distance from there. `dropout` must be 0 unless `Backend.dropout` is set.
         """
 
 
-def reach(causal: bool, window: int | None) -> tuple[int | None, int | None]:
-    """How many keys a query sees to its left and to its right. None is all."""
+def window_extent(causal: bool, window: int | None) -> tuple[int | None, int | None]:
+    """How many keys a query attends to on its left and on its right. None means no limit."""
     left = None if window is None else window - 1
     return left, 0 if causal else left
 
 
 def visible(queries: int, keys: int, shift: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
-    """[queries, keys]: whether a query sees a key, where query i lines up with key i + shift."""
-    left, right = reach(causal, window)
+    """[queries, keys]: True where a query attends to a key. Query i is aligned with key i + shift."""
+    left, right = window_extent(causal, window)
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
     return mask.tril(keys if right is None else shift + right).triu(-queries if left is None else shift - left)

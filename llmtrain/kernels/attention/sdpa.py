@@ -1,4 +1,4 @@
-"""torch's scaled dot-product attention, a document at a time. It runs on any device and in any precision."""
+"""torch's scaled dot-product attention, one document at a time. It runs on any device and in any precision."""
 
 from functools import partial
 
@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from llmtrain.kernels.attention.interface import Spans
-from llmtrain.kernels.attention.tiles import MASKED_TILE, Tile, by_run, runs, tiles
+from llmtrain.kernels.attention.tiles import MASKED_TILE, Tile, document_groups, split_by_group, tiles
 
-# The math kernel keeps scores of length squared, and cuDNN's builds a plan for every new length.
+# The math kernel needs memory quadratic in the length, and cuDNN's builds a plan for every new length.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 HEAD_ALIGNMENT = 8
 
@@ -20,25 +20,25 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, causal: bool, window: int | None, dropout: float = 0
 ) -> Tensor:
     _, heads, head_dim = q.shape
-    # The one GPU kernel that takes fp32 and masks takes neither grouped heads nor any head size.
+    # The only GPU kernel that supports fp32 and masks needs a KV head per query head, and an aligned head size.
     k, v = (x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1).flatten(1, 2) for x in (k, v))
     if padding := -head_dim % HEAD_ALIGNMENT:
         q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-    batches = runs(spans.host_queries, spans.host_keys)
-    views = by_run(q, batches), by_run(k, batches, keys=True), by_run(v, batches, keys=True)
-    # On a CPU only the math kernel has dropout. It gets a tile at a time, and backward makes the scores again.
-    plain = bool(dropout) and q.is_cpu
+    groups = document_groups(spans.host_queries, spans.host_keys)
+    views = split_by_group(q, groups), split_by_group(k, groups, keys=True), split_by_group(v, groups, keys=True)
+    # On a CPU only the math kernel has dropout. To bound its memory, it runs in tiles that backward recomputes.
+    use_math = bool(dropout) and q.is_cpu
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> Tensor:
-        with sdpa_kernel([SDPBackend.MATH] if plain else KERNELS):
+        with sdpa_kernel([SDPBackend.MATH] if use_math else KERNELS):
             return F.scaled_dot_product_attention(q, k, v, tile.bias(), dropout, tile.is_causal, scale=head_dim**-0.5)
 
-    call = partial(checkpoint, kernel, use_reentrant=False) if plain else kernel
+    call = partial(checkpoint, kernel, use_reentrant=False) if use_math else kernel
     outputs = []
-    for run, queries, keys, values in zip(batches, *views, strict=True):
+    for group, queries, keys, values in zip(groups, *views, strict=True):
         parts = [
             call(queries[:, :, tile.queries], keys[:, :, tile.keys], values[:, :, tile.keys], tile)
-            for tile in tiles(run, causal, window, MASKED_TILE if plain else None, q)
+            for tile in tiles(group, causal, window, MASKED_TILE if use_math else None, q)
         ]
         outputs += [torch.cat([part.transpose(1, 2) for part in parts], dim=1).flatten(0, 1)] if parts else []
     return torch.cat(outputs)[..., :head_dim]

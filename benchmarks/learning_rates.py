@@ -1,6 +1,6 @@
-"""How far the default rate is from a sweep's best, at several widths.
+"""Compare the default learning rate with the best of a sweep, at several model widths.
 
-    python benchmarks/rates.py --widths 64 128 256 [KEY=VALUE ...]
+    python benchmarks/learning_rates.py --widths 64 128 256 [KEY=VALUE ...]
 
 Without settings it trains on the demo's text. Finished runs are kept in --folder and not repeated.
 """
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from sweeps import MemoryTracker, llmtrain, our_code, sweep
+from sweeps import ResultCache, llmtrain, source_digest, sweep
 
 from llmtrain.runs.folder import RunFolder
 
@@ -21,8 +21,8 @@ def trained(settings):
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder, "run"))
         llmtrain("train", *settings, f"run.dir={run.path}", "eval.sample_tokens=0")
-        rate = yaml.safe_load(run.config_file.read_bytes())["optim"]["lr"]
-        return {"lr": rate, "loss": run.metrics()[-1]["val/loss"]}
+        lr = yaml.safe_load(run.config_file.read_bytes())["optim"]["lr"]
+        return {"lr": lr, "loss": run.metrics()[-1]["val/loss"]}
 
 
 def main():
@@ -32,18 +32,18 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/rates"))
     args = parser.parse_intermixed_args()
 
-    ledger = MemoryTracker(args.folder, code=our_code())
+    cache = ResultCache(args.folder, code=source_digest())
     for width in args.widths:
         settings = [f"model.dim={width}", *args.settings]
-        default = ledger.result(trained, settings=settings)
+        default = cache.result(trained, settings=settings)
 
         def loss_at(lr, settings=settings, default=default):
             same = lr == default["lr"]
-            return (default if same else ledger.result(trained, settings=[*settings, f"optim.lr={lr}"]))["loss"]
+            return (default if same else cache.result(trained, settings=[*settings, f"optim.lr={lr}"]))["loss"]
 
         losses = sweep(loss_at, default["lr"], FACTOR)
-        by_rate = ", ".join(f"{lr}: {loss:.3f}" for lr, loss in losses.items())
-        print(f"width {width}: the default is {default['loss'] - min(losses.values()):.3f} above the best of {by_rate}")
+        by_lr = ", ".join(f"{lr}: {loss:.3f}" for lr, loss in losses.items())
+        print(f"width {width}: the default is {default['loss'] - min(losses.values()):.3f} above the best of {by_lr}")
 
 
 if __name__ == "__main__":

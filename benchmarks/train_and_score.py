@@ -1,4 +1,4 @@
-"""One process of `time_to_loss.py`: it trains a peer or opens llmtrain's export, and scores the model."""
+"""One process of `time_to_loss.py`: it trains a baseline or loads llmtrain's export, and scores the model."""
 
 import json
 import sys
@@ -22,7 +22,7 @@ def rows_of(path, seq_len):
 
 @torch.no_grad()
 def validation_loss(logits, folder, shape, device):
-    """The one evaluator: every token of the validation text, in fp32, on dense causal rows."""
+    """The evaluator for all frameworks. It scores every token of the validation text, in fp32, on dense causal rows."""
     rows, total = rows_of(folder / "val.npy", shape.seq_len), 0.0
     for batch in rows.to(device).long().split(shape.micro_rows):
         total += F.cross_entropy(logits(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten(), reduction="sum").item()
@@ -32,8 +32,8 @@ def validation_loss(logits, folder, shape, device):
 def train(folder, shape, device, peer, recipe, lr, steps, seed):
     torch.manual_seed(seed)
     rows = rows_of(folder / "train.npy", shape.seq_len)
-    wanted = steps * shape.rows
-    order = torch.cat([torch.randperm(len(rows)) for _ in range(0, wanted, len(rows))])[:wanted]
+    needed = steps * shape.rows
+    order = torch.cat([torch.randperm(len(rows)) for _ in range(0, needed, len(rows))])[:needed]
     batches = rows[order].to(device).split(shape.rows)
     model, take_step = trainer(peer, recipe, shape, device, compute_dtype("auto", device), lr)
     times = []
