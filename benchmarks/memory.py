@@ -1,4 +1,4 @@
-"""The peak memory of a whole step: by sequence length, with recomputation, and beside `transformers`."""
+"""The peak memory of a full step: by sequence length, with activation checkpointing, and against `transformers`."""
 
 import argparse
 import json
@@ -23,11 +23,10 @@ DEEP = {"cpu": Shape(256, 24, 4, 4, 768, 4096, 512, 8, 8), "cuda": Shape(1024, 3
 WIDE = {"cpu": SHAPES["benchmark"], "cuda": SHAPES["125m"]._replace(rows=16, micro_rows=16)}
 
 
-def ours(shape, device, compiled, recomputation="none"):
-    settings = [f"train.compile={compiled}", f"parallel.activation_checkpointing={recomputation}"]
-    with mock.patch(
-        "llmtrain.training.auto_settings.LAUNCH_BOUND_FLOPS", 0
-    ):  # The allocator does not see a CUDA graph's replay.
+def ours(shape, device, compiled, checkpointing="none"):
+    settings = [f"train.compile={compiled}", f"parallel.activation_checkpointing={checkpointing}"]
+    # Turn off CUDA graphs, because the allocator does not see a replay.
+    with mock.patch("llmtrain.training.auto_settings.LAUNCH_BOUND_FLOPS", 0):
         return llmtrain_step(shape, device, "auto", settings)[0]
 
 
@@ -42,7 +41,7 @@ def length(device, compiled):
     return {"peak_mib": mib, "furthest_from_a_line": off, "last_growth": last_growth}
 
 
-def recomputation(device, compiled):
+def checkpointing(device, compiled):
     peaks = {
         mode: peak_of_a_step(lambda mode=mode: ours(DEEP[device.type], device, compiled, mode), device) / MIB
         for mode in ("none", "selective", "full")
@@ -50,7 +49,7 @@ def recomputation(device, compiled):
     return {"peak_mib": peaks, "saved": {mode: 1 - peaks[mode] / peaks["none"] for mode in ("selective", "full")}}
 
 
-def recomputation_time(device, compiled, rounds=5):
+def checkpointing_time(device, compiled, rounds=5):
     steps = {mode: ours(DEEP[device.type], device, compiled, mode) for mode in ("none", "full")}
 
     def seconds(step):
@@ -72,20 +71,20 @@ def vocabulary(device, compiled):
     return {"peak_mib": peaks, "share": peaks["llmtrain"] / peaks["transformers"]}
 
 
-PARTS = {part.__name__: part for part in (length, recomputation, recomputation_time, vocabulary)}
+BENCHMARKS = {each.__name__: each for each in (length, checkpointing, checkpointing_time, vocabulary)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--compile", action="store_true", help="compile llmtrain and the peer")
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--compile", action="store_true", help="compile llmtrain and transformers")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
 
     device = claim_device()
     results = {"device": device_name(device), "torch": torch.__version__, "compiled": args.compile}
     for name in args.only:
-        results[name] = PARTS[name](device, args.compile)
+        results[name] = BENCHMARKS[name](device, args.compile)
         rounded = json.loads(json.dumps(results[name]), parse_float=lambda text: round(float(text), 3))
         print(name, json.dumps(rounded), flush=True)
         if args.json:

@@ -36,7 +36,7 @@ def test_parameter_counts_equal_transformers(preset):
 
 
 @pytest.mark.parametrize(("text_bytes", "dim"), [(10**4, 256), (10**8, 256), (10**9, 512), (10**13, 768)])
-def test_a_corpus_alone_gives_a_run_in_proportion(text_bytes, dim):
+def test_the_default_width_and_length_follow_the_corpus_size(text_bytes, dim):
     config = derive_shape(compose("data.train=corpus"), text_bytes)
     config = derived(config, config.model.default_vocab_size, text_bytes // 4)
     assert config.model.dim == dim
@@ -50,7 +50,7 @@ def test_any_even_width_alone_gives_a_valid_shape(dim):
     assert model.heads * model.head_dim == dim
 
 
-def test_a_length_in_tokens_counts_what_was_done_at_another_batch():
+def test_a_length_in_tokens_counts_steps_done_with_another_batch_size():
     config = compose("data.train=x", "train.tokens=1000", "train.batch_tokens=100")
     assert total_steps(config, 0) == 10
     assert total_steps(config, 0, steps_done=2, tokens_done=750) == 5
@@ -77,7 +77,7 @@ def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys(
         (["optim.beta1=0.9"], (0.9, 0.995)),
     ],
 )
-def test_adamws_betas_follow_a_small_batch_beside_muon(overrides, betas):
+def test_with_muon_adamws_betas_depend_on_a_small_batch_size(overrides, betas):
     optim = settings(*overrides).optim
     assert (optim.beta1, optim.beta2) == betas
 
@@ -89,6 +89,6 @@ def test_a_run_keeps_the_betas_that_it_began_with():
 
 
 @pytest.mark.parametrize("dim", list(DEFAULT_SIZES)[1:])
-def test_the_sizes_that_choose_the_default_width_are_the_models(dim):
+def test_the_table_of_default_sizes_matches_the_models(dim):
     model = derive_shape(compose("data.train=none", f"model.dim={dim}"), 0).model
     assert model_size(model, model.default_vocab_size, 1).parameters == DEFAULT_SIZES[dim]

@@ -1,4 +1,4 @@
-"""Try this machine's devices, attention backends, collectives and compiler, and say what to install."""
+"""Test this machine's devices, attention backends, collectives and compiler, and say what to install."""
 
 import argparse
 
@@ -7,19 +7,19 @@ from llmtrain.runtime.imports import large_imports
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Under torchrun, the collectives are tried across all ranks."
+    parser.epilog = "Under torchrun, the collectives are tested across all ranks."
 
 
 def run(args: argparse.Namespace) -> None:
     with large_imports():
         from llmtrain.runtime.world import join_world
-        from llmtrain.training.doctor import examine
+        from llmtrain.training.doctor import run_checks
 
     failed = []
     with join_world() as world:
-        for finding in examine(world):
+        for finding in run_checks(world):
             if world.is_rank_zero:
                 print(f"{finding.verdict:<5} {finding.subject:<18} {finding.detail}", flush=True)
             failed += [finding.subject] if finding.verdict == "FAIL" else []
     if failed:
-        raise UserError(f"Training will not work as it should here: see {', '.join(failed)}.")
+        raise UserError(f"These checks failed: {', '.join(failed)}.")

@@ -1,4 +1,4 @@
-"""Work out a run's size, memory and time, and the fastest layout that fits. No GPU is needed."""
+"""Estimate a run's size, memory and time, and find the fastest layout that fits. No GPU is needed."""
 
 import argparse
 import json
@@ -6,11 +6,12 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_config
+from llmtrain.config.describe import counted
 from llmtrain.config.schema import Config
 from llmtrain.runtime.imports import large_imports
 
 if TYPE_CHECKING:
-    from llmtrain.plan.estimate import Arrangement, Estimate
+    from llmtrain.plan.planner import LayoutPlan, RunPlan
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,69 +21,70 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = _without_the_demo(args)
-    typed = {setting.lstrip("+").partition("=")[0] for setting in args.settings}
+    config = _read_config_without_demo(args)
+    on_command_line = {setting.lstrip("+").partition("=")[0] for setting in args.settings}
 
     with large_imports():
-        from llmtrain.plan.estimate import estimate
+        from llmtrain.plan.planner import plan_run
 
-    found = estimate(config, held={key.removeprefix("parallel.") for key in typed})
+    plan = plan_run(config, fixed={key.removeprefix("parallel.") for key in on_command_line})
     if args.json:
-        facts = asdict(found)
-        print(json.dumps(facts.pop("best") | facts))
+        fields = asdict(plan)
+        print(json.dumps(fields.pop("best") | fields))
     else:
-        print(_text(found))
+        print(_text(plan))
 
 
-def _without_the_demo(args: argparse.Namespace) -> Config:
-    """A model named with no data is to be planned for a real corpus, not with the demo's length and context."""
+def _read_config_without_demo(args: argparse.Namespace) -> Config:
+    """If the settings name a model but no data, plan for a real corpus, not for the demo's length and context."""
     config = read_config(args)
     if config.data.train != "demo:shakespeare":
         return config
-    own = read_config(argparse.Namespace(**vars(args) | {"settings": [*args.settings, "data.train=unread"]}))
-    return replace(own, data=replace(own.data, train=None)) if own.model.dim else config
+    no_demo = read_config(argparse.Namespace(**vars(args) | {"settings": [*args.settings, "data.train=unread"]}))
+    return replace(no_demo, data=replace(no_demo.data, train=None)) if no_demo.model.dim else config
 
 
-def _text(found: "Estimate") -> str:
+def _text(plan: "RunPlan") -> str:
     from rich.filesize import decimal
 
-    best = found.best
-    active = f" ({found.active_parameters:,} for a token)" * (found.active_parameters < found.parameters)
-    parts = ", ".join(f"{part} {size:.2f}" for part, size in best.memory_gib.items())
+    best = plan.best
+    active = f" ({plan.active_parameters:,} active per token)" * (plan.active_parameters < plan.parameters)
+    categories = ", ".join(f"{category} {size:.2f}" for category, size in best.memory_gib.items())
     lines = {
-        "model": f"{found.parameters:,} parameters{active}: {found.shape}, "
-        f"vocabulary {found.vocab_size:,}, context {found.seq_len:,}",
-        "length": f"{found.steps:,} steps of {found.batch_tokens:,} tokens = {found.tokens:,}",
-        "disk": f"{decimal(found.checkpoint_bytes)} a checkpoint",
-        "GPUs": f"{found.gpus:,} x {found.gpu} (plan.gpus, plan.gpu), each with {found.gpu_memory_gib:g} GiB, "
-        f"of which {found.usable_gib:.1f} are counted on",
-        "time": f"{_duration(found.hours)} and {_rounded(found.gpu_hours)} GPU-hours "
-        f"at an assumed MFU of {100 * found.mfu:g}% (plan.mfu): {_rounded(found.tokens_per_s)} tokens/s",
+        "model": f"{plan.parameters:,} parameters{active}: {plan.shape}, "
+        f"vocabulary {plan.vocab_size:,}, context {plan.seq_len:,}",
+        "length": f"{plan.steps:,} steps of {plan.batch_tokens:,} tokens = {plan.tokens:,}",
+        "disk": f"{decimal(plan.checkpoint_bytes)} per checkpoint",
+        "GPUs": f"{plan.gpus:,} x {plan.gpu} (plan.gpus, plan.gpu), each with {plan.gpu_memory_gib:g} GiB, "
+        f"of which {plan.usable_gib:.1f} are usable",
+        "time": f"{_duration(plan.hours)} and {_rounded(plan.gpu_hours)} GPU-hours "
+        f"at an assumed MFU of {100 * plan.mfu:g}% (plan.mfu): {_rounded(plan.tokens_per_s)} tokens/s",
         "layout": _layout(best),
-        "parts": f"{parts} GiB, each at its largest",
-        "host": f"at least {_rounded(best.host_gib)} GiB of memory on a node of {found.gpus_a_node}",
+        "memory": f"{categories} GiB, each at its own peak",
+        "host": f"at least {_rounded(best.host_gib)} GiB of CPU memory per node of {counted(plan.gpus_a_node, 'GPU')}",
     }
-    if found.as_set:
-        lines["as set"] = _layout(found.as_set)
+    if plan.as_set:
+        lines["as set"] = _layout(plan.as_set)
     verdict = (
-        f"The fastest layout that fits, for {_launchers(found)}:\n  {' '.join(best.overrides)}"
+        f"The fastest layout that fits, for {_launchers(plan)}:\n  {' '.join(best.overrides)}"
         if best.fits
         else "No layout fits. Plan for more GPUs (plan.gpus) or larger ones (plan.gpu), or for a shorter data.seq_len."
     )
-    return "\n".join([*(f"{label:<8} {line}" for label, line in lines.items()), *found.assumed, "", verdict])
+    return "\n".join([*(f"{label:<8} {line}" for label, line in lines.items()), *plan.assumed, "", verdict])
 
 
-def _launchers(found: "Estimate") -> str:
-    if found.gpus > found.gpus_a_node:
+def _launchers(plan: "RunPlan") -> str:
+    if plan.gpus > plan.gpus_a_node:
         return "`llmtrain submit`"
-    here = "llmtrain" if found.gpus == 1 else f"torchrun --nproc-per-node {found.gpus} -m llmtrain"
-    return f"`{here} train` or `llmtrain submit`"
+    launcher = "llmtrain" if plan.gpus == 1 else f"torchrun --nproc-per-node {plan.gpus} -m llmtrain"
+    return f"`{launcher} train` or `llmtrain submit`"
 
 
-def _layout(chosen: "Arrangement") -> str:
+def _layout(chosen: "LayoutPlan") -> str:
     return (
         f"{chosen.layout}, micro-batch {chosen.micro_batch_size}, {chosen.recomputation.replace('none', 'no')} "
-        f"recomputation: a peak of {chosen.peak_gib:.2f} GiB a GPU{', which is too much' * (not chosen.fits)}"
+        f"activation checkpointing: a peak of {chosen.peak_gib:.2f} GiB per GPU"
+        + ("" if chosen.fits else ", which does not fit")
     )
 
 

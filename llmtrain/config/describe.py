@@ -1,4 +1,4 @@
-"""Counts, and a model's shape, in words."""
+"""Format counts and model shapes for messages."""
 
 from llmtrain.config.model import ModelConfig
 

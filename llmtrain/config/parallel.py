@@ -1,4 +1,4 @@
-"""The settings that divide the work among ranks and fit it in memory, and the layouts that they can describe."""
+"""The settings for parallelism and for saving memory, and the parallel layouts that they describe."""
 
 import math
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks along each axis, outermost first: the later an axis, the more it carries and the closer its ranks are."""
+    """The size of each mesh axis, outermost first. Inner axes communicate more, so their ranks are adjacent."""
 
     replicate: int = 1
     shard: int = 1
@@ -45,12 +45,12 @@ class Layout:
 
     @property
     def group(self) -> int:
-        """The ranks that read the same rows, and divide the work on them."""
+        """The number of ranks that read the same rows, and split the work on them."""
         return self.context * self.tensor
 
     @property
     def data_ranks(self) -> int:
-        """The ways that a step's rows are divided."""
+        """The data-parallel degree: a step's rows are split into this many parts."""
         return self.replicate * self.shard
 
     def data_rank(self, rank: int) -> int:
@@ -68,21 +68,21 @@ class Layout:
 
 
 def layout_of(parallel: ParallelConfig, ranks: int, model: ModelConfig | None = None) -> Layout:
-    """The layout that the settings ask for, or a refusal. Whatever of `model` is not yet derived goes unchecked."""
+    """The layout that the settings ask for. It is checked against the settings of `model` that are already known."""
     model = model or ModelConfig()
-    named = {"replicate": parallel.replicate, "tensor": parallel.tensor, "context": parallel.context}
-    shard, left_over = divmod(ranks, math.prod(named.values()))
-    asked = Layout(shard=shard, **named)
-    problems = _misfits(asked, model)
-    if left_over:
-        launch = f"torchrun --nproc-per-node {math.prod(named.values())} -m llmtrain train ..."
+    degrees = {"replicate": parallel.replicate, "tensor": parallel.tensor, "context": parallel.context}
+    shard, remainder = divmod(ranks, math.prod(degrees.values()))
+    asked = Layout(shard=shard, **degrees)
+    problems = _problems(asked, model)
+    if remainder:
+        launch = f"torchrun --nproc-per-node {math.prod(degrees.values())} -m llmtrain train ..."
         too_few = f"does not divide {ranks} ranks." if ranks > 1 else f"needs several ranks, as from `{launch}`."
-        problems.insert(0, f"{_product(**named)} {too_few}")
+        problems.insert(0, f"{_product(**degrees)} {too_few}")
     if not problems:
         return asked
 
     def distance(layout: Layout) -> float:
-        return sum(abs(math.log(getattr(layout, axis) / size)) for axis, size in named.items())
+        return sum(abs(math.log(getattr(layout, axis) / size)) for axis, size in degrees.items())
 
     nearest = sorted(valid_layouts(model, ranks), key=distance)[:SUGGESTIONS]
     lines = [f"{' '.join(layout.overrides())}  ({layout})" for layout in nearest]
@@ -90,17 +90,17 @@ def layout_of(parallel: ParallelConfig, ranks: int, model: ModelConfig | None = 
 
 
 def valid_layouts(model: ModelConfig, ranks: int) -> list[Layout]:
-    """Every way to lay this model over these ranks, beginning with plain sharding."""
+    """Every layout of this model on this many ranks, starting with plain FSDP."""
     layouts = (
         Layout(replicate, ranks // (tensor * context * replicate), context, tensor)
         for tensor in _divisors(ranks)
         for context in _divisors(ranks // tensor)
         for replicate in _divisors(ranks // (tensor * context))
     )
-    return [layout for layout in layouts if not _misfits(layout, model)]
+    return [layout for layout in layouts if not _problems(layout, model)]
 
 
-def _misfits(layout: Layout, model: ModelConfig) -> list[str]:
+def _problems(layout: Layout, model: ModelConfig) -> list[str]:
     tensor, context = layout.tensor, layout.context
     if layout.group > 1 and (model.experts.count or model.objective == "span"):
         what = "experts (model.experts.count)" if model.experts.count else "an encoder-decoder (model.objective=span)"

@@ -1,4 +1,4 @@
-"""The settings of `llmtrain plan`, and the cards that it knows."""
+"""The settings of `llmtrain plan`, and the GPUs that it knows."""
 
 from dataclasses import dataclass, replace
 
@@ -8,12 +8,12 @@ from llmtrain.errors import suggest
 
 @dataclass(frozen=True)
 class Gpu:
-    """Figures of the makers' data sheets. Variants of one chip differ widely."""
+    """From the manufacturer's data sheet. Variants of one chip differ widely."""
 
-    name: str  # Exactly as the driver gives it.
-    memory_gib: float  # About what the driver leaves to a program.
+    name: str  # Exactly as the driver reports it.
+    memory_gib: float  # Roughly what is available to a program.
     tflops: float  # Dense bf16.
-    link_gb_s: float  # To the other cards of its node, each way.
+    link_gb_s: float  # To the other GPUs of its node, in each direction.
     fp8: bool = True
 
 
@@ -48,15 +48,15 @@ class PlanConfig:
     )
 
     @property
-    def card(self) -> Gpu:
-        """One that is not listed is taken to be on PCIe."""
+    def gpu_spec(self) -> Gpu:
+        """With the user's overrides. A GPU that is not listed is assumed to use PCIe."""
         listed = GPUS.get(self.gpu.lower(), Gpu(self.gpu, 0, 0, 32))
         return replace(listed, memory_gib=self.memory_gib or listed.memory_gib, tflops=self.tflops or listed.tflops)
 
     def problems(self) -> list[str]:
-        if self.card.memory_gib and self.card.tflops:
+        if self.gpu_spec.memory_gib and self.gpu_spec.tflops:
             return []
         return [
-            f"plan.gpu: no card {self.gpu}.{suggest(self.gpu.lower(), GPUS)} There are: {', '.join(GPUS)}. "
-            "For another, also set plan.memory_gib and plan.tflops."
+            f"plan.gpu: there is no GPU {self.gpu}.{suggest(self.gpu.lower(), GPUS)} There are: {', '.join(GPUS)}. "
+            "For any other GPU, also set plan.memory_gib and plan.tflops."
         ]

@@ -1,6 +1,6 @@
-"""The memory of a step, from the real model taking it on fake tensors, as the first of any number of ranks."""
+"""Estimate the memory of a training step by running it on fake tensors, as rank 0 of a fake process group."""
 
-import itertools
+import math
 import pickle
 import sys
 from collections.abc import Hashable, Iterator
@@ -9,173 +9,238 @@ from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
+import dill  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
 from llmtrain.config.parallel import ActivationCheckpointing
 from llmtrain.config.plugins import load_plugins
 from llmtrain.config.schema import Config
+from llmtrain.errors import UserError
 from llmtrain.kernels.attention.interface import Attend
-from llmtrain.memory.auto_batch import Machine, micro_batch_sizes, recomputations, rows_per_group, search, state_copies
-from llmtrain.memory.tracker import HOST, PEAK, MemoryTracker, Usage, most, tensors_in
+from llmtrain.memory.auto_batch import (
+    EstimateFailed,
+    Machine,
+    checkpointing_modes,
+    micro_batch_sizes,
+    optimizer_state_copies,
+    rows_per_rank,
+    search,
+)
+from llmtrain.memory.tracker import HOST, PEAK, MemoryTracker, Usage, max_usage, tensors_in
 from llmtrain.model import DotProductAttention
+from llmtrain.model.adapters import plugin_modules
+from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.runtime.device import emulating_device, is_cpu
+from llmtrain.registry import register, registered
+from llmtrain.runtime.device import emulating_device
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.step.stepper import Stepper
 
-DEPTHS = ("layers", "encoder_layers")
-SHALLOW = 4  # The two blocks at either end are unlike the rest, since FSDP fetches ahead.
-ADAMW_COPIES = 2
-WORKING_COPIES = 2  # Of the matrices, in a custom optimizer's step: one to measure the update, and one for its own use.
-ATTENTION = {"cuda": "varlen", "cpu": "blocked"}  # A device's fused kernels all keep the same tensors.
+ADAMW_STATE_COPIES = 2
+# Temporary copies of the matrices in a custom optimizer's step: one to measure the update, and one for its own use.
+TEMPORARY_COPIES = 2
+ATTENTION = {"cuda": "varlen", "cpu": "blocked"}  # All fused backends of a device save the same tensors.
 
 
 class MemoryEstimator:
-    """Passes are rehearsed at two small depths, since each further block adds the same. The update is not linear."""
+    """Estimates for one model and one parallel layout, at any activation checkpointing and micro-batch size."""
 
-    def __init__(self, config: Config, machine: Machine, copies: float | None = None) -> None:
-        """A custom optimizer may not run on fake tensors, so AdamW stands in for it. `copies` is its `state_copies`."""
+    def __init__(self, config: Config, machine: Machine, state_copies: float | None = None) -> None:
         self.config, self.machine = config, machine
-        self.extra_state = self.extra_in_update = 0
+        self.cache: dict[tuple[ActivationCheckpointing, int], Usage] = {}
+        # A custom optimizer may not run on fake tensors. So AdamW runs instead, and these bytes correct the result.
+        self.extra_state = self.extra_temporary = 0
         if config.optim.is_custom:
-            copies = state_copies(config, "cpu") if copies is None else copies
+            copies = optimizer_state_copies(config, "cpu") if state_copies is None else state_copies
             matrices = 4 * size_of(config).matrix_parameters * config.parallel.replicate // machine.ranks
-            self.extra_state = round((copies - ADAMW_COPIES) * matrices)
-            self.extra_in_update = WORKING_COPIES * matrices
-        self.rehearsed: dict[tuple[ActivationCheckpointing, int], Usage] = {}
+            self.extra_state = round((copies - ADAMW_STATE_COPIES) * matrices)
+            self.extra_temporary = TEMPORARY_COPIES * matrices
 
-    def usage(self, recomputation: ActivationCheckpointing, size: int) -> Usage:
-        return most(self.passes(recomputation, size), self._update)
+    def usage(self, mode: ActivationCheckpointing, size: int) -> Usage:
+        return max_usage(self.forward_backward(mode, size), self.optimizer_step)
 
-    def peak(self, recomputation: ActivationCheckpointing, size: int, enough: float) -> int:
-        """The peak, or sooner a part of it that is already above `enough`."""
-        passes = self.passes(recomputation, size)[PEAK]
-        return passes if passes > enough else max(passes, self._update[PEAK])
+    def peak(self, mode: ActivationCheckpointing, size: int) -> int:
+        """To save time, this leaves out the optimizer step if the forward and backward passes already do not fit."""
+        peak = self.forward_backward(mode, size)[PEAK]
+        return peak if peak > self.machine.usable else max(peak, self.optimizer_step[PEAK])
 
-    def passes(self, recomputation: ActivationCheckpointing, size: int) -> Usage:
-        def at(depths: dict[str, int]) -> dict[Hashable, Usage]:
-            config = replace(self.config, model=replace(self.config.model, **depths))  # type: ignore[arg-type]
-            return record_passes(config, self.machine, recomputation, size)
+    def forward_backward(self, mode: ActivationCheckpointing, size: int) -> Usage:
+        """A deep model is simulated at two small depths, and the memory of each phase is extrapolated linearly."""
 
-        if (recomputation, size) not in self.rehearsed:
-            deep = {key: depth for key in DEPTHS if (depth := getattr(self.config.model, key) or 0) > 2 * SHALLOW}
-            shallow = dict.fromkeys(deep, SHALLOW)
-            base = at(shallow)
-            whole = {stretch: dict(usage) for stretch, usage in base.items()}
-            for key, depth in deep.items():
-                for stretch, usage in at(shallow | {key: SHALLOW + 1}).items():
-                    for part, held in usage.items():
-                        whole[stretch][part] += (depth - SHALLOW) * (held - base[stretch][part])
-            self.rehearsed[recomputation, size] = self._plus(reduce(most, whole.values()), self.extra_state)
-        return self.rehearsed[recomputation, size]
+        def simulate(depths: dict[str, int]) -> dict[Hashable, Usage]:
+            return simulate_forward_backward(_with_depths(self.config, depths), self.machine, mode, size)
+
+        if (mode, size) not in self.cache:
+            period, depths = _period(self.config), _small_depths(self.config)
+            base = simulate(depths)
+            full = {phase: dict(usage) for phase, usage in base.items()}
+            for key, depth in depths.items():
+                periods = (getattr(self.config.model, key) - depth) // period
+                for phase, usage in simulate(depths | {key: depth + period}).items():
+                    for category, used in usage.items():
+                        full[phase][category] += periods * (used - base[phase][category])
+            self.cache[mode, size] = self._add_to_optimizer(reduce(max_usage, full.values()), self.extra_state)
+        return self.cache[mode, size]
 
     @cached_property
-    def _update(self) -> Usage:
-        with _on_stage(self.config, self.machine, "none", 1) as (stepper, ledger):
-            for weight in stepper.model.parameters():
+    def optimizer_step(self) -> Usage:
+        """Simulated at full depth, because its memory is not linear in the depth."""
+        with _fake_stepper(self.config, self.machine, "none", 1) as (stepper, tracker):
+            for weight in stepper.optimizer.weights.values():
                 weight.grad = torch.empty_like(weight)
-            _before_the_update(stepper, ledger, "update")
+            _begin_optimizer_step(stepper, tracker, self.machine, "optimizer")
             stepper.optimizer.step(*torch.ones(3))
-        return self._plus(ledger.usage()["update"], self.extra_state + self.extra_in_update)
+        return self._add_to_optimizer(tracker.usage()["optimizer"], self.extra_state + self.extra_temporary)
 
-    def _plus(self, usage: Usage, optimizer_bytes: int) -> Usage:
-        offloaded = self.config.parallel.offload and self.machine.device_type != "cpu"
-        return usage | {part: usage[part] + optimizer_bytes for part in ([HOST] if offloaded else ["optimizer", PEAK])}
+    def _add_to_optimizer(self, usage: Usage, extra: int) -> Usage:
+        categories = [HOST] if _is_offloaded(self.config, self.machine) else ["optimizer", PEAK]
+        return usage | {category: usage[category] + extra for category in categories}
 
 
-def record_passes(
-    config: Config, machine: Machine, recomputation: ActivationCheckpointing, size: int
+def _period(config: Config) -> int:
+    """The number of layers after which their pattern repeats. The built-in attention's window hardly affects memory."""
+    model = config.model
+    return math.lcm(len(model.layer_types), model.full_every or 1) if model.layer_types else 1
+
+
+def _end_blocks(config: Config) -> int:
+    """The blocks at each end of a stack in which the peak can occur: one period, and one more as FSDP prefetches."""
+    return _period(config) + 1
+
+
+def _small_depths(config: Config) -> dict[str, int]:
+    """The depth to simulate, for each stack that is worth extrapolating. Both ends match those of the full stack."""
+    period, smallest, depths = _period(config), 2 * _end_blocks(config), {}
+    for key in ("layers", "encoder_layers"):
+        full = getattr(config.model, key) or 0
+        small = smallest + (full - smallest) % period
+        if full >= 2 * small + period:
+            a, b, c = (size_of(_with_depths(config, {key: n})).parameters for n in (small, small + period, full))
+            if (c - a) * period == (b - a) * (full - small):  # Otherwise a plug-in's size depends on its layer.
+                depths[key] = small
+    return depths
+
+
+def _with_depths(config: Config, depths: dict[str, Any]) -> Config:
+    return replace(config, model=replace(config.model, **depths))
+
+
+def simulate_forward_backward(
+    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int
 ) -> dict[Hashable, Usage]:
-    """What is held in each stretch of a step's passes. A stretch is named by its place from either end of its stack."""
-    with _on_stage(config, machine, recomputation, size) as (stepper, ledger):
-        model, passes = stepper.model, itertools.count()
-        turn = 0
+    """The memory in each phase of a step.
 
-        def begin(*_: Any) -> None:
-            nonlocal turn
-            turn, ledger.part, ledger.may_fuse = next(passes), "activations", False
-            ledger.mark((turn, "begin"))
+    A phase is the forward or the backward pass of a block. It is named by the block's index from the nearer end of its
+    stack, so that models of different depths have the same phases.
+    """
+    with _fake_stepper(config, machine, mode, size) as (stepper, tracker):
+        model, ends, micro_batch = stepper.model, _end_blocks(config), -1
 
-        def enter(places: list[Hashable], direction: str, *_: Any) -> None:
-            ledger.part, ledger.may_fuse = "activations", machine.compiled and direction == "backward"
-            ledger.mark(*((turn, direction, place) for place in places))
+        def begin_micro_batch(*_: Any) -> None:
+            nonlocal micro_batch
+            micro_batch += 1
+            tracker.category, tracker.is_compiled = "activations", False
+            tracker.begin_phase((micro_batch, "embedding"))
 
-        def leave(places: list[Hashable], block: nn.Module, _: Any, outputs: Any) -> None:
-            next(tensors_in(outputs)).register_hook(partial(enter, places, "backward"))
+        def begin_block(names: list[Hashable], direction: str, *_: Any) -> None:
+            tracker.category, tracker.is_compiled = "activations", machine.compiled and direction == "backward"
+            tracker.begin_phase(*((micro_batch, direction, name) for name in names))
+
+        def end_block(names: list[Hashable], block: nn.Module, _: Any, outputs: Any) -> None:
+            next(tensors_in(outputs)).register_hook(partial(begin_block, names, "backward"))
             if block is model.all_blocks()[-1]:
-                ledger.part = "loss"
+                tracker.category = "loss"
 
-        model.register_forward_pre_hook(begin, prepend=True)
-        for name, stack in model.named_modules():
-            for index, block in enumerate(stack.values() if name in ("encoder", "blocks") else ()):
-                places: list[Hashable] = [(name, i) for i in (index, index - len(stack)) if -2 <= i < 2]
-                block.register_forward_pre_hook(partial(enter, places, "forward"))
-                block.register_forward_hook(partial(leave, places))
-        stepper.optimizer.step = lambda *_: _before_the_update(stepper, ledger)  # type: ignore[method-assign]
-        stepper.step([], 1, 1)  # A pass is padded to its full size.
-    return ledger.usage()
+        model.register_forward_pre_hook(begin_micro_batch, prepend=True)
+        for stack_name, stack in model.named_modules():
+            for index, block in enumerate(stack.values() if stack_name in ("encoder", "blocks") else ()):
+                names: list[Hashable] = [(stack_name, i) for i in (index, index - len(stack)) if -ends <= i < ends]
+                block.register_forward_pre_hook(partial(begin_block, names, "forward"))
+                block.register_forward_hook(partial(end_block, names))
+        stepper.optimizer.step = lambda *_: _begin_optimizer_step(stepper, tracker, machine)  # type: ignore[method-assign]
+        stepper.step([], 1, 1)  # It needs no rows, because a micro-batch is padded to its full size.
+    return tracker.usage()
 
 
-def _before_the_update(stepper: Stepper, ledger: MemoryTracker, *names: str) -> None:
+def _begin_optimizer_step(stepper: Stepper, tracker: MemoryTracker, machine: Machine, *phase_names: str) -> None:
     gradients = [weight.grad for weight in stepper.model.parameters()]
-    ledger.assign(gradients, HOST if _is_offloaded(stepper) else "gradients")
-    ledger.part, ledger.may_fuse = "optimizer", False
-    ledger.mark(*names)
+    tracker.assign(gradients, HOST if _is_offloaded(stepper.config, machine) else "gradients")
+    tracker.category, tracker.is_compiled = "optimizer", False
+    tracker.begin_phase(*phase_names)
 
 
-def _is_offloaded(stepper: Stepper) -> bool:
-    return stepper.config.parallel.offload and not is_cpu(stepper.world.device)
+def _is_offloaded(config: Config, machine: Machine) -> bool:
+    return config.parallel.offload and machine.device_type != "cpu"
 
 
 @contextmanager
-def _on_stage(
-    config: Config, machine: Machine, recomputation: ActivationCheckpointing, size: int
+def _fake_stepper(
+    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int
 ) -> Iterator[tuple[Stepper, MemoryTracker]]:
-    passes = 1 if size >= rows_per_group(config, machine.ranks) else 2  # Later ones are like the second.
-    runtime = RuntimeSettings(
-        "", ATTENTION[machine.device_type], recomputation, size, machine.dtype, False, passes, False
-    )
-    model, ledger = config.model, MemoryTracker()
+    micro_batches = 1 if size >= rows_per_rank(config, machine.ranks) else 2  # Later ones are the same as the second.
+    attention, model, tracker = ATTENTION[machine.device_type], config.model, MemoryTracker()
+    runtime = RuntimeSettings("", attention, mode, size, machine.dtype, False, micro_batches, False)
+    fp32_on_gpu = machine.device_type == "cuda" and machine.dtype == torch.float32
+    needs_sdpa = fp32_on_gpu or model.attention_dropout or model.attention == "sdpa"
     config = replace(config, model=replace(model, attention_dropout=0.0))
     if config.optim.is_custom:
         config = replace(config, optim=replace(config.optim, name="adamw", args=None))
-    unfused_fp32 = machine.device_type == "cuda" and machine.dtype == torch.float32
-    with fake_world(machine.ranks) as world, emulating_device(machine.device_type):
+    with _blame_plugins(config), fake_world(machine.ranks) as world, emulating_device(machine.device_type):
         mesh = make_mesh(config.parallel, world)
-        with FakeTensors(), ledger.recording():
+        with FakeTensors(), tracker.recording():
             stepper = Stepper(config, mesh, runtime, 0, world)
-            for heads in stepper.model.modules():
-                if isinstance(heads, DotProductAttention) and (
-                    unfused_fp32 or model.attention_dropout or model.attention == "sdpa"
-                ):
-                    heads.backend = partial(_like_sdpa, heads.backend)
+            for module in stepper.model.modules():
+                if needs_sdpa and isinstance(module, DotProductAttention):
+                    module.backend = partial(_like_sdpa, module.backend)
             if machine.compiled:
-                compile_model(stepper.model, ledger.compiler)
-            ledger.assign([*stepper.model.parameters(), *stepper.model.buffers()], "weights")
-            if _is_offloaded(stepper):
-                ledger.assign([shard.local for shard in stepper.tensors().values()], HOST)
-            yield stepper, ledger
+                compile_model(stepper.model, tracker.wrap)
+                for module in plugin_modules(stepper.model).values():
+                    if module.llmtrain_plugin.kind == "mixer" and not module.llmtrain_takes_batch:
+                        module.forward = tracker.wrap(module.forward, compiled=False)  # It runs once per document.
+            tracker.assign([*stepper.model.parameters(), *stepper.model.buffers()], "weights")
+            if _is_offloaded(config, machine):
+                tracker.assign([shard.local for shard in stepper.tensors().values()], HOST)
+            yield stepper, tracker
+
+
+@contextmanager
+def _blame_plugins(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not has_plugins(config):
+            raise
+        first_line = str(error).strip().partition("\n")[0][:100]
+        raise EstimateFailed(
+            "a plug-in cannot run on fake tensors, which have shapes but no values "
+            f"({type(error).__name__}: {first_line})"
+        ) from error
 
 
 def _like_sdpa(attend: Attend, q: Tensor, k: Tensor, v: Tensor, *spans: Any, **options: Any) -> Tensor:
-    """That backend reads the documents' lengths, which fake tensors lack. These are the copies that it keeps."""
+    """The sdpa backend cannot run on fake tensors, so run a fused one and make the copies that sdpa would save."""
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     return attend(q, k, v, *spans, **options).clone()
 
 
 def main() -> None:
-    """The other end of `fit.in_another_process`."""
-    config, machine, copies = pickle.load(sys.stdin.buffer)
-    with redirect_stdout(sys.stderr):
+    """The subprocess of `search_in_subprocess`."""
+    config, machine, state_copies, plugins = pickle.load(sys.stdin.buffer)
+    with redirect_stdout(sys.stderr):  # A plug-in may print.
         load_plugins(config)
-    modes, sizes = recomputations(config), micro_batch_sizes(config, machine)
-    with redirect_stdout(sys.stderr):
-        found = search(modes, sizes, machine.usable, MemoryEstimator(config, machine, copies).peak)
-    pickle.dump(found, sys.stdout.buffer)
+        for (kind, name), plugin in dill.loads(plugins).items():
+            if name not in registered(kind):
+                register(kind, name)(plugin)
+        modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
+        try:
+            choice = search(modes, sizes, machine.usable, MemoryEstimator(config, machine, state_copies).peak)
+        except UserError as error:
+            sys.exit(str(error))
+    pickle.dump(choice, sys.stdout.buffer)
 
 
 if __name__ == "__main__":

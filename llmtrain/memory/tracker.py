@@ -1,8 +1,8 @@
-"""An account of when each tensor's memory is taken and given back, kept while a step runs on fake tensors.
+"""Record when each tensor is allocated and freed while a step runs on fake tensors.
 
-torch's own trackers count as they go, so they cannot tell what a compiler would never have stored. This one counts
-afterwards. A value is fused if it is made element by element in compiled code, is read only by such operators and by
-reductions, and does not leave that code. It takes no memory, and keeps alive what it would be rebuilt from.
+The totals are computed afterwards, so that they can leave out the tensors that `torch.compile` would fuse away. A
+tensor counts as fused if a pointwise operator in compiled code creates it, only pointwise operators and reductions read
+it, and the compiled code does not return it. It takes no memory, but keeps alive the tensors that it is computed from.
 """
 
 import math
@@ -19,10 +19,10 @@ from torch import Tensor, UntypedStorage
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-PARTS = ("weights", "gradients", "optimizer", "activations", "loss")
+CATEGORIES = ("weights", "gradients", "optimizer", "activations", "loss")
 PEAK, HOST = "peak", "host"
 
-# Beside the operators that torch tags as such.
+# These come on top of the operators that torch tags as pointwise or as reductions.
 POINTWISE = {"_to_copy", "cat", "stack", "constant_pad_nd", "slice_backward", "select_backward", "native_dropout"}
 REDUCTIONS = {"native_layer_norm", "native_layer_norm_backward", "_softmax", "_softmax_backward_data"}
 FSDP_BUFFERS = {
@@ -31,28 +31,28 @@ FSDP_BUFFERS = {
     "fsdp::chunk_cat": "gradients",
 }
 
-Usage = dict[str, int]  # Bytes: the most of each part, and under PEAK the most of all together.
+Usage = dict[str, int]  # The peak bytes of each category, of HOST, and under PEAK of all categories together.
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class Allocation:
     size: int
-    part: str
-    born: int
-    died: float = math.inf
+    category: str
+    start: int  # The tracker's clock, which counts operators.
+    end: float = math.inf
     fused: bool = False
-    sources: list["Entry"] = field(default_factory=list)
+    sources: list["Allocation"] = field(default_factory=list)
 
 
 class MemoryTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.part = "optimizer"  # Of what is made from now on.
-        self.may_fuse = False
+        self.category = "optimizer"  # New allocations go into this category.
+        self.is_compiled = False
         self.clock = 0
-        self.entries: list[Entry] = []
-        self.alive: dict[int, Entry] = {}
-        self.marks: dict[int, Iterable[Hashable]] = {}
+        self.allocations: list[Allocation] = []
+        self.live: dict[int, Allocation] = {}
+        self.phases: dict[int, Iterable[Hashable]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -60,104 +60,105 @@ class MemoryTracker(TorchDispatchMode):
 
         def resized(storage: UntypedStorage, size: int) -> None:
             resize(storage, size)
-            if entry := self.alive.get(id(storage)):
-                entry.died, entry.fused = self.clock, False
-                self._add(storage, Entry(size, "weights", self.clock))
+            if allocation := self.live.get(id(storage)):
+                allocation.end, allocation.fused = self.clock, False
+                self._add(storage, Allocation(size, "weights", self.clock))
 
-        # FSDP frees and regains its gathered weights this way, which is no operator.
+        # FSDP frees and reallocates its all-gathered weights with `resize_`, which is not a dispatched operator.
         with mock.patch.object(UntypedStorage, "resize_", resized), self:
             yield
 
-    def mark(self, *names: Hashable) -> None:
-        """Begin a stretch of time, which `usage` reports under each of its names."""
+    def begin_phase(self, *names: Hashable) -> None:
+        """`usage` reports the peaks from now until the next phase under each of these names."""
         self.clock += 1
-        self.marks[self.clock] = names
+        self.phases[self.clock] = names
 
-    def assign(self, tensors: Any, part: str) -> None:
-        for entry in self._known(tensors):
-            entry.part, entry.fused = part, False
+    def assign(self, tensors: Any, category: str) -> None:
+        for allocation in self._allocations_of(tensors):
+            allocation.category, allocation.fused = category, False
 
-    def compiler(self, function: Callable[..., Any], **_: Any) -> Callable[..., Any]:
-        """Stands in for `torch.compile`."""
+    def wrap(self, function: Callable[..., Any], compiled: bool = True, **_: Any) -> Callable[..., Any]:
+        """Replaces `torch.compile`, or `torch.compiler.disable` if `compiled` is False."""
 
-        def compiled(*inputs: Any, **options: Any) -> Any:
-            before, self.may_fuse = self.may_fuse, True
+        def wrapped(*inputs: Any, **options: Any) -> Any:
+            before, self.is_compiled = self.is_compiled, compiled
             outputs = function(*inputs, **options)
-            self.may_fuse = before
-            self._store([inputs, outputs])
+            self.is_compiled = before
+            self._materialize([inputs, outputs])
             for tensor in tensors_in([inputs, outputs]):
                 if tensor.grad_fn:
-                    tensor.register_hook(self._store)
+                    tensor.register_hook(self._materialize)
             return outputs
 
-        return compiled
+        return wrapped
 
     def usage(self) -> dict[Hashable, Usage]:
-        for entry in reversed(self.entries):
-            for source in entry.sources if entry.fused else ():
-                source.died = max(source.died, entry.died)
+        for allocation in reversed(self.allocations):
+            for source in allocation.sources if allocation.fused else ():
+                source.end = max(source.end, allocation.end)
         changes = defaultdict(list)
-        for entry in self.entries:
-            if not entry.fused:
-                changes[entry.born].append((entry.part, entry.size))
-                changes[entry.died + 1].append((entry.part, -entry.size))  # type: ignore[index]
+        for allocation in self.allocations:
+            if not allocation.fused:
+                changes[allocation.start].append((allocation.category, allocation.size))
+                changes[allocation.end + 1].append((allocation.category, -allocation.size))  # type: ignore[index]
 
-        held = dict.fromkeys((*PARTS, HOST), 0)
-        found: dict[Hashable, Usage] = defaultdict(lambda: dict.fromkeys((*PARTS, HOST, PEAK), 0))
+        used = dict.fromkeys((*CATEGORIES, HOST), 0)
+        peaks: dict[Hashable, Usage] = defaultdict(lambda: dict.fromkeys((*CATEGORIES, HOST, PEAK), 0))
         names: Iterable[Hashable] = ()
-        for moment in range(self.clock + 1):
-            for part, size in changes[moment]:
-                held[part] += size
-            names = self.marks.get(moment, names)
-            now = held | {PEAK: sum(held.values()) - held[HOST]}
+        for time in range(self.clock + 1):
+            for category, size in changes[time]:
+                used[category] += size
+            names = self.phases.get(time, names)
+            now = used | {PEAK: sum(used.values()) - used[HOST]}
             for name in names:
-                found[name] = most(found[name], now)
-        return dict(found)
+                peaks[name] = max_usage(peaks[name], now)
+        return dict(peaks)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # Most calls are this one.
+        if operator is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # A fast path.
             return args[0].fake_device
         name = operator._schema.name
         if name == "_c10d_functional::wait_tensor":  # On fake tensors it would return a copy.
             return args[0]
         results = operator(*args, **(kwargs or {}))
-        short = name.partition("::")[2]
-        if operator.namespace == "prim" or operator.is_view or short == "_unsafe_view":
+        short_name = name.partition("::")[2]
+        if operator.namespace == "prim" or operator.is_view or short_name == "_unsafe_view":
             return results
 
         self.clock += 1
-        shape_only = short.endswith("_like") or short.startswith("new_")
-        read = [] if shape_only else self._known([args, kwargs])
-        fusible = self.may_fuse and not operator._schema.is_mutable
-        pointwise = fusible and (torch.Tag.pointwise in operator.tags or short in POINTWISE)
-        if not (pointwise or (fusible and (torch.Tag.reduction in operator.tags or short in REDUCTIONS))):
-            for entry in read:
-                entry.part, entry.fused = FSDP_BUFFERS.get(name, entry.part), False
-        is_cast = short == "_to_copy" and [entry.part for entry in read] in (["weights"], [HOST])
+        shape_only = short_name.endswith("_like") or short_name.startswith("new_")
+        inputs = [] if shape_only else self._allocations_of([args, kwargs])
+        fusible = self.is_compiled and not operator._schema.is_mutable
+        pointwise = fusible and (torch.Tag.pointwise in operator.tags or short_name in POINTWISE)
+        if not (pointwise or (fusible and (torch.Tag.reduction in operator.tags or short_name in REDUCTIONS))):
+            for allocation in inputs:
+                allocation.category, allocation.fused = FSDP_BUFFERS.get(name, allocation.category), False
+        # A bf16 copy of a weight, or one fetched from the host, counts as weights.
+        is_cast = short_name == "_to_copy" and [allocation.category for allocation in inputs] in (["weights"], [HOST])
         for storage in _storages(results):
-            if id(storage) not in self.alive:
-                part = "weights" if is_cast and self.part != "optimizer" else self.part
-                self._add(storage, Entry(storage.nbytes(), part, self.clock, fused=pointwise, sources=read))
+            if id(storage) not in self.live:
+                category = "weights" if is_cast and self.category != "optimizer" else self.category
+                self._add(storage, Allocation(storage.nbytes(), category, self.clock, fused=pointwise, sources=inputs))
                 weakref.finalize(storage, self._release, id(storage)).atexit = False
         return results
 
-    def _add(self, storage: UntypedStorage, entry: Entry) -> None:
-        self.entries.append(entry)
-        self.alive[id(storage)] = entry
+    def _add(self, storage: UntypedStorage, allocation: Allocation) -> None:
+        self.allocations.append(allocation)
+        self.live[id(storage)] = allocation
 
     def _release(self, key: int) -> None:
-        self.alive.pop(key).died = self.clock
+        self.live.pop(key).end = self.clock
 
-    def _store(self, tensors: Any) -> None:
-        for entry in self._known(tensors):
-            entry.fused = False
+    def _materialize(self, tensors: Any) -> None:
+        for allocation in self._allocations_of(tensors):
+            allocation.fused = False
 
-    def _known(self, tensors: Any) -> list[Entry]:
-        return [self.alive[id(storage)] for storage in _storages(tensors) if id(storage) in self.alive]
+    def _allocations_of(self, tensors: Any) -> list[Allocation]:
+        return [self.live[id(storage)] for storage in _storages(tensors) if id(storage) in self.live]
 
 
-def most(a: Usage, b: Usage) -> Usage:
-    return {part: max(a[part], b[part]) for part in a}
+def max_usage(a: Usage, b: Usage) -> Usage:
+    return {category: max(a[category], b[category]) for category in a}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -170,7 +171,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _storages(value: Any) -> Iterator[UntypedStorage]:
     for tensor in tensors_in(value):
-        if is_traceable_wrapper_subclass(tensor):  # Such as a DTensor, whose own storage is a pretence.
+        if is_traceable_wrapper_subclass(tensor):  # Such as a DTensor, which has no real storage of its own.
             yield from _storages([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         elif isinstance(tensor, FakeTensor):
             yield tensor.untyped_storage()

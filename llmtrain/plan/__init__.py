@@ -1,1 +1,1 @@
-"""What a run will cost and how to lay it out, worked out with no GPU."""
+"""`llmtrain plan`: estimate a run's cost and choose its parallel layout, without a GPU."""

@@ -1,4 +1,4 @@
-"""Fill in the settings as `train` would, reading no more than they depend on."""
+"""Derive the unset settings as `train` would. A corpus or a model is opened only if they depend on it."""
 
 import tempfile
 from pathlib import Path
@@ -13,12 +13,12 @@ from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.resume.pretrained import adopt, branch_off, open_origin, open_parent
 from llmtrain.training.state import TrainState, read_saved
 
-ENDLESS = 10**18
+HUGE_CORPUS_BYTES = 10**18
 
 
-def complete(asked: Config) -> tuple[Config, int, list[str]]:
-    """Return the settings, the steps to take, and what had to be assumed."""
-    asked, begun = _from_its_origin(asked)
+def complete_config(asked: Config) -> tuple[Config, int, list[str]]:
+    """Return the complete config, the number of steps to train, and notes on what was assumed."""
+    asked, start = _inherit_settings(asked)
     text_bytes, assumed = _text_bytes(asked)
     config, tokenizer = derive_shape(asked, text_bytes), asked.tokenizer
     vocab_size = tokenizer.vocab_size or (
@@ -28,13 +28,13 @@ def complete(asked: Config) -> tuple[Config, int, list[str]]:
     config = derive_recipe(
         config, vocab_size, epoch_tokens, model_size(config.model, vocab_size, config.data.seq_len).active_parameters
     )
-    return config, max(0, total_steps(config, epoch_tokens, begun.step, begun.tokens) - begun.step), assumed
+    return config, max(0, total_steps(config, epoch_tokens, start.step, start.tokens) - start.step), assumed
 
 
-def _from_its_origin(asked: Config) -> tuple[Config, TrainState]:
-    """A model to begin from need not exist yet, if the settings spell out its shape and its vocabulary."""
-    spelled_out = asked.model.dim and asked.tokenizer.vocab_size and not asked.train.branch_from
-    if spelled_out or not (origin := open_parent(asked, ALONE) or open_origin(asked, ALONE)):
+def _inherit_settings(asked: Config) -> tuple[Config, TrainState]:
+    """From `train.init_from` or `train.branch_from`. The former need not exist yet if its shape is in the settings."""
+    fully_specified = asked.model.dim and asked.tokenizer.vocab_size and not asked.train.branch_from
+    if fully_specified or not (origin := open_parent(asked, ALONE) or open_origin(asked, ALONE)):
         return asked, TrainState()
     if asked.train.init_from:
         return adopt(origin, asked), TrainState()
@@ -45,11 +45,11 @@ def _from_its_origin(asked: Config) -> tuple[Config, TrainState]:
 def _text_bytes(config: Config) -> tuple[int, list[str]]:
     train = config.train
     if config.model.dim and (train.tokens or (train.steps and train.batch_tokens)):
-        return ENDLESS, []
+        return HUGE_CORPUS_BYTES, []
     if config.data.train is None:
         if train.epochs:
-            raise UserError("train.epochs: needs a corpus to count. Give data.train, or train.tokens instead.")
-        return ENDLESS, []
+            raise UserError("train.epochs: needs a corpus to count. Set data.train, or use train.tokens instead.")
+        return HUGE_CORPUS_BYTES, []
     try:
         with tempfile.TemporaryDirectory() as folder:
             (run := Path(folder, "run")).mkdir()
@@ -57,5 +57,5 @@ def _text_bytes(config: Config) -> tuple[int, list[str]]:
     except UserError as error:
         if train.epochs:
             raise
-        return ENDLESS, [f"The corpus is taken to be large, since it cannot be read from here: {error}"]
-    return text_bytes, [f"The corpus is taken to hold a token for every {BYTES_PER_TOKEN} bytes."]
+        return HUGE_CORPUS_BYTES, [f"The corpus is assumed to be large, because it cannot be read from here: {error}"]
+    return text_bytes, [f"The corpus is assumed to have one token per {BYTES_PER_TOKEN} bytes."]

@@ -1,4 +1,4 @@
-"""The fastest layout that fits, found with as few rehearsals as will do."""
+"""Search for the fastest parallel layout that fits in memory, with as few memory estimates as possible."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from llmtrain.config.parallel import ActivationCheckpointing, ParallelConfig, layout_of, valid_layouts
 from llmtrain.config.schema import Config
-from llmtrain.memory.auto_batch import Machine, micro_batch_sizes, recomputations, rows_per_group, search
+from llmtrain.memory.auto_batch import Machine, checkpointing_modes, micro_batch_sizes, rows_per_rank, search
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK, Usage
 from llmtrain.model.plugins import has_plugins
@@ -17,111 +17,106 @@ from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.speed import step_seconds
 
 AXES = ("replicate", "tensor", "context")
-WORTH_HAVING = 0.97  # The speeds are too rough to tell a smaller gain.
-CAUTION = 0.5  # The loss, which is part of what is in flight, is smaller in a smaller pass.
+CLEARLY_FASTER = 0.97  # A ratio of step times. The speed model is too rough to detect a smaller gain.
+TEMPORARY_MARGIN = 0.5  # Temporary memory includes the loss's, which may be less with a smaller micro-batch.
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     config: Config
-    recomputation: ActivationCheckpointing
+    checkpointing: ActivationCheckpointing
     micro_batch_size: int
     usage: Usage
     fits: bool
 
 
-def as_set(config: Config, machine: Machine) -> Trial:
-    """What `train` would choose on the layout in the settings."""
-    rehearsal = MemoryEstimator(config, machine)
+def best_for_layout(config: Config, machine: Machine) -> Candidate:
+    """The activation checkpointing and the micro-batch size that `train` would choose with this config's layout."""
+    estimator = MemoryEstimator(config, machine)
     mode, size, peak = search(
-        recomputations(config), micro_batch_sizes(config, machine), machine.usable, rehearsal.peak
+        checkpointing_modes(config), micro_batch_sizes(config, machine), machine.usable, estimator.peak
     )
-    return Trial(config, mode, size, rehearsal.usage(mode, size), peak <= machine.usable)
+    return Candidate(config, mode, size, estimator.usage(mode, size), peak <= machine.usable)
 
 
-def fastest(config: Config, machine: Machine, held: Collection[str] = ()) -> Trial:
-    """`held` names the keys of `parallel` that must stay as they are. If nothing fits, return a sparing layout."""
+def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()) -> Candidate:
+    """`fixed` names the keys of `parallel` that must not change. If nothing fits, return the most sharded layout."""
     layouts = [
         layout.applied_to(config.parallel)
         for layout in valid_layouts(config.model, machine.ranks)
-        if all(getattr(layout, axis) == getattr(config.parallel, axis) for axis in AXES if axis in held)
+        if all(getattr(layout, axis) == getattr(config.parallel, axis) for axis in AXES if axis in fixed)
     ]
     if has_plugins(config):
-        # Only a run can check whether a plug-in supports these two axes, so they stay as the user set them.
+        # Only training can check whether a plug-in supports these two axes, so they stay as the user set them.
         asked = config.parallel.tensor, config.parallel.context
         layouts = [parallel for parallel in layouts if (parallel.tensor, parallel.context) == asked]
     if not layouts:
-        layout_of(config.parallel, machine.ranks, config.model)  # It says what is wrong.
+        layout_of(config.parallel, machine.ranks, config.model)  # Raises an error that says why the layout is invalid.
     if config.optim.is_custom and (reason := try_optimizer(config.optim, "cpu").why_not_sharded):
         layouts = [parallel for parallel in layouts if parallel.replicate == machine.ranks]
         if not layouts:
             raise needs_whole_matrices(config.optim.name, reason, machine.ranks)
-    for offload in [config.parallel.offload] if "offload" in held else [False, True]:
+    for offload in [config.parallel.offload] if "offload" in fixed else [False, True]:
         configs = [replace(config, parallel=replace(parallel, offload=offload)) for parallel in layouts]
         if found := _fastest_fitting(configs, machine, config.parallel):
             return found
 
-    def unshared(each: Config) -> tuple[int, ...]:
-        return each.parallel.replicate, -each.parallel.tensor * each.parallel.context, -each.parallel.tensor
-
-    sparing = min(configs, key=unshared)
-    return as_set(replace(sparing, parallel=_with_most_recomputation(sparing)), machine)
+    most_sharded = min(layouts, key=lambda each: (each.replicate, -each.tensor * each.context, -each.tensor))
+    parallel = replace(most_sharded, offload=offload, activation_checkpointing=checkpointing_modes(config)[-1])
+    return best_for_layout(replace(config, parallel=parallel), machine)
 
 
-def _with_most_recomputation(config: Config) -> ParallelConfig:
-    return replace(config.parallel, activation_checkpointing=recomputations(config)[-1])
+def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelConfig) -> Candidate | None:
+    """Try the options in order of their best possible speed, and skip those that cannot beat the best so far."""
+    options = []
+    for config in configs:
+        estimator, sizes = MemoryEstimator(config, machine), micro_batch_sizes(config, machine)
+        bonus = CLEARLY_FASTER if config.parallel == asked else 1  # The user's own layout wins a near tie.
+        for mode in checkpointing_modes(config):
+            seconds = {size: bonus * step_seconds(config, machine.ranks, mode, size) for size in sizes}
+            options.append((estimator, mode, seconds))
 
-
-def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelConfig) -> Trial | None:
-    """Go by the speed that each would have if memory were no object, until none could beat the best so far."""
-
-    def seconds_of(config: Config, mode: ActivationCheckpointing, size: int) -> float:
-        benefit_of_the_doubt = WORTH_HAVING if config.parallel == asked else 1
-        return benefit_of_the_doubt * step_seconds(config, machine.ranks, mode, size)
-
-    options = [
-        (rehearsal, mode, {size: seconds_of(config, mode, size) for size in sizes})
-        for config in configs
-        for rehearsal, sizes in [(MemoryEstimator(config, machine), micro_batch_sizes(config, machine))]
-        for mode in recomputations(config)
-    ]
-    best, to_beat, floor = None, math.inf, Floor(machine)
-    for rehearsal, mode, seconds in sorted(options, key=lambda option: min(option[2].values())):
-        config = rehearsal.config
-        sizes = [size for size in seconds if seconds[size] < to_beat and floor(config, mode, size) <= machine.usable]
+    best, to_beat, bound = None, math.inf, LowerBound(machine)
+    for estimator, mode, seconds in sorted(options, key=lambda option: min(option[2].values())):
+        config = estimator.config
+        sizes = [size for size in seconds if seconds[size] < to_beat and bound(config, mode, size) <= machine.usable]
         if not sizes:
             continue
-        _, size, peak = search([mode], sizes, machine.usable, rehearsal.peak)
-        floor.learn(config, mode, size, rehearsal.passes(mode, size))
+        _, size, peak = search([mode], sizes, machine.usable, estimator.peak)
+        bound.update(config, mode, size, estimator.forward_backward(mode, size))
         if peak <= machine.usable:
-            best, to_beat = Trial(config, mode, size, rehearsal.usage(mode, size), True), WORTH_HAVING * seconds[size]
+            best = Candidate(config, mode, size, estimator.usage(mode, size), fits=True)
+            to_beat = CLEARLY_FASTER * seconds[size]
     return best
 
 
-class Floor:
-    """The least that a step can take, if all that other layouts were seen to hold were split without loss."""
+class LowerBound:
+    """A cheap lower bound on a layout's peak memory, from the estimates of other layouts.
+
+    It assumes that tensor and context parallelism divide memory perfectly.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.a_row: dict[ActivationCheckpointing, list[float]] = defaultdict(
-            list
-        )  # Activations, over the ranks that share it.
-        self.in_flight: list[float] = []  # Gathered weights, their gradients and the loss, over the tensor axis.
+        # Both hold bytes as they would be without tensor and context parallelism.
+        self.activations_per_row = defaultdict[ActivationCheckpointing, list[float]](list)
+        self.temporary: list[float] = []  # All-gathered weights, their gradients, and the loss.
 
     def __call__(self, config: Config, mode: ActivationCheckpointing, size: int) -> float:
         parallel = config.parallel
-        activations = size * min(self.a_row[mode], default=0) / (parallel.tensor * parallel.context)
-        return self._at_rest(config, size) + activations + min(self.in_flight, default=0) / parallel.tensor
+        activations = size * min(self.activations_per_row[mode], default=0) / (parallel.tensor * parallel.context)
+        return self._sharded_state(config, size) + activations + min(self.temporary, default=0) / parallel.tensor
 
-    def learn(self, config: Config, mode: ActivationCheckpointing, size: int, usage: Usage) -> None:
+    def update(self, config: Config, mode: ActivationCheckpointing, size: int, usage: Usage) -> None:
         parallel, activations = config.parallel, usage["activations"]
-        self.a_row[mode].append(activations * parallel.tensor * parallel.context / size)
-        rest = usage[PEAK] - activations - self._at_rest(config, size)
-        self.in_flight.append(CAUTION * max(0, rest) * parallel.tensor)
+        self.activations_per_row[mode].append(activations * parallel.tensor * parallel.context / size)
+        temporary = usage[PEAK] - activations - self._sharded_state(config, size)
+        self.temporary.append(TEMPORARY_MARGIN * max(0, temporary) * parallel.tensor)
 
-    def _at_rest(self, config: Config, size: int) -> float:
+    def _sharded_state(self, config: Config, size: int) -> float:
+        """A rank's shards of the weights, the optimizer state and any accumulated gradients."""
         if config.parallel.offload:
             return 0
-        accumulates = size < rows_per_group(config, self.machine.ranks)
-        gradients = 4 * size_of(config).parameters * accumulates
+        accumulates = size < rows_per_rank(config, self.machine.ranks)
+        gradients = 4 * size_of(config).parameters if accumulates else 0
         return (state_bytes(config) + gradients) * config.parallel.replicate / self.machine.ranks

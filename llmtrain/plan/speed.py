@@ -1,73 +1,70 @@
-"""How long a step takes under a layout. It is rough, and serves only to put layouts in order."""
+"""A rough model of a step's time, which is used only to rank parallel layouts."""
 
 import math
 
 from llmtrain.config.parallel import ActivationCheckpointing, layout_of
 from llmtrain.config.schema import Config
-from llmtrain.memory.auto_batch import rows_per_group
+from llmtrain.memory.auto_batch import rows_per_rank
 from llmtrain.model.size import size_of
 
-USUAL_NODE = 8
-HOST_BYTES_S = 25e9
-TOKENS_TO_FILL = 256  # A matrix product takes about as long as if it had this many more.
-BLOCK_SECONDS = 5e-4  # To launch a block's kernels.
-UNHIDDEN = 0.1  # Of traffic that runs beside arithmetic, the share that slows it all the same.
+DEFAULT_GPUS_PER_NODE = 8
+HOST_BYTES_PER_SECOND = 25e9
+MATMUL_OVERHEAD_TOKENS = 256  # A matmul takes about as long as if it had this many more tokens.
+BLOCK_LAUNCH_SECONDS = 5e-4
+OVERLAP_COST = 0.1  # Communication that overlaps with compute still adds this fraction of its time.
+FULL_CHECKPOINTING_COST = 0.3  # The fraction of all FLOPs that is repeated.
+SELECTIVE_CHECKPOINTING_COST = 1 / 6  # The fraction of the linear layers' FLOPs that is repeated.
 
 
-def flops_a_token(config: Config) -> float:
-    """With documents that fill the context. Shorter ones cost less."""
+def flops_per_token(config: Config) -> float:
+    """For documents that fill the context. Shorter ones cost less."""
     return size_of(config).flops([config.data.seq_len]) / config.data.seq_len
 
 
-def flops_a_second(config: Config) -> float:
-    """Of one card, at the stated MFU."""
-    return config.plan.mfu * 1e12 * config.plan.card.tflops
+def flops_per_second(config: Config) -> float:
+    """Per GPU, at `plan.mfu`."""
+    return config.plan.mfu * 1e12 * config.plan.gpu_spec.tflops
 
 
-def gpus_a_node(config: Config, gpus: int) -> int:
-    """As Slurm is asked, if that is for as many. Otherwise in equal nodes, as full as can be."""
+def gpus_per_node(config: Config, gpus: int) -> int:
+    """From the Slurm settings if they request this many GPUs. Otherwise the largest node size that divides `gpus`."""
     slurm = config.slurm
     if gpus == slurm.ranks:
         return gpus // slurm.nodes
-    most = slurm.gpus_per_node if slurm.gpus_per_node > 1 else USUAL_NODE
-    return max(count for count in range(1, most + 1) if gpus % count == 0)
+    largest = slurm.gpus_per_node if slurm.gpus_per_node > 1 else DEFAULT_GPUS_PER_NODE
+    return max(count for count in range(1, largest + 1) if gpus % count == 0)
 
 
-def step_seconds(config: Config, gpus: int, recomputation: ActivationCheckpointing, size: int) -> float:
-    """Sharding's traffic hides behind arithmetic. That of the other axes adds to it."""
+def step_seconds(config: Config, gpus: int, mode: ActivationCheckpointing, size: int) -> float:
+    """FSDP's communication overlaps with compute. That of tensor and context parallelism does not."""
     model, layout = config.model, layout_of(config.parallel, gpus)
-    node = gpus_a_node(config, gpus)
-    link, network = 1e9 * config.plan.card.link_gb_s, 1e9 * config.plan.network_gb_s
+    node_gpus = gpus_per_node(config, gpus)
+    link, network = 1e9 * config.plan.gpu_spec.link_gb_s, 1e9 * config.plan.network_gb_s
 
     def ring(volume: float, ranks: int, stride: int) -> float:
-        """Seconds to gather or scatter among `ranks` that are `stride` apart. A node's members pool their network."""
-        near = max(1, node // stride)
-        return volume * (ranks - 1) / ranks / (link if ranks <= near else min(link, near * network))
+        """An all-gather or reduce-scatter among ranks that are `stride` apart. Those on a node pool their bandwidth."""
+        same_node = max(1, node_gpus // stride)
+        return volume * (ranks - 1) / ranks / (link if ranks <= same_node else min(link, same_node * network))
 
     def all_to_all(volume: float, ranks: int, stride: int) -> float:
-        near = min(ranks, max(1, node // stride))
-        return volume * ((near - 1) / link + (ranks - near) / network) / ranks
+        same_node = min(ranks, max(1, node_gpus // stride))
+        return volume * ((same_node - 1) / link + (ranks - same_node) / network) / ranks
 
     tokens = size * config.data.seq_len / layout.group
-    arithmetic = (tokens + TOKENS_TO_FILL) * flops_a_token(config) / flops_a_second(config)
-    # In each block, forward and backward: two gathers and two scatters of the stream; q, k, v and the result traded.
+    matmuls = (tokens + MATMUL_OVERHEAD_TOKENS) * flops_per_token(config) / flops_per_second(config)
+    # Each block, in both passes, all-gathers and reduce-scatters the hidden states twice (tensor parallelism), and
+    # exchanges q, k, v and attention's output (context parallelism).
     tensor = ring(16 * tokens * layout.tensor * model.dim, layout.tensor, 1)
     context = all_to_all(8 * tokens * (model.heads + model.kv_heads) * model.head_dim, layout.context, layout.tensor)
-    busy = (1 + _repeated(config, recomputation)) * (arithmetic + model.depth * (BLOCK_SECONDS + tensor + context))
+    linear_fraction = size_of(config).flops_per_token / flops_per_token(config)
+    repeated = {"none": 0, "selective": SELECTIVE_CHECKPOINTING_COST * linear_fraction, "full": FULL_CHECKPOINTING_COST}
+    compute = (1 + repeated[mode]) * (matmuls + model.depth * (BLOCK_LAUNCH_SECONDS + tensor + context))
 
-    # A pass gathers the weights twice in bf16, and scatters the gradients in fp32.
-    parameters, a_replica = size_of(config).parameters, gpus // layout.replicate
+    # Each micro-batch all-gathers the weights twice in bf16, and reduce-scatters the gradients in fp32.
+    parameters, replica_gpus = size_of(config).parameters, gpus // layout.replicate
     sharding = ring(8 * parameters / layout.tensor, layout.shard * layout.context, layout.tensor)
-    offloading = 12 * parameters / a_replica / HOST_BYTES_S * config.parallel.offload
-    replicas = ring(8 * parameters / a_replica, layout.replicate, a_replica)
-    longest = max(busy, sharding, offloading)
-    a_pass = longest + UNHIDDEN * (busy + sharding + offloading - longest)
-    return math.ceil(rows_per_group(config, gpus) / size) * a_pass + replicas
-
-
-def _repeated(config: Config, recomputation: ActivationCheckpointing) -> float:
-    """The share of the arithmetic that is done twice. Backward has no need of a feed-forward layer's result."""
-    model = config.model
-    experts = model.experts.top_k if model.experts.count else 1
-    widening = 2 * model.depth * experts * (1 + model.gated) * model.dim * model.ffn_dim
-    return {"none": 0, "selective": widening / flops_a_token(config), "full": 0.3}[recomputation]
+    offloading = 12 * parameters / replica_gpus / HOST_BYTES_PER_SECOND * config.parallel.offload
+    replicas = ring(8 * parameters / replica_gpus, layout.replicate, replica_gpus)
+    longest = max(compute, sharding, offloading)
+    micro_batch = longest + OVERLAP_COST * (compute + sharding + offloading - longest)
+    return math.ceil(rows_per_rank(config, gpus) / size) * micro_batch + replicas

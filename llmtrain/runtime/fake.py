@@ -1,4 +1,4 @@
-"""Fake tensors and a fake process group, for running the real code at any scale without memory or processes."""
+"""Fake tensors and a fake process group, which run the real code at any scale with no memory or other ranks."""
 
 import sys
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from llmtrain.runtime.world import World
 class FakeTensors(FakeTensorMode):
     """Makes tensors fake from the moment a model leaves the meta device.
 
-    Until then they must be real: FSDP reads the values of its mesh, and its per-rank views of each weight are slow to
-    fake.
+    Until then they must be real, because FSDP reads the values of its device mesh, and faking its per-rank view of each
+    weight is slow.
     """
 
     def __init__(self) -> None:

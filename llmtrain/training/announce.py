@@ -1,4 +1,4 @@
-"""What a run says before its first step."""
+"""The start-up banner, and the other messages before a run's first step."""
 
 import logging
 import shlex
@@ -24,23 +24,23 @@ from llmtrain.training.resume.start_point import StartPlan
 log = logging.getLogger(__name__)
 
 SCHEDULE_KEYS = ("lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_fraction")
-CLIMB = 2  # A smaller rise of the rate is not worth a warning.
+LR_JUMP = 2  # Warn if the learning rate rises by more than this factor.
 
 
 def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager: CheckpointManager) -> None:
     run, world = manager.run, manager.world
     config, state, model = plan.inputs.config, plan.state, plan.inputs.config.model
     vocab_size, batch = config.tokenizer.vocab_size, config.train.batch_tokens
-    to_come = (plan.inputs.steps - state.step) * batch
-    tokens, given = state.tokens + to_come, stream.tokens_after(to_come)
-    repeats = [
-        f"{name}: {_count(size)} tokens, {given[name] / size:.3g} epochs"
-        + (f", {given[name] / tokens:.0%} of the run" if len(given) > 1 else "")
+    remaining_tokens = (plan.inputs.steps - state.step) * batch
+    tokens, tokens_by_source = state.tokens + remaining_tokens, stream.tokens_after(remaining_tokens)
+    sources = [
+        f"{name}: {_abbreviate(size)} tokens, {tokens_by_source[name] / size:.3g} epochs"
+        + (f", {tokens_by_source[name] / tokens:.0%} of the run" if len(tokens_by_source) > 1 else "")
         for name, size in plan.inputs.epoch_tokens.items()
     ]
     ranks = f"{world.size} ranks ({layout_of(config.parallel, world.size)}) on " if world.size > 1 else ""
-    begins = f", resuming after step {state.step}" if plan.history else f", branching from {plan.checkpoint}"
-    speed = [
+    origin = f", resuming after step {state.step}" if plan.history else f", branching from {plan.checkpoint}"
+    compute = [
         str(runtime.dtype).removeprefix("torch."),
         f"{runtime.attention} attention",
         "compiled" if runtime.compile else "eager",
@@ -50,50 +50,52 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
         *(["CPU offload"] if config.parallel.offload else []),
     ]
     lines = {
-        "run": f"{run.path}" + (begins if state.step else ""),
-        "model": f"{_count(size_of(config).parameters)} parameters: {describe_shape(model)}, "
+        "run": f"{run.path}" + (origin if state.step else ""),
+        "model": f"{_abbreviate(size_of(config).parameters)} parameters: {describe_shape(model)}, "
         f"vocabulary {vocab_size:,}, context {config.data.seq_len:,}",
-        "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_count(tokens)}",
+        "length": f"{counted(plan.inputs.steps, 'step')} of {batch:,} tokens = {_abbreviate(tokens)}",
         "recipe": f"{config.optim.name} with learning rate {config.optim.lr:g}, {config.optim.schedule} schedule",
-        "data": "; ".join(repeats),
+        "data": "; ".join(sources),
         "layout": f"{ranks}{device_name(world.device)}, micro-batch {runtime.micro_batch_size}, "
         + counted(runtime.accumulation_steps, "accumulation step"),
-        "compute": ", ".join(speed),
+        "compute": ", ".join(compute),
         "export": exports_as(model),
-        "disk": f"{decimal(state_bytes(config))} a checkpoint, {decimal(run.free_bytes())} free",
+        "disk": f"{decimal(state_bytes(config))} per checkpoint, {decimal(run.free_bytes())} free",
     }
     if config.data.train == DEMO:
-        lines["data"] += " of the demo's text. For your own, set data.train."
+        lines["data"] += " of the demo's text. To use your own, set data.train."
     if manager.remote:
         lines["remote"] = manager.remote.display_url
     if plan.changes:
         lines["changed"] = "; ".join(map(str, plan.changes)) + f" (since step {state.step})"
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
-    _warn_of_a_climbing_rate(plan)
+    _warn_if_learning_rate_jumps(plan)
     if runtime.compile and state.step < plan.inputs.steps:
         log.info("The first step compiles, which can take a minute.")
 
 
-def _warn_of_a_climbing_rate(plan: StartPlan) -> None:
-    """As in a branch from a checkpoint whose rate has decayed."""
+def _warn_if_learning_rate_jumps(plan: StartPlan) -> None:
+    """This happens when a run branches from a checkpoint whose learning rate had already decayed."""
     saved, step, optim = plan.saved, plan.state.step, plan.inputs.config.optim
     if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.inputs.steps):
         return
     earlier = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
     before = earlier.lr * lr_multiplier(earlier, step, saved.steps)
-    if (after := optim.lr * lr_multiplier(optim, step + 1, plan.inputs.steps)) > CLIMB * before:
-        advice = "To avoid that, begin from a checkpoint before the decay, or lower optim.lr."
+    if (after := optim.lr * lr_multiplier(optim, step + 1, plan.inputs.steps)) > LR_JUMP * before:
+        advice = "To avoid that, start from a checkpoint before the decay, or lower optim.lr."
         log.warning(
             "The learning rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice
         )
 
 
 def mention_sibling(asked: Config) -> None:
-    if begun := [path for path in siblings(asked) if RunFolder(path).has_begun()]:
-        log.info("This is a new run. To continue the earlier one instead, add %s", shlex.quote(f"run.dir={begun[0]}"))
+    if earlier_runs := [path for path in siblings(asked) if RunFolder(path).has_begun()]:
+        log.info(
+            "This is a new run. To continue the earlier one instead, add %s", shlex.quote(f"run.dir={earlier_runs[0]}")
+        )
 
 
-def _count(number: float) -> str:
+def _abbreviate(number: float) -> str:
     unit, name = next(pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= pair[0])
     return f"{number / (unit or 1):.3g}{name}"

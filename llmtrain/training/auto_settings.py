@@ -1,4 +1,4 @@
-"""The settings left on `auto`, decided for this machine and alike on all ranks."""
+"""Decide the settings that were left on `auto`, for this machine. All ranks get the same result."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.probe import why_unusable
-from llmtrain.memory.auto_batch import GIB, Machine, check_host, fit, rows_per_group
+from llmtrain.memory.auto_batch import GIB, Machine, check_host_memory, choose_micro_batch, rows_per_rank
 from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.elementwise import needs_whole_matrices
@@ -25,10 +25,11 @@ log = logging.getLogger(__name__)
 
 CPU_FLOPS_WORTH_COMPILING = 2e13  # About three minutes on two cores.
 LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster than Python can launch them.
-SAME_MEMORY = 0.95  # A resume that finds less than this share of the memory that was free fits anew.
+SAME_MEMORY = 0.95  # If a resume has less than this fraction of the earlier free memory, it chooses again.
 
 
 def choose(config: Config, steps: int, world: World, earlier: AutoSettings | None = None) -> RuntimeSettings:
+    """`earlier` holds the choices in the checkpoint that the run resumes from."""
     if config.optim.is_custom:
         world.on_all_ranks(lambda: _check_optimizer(config, world))
     dtype = compute_dtype(config.train.precision, world.device)
@@ -37,25 +38,31 @@ def choose(config: Config, steps: int, world: World, earlier: AutoSettings | Non
     step_flops = size_of(config).flops_per_token * config.train.batch_tokens
     compiled = _should_compile(config.train.compile, steps * step_flops / world.size, world)
     if world.device.type == "cuda":
-        world.on_all_ranks(lambda: check_host(config, world.size))
+        world.on_all_ranks(lambda: check_host_memory(config, world.size))
     machine = Machine(world.device.type, world.size, _free_memory(config, world), dtype, compiled)
-    layout = _describe(config, machine, installed=int(world.min(memory_bytes(world.device))))
+    layout = _layout_key(config, machine, installed=int(world.min(memory_bytes(world.device))))
     earlier = earlier if earlier and earlier.layout == layout else None
     attention = choose_attention(config.model, dtype, world, earlier.attention if earlier else None)
 
     if earlier and machine.memory >= SAME_MEMORY * (earlier.memory or 0):
-        recomputation, size, memory = earlier.recomputation, earlier.micro_batch_size, earlier.memory
+        checkpointing, size, memory = earlier.recomputation, earlier.micro_batch_size, earlier.memory
     else:
-        (recomputation, size), memory = world.on_rank_zero(lambda: fit(config, machine)), machine.memory
-    passes = math.ceil(rows_per_group(config, world.size) / size)
-    alone = world.control is None and not config.parallel.offload
-    one_fused_pass = alone and passes == 1 and BACKENDS[attention].fused_on is not None
+        (checkpointing, size), memory = world.on_rank_zero(lambda: choose_micro_batch(config, machine)), machine.memory
+    accumulation_steps = math.ceil(rows_per_rank(config, world.size) / size)
+    is_launch_bound = accumulation_steps == 1 and checkpointing == "none" and step_flops < LAUNCH_BOUND_FLOPS
+    cuda_graphs = is_launch_bound and _supports_cuda_graphs(config, world, attention)
+    return RuntimeSettings(
+        layout, attention, checkpointing, size, dtype, compiled, accumulation_steps, cuda_graphs, memory=memory
+    )
+
+
+def _supports_cuda_graphs(config: Config, world: World, attention: str) -> bool:
     model = config.model
-    recordable = not (model.encoder_layers or model.experts.count or model.dropout or model.attention_dropout)
-    # A CUDA graph would replay a plug-in's kernels without running its Python code.
-    recordable = recordable and not (config.optim.is_custom or has_plugins(config))
-    cuda_graphs = one_fused_pass and recordable and recomputation == "none" and step_flops < LAUNCH_BOUND_FLOPS
-    return RuntimeSettings(layout, attention, recomputation, size, dtype, compiled, passes, cuda_graphs, memory=memory)
+    if world.control is not None or config.parallel.offload or BACKENDS[attention].fused_on is None:
+        return False
+    if config.optim.is_custom or has_plugins(config):  # A graph would replay their kernels, but not their Python code.
+        return False
+    return not (model.encoder_layers or model.experts.count or model.dropout or model.attention_dropout)
 
 
 def _check_optimizer(config: Config, world: World) -> None:
@@ -65,37 +72,37 @@ def _check_optimizer(config: Config, world: World) -> None:
 
 
 def _free_memory(config: Config, world: World) -> int:
-    """The least that any rank has."""
+    """The minimum over all ranks."""
     free = free_memory_bytes(world.device)
-    if world.device.type == "cpu":  # A save in the background holds a copy of the rank's state.
+    if world.device.type == "cpu":  # A background save holds a copy of the rank's state.
         free = max(0, free - state_bytes(config) * config.parallel.replicate // world.size)
     return int(world.min(min(free, (config.plan.memory_gib or math.inf) * GIB)))
 
 
-def _describe(config: Config, machine: Machine, installed: int) -> str:
-    """Checkpoints hold this text, so a setting that is added to it must appear only when it is used."""
-    parallel, rows = config.parallel, rows_per_group(config, machine.ranks)
+def _layout_key(config: Config, machine: Machine, installed: int) -> str:
+    """Everything that the choices depend on. Checkpoints store it, so a new setting must appear only when it is set."""
+    parallel, rows = config.parallel, rows_per_rank(config, machine.ranks)
     found = machine.ranks, machine.device_type, f"{installed >> 30}GiB", machine.dtype, machine.compiled, rows
     asked = parallel.replicate, parallel.activation_checkpointing, config.train.micro_batch_size
     optional = {key: getattr(parallel, key) for key in ("tensor", "context", "offload", "fp8")}
     used = [f"{key}={value}" for key, value in optional.items() if value != getattr(ParallelConfig, key)]
-    bound = [f"memory_gib={config.plan.memory_gib}"] if config.plan.memory_gib else []
-    return " ".join(map(str, (*found, *asked, *used, *bound)))
+    limit = [f"memory_gib={config.plan.memory_gib}"] if config.plan.memory_gib else []
+    return " ".join(map(str, (*found, *asked, *used, *limit)))
 
 
 def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World, preferred: str | None = None) -> str:
     """The first backend that passes its probe on every rank."""
-    suited = [name for name, backend in BACKENDS.items() if world.device.type in backend.devices]
-    suited.sort(key=lambda name: name != preferred)
-    passed_over: list[str] = []
-    for name in suited if model.attention == "auto" else [model.attention]:
+    candidates = [name for name, backend in BACKENDS.items() if world.device.type in backend.devices]
+    candidates.sort(key=lambda name: name != preferred)
+    skipped: list[str] = []
+    for name in candidates if model.attention == "auto" else [model.attention]:
         reason = world.first_error(why_unusable(name, model, dtype, world.device))
         if reason is None:
-            if passed_over:
-                log.info("Attention: %s, because %s.", name, "; ".join(passed_over))
+            if skipped:
+                log.info("Attention: %s, because %s.", name, "; ".join(skipped))
             return name
-        passed_over.append(f"{name} {reason}")
-    raise UserError(f"model.attention: {'; '.join(passed_over)}. `llmtrain doctor` shows which backends work here.")
+        skipped.append(f"{name} {reason}")
+    raise UserError(f"model.attention: {'; '.join(skipped)}. `llmtrain doctor` shows which backends work here.")
 
 
 def _should_compile(setting: str | bool, flops: float, world: World) -> bool:
@@ -105,7 +112,7 @@ def _should_compile(setting: str | bool, flops: float, world: World) -> bool:
     if setting is True and reason:
         raise UserError(f"train.compile: {reason}. Or set train.compile=false.")
     if setting == "auto" and not reason and world.device.type == "cpu" and flops < CPU_FLOPS_WORTH_COMPILING:
-        reason = "the run is too short to repay it (train.compile=true insists)"
+        reason = "the run is too short to benefit (train.compile=true forces it)"
     if reason:
         log.info("Not compiling: %s.", reason)
     return reason is None

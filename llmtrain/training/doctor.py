@@ -1,4 +1,4 @@
-"""The checks behind `llmtrain doctor`. Each runs the real thing."""
+"""The checks behind `llmtrain doctor`. Each one runs the code that training would run."""
 
 import platform
 import shutil
@@ -20,19 +20,19 @@ from llmtrain.runtime.world import World, connect
 
 
 class Finding(NamedTuple):
-    verdict: Literal["ok", "no", "FAIL"]  # Training can do without a "no".
+    verdict: Literal["ok", "no", "FAIL"]  # "no" means that something optional is missing.
     subject: str
     detail: str
 
 
-def examine(world: World) -> Iterator[Finding]:
+def run_checks(world: World) -> Iterator[Finding]:
     device, dtype = world.device, compute_dtype("auto", world.device)
     yield Finding("ok", "software", f"Python {platform.python_version()}, torch {torch.__version__}")
     count = torch.cuda.device_count() or 1
     precision = str(dtype).removeprefix("torch.")
     yield Finding("ok", "device", f"{count} x {device_name(device)}, {decimal(memory_bytes(device))}, {precision}")
     if device.type == "cpu" and shutil.which("nvidia-smi"):
-        yield Finding("no", "GPU", "there is a driver, but torch sees no card: is torch a CUDA build that suits it?")
+        yield Finding("no", "GPU", "there is a driver, but torch sees no GPU: install a matching CUDA build")
     yield from _attention(world, dtype)
     yield _collectives(world)
     yield _compiler(device)
@@ -40,13 +40,13 @@ def examine(world: World) -> Iterator[Finding]:
 
 def _attention(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     model = derive_shape(compose("model=125m"), text_bytes=0).model
-    chosen = None
+    default = None
     for name in BACKENDS:
         reason = world.first_error(why_unusable(name, model, dtype, world.device))
-        chosen = chosen or (None if reason else name)
-        passed = "matches the reference" + (", and is the default" if chosen == name else "")
+        default = default or (None if reason else name)
+        passed = "matches the reference" + (", and is the default" if default == name else "")
         yield Finding("no" if reason else "ok", f"attention {name}", reason or passed)
-    if chosen is None:
+    if default is None:
         yield Finding("FAIL", "attention", "no backend works: reinstall torch")
 
 
@@ -54,11 +54,11 @@ def _collectives(world: World) -> Finding:
     try:
         with nullcontext(world) if world.control else connect(dist.HashStore(), 0, 1, world.device) as joined:
             ranks = torch.arange(joined.size, dtype=torch.float32, device=joined.device)
-            mine, exchanged = torch.full_like(ranks, joined.rank), torch.empty_like(ranks)
-            dist.all_to_all_single(exchanged, mine)
-            right = exchanged.equal(ranks) and joined.sum(mine).eq(ranks.sum()).all().item()
+            own_rank, exchanged = torch.full_like(ranks, joined.rank), torch.empty_like(ranks)
+            dist.all_to_all_single(exchanged, own_rank)
+            correct = exchanged.equal(ranks) and joined.sum(own_rank).eq(ranks.sum()).all().item()
             detail = f"all-reduce and all-to-all over {dist.get_backend()}, {joined.size} rank(s)"
-            return Finding("FAIL" if joined.any(not right) else "ok", "collectives", detail)
+            return Finding("FAIL" if joined.any(not correct) else "ok", "collectives", detail)
     except RuntimeError as error:
         return Finding("FAIL", "collectives", str(error).partition("\n")[0])
 
@@ -70,5 +70,5 @@ def _compiler(device: torch.device) -> Finding:
     try:
         torch.testing.assert_close(torch.compile(lambda x: x.sin() + x)(x), x.sin() + x)
     except (RuntimeError, AssertionError) as error:
-        return Finding("FAIL", "compiler", str(error).partition("\n")[0] + " (train.compile=false does without)")
+        return Finding("FAIL", "compiler", str(error).partition("\n")[0] + " (train.compile=false avoids it)")
     return Finding("ok", "compiler", "compiles and runs a kernel")

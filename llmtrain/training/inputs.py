@@ -1,4 +1,4 @@
-"""Fix what a run reads, and with it every setting that was left open."""
+"""Set up a run's tokenizer, count its tokens, and derive the settings that depend on them."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,22 +15,22 @@ from llmtrain.training.state import TrainState
 
 @dataclass(frozen=True)
 class Inputs:
-    config: Config  # Complete.
+    config: Config  # With all derived settings filled in.
     steps: int  # The length of the run.
     epoch_tokens: dict[str, int]  # By source.
-    shares: dict[str, float]
+    shares: dict[str, float]  # Each source's fraction of the mixture.
     amendments: tuple[FileChange, ...]  # Every change to the data files since the run began.
 
 
 def complete_inputs(
     config: Config, corpus: Corpus, state: TrainState, folder: Path, ranks: int, *, has_tokenizer: bool
 ) -> Inputs:
-    """On rank 0 only. It leaves the tokenizer in the run folder, for the other ranks."""
+    """Call it on rank 0 only. It writes the tokenizer to the run folder, where the other ranks read it."""
     config = derive_shape(config, corpus.text_bytes)
     # These two refuse wrong settings before any time goes into training a tokenizer.
     layout_of(config.parallel, ranks, config.model)
     check_args(config.model)
-    # A branch's tokenizer is its parent's, which was checked at its first start.
+    # A branch uses its parent's tokenizer, which was checked when the parent started.
     wanted = replace(config.tokenizer, path=None) if config.train.branch_from else config.tokenizer
     tokenizer = pin_tokenizer(wanted, config.model.default_vocab_size, corpus, folder, resuming=has_tokenizer)
     epoch_tokens = count_tokens(corpus, tokenizer, config.data, folder)

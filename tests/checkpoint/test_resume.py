@@ -133,7 +133,7 @@ def test_another_order_of_fused_rows_is_refused(small_run, copy, monkeypatch):
 
 def test_a_resume_on_the_same_layout_repeats_the_automatic_choices(small_run, reference, tmp_path, monkeypatch):
     run(CPU, *small_run, f"run.dir={tmp_path}", "train.stop_at=3")
-    monkeypatch.setattr(auto_settings, "fit", lambda *_: ("full", 2))
+    monkeypatch.setattr(auto_settings, "choose_micro_batch", lambda *_: ("full", 2))
     monkeypatch.setattr(auto_settings, "BACKENDS", dict(reversed(auto_settings.BACKENDS.items())))
     run(CPU, *small_run, f"run.dir={tmp_path}")
     assert_same_bits(saved_tensors(tmp_path), saved_tensors(reference))

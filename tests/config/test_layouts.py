@@ -35,8 +35,8 @@ def test_the_remaining_ranks_shard_and_a_group_reads_the_same_rows():
 def test_an_impossible_layout_is_refused_with_valid_ones_to_paste(ranks, overrides, reason, nearest):
     with pytest.raises(UserError, match=re.escape(reason)) as refusal:
         layout(ranks, *overrides)
-    offers = [line.partition("(")[0].split() for line in str(refusal.value).splitlines()[1:]]
-    valid = [layout(ranks, *overrides, *offer) for offer in offers]
+    suggestions = [line.partition("(")[0].split() for line in str(refusal.value).splitlines()[1:]]
+    valid = [layout(ranks, *overrides, *suggestion) for suggestion in suggestions]
     assert valid[0] == nearest
 
 

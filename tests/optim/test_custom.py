@@ -23,12 +23,12 @@ from llmtrain.config.schema import OptimConfig
 from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.launch.settings import read_jobs
-from llmtrain.memory.auto_batch import Machine, in_another_process
+from llmtrain.memory.auto_batch import Machine, search_in_subprocess
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.model.size import size_of
 from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.optim.trial import try_optimizer
-from llmtrain.plan.layouts import fastest
+from llmtrain.plan.layouts import fastest_layout
 from llmtrain.runs.naming import run_path
 from llmtrain.training.auto_settings import choose
 from tests.helpers import (
@@ -310,8 +310,10 @@ def test_the_memory_estimate_counts_its_state_and_the_planner_replicates_if_it_n
         settings(*small, *each)
         for each in (["optim.name=torch.optim.SGD"], ["optim.name=torch.optim.Adam", "optim.args.amsgrad=true"])
     )
-    less, more = (MemoryEstimator(config, machine).passes("none", 1)["optimizer"] for config in (sgd, amsgrad))
+    less, more = (
+        MemoryEstimator(config, machine).forward_backward("none", 1)["optimizer"] for config in (sgd, amsgrad)
+    )
     assert more - less == pytest.approx(3 * 4 * size_of(sgd).matrix_parameters / 2, rel=0.01)
-    assert fastest(settings(*small, "optim.name=normalised"), machine).config.parallel.replicate == 2
+    assert fastest_layout(settings(*small, "optim.name=normalised"), machine).config.parallel.replicate == 2
     # This optimizer is registered only in this process.
-    assert in_another_process(settings(*small, "optim.name=odd_state"), replace(machine, device_type="cpu")).peak > 0
+    assert search_in_subprocess(settings(*small, "optim.name=odd_state"), replace(machine, device_type="cpu")).peak > 0

@@ -1,4 +1,4 @@
-"""Steps whose peaks are made by different things, for the tests with and without a GPU."""
+"""Small configs whose peak memory has different causes. The CPU and the GPU tests share them."""
 
 from benchmarks.allocator import peak_of_a_step
 from llmtrain.memory.auto_batch import Machine
@@ -7,20 +7,20 @@ from llmtrain.memory.tracker import PEAK
 from tests.helpers import make_stepper, settings, take_steps
 
 
-def shaped(overrides, scale=1):
+def small_config(overrides, scale=1):
     """`scale` multiplies the widths and the lengths."""
     sizes = {"model.dim": 64, "model.ffn_dim": 192, "data.seq_len": 128, "train.batch_tokens": 512, "vocab": 1000}
     given = dict(override.split("=") for override in overrides.split())
     sizes = {key: scale * int(given.pop(key, size)) for key, size in sizes.items()}
     vocab_size = sizes.pop("vocab")
-    usual = {"train.micro_batch_size": 2, "parallel.activation_checkpointing": "none"}
-    return settings(*(f"{key}={value}" for key, value in (usual | sizes | given).items()), vocab_size=vocab_size)
+    defaults = {"train.micro_batch_size": 2, "parallel.activation_checkpointing": "none"}
+    return settings(*(f"{key}={value}" for key, value in (defaults | sizes | given).items()), vocab_size=vocab_size)
 
 
 SHAPES = {
-    "one pass": "train.micro_batch_size=4 model.layers=3",
-    "deep, in several passes": "model.layers=9 train.batch_tokens=768",
-    "fully recomputed": "model.layers=8 parallel.activation_checkpointing=full vocab=320",
+    "one micro-batch": "train.micro_batch_size=4 model.layers=3",
+    "deep, with gradient accumulation": "model.layers=9 train.batch_tokens=768",
+    "full activation checkpointing": "model.layers=8 parallel.activation_checkpointing=full vocab=320",
     "long, with a window": "data.seq_len=1024 train.batch_tokens=1024 train.micro_batch_size=1 model.window=64 "
     "parallel.activation_checkpointing=selective",
     "a large tied vocabulary": "vocab=16000 model.tie_embeddings=true optim=adamw",
@@ -39,7 +39,7 @@ def real_peak(world, config):
     return peak_of_a_step(make_step, world.device)
 
 
-def planned_peak(config, device_type, dtype, ranks=1):
+def estimated_peak(config, device_type, dtype, ranks=1):
     machine = Machine(device_type, ranks, 0, dtype, config.train.compile is not False)
     choices = config.parallel.activation_checkpointing, config.train.micro_batch_size
     return MemoryEstimator(config, machine).usage(*choices)[PEAK]

@@ -9,9 +9,9 @@ from llmtrain.config.compose import compose
 from llmtrain.config.parallel import valid_layouts
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK
-from llmtrain.plan.estimate import machine_of
-from llmtrain.plan.inputs import complete
-from llmtrain.plan.layouts import WORTH_HAVING, fastest
+from llmtrain.plan.inputs import complete_config
+from llmtrain.plan.layouts import CLEARLY_FASTER, fastest_layout
+from llmtrain.plan.planner import planned_machine
 from llmtrain.plan.speed import step_seconds
 from tests.helpers import CPU, SMALL, run
 
@@ -28,8 +28,8 @@ def plan(capsys):
 
 
 def test_a_preset_needs_no_data_and_its_time_follows_from_the_stated_mfu(plan):
-    cards = ("plan.gpus=8", "plan.gpu=B200", "plan.mfu=0.5")
-    found = plan("model=llama3_8b", *cards, "train.steps=1000", "train.micro_batch_size=4")
+    gpus = ("plan.gpus=8", "plan.gpu=B200", "plan.mfu=0.5")
+    found = plan("model=llama3_8b", *gpus, "train.steps=1000", "train.micro_batch_size=4")
     assert (found["parameters"], found["seq_len"], found["gpus"]) == (8_030_261_248, 4096, 8)
     embeddings, gains = 128256 * 4096, 65 * 4096
     assert found["checkpoint_bytes"] == 4 * (2 * found["parameters"] + 2 * embeddings + gains)
@@ -44,8 +44,8 @@ def test_a_preset_needs_no_data_and_its_time_follows_from_the_stated_mfu(plan):
     assert found["host_gib"] * 2**30 == found["checkpoint_bytes"] + 4 * found["parameters"]
 
 
-def test_gpus_that_get_no_rows_save_no_time_on_a_card_that_is_not_listed(plan):
-    card = (
+def test_gpus_that_get_no_rows_save_no_time_and_an_unlisted_gpu_type_works(plan):
+    unlisted = (
         *SMALL,
         "plan.gpu=rtx4090",
         "plan.memory_gib=24",
@@ -53,26 +53,26 @@ def test_gpus_that_get_no_rows_save_no_time_on_a_card_that_is_not_listed(plan):
         "parallel.tensor=1",
         "parallel.context=1",
     )
-    enough, too_many = plan(*card, "plan.gpus=7"), plan(*card, "plan.gpus=14", "parallel.replicate=1")
+    enough, too_many = plan(*unlisted, "plan.gpus=7"), plan(*unlisted, "plan.gpus=14", "parallel.replicate=1")
     assert too_many["hours"] == pytest.approx(enough["hours"]) and "wait 50%" in too_many["assumed"][-1]
     assert too_many["overrides"][-2:] == ["slurm.nodes=2", "slurm.gpus_per_node=7"]
 
 
-def test_the_search_finds_what_trying_every_layout_does():
+def test_the_search_matches_an_exhaustive_one():
     sizes = ("data.seq_len=32768", "train.batch_tokens=65536", "train.micro_batch_size=1", "tokenizer.vocab_size=4096")
-    config, *_ = complete(compose("data.train=x", *SHALLOW, *sizes, "plan.gpus=2", "plan.memory_gib=14"))
-    machine, seconds, fitting = machine_of(config), {}, []
+    config, *_ = complete_config(compose("data.train=x", *SHALLOW, *sizes, "plan.gpus=2", "plan.memory_gib=14"))
+    machine, seconds, fitting = planned_machine(config), {}, []
     for layout, mode in product(valid_layouts(config.model, 2), ("none", "selective", "full")):
         each = replace(config, parallel=layout.applied_to(config.parallel))
         seconds[each.parallel, mode] = step_seconds(each, 2, mode, 1)
-        if MemoryEstimator(each, machine).passes(mode, 1)[PEAK] <= machine.usable:
+        if MemoryEstimator(each, machine).forward_backward(mode, 1)[PEAK] <= machine.usable:
             fitting.append(seconds[each.parallel, mode])
-    best = fastest(config, machine)
+    best = fastest_layout(config, machine)
     assert min(seconds.values()) < min(fitting) and best.usage[PEAK] <= machine.usable
-    assert WORTH_HAVING * seconds[best.config.parallel, best.recomputation] <= min(fitting)
+    assert CLEARLY_FASTER * seconds[best.config.parallel, best.checkpointing] <= min(fitting)
 
 
-def test_offloading_comes_last_and_then_nothing_fits(plan, capsys):
+def test_cpu_offload_is_the_last_resort(plan, capsys):
     assert "parallel.offload=true" in plan(*SHALLOW, "plan.memory_gib=20", "train.micro_batch_size=1")["overrides"]
     refused = plan(*SHALLOW, "plan.memory_gib=2")
     assert not refused["fits"] and not refused["overrides"] and refused["peak_gib"] > 2
@@ -80,7 +80,7 @@ def test_offloading_comes_last_and_then_nothing_fits(plan, capsys):
     assert "No layout fits" in capsys.readouterr().out
 
 
-def test_a_typed_axis_is_held_and_a_files_layout_is_shown_beside_the_best(plan, tmp_path):
+def test_an_axis_on_the_command_line_is_kept_and_a_files_layout_is_shown_beside_the_best(plan, tmp_path):
     assert "parallel.tensor=2" in plan(*SMALL, "plan.gpus=2", "parallel.tensor=2")["overrides"]
     (tmp_path / "mine.yaml").write_text("parallel: {offload: true}\nslurm: {gpus_per_node: 2}")
     found = plan(*SMALL, "--config", str(tmp_path / "mine.yaml"))

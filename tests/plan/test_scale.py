@@ -1,4 +1,4 @@
-"""What a rank does and holds before its first step, and to save, in a small world and in a large one."""
+"""A rank's work and memory, at start-up and when saving, must not grow with the world size."""
 
 import gc
 import pickle
@@ -13,26 +13,26 @@ import torch.distributed as dist
 from llmtrain.checkpoint.save import Snapshot
 from llmtrain.config.compose import compose
 from llmtrain.parallel.mesh import make_mesh
-from llmtrain.plan.inputs import complete
+from llmtrain.plan.inputs import complete_config
 from llmtrain.runtime.fake import FakeTensors, fake_world
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.step.stepper import Stepper
-from llmtrain.training import setup as starting
+from llmtrain.training import setup
 from llmtrain.training.loop import folder_for
 from tests.helpers import ROOT
 
-# The mesh, a process group's members, and the sizes that an all-to-all must be given: a few numbers a rank.
+# These files must keep a few numbers per rank: the mesh, a process group's members, and an all-to-all's split sizes.
 LISTS_OF_RANKS = ("device_mesh.py", "distributed_c10d.py", "owners.py")
 
 
 class Cost:
-    """Lines of llmtrain that this thread runs, the memory that Python keeps, and what arrives from other ranks."""
+    """Counts the lines of llmtrain that run, the bytes that Python keeps, the bytes received and the process groups."""
 
     def __init__(self):
         self.lines = self.held = self.received = self.groups = 0
 
     @contextmanager
-    def counted(self):
+    def measuring(self):
         package = str(ROOT / "llmtrain")
 
         def line(*_):
@@ -55,25 +55,25 @@ class Cost:
 
 
 @contextmanager
-def talking(world, cost, said):
-    """The fake group moves nothing. So the first rank's broadcasts are kept in `said`, and read out to a later rank."""
+def fake_collectives(world, cost, broadcasts):
+    """The fake process group sends nothing, so record rank 0's broadcasts and replay them to the other rank."""
 
-    def hear(message):
+    def receive(message):
         cost.received += len(message)
         return pickle.loads(message)
 
     def broadcast(values, *_):
         if world.is_rank_zero:
-            said.append(pickle.dumps(values))
+            broadcasts.append(pickle.dumps(values))
         else:
-            values[:] = hear(said.pop(0))
+            values[:] = receive(broadcasts.pop(0))
 
     def gather(value, values, *_):
         if values is not None:
-            values[:] = [hear(pickle.dumps(value)) for _ in values]
+            values[:] = [receive(pickle.dumps(value)) for _ in values]
 
     def scatter(mine, values, *_):
-        mine[0] = values[0] if world.is_rank_zero else hear(pickle.dumps(set()))
+        mine[0] = values[0] if world.is_rank_zero else receive(pickle.dumps(set()))
 
     replacements = {
         "broadcast_object_list": broadcast,
@@ -94,32 +94,32 @@ def assert_no_growth(small, large):
 
 def test_starting_a_run_costs_a_rank_no_more_in_a_larger_world(small_run, tmp_path):
     def cost_of_a_start(ranks, name):
-        config, said = compose(*small_run, f"run.dir={tmp_path}/{name}", "train.batch_tokens=32768"), []
+        config, broadcasts = compose(*small_run, f"run.dir={tmp_path}/{name}", "train.batch_tokens=32768"), []
         for rank in (0, 1):
             cost = Cost()
-            with fake_world(ranks, rank) as world, talking(world, cost, said):
+            with fake_world(ranks, rank) as world, fake_collectives(world, cost, broadcasts):
                 mesh = make_mesh(config.parallel, world)
                 with (
-                    mock.patch.object(starting, "make_mesh", return_value=mesh),
-                    mock.patch("pathlib.Path.unlink"),  # The later rank looks for files that the first has done with.
+                    mock.patch.object(setup, "make_mesh", return_value=mesh),
+                    mock.patch("pathlib.Path.unlink"),  # Rank 1 needs files that rank 0 would already have deleted.
                     ExitStack() as job,
-                    cost.counted(),
+                    cost.measuring(),
                 ):
-                    job.enter_context(starting.start(config, folder_for(config, world), world))
+                    job.enter_context(setup.start(config, folder_for(config, world), world))
         return cost
 
     cost_of_a_start(4, "imports")
     assert_no_growth(cost_of_a_start(64, "small"), cost_of_a_start(1024, "large"))
 
 
-def test_nor_do_the_70bs_blocks_and_their_snapshot():
-    config, *_ = complete(compose("experiment=llama3_70b", "model.layers=8"))
+def test_building_and_saving_the_70b_costs_a_rank_no_more_in_a_larger_world():
+    config, *_ = complete_config(compose("experiment=llama3_70b", "model.layers=8"))
 
     def cost_of_a_build(ranks):
         cost, runtime = Cost(), RuntimeSettings("", "varlen", "full", 1, torch.bfloat16, False, 1, False)
-        with fake_world(ranks, rank=9) as world, talking(world, cost, []):
+        with fake_world(ranks, rank=9) as world, fake_collectives(world, cost, []):
             mesh = make_mesh(config.parallel, world)
-            with FakeTensors(), cost.counted():
+            with FakeTensors(), cost.measuring():
                 stepper = Stepper(config, mesh, runtime, 1, world)
                 snapshot = Snapshot(stepper.tensors(), world)
         assert not any(layout.boxes for layout in snapshot.layouts)
