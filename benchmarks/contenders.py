@@ -24,13 +24,13 @@ def llmtrain_step(shape, device, precision, settings):
     from llmtrain.recipe import derive_recipe, derive_shape
     from llmtrain.runtime.world import World
     from llmtrain.step.stepper import Stepper
-    from llmtrain.training.auto_settings import choose
+    from llmtrain.training.auto_settings import choose_runtime_settings
 
     config = compose(*shape.settings(), f"train.precision={precision}", "train.steps=100000", "data.train=x", *settings)
     config, world = derive_shape(config, 0), World(device)
     size = model_size(config.model, shape.vocab_size, shape.seq_len)
     config = derive_recipe(config, shape.vocab_size, 10**12, size.active_parameters)
-    stepper = Stepper(config, None, choose(config, config.train.steps, world), 0, world)
+    stepper = Stepper(config, None, choose_runtime_settings(config, config.train.steps, world), 0, world)
     random, count = np.random.default_rng(0), itertools.count(1)
 
     def row():

@@ -29,7 +29,7 @@ from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World, connect
 from llmtrain.step.stepper import Stepper
-from llmtrain.training.auto_settings import choose
+from llmtrain.training.auto_settings import choose_runtime_settings
 from llmtrain.training.loop import train
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -63,7 +63,9 @@ def derived(config, vocab_size, epoch_tokens=10**6):
 
 
 def make_stepper(config, world=CPU):
-    return Stepper(config, make_mesh(config.parallel, world), choose(config, config.train.steps, world), 1, world)
+    return Stepper(
+        config, make_mesh(config.parallel, world), choose_runtime_settings(config, config.train.steps, world), 1, world
+    )
 
 
 def random_rows(count, seq_len, seed=0, vocab_size=VOCAB):

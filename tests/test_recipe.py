@@ -9,7 +9,7 @@ from llmtrain.config.compose import compose, presets
 from llmtrain.config.resume import changes_between, reconcile, to_saved
 from llmtrain.errors import UserError
 from llmtrain.hf.config import family_of
-from llmtrain.hf.families import OWN
+from llmtrain.hf.families import LLMTRAIN_FAMILY
 from llmtrain.hf.tensor_map import parameters
 from llmtrain.model.meta import meta_model
 from llmtrain.model.size import model_size, size_of
@@ -26,7 +26,11 @@ NAMED = {"125m": 125e6, "350m": 350e6, "1b": 1e9, "3b": 3e9}
 def test_parameter_counts_equal_transformers(preset):
     model = derive_shape(compose(f"model={preset}"), 0).model
     vocab_size = model.default_vocab_size
-    pieces = [piece for each in parameters(meta_model(model, vocab_size, 1), OWN).values() for piece in each.pieces]
+    pieces = [
+        piece
+        for each in parameters(meta_model(model, vocab_size, 1), LLMTRAIN_FAMILY).values()
+        for piece in each.hf_tensors
+    ]
     ours = sum(math.prod(piece.shape) for piece in pieces)  # Without the vocabulary's padding.
     with torch.device("meta"):
         if family_of(model).architecture:

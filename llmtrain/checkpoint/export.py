@@ -19,7 +19,7 @@ from llmtrain.data import load_corpus
 from llmtrain.data.tokenizer_setup import corpus_excerpts
 from llmtrain.errors import UserError
 from llmtrain.hf.card import model_card
-from llmtrain.hf.config import Described, family_of, write_config
+from llmtrain.hf.config import HFConfig, family_of, write_config
 from llmtrain.hf.export_tokenizer import check_tokenizer_files, tokenizer_files
 from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
 from llmtrain.hf.tensor_map import parameters
@@ -51,7 +51,7 @@ def export(
     if out.is_file():
         raise UserError(f"{out} is a file. Give a folder to export to.")
     family, tokenizer = family_of(stored.config), stored.tokenizer
-    hf_config = Described(family, stored.config, stored.vocab_size, stored.seq_len)
+    hf_config = HFConfig(family, stored.config, stored.vocab_size, stored.seq_len)
     dtype_name = str(dtype).removeprefix("torch.")
     files = tokenizer_files(tokenizer, hf_config)
     if not allow_tokenizer_mismatch:

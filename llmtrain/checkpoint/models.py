@@ -36,7 +36,7 @@ from llmtrain.tokenizer.load import could_be_on_the_hub
 
 log = logging.getLogger(__name__)
 
-ALONE = World(torch.device("cpu"))
+SINGLE_PROCESS = World(torch.device("cpu"))
 ACCEPTED = "Give a run folder, a checkpoint, a Hugging Face folder or a Hub name."
 
 
@@ -60,7 +60,7 @@ class StoredModel:
         return int(self.state["train"]["step"]) if self.state else None
 
 
-def open_model(name: str | Path, world: World = ALONE) -> StoredModel:
+def open_model(name: str | Path, world: World = SINGLE_PROCESS) -> StoredModel:
     """Every rank must call this. A checkpoint is verified first, and a run gives its newest valid one."""
     path = Path(name).expanduser()
     if checkpoint := _find_checkpoint(path, world):

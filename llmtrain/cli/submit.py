@@ -77,13 +77,13 @@ def _describe(config: Config, run: RunFolder) -> None:
 @contextmanager
 def _preflight(config: Config, run: RunFolder) -> Iterator["StartPlan"]:
     """Run the start-up checks that need no compute nodes: the remote, the corpus, the tokenizer and the disk."""
-    from llmtrain.checkpoint.models import ALONE
+    from llmtrain.checkpoint.models import SINGLE_PROCESS
     from llmtrain.training.resume.leases import acquire_run
     from llmtrain.training.resume.start_point import plan_start
     from llmtrain.training.save_schedule import SaveSchedule
     from llmtrain.training.saver import check_space
 
-    with acquire_run(config, run, ALONE, verify_tensors=False) as (manager, _claim):
+    with acquire_run(config, run, SINGLE_PROCESS, verify_tensors=False) as (manager, _claim):
         Flags(run.path).unpin()
         plan, _ = plan_start(config, manager, config.slurm.ranks)
         check_space(plan.inputs.config, SaveSchedule(plan.inputs.config, plan.inputs.steps), plan.state, run)

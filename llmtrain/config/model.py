@@ -124,8 +124,8 @@ class ModelConfig:
     args: dict[str, Any] | None = setting(
         None, FIXED, "Keyword arguments for the constructors of plug-in layers. Each gets the ones that it names."
     )
-    allow_leaks: bool = setting(
-        False, OPERATIONAL, "Train even if a plug-in layer lets a token see later tokens or other documents."
+    check_plugins: bool = setting(
+        True, FIXED, "Test plug-in layers and losses before step 1, and refuse one that sees later tokens."
     )
     dropout: float = setting(0.0, CHANGEABLE, "Dropout on the embeddings and on each sublayer's output.", ge=0, lt=1)
     attention_dropout: float = setting(0.0, CHANGEABLE, "Dropout on the attention probabilities.", ge=0, lt=1)

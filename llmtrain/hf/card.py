@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from llmtrain import __version__
-from llmtrain.hf.config import Described
+from llmtrain.hf.config import HFConfig
 from llmtrain.model.plugins import plugins_of
 from llmtrain.model.size import model_size
 
@@ -24,7 +24,7 @@ llmtrain eval THIS_FOLDER data.val=TEXT{options}
 ```"""
 
 
-def model_card(hf_config: Described, dtype: str, training: Mapping[str, str]) -> str:
+def model_card(hf_config: HFConfig, dtype: str, training: Mapping[str, str]) -> str:
     model, architecture = hf_config.model, hf_config.family.architecture
     facts = {
         "Class": architecture or f"llmtrain's own, with the objective `{model.objective}`",

@@ -9,7 +9,7 @@ from llmtrain.config.changes import as_json
 from llmtrain.config.fields import walk
 from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
-from llmtrain.hf.families import FAMILIES, OWN, TRANSFORMERS_FAMILIES, Family
+from llmtrain.hf.families import FAMILIES, LLMTRAIN_FAMILY, TRANSFORMERS_FAMILIES, Family
 from llmtrain.model.inherit import computation, model_config
 from llmtrain.model.plugins import plugins_of
 
@@ -45,7 +45,7 @@ MAX_LAYERS = 1 << 12
 
 
 @dataclass(frozen=True)
-class Described:
+class HFConfig:
     """The contents of a `config.json`."""
 
     family: Family
@@ -59,12 +59,12 @@ def family_of(model: ModelConfig) -> Family:
 
     def fits(family: Family) -> bool:
         try:
-            again = read_config(write_config(Described(family, model, 1, 1))).model
+            again = read_config(write_config(HFConfig(family, model, 1, 1))).model
         except UserError:
             return False
         return computation(again) == computation(model) and not (family.heads_divide_width and model.dim % model.heads)
 
-    return next(filter(fits, TRANSFORMERS_FAMILIES), OWN)
+    return next(filter(fits, TRANSFORMERS_FAMILIES), LLMTRAIN_FAMILY)
 
 
 def exports_as(model: ModelConfig) -> str:
@@ -80,7 +80,7 @@ def exports_as(model: ModelConfig) -> str:
     return f"safetensors that only llmtrain loads: {why}"
 
 
-def write_config(hf_config: Described) -> dict[str, Any]:
+def write_config(hf_config: HFConfig) -> dict[str, Any]:
     """Use keys that both `transformers` 4 and 5 read."""
     family, model = hf_config.family, hf_config.model
     settings = {key: value for key, _, value in walk(model)} | {"experts.renormalise": model.experts.renormalised}
@@ -97,7 +97,7 @@ def write_config(hf_config: Described) -> dict[str, Any]:
     return config
 
 
-def read_config(config: Mapping[str, Any]) -> Described:
+def read_config(config: Mapping[str, Any]) -> HFConfig:
     """Each key is removed as it is read, so that the remaining keys can be checked."""
     family = next((each for each in FAMILIES if each.model_type == config.get("model_type")), None)
     if family is None:
@@ -129,12 +129,12 @@ def read_config(config: Mapping[str, Any]) -> Described:
         refused["mask_token_id"] = config.get("mask_token_id")
     if refused:
         raise _unsupported(refused)
-    return Described(family, model, vocab_size - model.extra_ids, context)
+    return HFConfig(family, model, vocab_size - model.extra_ids, context)
 
 
 def _changes_outputs(key: str, value: Any, family: Family, model: ModelConfig, context: int) -> bool:
     """Whether a key that maps to no llmtrain setting affects the model's outputs."""
-    if family is OWN:
+    if family is LLMTRAIN_FAMILY:
         return bool(value) and not METADATA_KEYS.fullmatch(key)
     match key, value:
         case "architectures", list():  # `model_type` selects the class, so only a different head matters.

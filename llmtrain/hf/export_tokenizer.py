@@ -8,7 +8,7 @@ from tokenizers import normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from llmtrain.errors import UserError
-from llmtrain.hf.config import Described
+from llmtrain.hf.config import HFConfig
 from llmtrain.hf.folder import GENERATION_CONFIG
 from llmtrain.tokenizer import SentencePieceTokenizer, Tokenizer
 from llmtrain.tokenizer.compare import compare, vocabulary_texts
@@ -29,7 +29,7 @@ DROPPED_KEYS = (
 )
 
 
-def tokenizer_files(tokenizer: Tokenizer, hf_config: Described) -> dict[str, Any]:
+def tokenizer_files(tokenizer: Tokenizer, hf_config: HFConfig) -> dict[str, Any]:
     """The contents, by file name, of the JSON files that make `AutoTokenizer` and `generate` match training."""
     assert isinstance(tokenizer, SentencePieceTokenizer | JsonTokenizer)
     inherited, converted = tokenizer.inherited, isinstance(tokenizer, SentencePieceTokenizer)

@@ -101,7 +101,7 @@ TRANSFORMERS_FAMILIES = (
     ),
 )
 # Any other model is stored under llmtrain's names, which `transformers` cannot load.
-OWN = Family(
+LLMTRAIN_FAMILY = Family(
     "llmtrain",
     architecture=None,
     implied={},
@@ -113,4 +113,4 @@ OWN = Family(
     },
     names={},
 )
-FAMILIES = (*TRANSFORMERS_FAMILIES, OWN)
+FAMILIES = (*TRANSFORMERS_FAMILIES, LLMTRAIN_FAMILY)

@@ -24,13 +24,13 @@ class HFTensor:
 class ParameterMap:
     shape: tuple[int, ...]
     hf_tensors: list[HFTensor]
-    dtype: torch.dtype | None = None  # Set only for a buffer, which keeps its dtype in an export.
+    dtype: torch.dtype | None = None  # Set for a buffer or a plug-in's own parameter, which an export does not cast.
 
 
 def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
     """The keys are llmtrain's names of the parameters and buffers."""
     found = {}
-    buffers = persistent_buffers(model)
+    keep_dtype = {*persistent_buffers(model), *model.fp32_parameters()}
     for name, parameter in stored_tensors(model).items():
         if isinstance(layer := model.get_submodule(name.rpartition(".")[0]), Linear):
             owner, _, kind = name.rsplit(".", 2)
@@ -40,7 +40,7 @@ def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
             unfused = {name: torch.arange(model.vocab_size if name in ("embedding", "head") else len(parameter))}
         columns = parameter.shape[1:]
         hf_tensors = [HFTensor(_hf_name(key, family), (len(rows), *columns), rows) for key, rows in unfused.items()]
-        found[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in buffers else None)
+        found[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in keep_dtype else None)
     return found
 
 

@@ -7,7 +7,7 @@ import msgspec
 import tokenizers
 
 from llmtrain.errors import UserError
-from llmtrain.hf.config import Described
+from llmtrain.hf.config import HFConfig
 from llmtrain.hf.folder import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG
 from llmtrain.tokenizer import SentencePieceTokenizer, load_tokenizer
 from llmtrain.tokenizer.config_files import ADDED_TOKENS_KEY, SPECIAL_TOKENS, name_of, read_json, read_tokenizer_config
@@ -20,7 +20,7 @@ from llmtrain.tokenizer.json_model import JsonTokenizer, with_added_tokens
 NOT_INHERITED = ("tokenizer_class", "auto_map", "add_bos_token", "add_eos_token", "name_or_path", "_file", "_files")
 
 
-def read_tokenizer(folder: Path, hf_config: Described) -> SentencePieceTokenizer | JsonTokenizer:
+def read_tokenizer(folder: Path, hf_config: HFConfig) -> SentencePieceTokenizer | JsonTokenizer:
     model_config, generation = read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG)
     config = read_json(folder / SPECIAL_TOKENS) | read_tokenizer_config(folder)
     config.pop(INHERITED, None)

@@ -43,7 +43,7 @@ def attention_maps(
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
-        model.hidden_states(pack([tokens], [source] if source else []).to(model.embedding.device))
+        model.hidden_states(model.prepare(pack([tokens], [source] if source else []).to(model.embedding.device)))
 
     maps = []
     for (kind, _), recorded in found.items():

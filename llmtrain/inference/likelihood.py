@@ -75,7 +75,7 @@ def log_likelihoods(model: Model, requests: Sequence[Request]) -> list[LogLikeli
                 indices.append(index)
                 positions += range(end - len(requests[index].targets), end)
         targets = [token for index in indices for token in requests[index].targets]
-        hidden = model.hidden_states(pack(batch).to(model.embedding.device))
+        hidden = model.hidden_states(model.prepare(pack(batch).to(model.embedding.device)))
         logprobs, greedy = _score(model, hidden, positions, targets)
         counts = [len(requests[index].targets) for index in indices]
         for index, logprob, is_greedy in zip(indices, logprobs.split(counts), greedy.split(counts), strict=True):

@@ -10,7 +10,7 @@ from torch import Tensor
 from llmtrain.checkpoint.models import StoredModel
 from llmtrain.model import Model
 from llmtrain.model.meta import meta_model
-from llmtrain.model.plugin_checks import apply_findings
+from llmtrain.model.plugin_checks import adapt_to_plugins
 from llmtrain.model.tensors import buffers_moved_to, persistent_buffers, replace_parameters, stored_tensors
 from llmtrain.runtime.imports import import_quietly
 from llmtrain.runtime.shards import shard_of
@@ -21,7 +21,7 @@ MAX_TOKENS_FOR_SPLIT_MATMUL = 64
 def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Model:
     """Load and quantise one block at a time, so that only the INT8 weights have to fit in memory."""
     model = meta_model(stored.config, stored.vocab_size, stored.seq_len, dtype).requires_grad_(False)
-    apply_findings(model, device)
+    adapt_to_plugins(model, device)
     if int8:
         import_quietly("torchao")  # The import takes seconds, so it is done only for INT8.
         from llmtrain.inference import int8 as quantisation
@@ -29,9 +29,13 @@ def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
     names = {parameter: name for name, parameter in model.named_parameters()}
     by_block = [[names.pop(each) for each in block.parameters() if each in names] for block in model.all_blocks()]
     to_quantise = {"embedding", "head", *model.linears()} if int8 else set()
+    dtypes = dict.fromkeys(model.fp32_parameters(), torch.float32)
     loaded: dict[str, Tensor] = {}
     for group in [[name] for name in names.values()] + by_block:
-        tensors = {name: torch.empty(model.get_parameter(name).shape, dtype=dtype, device=device) for name in group}
+        shapes = {name: model.get_parameter(name).shape for name in group}
+        tensors = {
+            name: torch.empty(shape, dtype=dtypes.get(name, dtype), device=device) for name, shape in shapes.items()
+        }
         stored.fill({name: shard_of(tensor) for name, tensor in tensors.items()})
         loaded |= tensors | {name: quantisation.quantise(tensors[name]) for name in group if name in to_quantise}
     with buffers_moved_to(model, device):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-import dill  # type: ignore[import-untyped]
+import dill
 import torch
 
 from llmtrain.config.parallel import ActivationCheckpointing, layout_of

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
-import dill  # type: ignore[import-untyped]
+import dill
 import torch
 from torch import Tensor, nn
 
@@ -29,9 +29,9 @@ from llmtrain.memory.auto_batch import (
 )
 from llmtrain.memory.tracker import HOST, PEAK, MemoryTracker, Usage, max_usage, tensors_in
 from llmtrain.model import DotProductAttention
-from llmtrain.model.adapters import plugin_modules
 from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of
+from llmtrain.model.wrappers import plugin_modules
 from llmtrain.parallel.compilation import compile_model
 from llmtrain.parallel.mesh import make_mesh
 from llmtrain.registry import register, registered

@@ -11,7 +11,7 @@ from llmtrain.kernels.attention import sdpa
 from llmtrain.kernels.attention.interface import Attend, Spans
 from llmtrain.model.batch import Batch
 from llmtrain.model.flops import AttentionCost
-from llmtrain.model.init import Initializer, Normal, has_shared_direction
+from llmtrain.model.init import Initializer, Normal, has_shared_direction, set_default_values
 from llmtrain.model.kv_cache import attend_with_cache, find_indices
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import Linear
@@ -78,6 +78,7 @@ class Attention(nn.Module):
         parts = {"q": query_rows, "k": config.head_dim, "v": config.head_dim}
         self.qkv = Linear(config, config.dim, parts, groups=config.kv_heads)
         self.core = DotProductAttention(config)
+        set_default_values(self)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.out(self.attend(x, batch).flatten(1))
@@ -85,6 +86,7 @@ class Attention(nn.Module):
     def attend(self, x: Tensor, batch: Batch) -> Tensor:
         """Each head's output, [tokens, heads, head_dim], before the output projection."""
         q, k, v = self.project(x)
+        assert batch.rotation is not None or self.config.positions != "rope", "Call `model.prepare` on the batch first."
         if batch.rotation is not None:
             q, k = rotate(q, batch.rotation), rotate(k, batch.rotation)
         return self.core(q, k, v, batch)

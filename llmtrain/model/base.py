@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llmtrain.kernels import loss
-from llmtrain.model.batch import Batch, Extra
-from llmtrain.model.flops import FLOPS_PER_WEIGHT, AttentionCost, attention_costs, default_flops_per_token
-from llmtrain.model.init import Initializer, Normal, embedding_std, has_shared_direction
+from llmtrain.model.batch import Batch
+from llmtrain.model.flops import FLOPS_PER_WEIGHT, AttentionCost, attention_costs, flops_per_token
+from llmtrain.model.init import Initializer, Normal, embedding_std, has_shared_direction, set_default_values
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import Linear, Parts, embedding_lookup
 from llmtrain.model.losses import LOSSES, Z_LOSS, Losses, Outputs, loss_terms
@@ -45,34 +45,29 @@ class Model(nn.Module):
         self.losses = nn.ModuleDict()  # Only for training. They are no part of an export.
         self.loss_weights: Mapping[str, float] = {}
         self.loss_kernel: loss.ChunkKernel = loss.chunk_cross_entropy  # It may be compiled or tensor parallel.
+        self.token_slice = (
+            0,
+            1,
+        )  # With tensor or context parallelism: which slice of a batch this rank has, of how many.
         self.can_use_cache = True  # False if a plug-in would generate other text with the cache.
+        set_default_values(self)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """[tokens, dim]: the input of the output layer."""
+        """[tokens, dim]: the input of the output layer. The batch has been through `prepare`."""
         raise NotImplementedError(f"{type(self).__name__} must implement hidden_states(batch).")
 
     def forward(self, batch: Batch, logits_at: slice | Tensor | None = None) -> Any:
         """Return the batch's `Losses`, or the logits of some tokens. FSDP gathers the head only inside this call."""
-        batch = replace(batch, extras=[])
+        batch = self.prepare(batch)
         return self.output(self.hidden_states(batch), batch, logits_at)
 
-    # The building blocks of `hidden_states`.
+    def prepare(self, batch: Batch) -> Batch:
+        """The batch as `hidden_states` needs it: with RoPE's rotation, and an empty list of extras."""
+        rotation = getattr(self.positions, "rotation", lambda _: None)(batch.positions)
+        return replace(batch, rotation=rotation, extras=[], targets_per_token=self.targets_per_token(batch))
 
     def embed(self, batch: Batch) -> Tensor:
         return self.dropout(self.positions(self.embed_tokens(batch.tokens), batch.positions))
-
-    def prepare_batch(self, batch: Batch) -> Batch:
-        """The batch as the blocks need it, with RoPE's rotation."""
-        rotation = getattr(self.positions, "rotation", None)
-        return replace(batch, rotation=rotation(batch.positions)) if rotation else batch
-
-    def run_block(self, block: nn.Module, x: Tensor, batch: Batch, *inputs: Any) -> Tensor:
-        """Call a `Block`, and collect its extras in the batch."""
-        with without_autocast(x.device):
-            # FSDP would take the earlier blocks' extras for inputs of this one.
-            x, extras = block(x.to(self.dtype), replace(batch, extras=[]) if batch.extras else batch, *inputs)
-        batch.extras.extend(Extra(name, value, batch.mask, self.targets_per_token(batch)) for name, value in extras)
-        return x
 
     def targets_per_token(self, batch: Batch) -> float:
         return 1
@@ -136,15 +131,26 @@ class Model(nn.Module):
         return (len(self.embedding) - self.vocab_size) * self.config.dim * (1 if self.head is None else 2)
 
     def flops_per_token(self) -> float:
-        padded_head = 0 if self.head is None else self.head.numel()
-        return default_flops_per_token(self) + FLOPS_PER_WEIGHT * (self.vocab_size * self.config.dim - padded_head)
+        return FLOPS_PER_WEIGHT * self.vocab_size * self.config.dim + sum(map(flops_per_token, self.children()))
 
     def attention_costs(self) -> list[AttentionCost]:
         return attention_costs(self)
 
     def all_blocks(self) -> list[nn.Module]:
-        """In the order in which they run."""
-        return list(self.blocks.values())
+        """In the order in which they run. A block that is used several times is listed once."""
+        return list(self.blocks.children())
+
+    def fp32_parameters(self) -> set[str]:
+        """The parameters that a plug-in defines and uses itself. They may need their precision, so are never cast."""
+        library = ("llmtrain.", "torch.nn.modules.")
+        owners = {
+            prefix: module
+            for prefix, module in self.named_modules()
+            if not type(module).__module__.startswith(library)
+            or isinstance(module, nn.ParameterList | nn.ParameterDict)
+        }
+        names = (name for name, _ in self.named_parameters() if name.rpartition(".")[0] in owners)
+        return set(names) - {"embedding", "head"}
 
     def linears(self) -> dict[str, Linear]:
         """The built-in linear layers, by the names of their weights."""

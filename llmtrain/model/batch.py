@@ -30,7 +30,8 @@ class Batch:
     padding: Tensor | None = None  # [tokens]. By default, the tokens that have no target are padding.
     rotation: Tensor | None = None  # [tokens, 2, head_dim / 2]: RoPE's cosines and sines, which the model fills in.
     cache: Cache | None = None  # Only during generation.
-    extras: list[Extra] = field(default_factory=list)  # The model collects them here, for the losses.
+    extras: list[Extra] = field(default_factory=list)  # Each block adds its layers' extras here, for the losses.
+    targets_per_token: float = 1  # The expected number. It is below 1 in an encoder.
 
     @property
     def mask(self) -> Tensor:

@@ -1,20 +1,23 @@
 """A transformer block: a mixer and then a feed-forward layer, each with a norm and a residual connection."""
 
+from dataclasses import replace
+from typing import Any
+
 from torch import Tensor, nn
 
-from llmtrain.model.batch import Batch
+from llmtrain.model.batch import Batch, Extra
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.moe import Experts
 from llmtrain.model.plugins import create
+from llmtrain.model.precision import without_autocast
 
-Extras = list[tuple[str, Tensor]]  # What the block's layers returned beside their outputs, by name.
+NamedTensors = list[tuple[str, Tensor]]
 
 
 class Block(nn.Module):
-    """Extras are returned instead of stored, so a block has no side effects to upset compilation or checkpointing."""
-
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
+        self.dtype = config.dtype
         self.pre_norm, self.dropout = config.norm_place == "pre", nn.Dropout(config.dropout)
         self.add_mixers(config)
         self.feed_forward_norm = create("norm", config.norm, config)
@@ -26,12 +29,24 @@ class Block(nn.Module):
         self.attention_norm = create("norm", config.norm, config)
         self.attention = create("mixer", config.mixer_at(config.layer), config)
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Extras]:
-        extras: Extras = []
+    def __call__(self, x: Tensor, batch: Batch, *inputs: Any) -> Tensor:
+        """Return the new hidden states, and add the layers' extras to the batch.
+
+        `forward` returns the extras instead, because compiled or recomputed code must have no side effects.
+        """
+        # FSDP searches a block's arguments for tensors, and should not find the extras of earlier blocks.
+        own_batch = replace(batch, extras=[]) if batch.extras else batch
+        with without_autocast(x.device):
+            x, extras = super().__call__(x.to(self.dtype), own_batch, *inputs)
+        batch.extras.extend(Extra(name, value, batch.mask, batch.targets_per_token) for name, value in extras)
+        return x
+
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, NamedTensors]:
+        extras: NamedTensors = []
         x = self.residual(self.attention_norm, self.attention, extras, x, batch)
         return self.residual(self.feed_forward_norm, self.feed_forward, extras, x, batch), extras
 
-    def residual(self, norm: nn.Module, layer: nn.Module, extras: Extras, x: Tensor, *inputs: object) -> Tensor:
+    def residual(self, norm: nn.Module, layer: nn.Module, extras: NamedTensors, x: Tensor, *inputs: object) -> Tensor:
         update = layer(norm(x) if self.pre_norm else x, *inputs)
         if isinstance(update, tuple):
             update, named = update

@@ -1,6 +1,5 @@
 """The decoder: an embedding, a stack of blocks, a norm and the output layer."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from llmtrain.registry import register
 
 @register("model", "decoder")
 class Decoder(Model):
-    """To cut a pipeline stage out of it, delete the other stages' blocks, and set `norm` to None in all but the last.
+    """To cut a pipeline stage out of it, delete the other stages' blocks, and clear `is_last_stage` and `norm`.
 
     `blocks` is a ModuleDict, so the remaining blocks keep their names in checkpoints.
     """
@@ -26,18 +25,18 @@ class Decoder(Model):
         super().__init__(config)
         self.blocks = nn.ModuleDict({str(layer): Block(config.for_layer(layer)) for layer in range(config.layers)})
         self.norm: nn.Module | None = create("norm", config.norm, config)
+        self.is_last_stage = True
 
     def hidden_states(self, batch: Batch) -> Tensor:
         return self.run_blocks(self.embed(batch), batch)
 
     def run_blocks(self, x: Tensor, batch: Batch) -> Tensor:
-        batch = self.prepare_batch(batch)
         for block in self.blocks.values():
-            x = self.run_block(block, x, batch)
+            x = block(x, batch)
         return x if self.norm is None else self.norm(x)
 
     def forward(self, batch: Batch, logits_at: slice | Tensor | None = None, *, hidden: Tensor | None = None) -> Any:
         """Every pipeline stage but the last returns its hidden states, and the next stage takes them as `hidden`."""
-        batch = replace(batch, extras=[])
+        batch = self.prepare(batch)
         hidden = self.hidden_states(batch) if hidden is None else self.run_blocks(hidden, batch)
-        return hidden if self.norm is None else self.output(hidden, batch, logits_at)
+        return self.output(hidden, batch, logits_at) if self.is_last_stage else hidden

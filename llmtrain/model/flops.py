@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
-from llmtrain.model.parameter_groups import own_parameter_groups
+from llmtrain.model.parameter_groups import default_group
 
 FLOPS_PER_WEIGHT = 6  # A multiply and an add, once in the forward pass and twice in the backward pass.
 
@@ -32,14 +31,14 @@ class AttentionCost(NamedTuple):
 
 def flops_per_token(module: Any) -> float:
     """The module's own `flops_per_token()` if it has one. Attention scores are not included."""
-    return module.flops_per_token() if hasattr(module, "flops_per_token") else default_flops_per_token(module)
-
-
-def default_flops_per_token(module: nn.Module) -> float:
-    """Assume that each weight of a matrix or a convolution is used once per token, and that embeddings are free."""
-    groups = own_parameter_groups(module)
-    parameters = module.named_parameters(recurse=False)
-    weights = sum(weight.numel() for name, weight in parameters if groups[name] not in ("embedding", "gain"))
+    if hasattr(module, "flops_per_token"):
+        return float(module.flops_per_token())
+    # Otherwise assume that each weight of a matrix or a convolution is used once per token. Embeddings are free.
+    chosen = getattr(module, "optimizer_groups", {})
+    groups = {
+        each: chosen.get(name) or default_group(module, each) for name, each in module.named_parameters(recurse=False)
+    }
+    weights = sum(weight.numel() for weight, group in groups.items() if group not in ("embedding", "gain"))
     return FLOPS_PER_WEIGHT * weights + sum(map(flops_per_token, module.children()))
 
 

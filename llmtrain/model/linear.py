@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.kernels.grouped import grouped_product
-from llmtrain.model.init import GPT2_STD, Constant, Initializer, Normal
+from llmtrain.model.init import GPT2_STD, Constant, Initializer, Normal, set_default_values
 from llmtrain.runtime.device import is_cpu
 
 
@@ -53,6 +53,7 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts * groups * sum(parts.values()), in_features))
         self.bias = nn.Parameter(torch.empty(len(self.weight))) if config.bias and experts == 1 else None
         self.matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it.
+        set_default_values(self)
 
     def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
         """With experts, the tokens are sorted by expert, and `expert_ends` says where each expert's tokens end."""

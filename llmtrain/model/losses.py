@@ -22,10 +22,10 @@ Z_LOSS = "z"  # The fused cross-entropy computes this one, so that the logits ar
 class Losses(NamedTuple):
     """All are sums over tokens, never means, so they add up to the same values however a batch is split."""
 
-    total: Tensor  # The cross-entropy.
-    targets: Tensor  # The number of tokens that it covers.
-    statistics: dict[str, Tensor]  # For the log, which divides each by `targets`.
-    auxiliary: Tensor | None = None  # The weighted sum of the other terms. Training minimises `total + auxiliary`.
+    cross_entropy: Tensor
+    target_count: Tensor
+    statistics: dict[str, Tensor]  # For the log, which divides each by `target_count`.
+    auxiliary: Tensor | None = None  # The weighted sum of the other terms, which is trained on too.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Outputs:
 
     def logits(self) -> Tensor:
         """[tokens, vocab_size] in fp32. They are large, so use `cross_entropy` if it is enough."""
-        return self.model.logits(self.hidden, slice(None))
+        index, slices = self.model.token_slice
+        return self.model.logits(self.hidden, slice(None)).chunk(slices)[index]
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of the output layer on any hidden states. A target of -100 is ignored."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from llmtrain.model.batch import Batch
 from llmtrain.model.feed_forward import MLP
 from llmtrain.model.flops import FLOPS_PER_WEIGHT
-from llmtrain.model.init import Constant, Initializer, Normal
+from llmtrain.model.init import Constant, Initializer, Normal, set_default_values
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.losses import Outputs
 from llmtrain.registry import look_up, register
@@ -28,6 +28,7 @@ class Experts(MLP):
         self.activation = look_up("feed_forward", config.feed_forward, "model.feed_forward").activation
         self.top_k, self.renormalise = config.experts.top_k, config.experts.renormalised
         self.router = nn.Parameter(torch.empty(config.experts.count, config.dim))
+        set_default_values(self)
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:  # type: ignore[override]
         routing = F.linear(x.float(), self.router.float()).softmax(-1)  # [tokens, experts]
@@ -68,7 +69,7 @@ class LoadBalancingLoss(nn.Module):
         super().__init__()
         assert config.experts.count
         self.top_k = config.experts.top_k
-        self.register_buffer("loads", torch.empty(config.depth, config.experts.count))
+        self.register_buffer("loads", torch.ones(config.depth, config.experts.count))
         self.counts: Tensor | int = 0  # [layers, experts]: this rank's tokens so far in this step.
 
     def initializers(self) -> dict[str, Initializer]:

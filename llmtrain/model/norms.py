@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llmtrain.model.init import Constant, Initializer
+from llmtrain.model.init import Constant, Initializer, set_default_values
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.registry import register
 
@@ -15,6 +15,7 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size or config.dim))
         self.eps = config.norm_eps
+        set_default_values(self)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
@@ -30,6 +31,7 @@ class LayerNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(config.dim))
         self.bias = nn.Parameter(torch.empty(config.dim)) if config.bias else None
         self.eps = config.norm_eps
+        set_default_values(self)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)

@@ -1,5 +1,6 @@
 """Which optimizer and learning rate each parameter gets."""
 
+import re
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from llmtrain.errors import UserError
 from llmtrain.model.linear import Linear, Parts
 
 # `optim.name` updates the "matrix" group. AdamW updates the others, each with its own learning rate.
+# A parameter that fits no group, such as a convolution's, shares the "head" group with the output layer.
 GROUPS = ("matrix", "embedding", "head", "gain", "router")
 
 
@@ -19,33 +21,36 @@ class Matrix(NamedTuple):
     experts: int = 1
 
 
-def own_parameter_groups(module: nn.Module) -> dict[str, str]:
-    """The group of each parameter directly in `module`. Its `optimizer_groups` attribute overrides the defaults."""
-    groups = {}
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        if parameter.ndim <= 1:
-            default = "gain"
-        elif isinstance(module, Linear | nn.Linear):
-            default = "matrix"
-        else:
-            default = "embedding" if isinstance(module, nn.Embedding) else "head"
-        group = groups[name] = getattr(module, "optimizer_groups", {}).get(name, default)
-        if group not in GROUPS or (group == "matrix" and parameter.ndim != 2):
-            raise UserError(
-                f"{type(module).__name__}.optimizer_groups cannot put {name} in the group {group!r}. "
-                f"The groups are {', '.join(GROUPS)}, and a matrix must have two dimensions."
-            )
-    return groups
+def default_group(owner: nn.Module, parameter: Tensor) -> str:
+    if parameter.ndim <= 1 or parameter.numel() == len(parameter):
+        return "gain"
+    if isinstance(owner, Linear | nn.Linear | nn.MultiheadAttention) and parameter.ndim == 2:
+        return "matrix"
+    return "embedding" if isinstance(owner, nn.Embedding) else "head"
 
 
 def parameter_groups(model: nn.Module) -> dict[str, str]:
-    """The group of each trainable parameter, by its full name."""
-    groups = {
-        f"{prefix}.{name}".lstrip("."): group
-        for prefix, module in model.named_modules()
-        for name, group in own_parameter_groups(module).items()
-    }
+    """The group of each trainable parameter, by its full name. A module's `optimizer_groups` overrides the default."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # A parametrization, such as weight norm, moves a layer's weight to `parametrizations.weight.original`.
+    owners = {name: re.sub(r"\.?(parametrizations\.\w+\.)?\w+$", "", name) for name in parameters}
+    groups = {name: default_group(model.get_submodule(owners[name]), each) for name, each in parameters.items()}
+    for prefix, module in reversed(list(model.named_modules())):
+        for own_name, group in _chosen_groups(module).items():
+            weight = parameters.get(name := f"{prefix}.{own_name}".lstrip("."))
+            if weight is None or group not in GROUPS or (group == "matrix" and weight.ndim != 2):
+                raise UserError(
+                    f"{type(module).__name__}.optimizer_groups has {own_name!r}: {group!r}. Map a parameter's name to "
+                    f"one of {', '.join(GROUPS)}. A matrix must have two dimensions."
+                )
+            groups[name] = group
     return {name: groups[name] for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _chosen_groups(module: nn.Module) -> dict[str, str]:
+    """A subclass adds to the `optimizer_groups` of its base classes."""
+    owners = (*reversed(type(module).__mro__), module)
+    return {name: group for owner in owners for name, group in vars(owner).get("optimizer_groups", {}).items()}
 
 
 def matrices(model: nn.Module) -> dict[str, Matrix]:

@@ -1,163 +1,211 @@
-"""Try a model's plug-ins on a shallow copy with random weights, to find out what they compute and what they support."""
+"""Try a model's plug-ins on a copy with random weights, to find out what they compute and what they support."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from llmtrain.errors import UserError
 from llmtrain.kernels.loss import IGNORED
-from llmtrain.model.adapters import plugin_modules
 from llmtrain.model.attention import DotProductAttention
 from llmtrain.model.base import Model
 from llmtrain.model.batch import Batch
 from llmtrain.model.cache import Cache, modules_with_cache
-from llmtrain.model.constructor_values import construct_on_cpu
+from llmtrain.model.construction import construct_on_cpu
 from llmtrain.model.losses import Outputs, loss_terms
 from llmtrain.model.meta import new_model
-from llmtrain.model.packing import pack
-from llmtrain.model.tensors import stored_tensors
+from llmtrain.model.packing import Sequences, pack
+from llmtrain.model.tensors import buffers_and_attributes, buffers_moved_to
+from llmtrain.model.wrappers import is_called_per_document, plugin_modules
 from llmtrain.runtime.seeding import seeded
-
-log = logging.getLogger(__name__)
 
 DOCUMENT_LENGTH = 128
 CACHED_STEPS = 3
-TOLERANCE = 1e-3  # Of the hidden states' root mean square. Rounding in fp32 is about a hundred times smaller.
-
-_findings: dict[Any, "Findings"] = {}
-
-
-@dataclass(frozen=True)
-class Findings:
-    feed_forward_mixes_tokens: bool = False  # It must then be called on one document at a time.
-    sees_other_documents: bool = False
-    sees_the_future: bool = False
-    can_use_cache: bool = True
-    mixes_only_by_attention: bool = True  # Context parallelism needs this.
-    loss_terms: tuple[str, ...] = ()
-    terms_that_are_not_sums: tuple[str, ...] = ()
+MAX_PARAMETERS = 10**8  # A model with more than this in its blocks is tried with fewer blocks.
+TOLERANCE = 1e-3  # Relative to the hidden states' root mean square. Rounding in fp32 is about a hundred times smaller.
+HOW_TO_SKIP = "To train without these checks, set model.check_plugins=false."
 
 
-def apply_findings(model: Model, device: torch.device) -> Findings:
-    """Check the model's plug-ins, if it has any, and set how it calls them. The model may be on the meta device."""
-    if not (plugins := plugin_modules(model)):
-        return Findings()
-    key = repr(model.config), str(device), *model.losses, *map(type, plugins.values())
-    if key not in _findings:
-        with seeded("plug-in checks"), torch.inference_mode(False), torch.no_grad():
-            _findings[key] = _examine(_shallow_copy(model).to(device))
-    findings = _findings[key]
-    _set_mixes_tokens(model, findings.feed_forward_mixes_tokens)
-    model.can_use_cache = findings.can_use_cache
-    return findings
+@contextmanager
+def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
+    """Try the plug-ins of a model on the meta device, and set how it calls them. None if there is nothing to try."""
+    if not (plugin_modules(model) and model.config.check_plugins):
+        model.can_use_cache = all(name.startswith("losses.") for name in plugin_modules(model))
+        yield None
+        return
+    exact_convolutions = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    try:
+        with seeded("trial", device), torch.inference_mode(False), torch.no_grad(), exact_convolutions:
+            found = Trial(model, device)
+            _set_mixes_tokens(model, found.feed_forward_mixes_tokens)
+            model.can_use_cache = found.is_the_same_with_cache()
+            yield found
+    except Exception as error:
+        error.add_note(f"This happened while llmtrain tried the plug-ins in fp32, on random tokens. {HOW_TO_SKIP}")
+        raise
 
 
-def _shallow_copy(model: Model) -> Model:
-    """It has each kind of layer, at the real width. Noise on the weights opens any gate that starts at zero."""
-    config = replace(model.config, dtype=torch.float32, dropout=0.0, attention_dropout=0.0)
-    if not config.name:  # A plug-in model may need its depth.
-        layers = min(config.layers, max(2, len(config.layer_types or ())))
-        config = replace(config, layers=layers, encoder_layers=config.encoder_layers and layers)
-    losses = {name: 1.0 for name, loss in model.losses.items() if hasattr(loss, "llmtrain_plugin")}
-    copy = construct_on_cpu(lambda: new_model(config, losses), model, "plug-in checks")
-    for module in copy.modules():
-        getattr(module, "init_buffers", lambda: None)()
-    for tensor in stored_tensors(copy).values():
-        if tensor.is_floating_point():
-            tensor.masked_fill_(tensor.isnan(), 1.0 if tensor.ndim == 1 else 0.0)
-    for weight in copy.parameters():
-        weight.add_(torch.randn_like(weight), alpha=0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5)
-    return copy
+def adapt_to_plugins(model: Model, device: torch.device) -> None:
+    """For a model that is already trained, so that nothing is refused."""
+    with trial(model, device):
+        pass
 
 
-def _examine(model: Model) -> Findings:
-    length = min(DOCUMENT_LENGTH, model.config.seq_len)
-    a, b = torch.randint(model.vocab_size, (2, length)).tolist()
-    if _differ(_hidden(model, [a]), _hidden(model, [a])):  # A layer has dropout, or updates a buffer as it goes.
-        model.eval()
+class Trial:
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.original, self.device = model, device
+        self.model = self._copy("trial")
+        _perturb(self.model)
+        with buffers_moved_to(self.model, device):
+            self.model.to(device)
+        for module in self.model.modules():
+            module.training = not isinstance(module, nn.Dropout)
+        self.length = min(DOCUMENT_LENGTH, model.config.seq_len)
+        self.a, self.b, self.c = torch.randint(model.vocab_size, (3, self.length)).tolist()
+        self.changed_buffers: set[str] = set()  # Those that a forward pass updates.
+        # A feed-forward layer that looks at other tokens is made safe by calling it on one document at a time.
+        self.feed_forward_mixes_tokens = self.sees_other_documents() and _set_mixes_tokens(self.model, True)
 
-    def sees_other_documents() -> bool:
-        return _differ(_hidden(model, [a, b])[length:], _hidden(model, [b, a])[:length])
+    def sees_other_documents(self) -> bool:
+        a, b, c, length = self.a, self.b, self.c, self.length
+        both = self._hidden([a, b])
+        if _differ(both[:length], self._hidden([a, c])[:length]) or _differ(
+            both[length:], self._hidden([c, b])[length:]
+        ):
+            return True
+        # The place of a document in the batch must not matter either. With random noise that cannot be told.
+        is_random = _differ(both, self._hidden([a, b], seed="another"))
+        return not is_random and _differ(both[length:], self._hidden([b, a])[:length])
 
-    mixes_tokens = sees_other_documents() and _set_mixes_tokens(model, True)
-    cut = (length * 2 // 7) | 1  # An odd place, which is inside any chunk of tokens that a layer may pool.
-    before, after = (_hidden(model, [tokens], sources=[a])[:cut] for tokens in (a, a[:cut] + b[cut:]))
-    terms = _terms(model, a, b, (True, True))
-    halves = _terms(model, a, b, (True, False)), _terms(model, a, b, (False, True))
-    not_sums = [name for name, term in terms.items() if _differ(term, halves[0][name] + halves[1][name])]
-    findings = Findings(
-        feed_forward_mixes_tokens=mixes_tokens,
-        sees_other_documents=sees_other_documents(),
-        sees_the_future=model.config.causal and _differ(before, after),
-        loss_terms=tuple(terms),
-        terms_that_are_not_sums=tuple(not_sums),
-    )
-    can_use_cache = _is_the_same_with_cache(model.eval(), a, b)
-    only_attention = all(isinstance(module, DotProductAttention) for module in modules_with_cache(model))
-    return replace(findings, can_use_cache=can_use_cache, mixes_only_by_attention=can_use_cache and only_attention)
+    def sees_later_tokens(self) -> bool:
+        cut = (self.length * 2 // 7) | 1  # An odd position, so it lies inside any chunk of tokens that a layer pools.
+        before, after = (self._hidden([each], [self.a])[:cut] for each in (self.a, self.a[:cut] + self.b[cut:]))
+        return self.model.config.causal and _differ(before, after)
+
+    def is_the_same_with_cache(self) -> bool:
+        """Whether decoding two sequences token by token gives the hidden states of one pass over all their tokens."""
+        a, b, model, prompt = self.a, self.b, self.model, self.length - CACHED_STEPS
+        if not model.config.causal or prompt < 2 or any(map(is_called_per_document, _layers(model))):
+            return False
+        cache, steps = Cache(dict.fromkeys(modules_with_cache(model), self.length), 2, self.device), []
+        with _in_eval_mode(model):
+            cache.begin_pass([], 2)
+            self._hidden([a[:prompt], b[:1]], [a, b], cache)
+            for step in range(CACHED_STEPS):
+                cache.begin_pass([prompt + step, 1 + step], 0)
+                steps.append(self._hidden([[a[prompt + step]], [b[1 + step]]], [a, b], cache))
+            expected = self._hidden([a, b[: 1 + CACHED_STEPS]], [a, b])
+        return not _differ(
+            torch.stack(steps), torch.stack([expected[prompt : len(a)], expected[-CACHED_STEPS:]], dim=1)
+        )
+
+    @cached_property
+    def classes_with_own_cache(self) -> list[str]:
+        modules = (module for module in modules_with_cache(self.model) if not isinstance(module, DotProductAttention))
+        return sorted({type(module).__name__ for module in modules})
+
+    def loss_terms(self) -> dict[str, bool]:
+        """Each term's name, and whether it is a sum over tokens: whether two halves of a batch add up to it."""
+        both, first, second = (self._terms(counted) for counted in ((True, True), (True, False), (False, True)))
+        return {name: not _differ(first[name] + second[name], term) for name, term in both.items()}
+
+    def unsaved_random_tensors(self) -> list[str]:
+        """Non-persistent buffers and tensor attributes that depend on the seed. A resume could not recreate them."""
+        if not _unsaved_tensors(self.model).keys() - {"Rotary.table", "Sinusoidal.table"}:
+            return []
+        first, second = (_unsaved_tensors(self._copy(seed)) for seed in ("first", "second"))
+        return [name for name, tensor in first.items() if not tensor.nan_to_num().equal(second[name].nan_to_num())]
+
+    def _copy(self, seed: str) -> Model:
+        model = self.original
+        config = replace(model.config, dtype=torch.float32, dropout=0.0, attention_dropout=0.0)
+        if not config.name:  # A plug-in model may work only at its own depth, so it keeps all its blocks.
+            per_block = sum(weight.numel() for weight in model.blocks.parameters()) // config.layers
+            layers = min(config.layers, max(2, len(config.layer_types or ()), MAX_PARAMETERS // per_block))
+            config = replace(config, layers=layers, encoder_layers=config.encoder_layers and layers)
+        losses = {name: 1.0 for name, loss in model.losses.items() if hasattr(loss, "llmtrain_plugin")}
+        copy: Model = construct_on_cpu(lambda: new_model(config, losses), seed)
+        return copy
+
+    def _batch(self, sequences: Sequences, sources: Sequences = (), cache: Cache | None = None) -> Batch:
+        return pack(sequences, (sources or sequences) if self.model.config.objective == "span" else (), cache).to(
+            self.device
+        )
+
+    def _hidden(
+        self, sequences: Sequences, sources: Sequences = (), cache: Cache | None = None, seed: str = ""
+    ) -> Tensor:
+        with self._repeatable(seed):
+            hidden = self.model.hidden_states(self.model.prepare(self._batch(sequences, sources, cache)))
+        if not hidden.isfinite().all():
+            raise UserError(f"With its initial weights and some noise, the model gives NaN or infinity. {HOW_TO_SKIP}")
+        return hidden
+
+    def _terms(self, counted: tuple[bool, bool]) -> Mapping[str, Tensor]:
+        """The loss terms of a batch of two documents, of which those that are not `counted` are padding."""
+        batch = self._batch([self.a, self.b])
+        mask = torch.tensor(counted, device=self.device).repeat_interleave(self.length)
+        batch = replace(batch, targets=batch.tokens.where(mask, IGNORED))
+        if source := getattr(batch, "source", None):
+            batch = replace(batch, source=replace(source, padding=~mask))  # type: ignore[call-arg]
+        with self._repeatable(""):
+            batch = self.model.prepare(batch)
+            return loss_terms(Outputs(self.model, batch, self.model.hidden_states(batch)), self.model.losses)
+
+    @contextmanager
+    def _repeatable(self, seed: str) -> Iterator[None]:
+        """Every forward pass gets the same random numbers, and starts from the same buffers."""
+        before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        with seeded(seed, self.device):
+            yield
+        for name, buffer in self.model.named_buffers():
+            if name in before and not buffer.equal(before[name]):
+                owner, _, own_name = name.rpartition(".")
+                setattr(self.model.get_submodule(owner), own_name, before[name])
+                self.changed_buffers.add(name)
+
+
+def _perturb(model: Model) -> None:
+    """Noise opens any gate that starts at zero. The other weights keep their signs, in case a layer relies on that."""
+    for weight in model.parameters():
+        noise = torch.randn_like(weight) * (0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5)
+        is_unset = (weight == 0) | weight.isnan()
+        weight.copy_(noise.where(is_unset, weight * (1 - 0.2 * torch.rand_like(weight))))
+
+
+def _layers(model: Model) -> list[Any]:
+    return [each for each in plugin_modules(model).values() if each.llmtrain_plugin.kind in ("mixer", "feed_forward")]
 
 
 def _set_mixes_tokens(model: Model, mixes_tokens: bool) -> bool:
     """Return whether the model has a feed-forward layer that this affects."""
-    layers = [module for module in plugin_modules(model).values() if module.llmtrain_plugin.kind == "feed_forward"]
-    layers = [layer for layer in layers if not layer.llmtrain_takes_batch]
+    layers = [each for each in _layers(model) if each.llmtrain_plugin.kind != "mixer" and not each.llmtrain_takes_batch]
     for layer in layers:
         layer.llmtrain_plugin.mixes_tokens = mixes_tokens
     return bool(layers)
 
 
-def _is_the_same_with_cache(model: Model, a: list[int], b: list[int]) -> bool:
-    """Whether decoding two sequences token by token gives the hidden states of a forward pass over all their tokens."""
-    if not model.config.causal or len(a) <= CACHED_STEPS + 1:
-        return False
-    if any(not getattr(module, "llmtrain_takes_batch", True) and _mixes(module) for module in model.modules()):
-        return False
-    cache = Cache(dict.fromkeys(modules_with_cache(model), len(a)), 2, model.embedding.device)
-    lengths = [len(a) - CACHED_STEPS, 1]
-    cache.begin_pass([], 2)
-    _hidden(model, [a[: lengths[0]], b[:1]], [a, b], cache)
-    steps = []
-    for step in range(CACHED_STEPS):
-        cache.begin_pass([length + step for length in lengths], 0)
-        steps.append(_hidden(model, [[a[lengths[0] + step]], [b[1 + step]]], [a, b], cache))
-    expected = _hidden(model, [a, b[: 1 + CACHED_STEPS]], [a, b])
-    expected = torch.stack([expected[lengths[0] : len(a)], expected[-CACHED_STEPS:]], dim=1)
-    if (differs := _differ(torch.stack(steps), expected)) and (own := _with_own_cache(model)):
-        log.warning("The cache of %s changes the model's output, so generation will not use any cache.", own)
-    return not differs
+def _unsaved_tensors(model: Model) -> dict[str, Tensor]:
+    return {
+        f"{type(module).__name__}.{name}": tensor
+        for module, name, tensor in buffers_and_attributes(model)
+        # Weight norm and its kin keep `weight` as an attribute, and compute it again in each forward pass.
+        if name in module._non_persistent_buffers_set or (name in vars(module) and not module._forward_pre_hooks)
+    }
 
 
-def _mixes(layer: Any) -> bool:
-    return bool(layer.llmtrain_plugin.kind == "mixer" or layer.llmtrain_plugin.mixes_tokens)
-
-
-def _with_own_cache(model: Model) -> str:
-    classes = {type(module) for module in modules_with_cache(model) if not isinstance(module, DotProductAttention)}
-    return " and ".join(sorted(each.__name__ for each in classes))
-
-
-def _batch(model: Model, sequences: list[list[int]], sources: list[list[int]], cache: Cache | None = None) -> Batch:
-    return pack(sequences, sources if model.config.objective == "span" else (), cache).to(model.embedding.device)
-
-
-def _hidden(
-    model: Model, sequences: list[list[int]], sources: list[list[int]] | None = None, cache: Cache | None = None
-) -> Tensor:
-    return model.hidden_states(_batch(model, sequences, sources or sequences, cache))
-
-
-def _terms(model: Model, a: list[int], b: list[int], counted: tuple[bool, bool]) -> Mapping[str, Tensor]:
-    """The loss terms of a batch of two documents, of which those that are not `counted` are padding."""
-    batch = _batch(model, [a, b], [a, b])
-    mask = torch.tensor(counted, device=batch.tokens.device).repeat_interleave(len(a))
-    batch = replace(batch, targets=batch.tokens.where(mask, IGNORED))
-    if source := getattr(batch, "source", None):
-        batch = replace(batch, source=replace(source, padding=~mask))  # type: ignore[call-arg]
-    return loss_terms(Outputs(model, batch, model.hidden_states(batch)), model.losses)
+@contextmanager
+def _in_eval_mode(model: Model) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, training in modes.items():
+        module.training = training
 
 
 def _differ(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).abs().max() > TOLERANCE * expected.square().mean().sqrt())
+    return not (found - expected).abs().max() <= TOLERANCE * expected.square().mean().sqrt()

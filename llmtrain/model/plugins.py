@@ -1,23 +1,21 @@
 """Create registered modules by name, and find out which of them are plug-ins."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError, suggest
-from llmtrain.model.adapters import Plugin, adapted
+from llmtrain.model.construction import construct_without_weights
+from llmtrain.model.init import mark_as_default
 from llmtrain.model.layer_config import LayerConfig
-from llmtrain.model.tensors import buffers_and_attributes, replace_parameters
+from llmtrain.model.tensors import stored_tensors
+from llmtrain.model.wrappers import Plugin, wrapped
 from llmtrain.registry import look_up, registered
-from llmtrain.runtime.seeding import seeded
 
 SETTINGS = {
     "model": "model.name",
@@ -34,16 +32,19 @@ def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
     if is_built_in(implementation):
         return implementation(config)
     args = {key: value for key, value in (config.args or {}).items() if key in _arg_names(implementation)}
-    construct = partial(adapted(kind, name, implementation), config, **args)
+    construct = partial(wrapped(kind, name, implementation), config, **args)
     on_meta = torch.get_default_device().type == "meta"
-    module = _construct_without_weights(construct, f"{kind} {name} {config.layer}") if on_meta else construct()
-    module.llmtrain_plugin = Plugin(kind, name, construct, config.dtype)
-    _prepare_parameters(module)
+    module = construct_without_weights(construct, f"{kind} {name} {config.layer}") if on_meta else construct()
+    module.llmtrain_plugin = Plugin(kind, name, construct)
+    _prepare(module)
+    if not any(parameter.is_meta for parameter in module.parameters()):  # A plug-in model's constructor is running.
+        for tensor in stored_tensors(module).values():
+            mark_as_default(tensor)
     return module
 
 
 def is_built_in(implementation: Any) -> bool:
-    """Built-in modules describe their initialisation, cast their weights and are tested, so they need no adapter."""
+    """Built-in modules describe their initialisation, cast their weights and are tested, so they need no wrapper."""
     return bool(getattr(implementation, "__module__", "").startswith("llmtrain."))
 
 
@@ -77,31 +78,14 @@ def _arg_names(implementation: Any) -> list[str]:
     return list(inspect.signature(implementation).parameters)[1:] if callable(implementation) else []
 
 
-def _construct_without_weights(construct: Callable[[], nn.Module], seed: str) -> Any:
-    """Only the parameters end up on the meta device. Buffers keep their values, so the constructor runs on the CPU."""
-
-    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
-        if not parameter.is_meta:  # Swapped in place, so that the constructor's own references to it stay valid.
-            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
-
-    # Moving each parameter as it is registered skips its initialisation, which takes seconds in a large layer.
-    with suppress(Exception), torch.device("cpu"), seeded(seed), register_module_parameter_registration_hook(move):
-        module = construct()
-        if not any(tensor.is_meta for _, _, tensor in buffers_and_attributes(module)):
-            return module
-    # The constructor computes with its own parameters. Or it has a bug, and will now raise it again.
-    with torch.device("cpu"), seeded(seed):
-        module = construct()
-    replace_parameters(module, lambda _, parameter: parameter.detach().to("meta"))
-    return module
-
-
-def _prepare_parameters(module: nn.Module) -> None:
+def _prepare(module: Any) -> None:
     """Master weights are fp32. A scalar gets the shape [1], because FSDP cannot shard one with no dimension."""
     for name, parameter in module.named_parameters():
         if not parameter.is_floating_point():
             raise UserError(
                 f"{module.llmtrain_plugin} has a parameter, {name}, of type {parameter.dtype}. "
-                "Use a float type, or make it a buffer with `register_buffer`."
+                "Use a real float type, or make it a buffer with `register_buffer`."
             )
         parameter.data = torch.atleast_1d(parameter.data.float())
+    if any(type(each).get_extra_state is not nn.Module.get_extra_state for each in module.modules()):
+        raise UserError(f"{module.llmtrain_plugin} has `get_extra_state`, which is not saved. Keep state in buffers.")

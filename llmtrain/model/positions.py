@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from llmtrain.config.model import RopeConfig
-from llmtrain.model.init import Initializer, Normal, embedding_std
+from llmtrain.model.init import Initializer, Normal, embedding_std, set_default_values
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import embedding_lookup
 from llmtrain.registry import register
@@ -78,6 +78,7 @@ class Learned(nn.Module):
         super().__init__()
         self.init_std = embedding_std(config)
         self.embedding = nn.Parameter(torch.empty(config.learned_positions or config.seq_len, config.dim))
+        set_default_values(self)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return x + embedding_lookup(self.embedding, positions).to(x.dtype)

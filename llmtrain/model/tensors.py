@@ -18,9 +18,9 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and the persistent buffers. A scalar buffer is given as a view of shape [1]."""
-    buffers = {name: torch.atleast_1d(buffer) for name, buffer in persistent_buffers(model).items()}
-    return dict(model.named_parameters()) | buffers
+    """The parameters, and views of the persistent buffers that are real-valued and have at least one dimension."""
+    buffers = {name: torch.view_as_real(x) if x.is_complex() else x for name, x in persistent_buffers(model).items()}
+    return dict(model.named_parameters()) | {name: torch.atleast_1d(buffer) for name, buffer in buffers.items()}
 
 
 def replace_parameters(model: nn.Module, replacement: Callable[[str, nn.Parameter], Tensor]) -> None:

@@ -14,7 +14,7 @@ from llmtrain.model.batch import Batch
 Ids = NDArray[np.integer[Any]]
 
 
-class Sheet:
+class BatchBuilder:
     """Starts as all padding. A row's padding counts as a separate document, so no real token attends to it."""
 
     def __init__(self, rows: int, width: int, padding_id: int) -> None:

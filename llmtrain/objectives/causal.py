@@ -6,11 +6,11 @@ import numpy as np
 
 from llmtrain.data.rows import Row
 from llmtrain.model.batch import Batch
-from llmtrain.objectives.batch_builder import Ids, Sheet
+from llmtrain.objectives.batch_builder import BatchBuilder, Ids
 
 
 def causal_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int) -> Batch:
-    builder = Sheet(size, seq_len, bos_id)
+    builder = BatchBuilder(size, seq_len, bos_id)
     for index, row in enumerate(rows):
         builder.write(index, preceding(row, bos_id), row.tokens, row.lengths)
     return builder.batch()

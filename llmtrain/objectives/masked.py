@@ -9,7 +9,7 @@ from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
 from llmtrain.model.encoders.bert import MaskedBatch
-from llmtrain.objectives.batch_builder import Sheet
+from llmtrain.objectives.batch_builder import BatchBuilder
 from llmtrain.objectives.noise import Noise
 
 # Fractions of the tokens to predict. The rest are left unchanged, so that the model also learns about visible tokens.
@@ -17,7 +17,7 @@ MASKED, RANDOM = 0.8, 0.1
 
 
 def masked_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise: Noise) -> Batch:
-    builder = Sheet(size, seq_len, bos_id)
+    builder = BatchBuilder(size, seq_len, bos_id)
     for index, row in enumerate(rows):
         rng, length = noise.generator(row), len(row.tokens)
         chosen = rng.choice(length, noise.masked_count(length), replace=False)

@@ -13,7 +13,7 @@ from llmtrain.data.rows import Row
 from llmtrain.kernels.loss import IGNORED
 from llmtrain.model.batch import Batch
 from llmtrain.model.encoders.t5 import Seq2SeqBatch
-from llmtrain.objectives.batch_builder import Ids, Sheet, spans
+from llmtrain.objectives.batch_builder import BatchBuilder, Ids, spans
 from llmtrain.objectives.causal import preceding
 from llmtrain.objectives.noise import Noise
 
@@ -25,7 +25,7 @@ NOISE_SCALES = (1, 0.85, 0.7, 0.5, 0)  # Tried in turn on the masked fraction, u
 def span_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise: Noise) -> Batch:
     """The shapes do not depend on the rows, so memory use is constant and nothing is recompiled."""
     width = 8 * math.ceil((noise.config.target_share * seq_len * (1 + SPARE_FRACTION) + SPARE_TOKENS) / 8)
-    encoder, decoder = Sheet(size, seq_len, bos_id), Sheet(size, width, bos_id)
+    encoder, decoder = BatchBuilder(size, seq_len, bos_id), BatchBuilder(size, width, bos_id)
     queries, keys = [[width]] * size, [[seq_len]] * size
     for index, (inputs, targets) in enumerate(_corrupt_row(row, width, noise) for row in rows):
         encoder.write(index, inputs.tokens, IGNORED, inputs.lengths)

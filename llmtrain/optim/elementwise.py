@@ -36,7 +36,7 @@ def _mixes(operator: Any) -> bool:
     return bool(tagged or operator.namespace in COLLECTIVES or MIXING.fullmatch(operator._opname))
 
 
-def needs_whole_matrices(name: str, reason: str, ranks: int) -> UserError:
+def needs_unsharded_matrices(name: str, reason: str, ranks: int) -> UserError:
     return UserError(
         f"optim.name: {name} needs unsharded matrices ({reason}), and this layout shards them. "
         f"Set parallel.replicate={ranks}, with no tensor or context parallelism, or train on one rank."

@@ -12,7 +12,7 @@ from llmtrain.model.parameter_groups import matrices, parameter_groups
 from llmtrain.optim import schedule
 from llmtrain.optim.adamw import AdamW
 from llmtrain.optim.custom import CustomOptimizer
-from llmtrain.optim.elementwise import needs_whole_matrices
+from llmtrain.optim.elementwise import needs_unsharded_matrices
 from llmtrain.optim.muon import Muon
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
@@ -60,7 +60,7 @@ class Optimizer:
             ranks = mesh.layout.replicate * mesh.replica.size() if mesh else 1
 
             def refuse(operator: str) -> None:  # The trial cannot see what an optimizer does only at a later step.
-                raise needs_whole_matrices(config.name, f"it calls {operator}", ranks)
+                raise needs_unsharded_matrices(config.name, f"it calls {operator}", ranks)
 
             shards = {name: shard_of(weights[name]) for name in layers}
             self.custom = CustomOptimizer(config, shards, seed, refuse if mesh and mesh.replica.size() > 1 else None)

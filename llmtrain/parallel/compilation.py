@@ -15,6 +15,8 @@ from llmtrain.model import Model
 
 def compile_model(model: Model, compiler: Callable[..., Any] = torch.compile) -> None:
     torch.compiler.reset()  # Otherwise the models of a sweep would together reach the limit on recompiles.
+    # A plug-in that reads its layer's index is compiled once for each block.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * len(model.all_blocks()))
     final_norms = [module for name, module in model.named_children() if name.endswith("norm")]
     for module in (*model.all_blocks(), *final_norms):
         module.forward = compiler(module.forward, dynamic=False)

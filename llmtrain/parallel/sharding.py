@@ -1,28 +1,45 @@
 """FSDP2, or HSDP if the mesh has replicas."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from llmtrain.errors import UserError
 from llmtrain.model import Model
 from llmtrain.parallel.mesh import Mesh
 
 
 def shard(model: Model, mesh: Mesh, offload: bool) -> None:
-    # Casting a block's inputs would round RoPE's rotation to bf16.
-    policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offloading = CPUOffloadPolicy(pin_memory=mesh.data.device_type == "cuda") if offload else OffloadPolicy()
-    apply = partial(fully_shard, mesh=mesh.data, mp_policy=policy, offload_policy=offloading)
-    blocks = model.all_blocks()
+    blocks, in_fp32 = model.all_blocks(), {model.get_parameter(name) for name in model.fp32_parameters()}
+    in_blocks = [weight for block in blocks for weight in block.parameters()]
+    if len(set(in_blocks)) < len(in_blocks):
+        raise UserError(
+            "Two different blocks share a parameter, which FSDP cannot shard. Use one block twice, "
+            "or keep the shared module outside `self.blocks`."
+        )
+
+    def apply(module: nn.Module, needs_fp32: bool, reshard_after_forward: bool) -> None:
+        # FSDP gathers all of a unit's parameters in one dtype. Casting its inputs would round RoPE's rotation to bf16.
+        dtype = torch.float32 if needs_fp32 else model.dtype
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        fully_shard(
+            module,
+            mesh=mesh.data,
+            mp_policy=policy,
+            offload_policy=offloading,
+            reshard_after_forward=reshard_after_forward,
+        )
+
     for block in blocks:
         # The backward pass starts with the last block, which would otherwise be gathered again at once.
-        apply(block, reshard_after_forward=block is not blocks[-1])
-    apply(model, reshard_after_forward=False)
+        apply(block, not in_fp32.isdisjoint(block.parameters()), reshard_after_forward=block is not blocks[-1])
+    apply(model, bool(in_fp32 - set(in_blocks)), reshard_after_forward=False)
     for unit in _units(model):
         # Gradients are summed here, and divided later by the number of target tokens.
         unit.set_gradient_divide_factor(1.0)
@@ -37,8 +54,13 @@ def set_replica_sync(model: nn.Module, enabled: bool) -> None:
 
 def broadcast_from_rank_zero(buffers: Iterable[Tensor]) -> None:
     """As in DDP, rank 0's buffers replace the others'. A checkpoint holds only one copy of each."""
+    by_dtype = defaultdict[torch.dtype, list[Tensor]](list)
     for buffer in buffers:
-        dist.broadcast(buffer, 0)
+        by_dtype[buffer.dtype].append(buffer.detach())
+    for alike in by_dtype.values():
+        dist.broadcast(flat := torch.cat([buffer.flatten() for buffer in alike]), 0)
+        for buffer, values in zip(alike, flat.split([buffer.numel() for buffer in alike]), strict=True):
+            buffer.copy_(values.view_as(buffer))
 
 
 @contextmanager

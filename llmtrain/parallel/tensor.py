@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from llmtrain.errors import UserError
-from llmtrain.model import Batch, Model
+from llmtrain.model import Block, Model
 from llmtrain.model.linear import Linear
 from llmtrain.model.plugins import is_built_in
 from llmtrain.parallel import vocabulary
@@ -28,13 +28,13 @@ OUTPUTS, INPUTS = 0, 1  # The dimensions of a weight.
 
 
 def _colwise_forward(self: Any, x: Tensor) -> Tensor:
-    bias = None if self.bias is None else self.bias.to_local()
-    return self.matmul(all_gather(x, self.weight.device_mesh), self.weight.to_local(), bias)  # type: ignore[no-any-return]
+    bias = None if self.bias is None else self.bias.to_local().to(x.dtype)
+    return self.matmul(all_gather(x, self.weight.device_mesh), self.weight.to_local().to(x.dtype), bias)  # type: ignore[no-any-return]
 
 
 def _rowwise_forward(self: Any, x: Tensor) -> Tensor:
-    y = reduce_scatter(self.matmul(x, self.weight.to_local(), None), self.weight.device_mesh)
-    return y if self.bias is None else y + self.bias
+    y = reduce_scatter(self.matmul(x, self.weight.to_local().to(x.dtype), None), self.weight.device_mesh)
+    return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
 # A sharded layer gets one of these classes. A `forward` set on each instance would make every block compile again.
@@ -51,14 +51,19 @@ def split_tensors(model: Model, axis: DeviceMesh) -> None:
             _apply_plan(module, plan, axis)
     _shard(model, ("embedding", "head"), OUTPUTS, axis)
     vocabulary.split_vocabulary(model, axis)
-    prepare_batch = model.prepare_batch
+    gathered: list[Any] = [None, None]  # The last batch's token ids, and its tensors for all ranks' tokens.
 
-    def with_all_tokens(batch: Batch) -> Batch:
-        """A mixer reads these after a colwise layer, which has gathered the tokens."""
-        tokens, positions = all_gather(torch.stack([batch.tokens, batch.positions], dim=1), axis).unbind(1)
-        return prepare_batch(replace(batch, tokens=tokens, positions=positions))
+    def with_all_tokens(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A mixer reads the batch after a colwise layer, which has gathered the tokens. All blocks share the result."""
+        x, batch = inputs
+        if batch.tokens is not gathered[0]:
+            own = {name: getattr(batch, name) for name in ("tokens", "positions", "rotation")}
+            gathered[:] = batch.tokens, {name: all_gather(each, axis) for name, each in own.items() if each is not None}
+        return x, replace(batch, **gathered[1])
 
-    model.prepare_batch = with_all_tokens  # type: ignore[method-assign]
+    for module in model.modules():
+        if isinstance(module, Block):
+            module.register_forward_pre_hook(with_all_tokens)
 
 
 def plan_of(module: nn.Module) -> Mapping[str, str] | None:
@@ -90,7 +95,7 @@ def _apply_plan(module: nn.Module, plan: Mapping[str, str], axis: DeviceMesh) ->
             raise UserError(f"{owner} has {name!r}: {style!r}. Map each nn.Linear's name to 'colwise' or 'rowwise'.")
     uneven = [name for name, style in plan.items() if style == "colwise" and _groups(submodules[name]) % axis.size()]
     if uneven and is_built_in(type(module)):
-        return  # It is a feed-forward layer, since the layout is known to divide the heads. Each rank keeps a copy.
+        return  # Only a feed-forward layer can be uneven. Each rank keeps a full copy, for its own tokens.
     if uneven:
         raise UserError(f"parallel.tensor={axis.size()} does not divide the outputs of {uneven[0]!r} in {owner}.")
     for name, style in plan.items():

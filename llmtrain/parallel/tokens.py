@@ -19,6 +19,7 @@ def split_tokens(model: Model, mesh: Mesh) -> None:
     forward, logits = model.forward, model.logits
     ranks = mesh.layout.group
     rank = mesh.shard.get_rank() % ranks
+    model.token_slice = rank, ranks
 
     def forward_on_slice(batch: Batch, logits_at: slice | Tensor | None = None) -> Any:
         if logits_at is not None:  # It may count from the end, and padding would move the end.

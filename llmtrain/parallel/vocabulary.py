@@ -31,7 +31,7 @@ def split_vocabulary(model: Model, axis: DeviceMesh) -> None:
         return reduce_scatter(embedding_lookup(table, rows).to(model.dtype) * is_local[:, None], axis)
 
     def logits(hidden: Tensor, at: slice | Tensor) -> Tensor:
-        local = head() @ hidden[at].T  # `split_tokens` has already gathered `hidden`.
+        local = head().to(hidden.dtype) @ hidden[at].T  # `split_tokens` has already gathered `hidden`.
         return all_gather(F.pad(local, (0, 0, 0, rows_per_rank - len(local))), axis)[: model.vocab_size].T.float()
 
     def cross_entropy(hidden: Tensor, targets: Tensor, z_weight: float = 0.0) -> loss.CrossEntropy:

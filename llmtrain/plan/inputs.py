@@ -3,14 +3,14 @@
 import tempfile
 from pathlib import Path
 
-from llmtrain.checkpoint.models import ALONE
+from llmtrain.checkpoint.models import SINGLE_PROCESS
 from llmtrain.config.schema import Config
 from llmtrain.data import pin_corpus
 from llmtrain.errors import UserError
 from llmtrain.model.size import model_size
 from llmtrain.recipe import BYTES_PER_TOKEN, derive_recipe, derive_shape, total_steps
 from llmtrain.tokenizer import load_tokenizer
-from llmtrain.training.resume.pretrained import adopt, branch_off, open_origin, open_parent
+from llmtrain.training.resume.pretrained import branch_off, open_init_model, open_parent, with_stored_model
 from llmtrain.training.state import TrainState, read_saved
 
 HUGE_CORPUS_BYTES = 10**18
@@ -34,10 +34,10 @@ def complete_config(asked: Config) -> tuple[Config, int, list[str]]:
 def _inherit_settings(asked: Config) -> tuple[Config, TrainState]:
     """From `train.init_from` or `train.branch_from`. The former need not exist yet if its shape is in the settings."""
     fully_specified = asked.model.dim and asked.tokenizer.vocab_size and not asked.train.branch_from
-    if fully_specified or not (origin := open_parent(asked, ALONE) or open_origin(asked, ALONE)):
+    if fully_specified or not (origin := open_parent(asked, SINGLE_PROCESS) or open_init_model(asked, SINGLE_PROCESS)):
         return asked, TrainState()
     if asked.train.init_from:
-        return adopt(origin, asked), TrainState()
+        return with_stored_model(origin, asked), TrainState()
     config, state, _ = branch_off(origin, read_saved(origin.path), asked)
     return config, state
 

@@ -12,7 +12,7 @@ from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK, Usage
 from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of, state_bytes
-from llmtrain.optim.elementwise import needs_whole_matrices
+from llmtrain.optim.elementwise import needs_unsharded_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.speed import step_seconds
 
@@ -55,7 +55,7 @@ def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()
     if config.optim.is_custom and (reason := try_optimizer(config.optim, "cpu").why_not_sharded):
         layouts = [parallel for parallel in layouts if parallel.replicate == machine.ranks]
         if not layouts:
-            raise needs_whole_matrices(config.optim.name, reason, machine.ranks)
+            raise needs_unsharded_matrices(config.optim.name, reason, machine.ranks)
     for offload in [config.parallel.offload] if "offload" in fixed else [False, True]:
         configs = [replace(config, parallel=replace(parallel, offload=offload)) for parallel in layouts]
         if found := _fastest_fitting(configs, machine, config.parallel):

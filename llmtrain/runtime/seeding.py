@@ -13,16 +13,28 @@ def seed_from(key: str) -> int:
     return xxhash.xxh3_64_intdigest(key.encode())
 
 
+def seed_everything(key: str) -> None:
+    """Seed the global generators of torch, on every device, and those of NumPy and Python."""
+    torch.manual_seed(seed_from(key))
+    _seed_numpy_and_python(seed_from(key))
+
+
 @contextmanager
-def seeded(key: str) -> Iterator[None]:
-    """Seed the global CPU generators of torch, NumPy and Python for users' code, and restore them afterwards."""
-    seed, states = seed_from(key), (torch.get_rng_state(), np.random.get_state(), random.getstate())
-    torch.default_generator.manual_seed(seed)
+def seeded(key: str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of the CPU, and of `device` if it is a GPU. Restore them afterwards."""
+    seed, gpus = seed_from(key), [device.index or 0] if device and device.type == "cuda" else []
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(seed)
+        _seed_numpy_and_python(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
+
+
+def _seed_numpy_and_python(seed: int) -> None:
     np.random.seed(seed % 2**32)
     random.seed(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])

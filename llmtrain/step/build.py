@@ -35,13 +35,14 @@ def build(
     """The parameters are left empty, to be initialised or loaded. They get memory last, once they are sharded."""
     model = meta_model(config.model, config.tokenizer.vocab_size, config.data.seq_len, runtime.dtype, losses)
     if has_real_tensors(device):
-        check_plugins(model, config, device)
+        check_plugins(model, config.parallel, device)
     backend = BACKENDS[runtime.attention].load()
     for module in model.modules():
         if isinstance(module, DotProductAttention):
             module.backend = backend
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(parameter_dtype)
+    if not model.fp32_parameters():
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(parameter_dtype)
     if config.parallel.fp8:
         use_fp8(model, config.parallel.fp8_scaling, device)
     if mesh is not None:

@@ -28,7 +28,7 @@ from llmtrain.optim.optimizer import Optimizer
 from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.sharding import broadcast_from_rank_zero, set_replica_sync
 from llmtrain.parallel.tensor import sum_replicated_gradients
-from llmtrain.runtime.seeding import seed_from
+from llmtrain.runtime.seeding import seed_everything
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.step.build import build, has_real_tensors, loss_tensors, weights
@@ -52,14 +52,16 @@ class Stepper:
         bos_id: int,
         world: World,
         *,
-        draw: bool = True,
+        init_weights: bool = True,
     ) -> None:
-        """Without `draw`, the weights are left empty, for a caller that loads them."""
+        """Without `init_weights`, the weights are left empty, for a caller that loads them."""
         self.config, self.mesh, self.runtime, self.bos_id, self.world = config, mesh, runtime, bos_id, world
         self.size = size_of(config)
         self.model = build(config, mesh, runtime, world.device, losses=config.loss_weights)
         if has_real_tensors(world.device):
-            initialise(self.model, (weights(self.model) if draw else {}) | loss_tensors(self.model), config.run.seed)
+            initialise(
+                self.model, (weights(self.model) if init_weights else {}) | loss_tensors(self.model), config.run.seed
+            )
         self.optimizer = Optimizer(
             self.model, config.optim, mesh, world.device, config.parallel.offload, config.run.seed
         )
@@ -80,7 +82,7 @@ class Stepper:
         self.flops.fill_(self.size.flops([length for row in rows for length in row.lengths]))
         self.tokens.fill_(sum(len(row.tokens) for row in rows))
         if self.has_plugins or self.config.model.dropout or self.config.model.attention_dropout:
-            torch.manual_seed(seed_from(f"{self.config.run.seed} {step} {self.world.rank}"))  # For an exact resume.
+            seed_everything(f"{self.config.run.seed} {step} {self.world.rank}")  # For an exact resume.
         batches = self.batches(rows, self.runtime.accumulation_steps)
         return self.cuda_graph(batches[0]) if self.cuda_graph else self._update(batches)
 
@@ -92,11 +94,14 @@ class Stepper:
             with record_function("forward"):
                 losses = self.model(batch)
             with record_function("backward"):
-                (losses.total if losses.auxiliary is None else losses.total + losses.auxiliary).backward()
-            summed = {"loss": losses.total.detach(), **losses.statistics}
-            sums = sums + torch.stack([value.double() for value in (losses.targets, *summed.values())])
-        if self.has_plugins:
-            self._sync_plugins()
+                (
+                    losses.cross_entropy if losses.auxiliary is None else losses.cross_entropy + losses.auxiliary
+                ).backward()
+            summed = {"loss": losses.cross_entropy.detach(), **losses.statistics}
+            sums = sums + torch.stack([value.double() for value in (losses.target_count, *summed.values())])
+        for weight in self.optimizer.weights.values() if self.has_plugins else ():
+            if weight.grad is None:  # The plug-in does not use it.
+                weight.grad = torch.zeros_like(weight)
         if self.mesh and self.mesh.tensor is not None:
             sum_replicated_gradients(self.optimizer.weights.values(), self.mesh.tensor)
 
@@ -110,20 +115,14 @@ class Stepper:
         with torch.no_grad():
             for after_step in self.after_step_hooks:
                 report |= after_step(self.world.sum, applied) or {}  # type: ignore[operator]
+        if self.has_plugins and self.world.size > 1:
+            broadcast_from_rank_zero(persistent_buffers(self.model).values())
         return report | {
             "flops_per_token": flops / tokens,
             "grad_norm": grad_norm,
             "lr": self.optimizer.lr.clone(),
             "applied": applied,
         }
-
-    def _sync_plugins(self) -> None:
-        """A plug-in may leave a parameter unused, or update a buffer differently on each rank."""
-        for weight in self.optimizer.weights.values():
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        if self.world.size > 1:
-            broadcast_from_rank_zero(persistent_buffers(self.model).values())
 
     def layer_norms(self) -> dict[str, tuple[float, float]]:
         """For each layer, the norms of the last step's gradient (before clipping) and update. Call it on all ranks."""

@@ -14,7 +14,7 @@ from llmtrain.kernels.attention.probe import why_unusable
 from llmtrain.memory.auto_batch import GIB, Machine, check_host_memory, choose_micro_batch, rows_per_rank
 from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of, state_bytes
-from llmtrain.optim.elementwise import needs_whole_matrices
+from llmtrain.optim.elementwise import needs_unsharded_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.parallel.compilation import why_no_compiler
 from llmtrain.runtime.device import compute_dtype, free_memory_bytes, memory_bytes
@@ -28,7 +28,9 @@ LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster th
 SAME_MEMORY = 0.95  # If a resume has less than this fraction of the earlier free memory, it chooses again.
 
 
-def choose(config: Config, steps: int, world: World, earlier: AutoSettings | None = None) -> RuntimeSettings:
+def choose_runtime_settings(
+    config: Config, steps: int, world: World, earlier: AutoSettings | None = None
+) -> RuntimeSettings:
     """`earlier` holds the choices in the checkpoint that the run resumes from."""
     if config.optim.is_custom:
         world.on_all_ranks(lambda: _check_optimizer(config, world))
@@ -68,7 +70,7 @@ def _supports_cuda_graphs(config: Config, world: World, attention: str) -> bool:
 def _check_optimizer(config: Config, world: World) -> None:
     reason = try_optimizer(config.optim, "cpu" if config.parallel.offload else world.device).why_not_sharded
     if reason and config.parallel.replicate < world.size:
-        raise needs_whole_matrices(config.optim.name, reason, world.size)
+        raise needs_unsharded_matrices(config.optim.name, reason, world.size)
 
 
 def _free_memory(config: Config, world: World) -> int:

@@ -66,7 +66,7 @@ def score(
             losses = model(
                 make_batch(rows[first : first + micro_batch_size], micro_batch_size, config, bos_id).to(world.device)
             )
-            sums += torch.stack([losses.total.double(), losses.targets])
+            sums += torch.stack([losses.cross_entropy.double(), losses.target_count])
     total, targets = world.sum(sums).tolist()
     return Score(total, round(targets), validation.text_bytes if config.model.objective == "causal" else 0)
 

@@ -22,7 +22,7 @@ from llmtrain.step.build import build, weights
 from llmtrain.step.settings import RuntimeSettings
 from llmtrain.training.auto_settings import choose_attention
 from llmtrain.training.evaluate import Score, score
-from llmtrain.training.resume.pretrained import adopt
+from llmtrain.training.resume.pretrained import with_stored_model
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def _settings(stored: StoredModel, asked: Config) -> Config:
         asked = replace(
             asked, data=data, eval=run_config.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval
         )
-    return validated(adopt(stored, asked))
+    return validated(with_stored_model(stored, asked))
 
 
 def _validation_sets(stored: StoredModel, config: Config) -> dict[str, ValidationSet]:

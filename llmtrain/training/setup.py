@@ -18,7 +18,7 @@ from llmtrain.step.build import weights
 from llmtrain.step.stepper import Stepper
 from llmtrain.tokenizer import load_tokenizer
 from llmtrain.training.announce import announce, mention_sibling
-from llmtrain.training.auto_settings import choose
+from llmtrain.training.auto_settings import choose_runtime_settings
 from llmtrain.training.callbacks import Callback, check_same_on_all_ranks, named_callbacks
 from llmtrain.training.evaluate import evaluate
 from llmtrain.training.guard.state import DataPosition
@@ -62,10 +62,12 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
             return world.on_all_ranks(lambda: current_stream.enter_context(new_stream(position=position)))
 
         stream = stream_at(state.position)
-        runtime = choose(config, steps, world, plan.saved.fitted if plan.saved and not origin else None)
+        runtime = choose_runtime_settings(
+            config, steps, world, plan.saved.fitted if plan.saved and not origin else None
+        )
         if world.is_rank_zero:
             announce(plan, stream, runtime, manager)
-        stepper = Stepper(config, mesh, runtime, tokenizer.bos_id, world, draw=not (plan.checkpoint or origin))
+        stepper = Stepper(config, mesh, runtime, tokenizer.bos_id, world, init_weights=not (plan.checkpoint or origin))
         _load_weights(stepper, plan, origin)
         world.on_rank_zero(lambda: claim.write_identity(run))
         commit(asked, plan, manager)

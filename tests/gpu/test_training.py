@@ -12,7 +12,7 @@ from llmtrain.kernels.attention.probe import why_unusable
 from llmtrain.runtime.device import make_deterministic
 from llmtrain.runtime.world import World
 from llmtrain.step.stepper import Stepper
-from llmtrain.training.auto_settings import choose
+from llmtrain.training.auto_settings import choose_runtime_settings
 from tests.helpers import (
     assert_same_bits,
     column,
@@ -101,7 +101,7 @@ def test_compiled_bf16_matches_fp32_on_the_cpu(setting):
 def with_and_without_cuda_graphs(_, *overrides):
     make_deterministic(True)
     config = settings(*FAST, "train.steps=30", "train.compile=false", *overrides)
-    runtime = choose(config, 30, GPU)
+    runtime = choose_runtime_settings(config, 30, GPU)
     assert runtime.cuda_graphs
     steppers = [Stepper(config, None, replace(runtime, cuda_graphs=on), 1, GPU) for on in (True, False)]
     return [take_steps(stepper) + losses_with_new_batch_shapes(stepper) for stepper in steppers]

@@ -11,7 +11,7 @@ from llmtrain.memory.auto_batch import GIB, Choice, Machine, check_host_memory, 
 from llmtrain.model.size import state_bytes
 from llmtrain.step.settings import AutoSettings
 from llmtrain.training import auto_settings
-from llmtrain.training.auto_settings import choose
+from llmtrain.training.auto_settings import choose_runtime_settings
 from llmtrain.training.state import read_saved
 from tests.helpers import CPU, ROOT, make_stepper, on_ranks, settings, take_steps
 from tests.plan.shapes import real_peak, small_config
@@ -56,9 +56,9 @@ def test_a_size_that_would_mostly_add_padding_is_not_tried(rows, ranks, sizes):
 
 
 def test_the_estimate_is_skipped_for_a_small_run_and_if_the_user_set_both(estimates):
-    assert choose(settings(), 1, CPU).micro_batch_size == 7
+    assert choose_runtime_settings(settings(), 1, CPU).micro_batch_size == 7
     given = settings("plan.memory_gib=1e-6", "train.micro_batch_size=2", "parallel.activation_checkpointing=none")
-    assert choose(given, 1, CPU).micro_batch_size == 2
+    assert choose_runtime_settings(given, 1, CPU).micro_batch_size == 2
     assert not estimates
 
 
@@ -96,12 +96,12 @@ def test_all_ranks_follow_the_one_with_least_memory_and_the_rows_need_not_divide
 
 def test_a_run_that_cannot_fit_is_refused_and_a_tight_one_gets_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(auto_batch, "search_in_subprocess", lambda *_: Choice("full", 1, 0.95e-3 * GIB))
-    assert choose(settings("plan.memory_gib=1e-3"), 1, CPU).recomputation == "full"
+    assert choose_runtime_settings(settings("plan.memory_gib=1e-3"), 1, CPU).recomputation == "full"
     assert "tight" in caplog.text
     with pytest.raises(
         UserError, match=r"does not fit.*0\.00095 of 0\.0009 GiB.*llmtrain plan.*train\.micro_batch_size"
     ):
-        choose(settings("plan.memory_gib=0.9e-3"), 1, CPU)
+        choose_runtime_settings(settings("plan.memory_gib=0.9e-3"), 1, CPU)
 
 
 def test_a_host_that_could_not_hold_a_save_is_refused_before_the_first_step(monkeypatch):
@@ -117,7 +117,7 @@ def test_a_host_that_could_not_hold_a_save_is_refused_before_the_first_step(monk
 def test_a_resume_repeats_its_choices_until_the_layout_changes_or_memory_shrinks(estimates, monkeypatch):
     def resumed(earlier, free_mib, *overrides):
         monkeypatch.setattr(auto_settings, "free_memory_bytes", lambda _: free_mib * 2**20)
-        chosen = choose(settings(*overrides), 1, CPU, earlier).to_save()
+        chosen = choose_runtime_settings(settings(*overrides), 1, CPU, earlier).to_save()
         return msgspec.convert(msgspec.to_builtins(chosen), AutoSettings)
 
     first = resumed(None, 4)
@@ -132,5 +132,5 @@ def test_the_choices_in_a_format_1_checkpoint_are_still_recognised(monkeypatch):
     ranks, _, installed, _, _, rows, *_ = earlier.layout.split()
     monkeypatch.setattr(auto_settings, "memory_bytes", lambda _: int(installed.removesuffix("GiB")) * GIB)
     config = settings(f"train.batch_tokens={32 * int(ranks) * int(rows)}")
-    chosen = choose(config, 1, replace(CPU, size=int(ranks)), replace(earlier, recomputation="full"))
+    chosen = choose_runtime_settings(config, 1, replace(CPU, size=int(ranks)), replace(earlier, recomputation="full"))
     assert (chosen.layout, chosen.recomputation) == (earlier.layout, "full")

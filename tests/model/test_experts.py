@@ -49,7 +49,7 @@ def test_the_balancing_loss_has_the_same_weight_under_any_objective(objective):
     model = make_stepper(config).model
     model.losses.balance.loads.fill_(2)  # So every token's loss equals the loss weight.
     losses = model(make_batch([Row(np.arange(896) % 301, np.array([896]), None)], 1, config, bos_id=1))
-    assert (losses.auxiliary / losses.targets).item() == pytest.approx(0.01, rel=0.02)
+    assert (losses.auxiliary / losses.target_count).item() == pytest.approx(0.01, rel=0.02)
 
 
 def test_the_balancing_loss_evens_out_the_loads():

@@ -47,9 +47,9 @@ def test_logits_and_gradients_equal_transformers(variant):
     torch.testing.assert_close(ours(batch, logits_at=slice(None)), logits, atol=2e-5, rtol=1e-5)
 
     losses, expected = ours(batch), F.cross_entropy(logits, batch.targets, reduction="sum")
-    assert losses.targets == 80
-    torch.testing.assert_close(losses.total, expected)
-    losses.total.backward()
+    assert losses.target_count == 80
+    torch.testing.assert_close(losses.cross_entropy, expected)
+    losses.cross_entropy.backward()
     expected.backward()
     for name, grad in stock_tensors(ours, lambda parameter: parameter.grad).items():
         wanted = stock.get_parameter(name).grad

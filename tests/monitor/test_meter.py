@@ -39,7 +39,7 @@ def test_flops_equal_torchs_count():
         block.attention.core.backend = reference  # Dense, so it multiplies every pair in a document.
     [batch] = stepper.batches([Row(np.arange(32), np.array([20, 12]), None)] * 7, 1)
     with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: addmm}) as counter:
-        stepper.model(batch).total.backward()
+        stepper.model(batch).cross_entropy.backward()
     pairs = batch.spans.queries.diff().square().sum().item()
     assert counter.get_total_flops() == size_of(config).flops_per_token * 7 * 32 + 2 * FLOPS_PER_PAIR * pairs
 

@@ -30,7 +30,7 @@ from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.plan.layouts import fastest_layout
 from llmtrain.runs.naming import run_path
-from llmtrain.training.auto_settings import choose
+from llmtrain.training.auto_settings import choose_runtime_settings
 from tests.helpers import (
     CPU,
     ROOT,
@@ -215,7 +215,10 @@ def test_cuda_graphs_are_off(monkeypatch):
     for name, backend in BACKENDS.items():
         monkeypatch.setitem(BACKENDS, name, replace(backend, fused_on=backend.fused_on or (8,)))
     monkeypatch.setattr("llmtrain.training.auto_settings.choose_attention", lambda *_: "sdpa")
-    graphs = [choose(settings(f"optim.name={name}"), 10, CPU).cuda_graphs for name in ("adamw", "torch.optim.SGD")]
+    graphs = [
+        choose_runtime_settings(settings(f"optim.name={name}"), 10, CPU).cuda_graphs
+        for name in ("adamw", "torch.optim.SGD")
+    ]
     assert graphs == [True, False]
 
 

@@ -66,7 +66,9 @@ def observe(world, overrides, checkpoint=None):
         losses = [
             stepper.model(batch) for batch in stepper.batches(my_rows(stepper, 0), stepper.runtime.accumulation_steps)
         ]
-        seen["validation"] = world.sum(sum(torch.stack([part.total, part.targets]) for part in losses)).tolist()
+        seen["validation"] = world.sum(
+            sum(torch.stack([part.cross_entropy, part.target_count]) for part in losses)
+        ).tolist()
         if stepper.config.model.objective != "span":
             prompts = (causal_batch([Row(np.arange(n), np.array([n]), None)], 1, n, 1) for n in (1, 7))
             seen["logits"] = [stepper.model(batch, logits_at=slice(-2, None)) for batch in prompts]
@@ -160,7 +162,7 @@ def sizes_per_rank(world, layouts):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            total = stepper.model(batch).total
+            total = stepper.model(batch).cross_entropy
         total.backward()
         state = sum(shard.local.numel() for shard in stepper.tensors().values())
         actual.append((world.max(state), world.max(sum(kept.values()))))

@@ -63,7 +63,7 @@ def test_validation_does_not_use_fp8():
     def loss(*overrides):
         stepper = stepper_for(CPU, *overrides)
         with forward_only(stepper.model):
-            return stepper.model(stepper.batches(my_rows(stepper, 0), 1)[0]).total
+            return stepper.model(stepper.batches(my_rows(stepper, 0), 1)[0]).cross_entropy
 
     assert loss(*FP8) == loss()
 
@@ -99,7 +99,7 @@ def test_every_axis_matches_one_rank():
 def test_gradients_are_near_those_of_full_precision(overrides):
     def gradient(*more):
         stepper = stepper_for(CPU, *overrides, *more)
-        stepper.model(stepper.batches(my_rows(stepper, 0), 1)[0]).total.backward()
+        stepper.model(stepper.batches(my_rows(stepper, 0), 1)[0]).cross_entropy.backward()
         return torch.cat([weight.grad.flatten() for weight in stepper.model.parameters()])
 
     actual, exact = gradient(*FP8), gradient()

@@ -1,12 +1,14 @@
 """Plug-ins for the tests. Those that are called plain use nothing of llmtrain's but `register`."""
 
+import random
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import llmtrain
-from llmtrain.model import Attention, Decoder, DotProductAttention, rotate
+from llmtrain.model import Attention, Block, Decoder, DotProductAttention, rotate
 
 
 @llmtrain.register("feed_forward", "plain")
@@ -234,3 +236,146 @@ def z_by_logits(outputs):
 @llmtrain.register("loss", "mean")
 def mean(outputs):
     return outputs.hidden.square().mean()
+
+
+@llmtrain.register("loss", "extra_block")
+class ExtraBlock(nn.Module):
+    """A built-in block and dropout inside a loss."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.block = Block(config)
+
+    def forward(self, outputs):
+        hidden = F.dropout(self.block(outputs.hidden, outputs.batch), 0.1, self.training)
+        return outputs.cross_entropy(hidden, outputs.batch.targets)
+
+
+@llmtrain.register("loss", "sliced_z")
+def sliced_z(outputs):
+    return z_by_logits(outputs)
+
+
+sliced_z.tensor_parallel_plan = {}
+
+
+@llmtrain.register("model", "own_loop")
+class OwnLoop(Decoder):
+    optimizer_groups = {"norm.weight": "gain"}
+
+    def run_blocks(self, x, batch):
+        for block in self.blocks.values():
+            x = block(x, batch)
+        return self.norm(x)
+
+
+@llmtrain.register("model", "looped")
+class Looped(Decoder):
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks["1"] = self.blocks["0"]
+
+
+@llmtrain.register("model", "shared_layer")
+class SharedLayer(Decoder):
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks["1"].feed_forward = self.blocks["0"].feed_forward
+
+
+@llmtrain.register("model", "sliced_bigram")
+class SlicedBigram(Bigram):
+    tensor_parallel_plan = {}
+
+
+@llmtrain.register("model", "capped")
+class Capped(Decoder):
+    def logits(self, hidden, at):
+        return super().logits(hidden, at).tanh()
+
+
+class RoutedBlock(Routed):
+    def forward(self, x):
+        return x + super().forward(x)[0]
+
+
+@llmtrain.register("model", "own_blocks")
+class OwnBlocks(llmtrain.model.Model):
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks = nn.ModuleDict({str(layer): RoutedBlock(config) for layer in range(config.layers)})
+
+    def hidden_states(self, batch):
+        return nn.Sequential(*self.blocks.values())(self.embed(batch))
+
+
+@llmtrain.register("mixer", "rescaled")
+class Rescaled(Attention):
+    def __init__(self, config):
+        super().__init__(config)
+        self.qkv.weight.data *= 0.1
+        self.q_norm.weight.data[:4] = 5
+
+
+@llmtrain.register("feed_forward", "stateful")
+class Stateful(nn.Module):
+    """It needs fp32 frequencies, has a complex and a late-filled buffer, and counts tokens over all ranks."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.linear = nn.utils.parametrizations.weight_norm(nn.Linear(config.dim, config.dim))
+        self.frequencies = nn.Parameter(torch.linspace(0.1, 1, config.dim), requires_grad=False)
+        self.register_buffer("phases", torch.polar(torch.ones(config.dim), torch.arange(config.dim).float()))
+        self.register_buffer("ramp", torch.empty(config.dim), persistent=False)
+        self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("total", torch.zeros(()))
+
+    def reset_parameters(self):
+        self.ramp.copy_(torch.linspace(0, 1, len(self.ramp)))
+
+    def forward(self, x, mask=None, batch=None):
+        assert mask is None
+        if self.training:
+            self.seen += batch.mask.sum()
+        return self.linear(x) * (1000 * self.frequencies).cos() * (self.phases.imag + self.ramp)
+
+    def after_step(self, sum_over_ranks, applied):
+        self.total += sum_over_ranks(self.seen)
+        self.seen.zero_()
+        return {"seen": self.total.clone()}
+
+
+def variant(name, forward=None, setup=None, kind="feed_forward"):
+    """Register a layer that is one linear layer, with a `forward(layer, x)` and a constructor `setup(layer)`."""
+
+    @llmtrain.register(kind, name)
+    class Variant(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.linear, self.layer = nn.Linear(config.dim, config.dim), config.layer
+            if setup:
+                setup(self)
+
+        def forward(self, x):
+            return forward(self, x) if forward else self.linear(x)
+
+
+variant("deep_peek", lambda self, x: self.linear(x.roll(-1, 0) if self.layer == 3 else x))
+variant(
+    "root_peek",
+    lambda self, x: x.roll(-1, 0) * self.size.sqrt(),
+    lambda self: setattr(self, "size", nn.Parameter(torch.full((32,), 0.01))),
+)
+variant("batch_norm", lambda self, x: F.dropout(F.batch_norm(x, None, None, training=self.training), 0.1))
+variant("column_term", lambda self, x: (self.linear(x), {"size": x.square().mean(1, keepdim=True)}))
+variant("python_random", lambda self, x: self.linear(x) * (random.random() + np.random.rand()))
+variant("in_place", lambda self, x: self.linear(x.mul_(2)), kind="mixer")
+variant("unsaved", setup=lambda self: self.register_buffer("mask", torch.rand(3), persistent=False))
+variant("hooked", setup=lambda self: self.linear.weight.register_hook(torch.zeros_like))
+variant("misspelt_group", setup=lambda self: setattr(self, "optimizer_groups", {"linear.wieght": "head"}))
+
+
+@llmtrain.register("feed_forward", "extra_state")
+class ExtraState(Deferred):
+    def get_extra_state(self):
+        return 1

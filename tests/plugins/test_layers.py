@@ -36,8 +36,11 @@ VARIANTS = {
     "routed": ("model.feed_forward=routed", "train.losses.router_z=0.01"),
     "norm and positions": ("model.norm=tanh", "model.positions=none"),
     "model": ("model.name=bigram",),
+    "own blocks": ("model.name=own_blocks",),
+    "one block twice": ("model.name=looped",),
+    "stateful": ("model.feed_forward=stateful",),
 }
-USE_THE_CACHE = ("from scratch", "routed", "norm and positions")
+USE_THE_CACHE = ("from scratch", "routed", "norm and positions", "own blocks", "stateful")
 
 
 def test_a_plain_layer_keeps_the_values_that_its_constructor_gives_it():
@@ -94,7 +97,7 @@ def test_a_plain_layer_gets_the_gradients_of_ordinary_pytorch_on_each_document_a
     model, [batch] = stepper.model, stepper.batches(random_rows(7, 32), 1)
     layer, reference = model.blocks["0"].feed_forward, layers.Plain(model.config)
     reference.load_state_dict(layer.state_dict())
-    model(batch).total.backward()
+    model(batch).cross_entropy.backward()
 
     x = model.embedding[batch.tokens].detach()  # Attention starts at zero.
     documents = F.rms_norm(x, (32,), eps=1e-5).split([length for length in batch.spans.query_lengths if length])
@@ -148,9 +151,56 @@ def test_resumes_generates_and_exports(small_run, tmp_path, variant):
         assert completion.ids == greedy[len(prompt) - 1 : -1]
 
 
+def test_a_model_with_its_own_loop_over_the_blocks_equals_the_built_in_one():
+    own, built_in = (
+        take_steps(make_stepper(settings("model.feed_forward=routed", *each)), [1, 2, 3])
+        for each in (["model.name=own_loop"], [])
+    )
+    assert own == built_in and "losses/router_z" in own[0]
+
+
+def test_a_constructor_can_rescale_or_partly_set_built_in_weights():
+    baseline, changed = (
+        make_stepper(settings(*each)).model.blocks["0"].attention for each in ([], ["model.layer_types=[rescaled]"])
+    )
+    assert changed.qkv.weight.std().item() == pytest.approx(0.1 * baseline.qkv.weight.std().item(), rel=0.1)
+    assert changed.q_norm.weight.tolist() == [5] * 4 + [1] * 4
+
+
+def test_late_filled_and_complex_buffers_weight_norm_and_fp32_parameters(small_run, tmp_path):
+    llmtrain.train(*small_run, *VARIANTS["stateful"], "train.steps=2", f"run.dir={tmp_path}/run")
+    assert "optim.blocks.0.feed_forward.linear.parametrizations.weight.original1.momentum" in saved_tensors(
+        tmp_path / "run"
+    )
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    layer = llmtrain.load(tmp_path / "out", dtype="bf16").transformer.blocks["0"].feed_forward
+    assert layer.ramp.equal(torch.linspace(0, 1, 32)) and layer.frequencies.equal(torch.linspace(0.1, 1, 32))
+    torch.testing.assert_close(layer.phases.imag, torch.arange(32.0).sin())
+    assert layer.total == 2 * 224
+
+
+@pytest.mark.parametrize(
+    ("setting", "logged"),
+    [
+        ("model.feed_forward=column_term", "losses/size"),
+        ("train.losses.extra_block=0.5", "losses/extra_block"),
+        ("model.feed_forward=python_random", "loss"),
+        ("model.layer_types=[in_place]", "loss"),
+    ],
+)
+def test_a_run_repeats_exactly(setting, logged):
+    first, second = (take_steps(make_stepper(settings(setting)), [1, 2]) for _ in range(2))
+    assert first == second and first[-1][logged] > 0
+
+
+def test_a_buffer_that_forward_updates_gets_a_warning(caplog):
+    make_stepper(settings("model.feed_forward=noisy"))
+    assert "A forward pass updates blocks.0.feed_forward.mean" in caplog.text
+
+
 def test_a_cache_that_changes_the_output_is_reported_and_not_used(caplog):
     assert not make_stepper(settings("model.layer_types=[bad_cache]")).model.can_use_cache
-    assert "The cache of BadCache changes the model's output" in caplog.text
+    assert "output changes with the cache of BadCache" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -163,7 +213,7 @@ def test_a_cache_that_changes_the_output_is_reported_and_not_used(caplog):
         ("model.layer_types=[attention] model.window=4", "model.window: has no effect"),
         ("model.layer_types=[gru,gru,gru]", "more entries than model.layers=2"),
         ("model.feed_forward=empty", "blocks.0.feed_forward.weight is never initialised"),
-        ("model.feed_forward=narrow", r"the feed_forward 'narrow' returned a tensor of shape \[32, 1\]"),
+        ("model.feed_forward=narrow", r"the feed_forward 'narrow' returned a tensor of shape \[64, 1\]"),
         ("model.feed_forward=mean_term", "'size' of the feed_forward 'mean_term' is a scalar"),
         ("model.feed_forward=plain model.args.kernal=2", "Did you mean model.args.kernel"),
         ("model.feed_forward=plain model.experts.count=4", "experts need model.feed_forward=swiglu"),
@@ -171,6 +221,14 @@ def test_a_cache_that_changes_the_output_is_reported_and_not_used(caplog):
         ("model.name=bigram model.objective=span", "must be a subclass of .*EncoderDecoder"),
         ("train.losses.mean=1", "'mean' would change with the micro-batch size"),
         ("train.losses.router=1 model.feed_forward=routed", "Did you mean router_z"),
+        ("model.feed_forward=deep_peek model.layers=4", "depends on later tokens"),
+        ("model.feed_forward=root_peek", "depends on later tokens"),
+        ("model.feed_forward=batch_norm", "depends on later tokens"),
+        ("model.feed_forward=unsaved", "Variant.mask is random, but would not be saved"),
+        ("model.feed_forward=hooked", "linear.weight has a gradient hook"),
+        ("model.feed_forward=extra_state", "has `get_extra_state`"),
+        ("model.feed_forward=misspelt_group", "optimizer_groups has 'linear.wieght'"),
+        ("model.name=capped", "Capped overrides `logits`"),
         ("train.losses.z=-1", "train.losses"),
     ],
 )
@@ -179,8 +237,8 @@ def test_refusals(overrides, message):
         make_stepper(settings(*overrides.split()))
 
 
-def test_a_leak_can_be_allowed():
-    (report,) = take_steps(make_stepper(settings("model.layer_types=[peeking]", "model.allow_leaks=true")), [1])
+def test_the_checks_can_be_turned_off():
+    (report,) = take_steps(make_stepper(settings("model.layer_types=[peeking]", "model.check_plugins=false")), [1])
     assert math.isfinite(report["loss"])
 
 
@@ -241,9 +299,9 @@ def test_a_decoder_cut_into_pipeline_stages_gives_the_same_loss_and_gradients():
         if index > 0:
             stage.embedding = None
         if index < 2:
-            stage.norm = stage.head = None
+            stage.norm, stage.head, stage.is_last_stage = None, None, False
         result = stage(batch, hidden=result)
-    for total in (result.total, model(batch).total):
+    for total in (result.cross_entropy, model(batch).cross_entropy):
         total.backward()
     found = {name: weight.grad for stage in stages for name, weight in stage.named_parameters()}
     assert_same_bits(found, {name: weight.grad for name, weight in model.named_parameters()})

@@ -30,18 +30,21 @@ CASES = [
     *(
         (model, (f"parallel.{axis}=2",))
         for axis in ("tensor", "context")
-        for model in (VARIANTS["from scratch"], (GATED,), ("train.losses.z=0.1",))
+        for model in (VARIANTS["from scratch"], (GATED,), ("train.losses.z=0.1",), ("train.losses.sliced_z=0.1",))
     ),
     (VARIANTS["routed"], ("parallel.context=2",)),
 ]
+IN_BF16 = [(PLAIN, "model.layer_types=[gru,gated]"), VARIANTS["stateful"]]
 REFUSED = {
     f"parallel.tensor=2 {PLAIN}": "the feed_forward 'plain' has no `tensor_parallel_plan`",
     "parallel.tensor=2 model.layer_types=[shifted]": "the mixer 'shifted' has no `tensor_parallel_plan`",
     "parallel.tensor=2 model.feed_forward=geglu model.ffn_dim=41": "does not divide the outputs of 'gate'",
     "parallel.context=2 train.losses.z_by_logits=1": "the loss 'z_by_logits' has no `tensor_parallel_plan`",
-    "parallel.context=2 model.name=bigram": "the model 'bigram' needs tokens that would be on other ranks",
-    f"parallel.context=2 {PLAIN}": "the feed_forward 'plain' needs tokens",
-    f"parallel.context=2 {MIN_GRU}": "the mixer 'min_gru' needs tokens",
+    "parallel.context=2 model.name=bigram": "the model 'bigram' may need tokens that would be on other ranks",
+    "parallel.tensor=2 model.name=sliced_bigram": "the model 'sliced_bigram' may need tokens",
+    "model.name=shared_layer": "Two different blocks share a parameter",
+    f"parallel.context=2 {PLAIN}": "the feed_forward 'plain' may need tokens",
+    f"parallel.context=2 {MIN_GRU}": "the mixer 'min_gru' may need tokens",
 }
 
 
@@ -58,7 +61,12 @@ def import_examples():
 def first_steps(world, *overrides):
     stepper = make_stepper(settings(*overrides), world)
     initial = whole(weights(stepper.model), world)
-    return initial, [report[key] for report in take_steps(stepper, [1, 2, 3]) for key in ("loss", "grad_norm")]
+    return initial, [
+        report[key]
+        for report in take_steps(stepper, [1, 2, 3])
+        for key in ("loss", "grad_norm", "seen")
+        if key in report
+    ]
 
 
 def all_cases(world):
@@ -66,17 +74,18 @@ def all_cases(world):
     for overrides, message in REFUSED.items():
         with pytest.raises(UserError, match=message):
             make_stepper(settings(*overrides.split()), world)
-    in_bf16 = first_steps(world, PLAIN, "model.layer_types=[gru,gated]", "train.precision=bf16")
+    in_bf16 = [first_steps(world, *each, "train.precision=bf16")[1] for each in IN_BF16]
     return [first_steps(world, *model, *layout) for model, layout in CASES], in_bf16
 
 
 def test_two_ranks_equal_one_on_every_axis_and_the_rest_is_refused():
-    results, (_, in_bf16) = on_ranks(2, all_cases)
+    results, in_bf16 = on_ranks(2, all_cases)
     for (model, layout), (initial, curves) in zip(CASES, results, strict=True):
         wanted_initial, wanted = first_steps(CPU, *model)
         assert_same_bits(initial, wanted_initial)
         assert curves == pytest.approx(wanted, rel=1e-4), (model, layout)
-    assert in_bf16 == pytest.approx(first_steps(CPU, PLAIN, "model.layer_types=[gru,gated]")[1], rel=0.03)
+    for model, curves in zip(IN_BF16, in_bf16, strict=True):
+        assert curves == pytest.approx(first_steps(CPU, *model)[1], rel=0.03), model
 
 
 def interrupted_and_not(world, folder, *options):

@@ -12,7 +12,7 @@ from llmtrain.errors import UserError
 from llmtrain.model.inherit import inherit
 from llmtrain.training.evaluate import overall
 from llmtrain.training.evaluate_stored import evaluate_stored
-from llmtrain.training.resume.pretrained import adopt
+from llmtrain.training.resume.pretrained import with_stored_model
 from tests.helpers import CPU, ROOT, assert_same_bits, column, on_ranks, run, saved_tensors, settings
 from tests.hf.folders import TOKENS, load, logits_of, no_warning, tensors_in, write_hf_model
 
@@ -107,7 +107,7 @@ def test_an_explicit_default_overrides_the_model_also_after_a_resume(model, comm
 @pytest.mark.parametrize(("declared", "taken"), [(64, 64), (1 << 20, 4096)])
 def test_the_default_context_is_the_models_up_to_4096(tmp_path, declared, taken):
     write_hf_model(tmp_path, max_position_embeddings=declared)
-    assert adopt(open_model(tmp_path), compose("data.train=x")).data.seq_len == taken
+    assert with_stored_model(open_model(tmp_path), compose("data.train=x")).data.seq_len == taken
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def gradients(world, precision):
     for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
         if reduce := getattr(dist, name, None):
             setattr(dist, name, lambda *a, reduce=reduce, **k: (reduced.append(k["input"].dtype), reduce(*a, **k))[1])
-    stepper.model(batch).total.backward()
+    stepper.model(batch).cross_entropy.backward()
     return whole({"embedding": shard_of(stepper.model.embedding.grad)}, world)["embedding"], set(reduced)
 
 
@@ -217,7 +217,7 @@ def test_activation_checkpointing_saves_memory():
         )
         [batch] = stepper.batches(random_rows(7, 32), 1)
         with PeakMemory() as memory:
-            stepper.model(batch).total.backward()
+            stepper.model(batch).cross_entropy.backward()
         return memory.peak
 
     none, selective, full = map(peak, ("none", "selective", "full"))

@@ -72,9 +72,9 @@ def test_a_resume_is_exact_with_dropout_and_experts(small_run, tmp_path, variant
 @pytest.mark.parametrize("setting", DROPOUT)
 def test_dropout_changes_training_and_not_evaluation(setting):
     (plain, _, batch), (with_dropout, *_) = randomised_model(), randomised_model(setting)
-    assert abs(with_dropout(batch).total - plain(batch).total) > 1e-2
+    assert abs(with_dropout(batch).cross_entropy - plain(batch).cross_entropy) > 1e-2
     with forward_only(with_dropout):
-        torch.testing.assert_close(with_dropout(batch).total, plain(batch).total)
+        torch.testing.assert_close(with_dropout(batch).cross_entropy, plain(batch).cross_entropy)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -121,7 +121,11 @@ def test_scoring_only_the_masked_tokens_gives_the_loss_and_gradients_of_scoring_
 
     def results(batch):
         losses = stepper.model(batch)
-        return losses.total, losses.targets, torch.autograd.grad(losses.total, list(stepper.model.parameters()))
+        return (
+            losses.cross_entropy,
+            losses.target_count,
+            torch.autograd.grad(losses.cross_entropy, list(stepper.model.parameters())),
+        )
 
     torch.testing.assert_close(
         results(batch), results(Batch(batch.tokens, batch.targets, batch.positions, batch.spans))

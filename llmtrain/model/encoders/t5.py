@@ -10,7 +10,7 @@ from llmtrain.kernels.attention.interface import Spans
 from llmtrain.model.attention import DotProductAttention, qk_norm
 from llmtrain.model.base import Model
 from llmtrain.model.batch import Batch
-from llmtrain.model.block import Block, Extras
+from llmtrain.model.block import Block, NamedTensors
 from llmtrain.model.flops import AttentionCost, attention_costs, flops_per_token
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import Linear
@@ -64,8 +64,8 @@ class DecoderBlock(Block):
         self.cross_attention_norm = create("norm", config.norm, config)
         self.cross_attention = CrossAttention(config)
 
-    def forward(self, x: Tensor, batch: Batch, encoded: Tensor | None = None) -> tuple[Tensor, Extras]:
-        extras: Extras = []
+    def forward(self, x: Tensor, batch: Batch, encoded: Tensor | None = None) -> tuple[Tensor, NamedTensors]:
+        extras: NamedTensors = []
         x = self.residual(self.attention_norm, self.attention, extras, x, batch)
         x = self.residual(self.cross_attention_norm, self.cross_attention, extras, x, batch, encoded)
         return self.residual(self.feed_forward_norm, self.feed_forward, extras, x, batch), extras
@@ -85,13 +85,15 @@ class EncoderDecoder(Model):
     def hidden_states(self, batch: Batch) -> Tensor:
         encoded = None
         if source := cast(Seq2SeqBatch, batch).source:
-            encoded = self.encoder_norm(self._run_stack(self.encoder, replace(source, extras=batch.extras)))
+            encoded = self.encoder_norm(
+                self._run_stack(self.encoder, replace(self.prepare(source), extras=batch.extras))
+            )
         return self.norm(self._run_stack(self.blocks, batch, encoded))
 
     def _run_stack(self, blocks: nn.ModuleDict, batch: Batch, *inputs: Any) -> Tensor:
-        x, batch = self.embed(batch), self.prepare_batch(batch)
+        x = self.embed(batch)
         for block in blocks.values():
-            x = self.run_block(block, x, batch, *inputs)
+            x = block(x, batch, *inputs)
         return x
 
     def targets_per_token(self, batch: Batch) -> float:

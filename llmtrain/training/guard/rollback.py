@@ -12,7 +12,7 @@ from llmtrain.step.initialise import initialise
 from llmtrain.training.guard.state import Rollback
 from llmtrain.training.job import Job
 from llmtrain.training.resume.history import fork
-from llmtrain.training.resume.pretrained import open_origin
+from llmtrain.training.resume.pretrained import open_init_model
 from llmtrain.training.resume.start_point import apply_changes
 from llmtrain.training.state import TrainState, read_saved
 
@@ -32,7 +32,7 @@ def load_weights(job: Job, checkpoint: Path | None) -> None:
     shards = weights(job.stepper.model)
     if checkpoint:
         job.world.on_all_ranks(lambda: restore(checkpoint, {f"model.{name}": each for name, each in shards.items()}))
-    elif origin := open_origin(job.config, job.world):
+    elif origin := open_init_model(job.config, job.world):
         job.world.on_all_ranks(lambda: origin.fill(shards))
     else:
         initialise(job.stepper.model, shards, job.config.run.seed)

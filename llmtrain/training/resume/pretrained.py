@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_CONTEXT = 4096  # Published models declare up to a million tokens, which is too costly to train at.
 
 
-def open_origin(asked: Config, world: World) -> StoredModel | None:
+def open_init_model(asked: Config, world: World) -> StoredModel | None:
     """Open the model of `train.init_from`, if it is set. Every rank must call this."""
     try:
         return open_model(asked.train.init_from, world) if asked.train.init_from else None
@@ -63,7 +63,7 @@ def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config
     config = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved.settings["data.seq_len"]))
     if asked.tokenizer.path == saved.settings["tokenizer.path"]:  # That file may no longer exist.
         config = replace(config, tokenizer=replace(config.tokenizer, path=None))
-    config, old = reconcile(adopt(parent, config), saved.settings, branching=True), saved.train
+    config, old = reconcile(with_stored_model(parent, config), saved.settings, branching=True), saved.train
     state = TrainState(old.step, old.tokens, old.position, guard=GuardState(last_good_step=old.step))
     # These are set automatically, so they are not changes that the user made.
     inherited = ("model.max_context", *["model.rope.original_context"] * (config.model.rope.factor == 1))
@@ -73,7 +73,7 @@ def branch_off(parent: StoredModel, saved: Saved, asked: Config) -> tuple[Config
 
 def continue_from(origin: StoredModel, asked: Config) -> Config:
     """Return the settings of a new run with `train.init_from`."""
-    config = adopt(origin, asked)
+    config = with_stored_model(origin, asked)
     applied = [
         f"model.{key}={json.dumps(value)}"
         for (key, declared, value), (*_, given) in zip(walk(config.model), walk(asked.model), strict=True)
@@ -97,7 +97,7 @@ def inherit_on_resume(asked: Config, saved: Mapping[str, Any]) -> Config:
     return replace(asked, model=model, tokenizer=replace(asked.tokenizer, path=None))
 
 
-def adopt(stored: StoredModel, asked: Config) -> Config:
+def with_stored_model(stored: StoredModel, asked: Config) -> Config:
     """Return the settings with the stored model's shape and vocabulary, and by default its context length."""
     tokenizer, path = stored.tokenizer, asked.tokenizer.path
     if path and not _same_tokenizer(path, stored):

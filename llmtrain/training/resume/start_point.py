@@ -35,7 +35,13 @@ from llmtrain.storage.redaction import redacted
 from llmtrain.tokenizer import load_tokenizer, save_tokenizer
 from llmtrain.training.guard.state import Rollback
 from llmtrain.training.inputs import Inputs, complete_inputs
-from llmtrain.training.resume.pretrained import branch_off, continue_from, inherit_on_resume, open_origin, open_parent
+from llmtrain.training.resume.pretrained import (
+    branch_off,
+    continue_from,
+    inherit_on_resume,
+    open_init_model,
+    open_parent,
+)
 from llmtrain.training.save_schedule import decay_start
 from llmtrain.training.state import Saved, TrainState, read_saved
 
@@ -66,10 +72,10 @@ def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[S
         if asked.checkpoint.from_step or asked.checkpoint.history:
             key = "from_step" if asked.checkpoint.from_step else "history"
             raise UserError(f"checkpoint.{key}: {run.path} has no checkpoint. Set run.dir to the run that has it.")
-        origin = open_parent(asked, world) or open_origin(asked, world)
+        origin = open_parent(asked, world) or open_init_model(asked, world)
         return world.on_rank_zero(partial(_first_start, asked, origin, run, ranks)), origin
     plan = _resume(asked, manager, manager.lineage, ranks)
-    return plan, None if plan.checkpoint else open_origin(asked, world)
+    return plan, None if plan.checkpoint else open_init_model(asked, world)
 
 
 def _first_start(asked: Config, origin: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:

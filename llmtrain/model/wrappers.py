@@ -1,10 +1,10 @@
 """Make an ordinary PyTorch module callable like a built-in one, by giving it a subclass with another `forward`.
 
-A subclass is shared by all blocks. A `forward` set on each instance would make `torch.compile` compile every block.
+All blocks share that subclass. A `forward` set on each instance would make `torch.compile` compile every block.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +16,9 @@ from llmtrain.errors import UserError
 from llmtrain.model.batch import Batch
 from llmtrain.model.precision import with_autocast
 
+# Tensor parallelism and generation replace these, and the cross-entropy is fused with the output layer.
+FINAL_METHODS = ("embed_tokens", "logits", "cross_entropy")
+
 
 @dataclass
 class Plugin:
@@ -24,7 +27,6 @@ class Plugin:
     kind: str
     name: str
     construct: Callable[[], nn.Module]  # Runs the constructor again, to get the initial values.
-    dtype: torch.dtype
     mixes_tokens: bool = False  # Set for a feed-forward layer that turns out to look at other tokens.
 
     def __str__(self) -> str:
@@ -36,62 +38,87 @@ def plugin_modules(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "llmtrain_plugin")}
 
 
+def is_called_per_document(module: Any) -> bool:
+    """A layer that does not take the batch cannot see where documents end. So if it needs to, it gets one at a time."""
+    plugin = module.llmtrain_plugin
+    return bool(plugin.kind == "mixer" or plugin.mixes_tokens) and not module.llmtrain_takes_batch
+
+
 @cache
-def adapted(kind: str, name: str, implementation: Any) -> Any:
+def wrapped(kind: str, name: str, implementation: Any) -> Any:
     if kind == "loss" and inspect.isfunction(implementation):
         implementation = _as_module(implementation)
     if not (isinstance(implementation, type) and issubclass(implementation, nn.Module)):
         raise UserError(f"The {kind} {name!r} must be a subclass of torch.nn.Module.")
-    if kind in ("mixer", "feed_forward"):
-        methods = _layer_methods(implementation, is_mixer=kind == "mixer")
-    else:
-        methods = _model_methods(implementation) if kind == "model" else _other_methods(implementation)
+    by_kind = {"mixer": _layer_methods, "feed_forward": _layer_methods, "model": _model_methods}
+    methods = by_kind.get(kind, _other_methods)(implementation) | _reset_methods(implementation)
     return type(implementation.__name__, (implementation,), {"__module__": implementation.__module__, **methods})
 
 
-def takes_batch(layer: type[nn.Module]) -> bool:
-    """Whether its `forward` has a second argument that is required, or one named `batch`."""
-    arguments = list(inspect.signature(layer.forward).parameters.values())[2:]
-    required = any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments)
-    return required or any(each.name == "batch" for each in arguments)
-
-
-def _layer_methods(layer: type[nn.Module], *, is_mixer: bool) -> dict[str, Any]:
-    wants_batch = takes_batch(layer)
+def _layer_methods(layer: Any) -> dict[str, Any]:
+    arguments = list(inspect.signature(layer.forward).parameters.values())[1:]
+    by_keyword = any(each.name == "batch" for each in arguments)
+    required = [each for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
+    by_position = len(required) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)
 
     def forward(self: Any, x: Tensor, batch: Batch) -> Any:
         with with_autocast(x.device, x.dtype):
-            if wants_batch:
+            if by_keyword:
+                result = layer.forward(self, x, batch=batch)
+            elif by_position:
                 result = layer.forward(self, x, batch)
-            elif is_mixer or self.llmtrain_plugin.mixes_tokens:
+            elif is_called_per_document(self):
                 result = _per_document(layer.forward, self, x, batch)
             else:
                 result = layer.forward(self, x)
-        output, extras = _checked(self, result, x)
-        return _with_all_gradients(self, output.to(x.dtype)), extras
+        output, extras = _output_and_extras(self, result, x)
+        return _depending_on(self.parameters(), output.to(x.dtype)), extras
 
-    return {"forward": forward, "llmtrain_takes_batch": wants_batch}
+    return {"forward": forward, "llmtrain_takes_batch": by_keyword or by_position}
 
 
 def _model_methods(model: Any) -> dict[str, Any]:
+    for method in FINAL_METHODS:
+        if not getattr(model, method).__module__.startswith("llmtrain."):
+            raise UserError(f"{model.__name__} overrides `{method}`, which a plug-in model cannot do.")
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        model.__init__(self, *args, **kwargs)
+        for block in getattr(self, "blocks", nn.Module()).children():
+            if not type(block).__module__.startswith("llmtrain."):
+                block.register_forward_hook(_depend_on_own_parameters)
+
     def hidden_states(self: Any, batch: Batch) -> Tensor:
         with with_autocast(batch.tokens.device, self.dtype):
             hidden: Tensor = model.hidden_states(self, batch)
-        return hidden.to(self.dtype)
+        elsewhere = ("blocks.", "losses.", "embedding", "head")
+        own = (weight for name, weight in self.named_parameters() if not name.startswith(elsewhere))
+        return _depending_on(own, hidden.to(self.dtype))
 
-    return {"hidden_states": hidden_states}
+    return {"__init__": __init__, "hidden_states": hidden_states}
 
 
-def _other_methods(module: type[nn.Module]) -> dict[str, Any]:
+def _other_methods(module: Any) -> dict[str, Any]:
     """For a norm or a positional encoding, which takes the hidden states, or a loss, which takes `Outputs`."""
 
     def forward(self: Any, first: Any, *others: Any) -> Tensor:
         x = first if isinstance(first, Tensor) else first.hidden
         with with_autocast(x.device, x.dtype):
             output = module.forward(self, first, *others)
-        return _with_all_gradients(self, output.to(x.dtype) if x is first else output)
+        return _depending_on(self.parameters(), output.to(x.dtype) if x is first else output)
 
     return {"forward": forward}
+
+
+def _reset_methods(module: Any) -> dict[str, Any]:
+    """Record whether the constructor calls `reset_parameters`. If it does not, `construct_on_cpu` will."""
+
+    def reset_parameters(self: Any, *args: Any, **kwargs: Any) -> None:
+        module.reset_parameters(self, *args, **kwargs)
+        self.llmtrain_needs_reset = False
+
+    has_reset = hasattr(module, "reset_parameters")
+    return {"reset_parameters": reset_parameters, "llmtrain_needs_reset": True} if has_reset else {}
 
 
 def _as_module(function: Callable[[Any], Tensor]) -> type[nn.Module]:
@@ -110,13 +137,13 @@ def _as_module(function: Callable[[Any], Tensor]) -> type[nn.Module]:
 
 @torch._disable_dynamo  # The lengths differ in every batch.
 def _per_document(forward: Callable[..., Any], layer: nn.Module, x: Tensor, batch: Batch) -> Any:
-    """A layer that does not take the batch cannot see where documents end, so it gets one document at a time."""
     documents = x.split([length for length in batch.spans.query_lengths if length])
-    outputs, extras = zip(*(_checked(layer, forward(layer, document), document) for document in documents), strict=True)
+    # Each is cloned, because autograd forbids in-place operations on the results of `split`.
+    outputs, extras = zip(*(_output_and_extras(layer, forward(layer, x.clone()), x) for x in documents), strict=True)
     return torch.cat(outputs), {name: torch.cat([each[name] for each in extras]) for name in extras[0]}
 
 
-def _checked(layer: Any, result: Any, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _output_and_extras(layer: Any, result: Any, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     output, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not (isinstance(output, Tensor) and output.shape == x.shape and isinstance(extras, dict)):
         found = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
@@ -130,13 +157,19 @@ def _checked(layer: Any, result: Any, x: Tensor) -> tuple[Tensor, dict[str, Tens
                 f"The loss term {name!r} of {layer.llmtrain_plugin} is a scalar. Return one value per token: "
                 "llmtrain takes the mean, over all ranks and without the padding."
             )
-    return output, extras
+    return output, {name: value.squeeze(1) if value.ndim == 2 else value for name, value in extras.items()}
 
 
-def _with_all_gradients(module: nn.Module, output: Tensor) -> Tensor:
+def _depend_on_own_parameters(block: nn.Module, _inputs: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return _depending_on(block.parameters(), output[0]), *output[1:]
+    return _depending_on(block.parameters(), output)
+
+
+def _depending_on(parameters: Iterable[Tensor], output: Tensor) -> Tensor:
     """Add a zero that depends on every parameter. FSDP needs all ranks to have gradients for the same parameters."""
     if not torch.is_grad_enabled():
         return output
-    plain = (weight for weight in module.parameters() if weight.requires_grad and not hasattr(weight, "device_mesh"))
+    plain = (weight for weight in parameters if weight.requires_grad and not hasattr(weight, "device_mesh"))
     zeros = [weight[:0].sum().to(output.dtype) for weight in plain]
     return output + torch.stack(zeros).sum() if zeros else output
