@@ -34,6 +34,9 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "xs": Shape(64, 4, 2, 2, 192, 1024, 256, 16, 16),
+    "s": Shape(96, 4, 3, 3, 256, 2048, 256, 16, 16),
+    "m": Shape(128, 6, 4, 4, 352, 4096, 512, 16, 16),
     "benchmark": Shape(256, 4, 4, 4, 768, 4096, 256, 16, 16),
     "long": Shape(256, 4, 4, 4, 768, 4096, 2048, 2, 2),
     "vocabulary": Shape(256, 4, 4, 4, 768, 32768, 256, 16, 16),
@@ -41,3 +44,6 @@ SHAPES = {
     "125m": Shape(768, 12, 6, 2, 2048, 50304, 1024, 256, 32),
     "1b": Shape(2048, 20, 16, 4, 5632, 32768, 4096, 32, 2),
 }
+
+# The shapes that are trained to the end, with their steps: about 10 tokens per parameter in the matmuls.
+RUNGS = {"xs": 750, "s": 1500, "m": 2100, "125m": 4400, "1b": 74000}

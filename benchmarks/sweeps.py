@@ -1,21 +1,23 @@
-"""Helpers for long benchmarks: a cache of finished runs, and a learning rate sweep."""
+"""Helpers for long benchmarks: a cache of finished runs, a learning rate sweep, and how to start each framework."""
 
 import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import xxhash
 
 ROOT = Path(__file__).resolve().parents[1]
 LLMTRAIN = [sys.executable, "-P", "-u", "-m", "llmtrain"]
+LITGPT = "litgpt==0.5.13"
 THIS_CHECKOUT = os.environ | {"PYTHONPATH": str(ROOT)}
 
 
-def digest(*patterns):
-    """A hash of the repository's files that match the patterns."""
-    paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
+def digest(*patterns, root=ROOT):
+    """A hash of the files under `root` that match the patterns."""
+    paths = sorted(path for pattern in patterns for path in root.glob(pattern))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 
@@ -59,3 +61,14 @@ def llmtrain(*arguments):
     done = subprocess.run([*LLMTRAIN, *map(str, arguments)], env=THIS_CHECKOUT, capture_output=True)
     if done.returncode:
         sys.exit(done.stderr.decode())
+
+
+def litgpt_python():
+    """litgpt's pins clash with ours, so it gets an environment of its own, with the same torch."""
+    python = ROOT / ".venv-litgpt/bin/python"
+    if not (ready := ROOT / ".venv-litgpt/ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", ready.parent], check=True)
+        same_torch = f"torch=={version('torch').partition('+')[0]}"
+        subprocess.run([python, "-m", "pip", "install", "--quiet", same_torch, LITGPT], check=True)
+        ready.touch()
+    return python

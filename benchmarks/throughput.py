@@ -19,20 +19,7 @@ from pathlib import Path
 import torch
 from peers import PEERS
 from shapes import SHAPES
-from sweeps import ROOT
-
-LITGPT = "litgpt==0.5.13"
-
-
-def litgpt_python():
-    """litgpt's pins clash with ours, so it gets an environment of its own, with the same torch."""
-    python = ROOT / ".venv-litgpt/bin/python"
-    if not (ready := ROOT / ".venv-litgpt/ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", ready.parent], check=True)
-        same_torch = f"torch=={torch.__version__.partition('+')[0]}"
-        subprocess.run([python, "-m", "pip", "install", "--quiet", same_torch, LITGPT], check=True)
-        ready.touch()
-    return python
+from sweeps import litgpt_python
 
 
 class Contender:
