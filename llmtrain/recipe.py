@@ -73,7 +73,7 @@ def _shape(model: ModelConfig) -> ModelConfig:
     multiple = _by_width(dim, {0: 32, 256: 128, 1024: 256})
     layers = model.layers or max(2, dim // 64)
     return _fill(
-        model,
+        _with_style(model, layers),
         layers=layers,
         encoder_layers=layers if model.objective == "span" else None,
         heads=heads,
@@ -81,6 +81,21 @@ def _shape(model: ModelConfig) -> ModelConfig:
         head_dim=dim // heads,
         ffn_dim=multiple * math.ceil(8 * dim / 3 / multiple) if model.gated else 4 * dim,
         default_vocab_size=_by_width(dim, {0: 4096, 384: 8192, 512: 16384, 768: 32768}),
+    )
+
+
+def _with_style(model: ModelConfig, layers: int) -> ModelConfig:
+    """Fill in the architecture settings that `model.style` stands for."""
+    if model.style == "llama":
+        model = replace(model, rope=_fill(model.rope, fraction=1.0))
+        return _fill(model, attention_gate=False, value_embeddings=False, max_ngram=1)
+    attention = "sliding" if model.window else "attention"
+    return _fill(
+        replace(model, rope=_fill(model.rope, fraction=0.5 if model.positions == "rope" else 1.0)),
+        layer_types=["conv", attention] if layers > 1 else None,
+        attention_gate=True,
+        value_embeddings=True,
+        max_ngram=2,
     )
 
 

@@ -15,6 +15,7 @@ def describe_shape(model: ModelConfig) -> str:
     experts = f"{model.experts.top_k} of {model.experts.count} experts of" if model.experts.count else "feed-forward"
     experts += "" if model.feed_forward == "swiglu" or model.experts.count else f" {model.feed_forward}"
     words = [f"width {model.dim}", layers, heads, f"{experts} {model.ffn_dim}"]
+    words += [f"{model.style} style"] if model.style != "llama" else []
     words += [f"mixers {'/'.join(model.layer_types)}"] if model.layer_types else []
     words += [f"model {model.name}"] if model.name else []
     words += [f"window {model.window:,}"] if model.window else []

@@ -15,6 +15,12 @@ MAX_WIDTH, MAX_COUNT, MAX_CONTEXT = 2**18, 2**13, 2**31 - 1
 @dataclass(frozen=True)
 class RopeConfig:
     base: float = setting(10_000.0, FIXED, "The base of the rotary frequencies.", gt=1)
+    fraction: float = derived(
+        FIXED,
+        "The fraction of each head that is rotated, from the highest frequency down. Default: by `style`.",
+        gt=0,
+        le=1,
+    )
     factor: float = setting(1.0, FIXED, "Llama 3 RoPE scaling: divide low frequencies by this. 1 is off.", ge=1, le=1e6)
     original_context: int = setting(
         8192, FIXED, "Llama 3 RoPE scaling: the original context length.", ge=1, le=MAX_CONTEXT
@@ -77,6 +83,9 @@ class ModelConfig:
         "causal", FIXED, "Train a decoder, an encoder (as in BERT) or an encoder-decoder (as in T5)."
     )
     name: str | None = setting(None, FIXED, "A registered model. Unset: the built-in model for the objective.")
+    style: Literal["llama", "speedrun"] = setting(
+        "llama", FIXED, "`speedrun` turns on features that lower the loss per FLOP, but export with custom code."
+    )
     dim: int = derived(FIXED, "The model width. Default: 256 to 768, by corpus size.", ge=1, le=MAX_WIDTH)
     layers: int = derived(FIXED, "The number of blocks. Default: `dim / 64`, at least 2.", ge=1, le=MAX_COUNT)
     encoder_layers: int | None = derived(
@@ -95,16 +104,26 @@ class ModelConfig:
         ge=1,
         le=4 * MAX_WIDTH,
     )
-    layer_types: list[str] | None = setting(
-        None,
+    layer_types: list[str] | None = derived(
         FIXED,
-        "Each layer's mixer, repeated to the depth: `attention`, `sliding` or a registered name. "
-        "Unset: attention, with the `window` if there is one.",
+        "Each layer's mixer, repeated to the depth: `attention`, `sliding`, `conv` or a registered name. "
+        "Default: attention, with the `window` if there is one. `speedrun` alternates it with `conv`.",
     )
     window: int | None = setting(
         None, FIXED, "The sliding window, including the token itself. Unset: full attention.", ge=1, le=MAX_CONTEXT
     )
     full_every: int | None = setting(None, FIXED, "With a `window`, every Nth layer uses full attention.", ge=2)
+    conv_kernel: int = setting(3, FIXED, "The kernel size of `conv` layers.", ge=2, le=64)
+    attention_gate: bool = derived(FIXED, "A sigmoid gate on each attention head's output. Default: by `style`.")
+    value_embeddings: bool = derived(
+        FIXED, "An embedding of the token is added to each attention layer's values. Default: by `style`."
+    )
+    max_ngram: int = derived(
+        FIXED, "Add hashed embeddings of the n-grams up to this length. 1 is off. Default: by `style`.", ge=1, le=8
+    )
+    ngram_table_size: int = setting(
+        8, FIXED, "The rows of the n-gram table, as a multiple of the vocabulary size.", ge=1, le=1024
+    )
     qk_norm: bool = setting(True, FIXED, "RMSNorm on each head's queries and keys.")
     tie_embeddings: bool = setting(False, FIXED, "Share the weights of the embedding and the output layer.")
     norm: str = setting("rms", FIXED, "`rms` (RMSNorm), `layer` (LayerNorm) or a registered name.")
@@ -200,6 +219,8 @@ class ModelConfig:
         found = [f"model.{key}: has no effect without {needed}." for key, (wrong, needed) in unused.items() if wrong]
         if "sliding" in (self.layer_types or ()) and not self.window:
             found.append("model.layer_types: a `sliding` layer needs model.window.")
+        if self.objective != "causal" and (self.style == "speedrun" or (self.max_ngram or 1) > 1):
+            found.append("model.style=speedrun and model.max_ngram need model.objective=causal.")
         if self.layer_types == []:
             found.append("model.layer_types: is empty. Name at least one mixer, or set it to null.")
         if self.layers and len(self.layer_types or ()) > self.layers:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from llmtrain.model.linear import Linear
 from llmtrain.model.norms import RMSNorm
 from llmtrain.model.positions import frequencies, rotate
 from llmtrain.model.precision import without_autocast
+from llmtrain.model.tables import Table
 from llmtrain.registry import register
 
 INITIAL_QK_NORM = 14  # The norm of a query or key of size 64, when the input is the embeddings' shared direction.
@@ -67,7 +69,12 @@ class DotProductAttention(nn.Module):
 @register("mixer", "attention")
 @register("mixer", "sliding")  # The same layer: `config.window` tells them apart.
 class Attention(nn.Module):
-    tensor_parallel_plan: ClassVar = {"qkv": "colwise", "out": "rowwise"}
+    tensor_parallel_plan: ClassVar = {
+        "qkv": "colwise",
+        "head_gate": "colwise",
+        "value_embedding": "colwise",
+        "out": "rowwise",
+    }
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
@@ -78,6 +85,12 @@ class Attention(nn.Module):
         parts = {"q": query_rows, "k": config.head_dim, "v": config.head_dim}
         self.qkv = Linear(config, config.dim, parts, groups=config.kv_heads)
         self.core = DotProductAttention(config)
+        self.head_gate: Linear | None = None
+        self.value_embedding: Table | None = None
+        if config.attention_gate:
+            self.head_gate = Linear(replace(config, bias=False), config.dim, {"g": 1}, groups=config.heads)
+        if config.value_embeddings:
+            self.value_embedding = Table(config.vocab_size, config.kv_heads * config.head_dim, config.dtype)
         set_default_values(self)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -89,7 +102,10 @@ class Attention(nn.Module):
         assert batch.rotation is not None or self.config.positions != "rope", "Call `model.prepare` on the batch first."
         if batch.rotation is not None:
             q, k = rotate(q, batch.rotation), rotate(k, batch.rotation)
-        return self.core(q, k, v, batch)
+        if self.value_embedding is not None:
+            v = v + self.value_embedding(batch.tokens).view_as(v)
+        heads = self.core(q, k, v, batch)
+        return heads if self.head_gate is None else heads * self.head_gate(x).sigmoid()[:, :, None]
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, split into heads. They have had QK-norm, but not RoPE."""

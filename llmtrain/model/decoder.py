@@ -9,6 +9,7 @@ from llmtrain.model.batch import Batch
 from llmtrain.model.block import Block
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.plugins import create
+from llmtrain.model.tables import NgramEmbedding
 from llmtrain.registry import register
 
 
@@ -25,7 +26,12 @@ class Decoder(Model):
         super().__init__(config)
         self.blocks = nn.ModuleDict({str(layer): Block(config.for_layer(layer)) for layer in range(config.layers)})
         self.norm: nn.Module | None = create("norm", config.norm, config)
+        self.ngrams = NgramEmbedding(config) if config.max_ngram > 1 else None
         self.is_last_stage = True
+
+    def embed(self, batch: Batch) -> Tensor:
+        x = super().embed(batch)
+        return x if self.ngrams is None else x + self.ngrams(batch)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         return self.run_blocks(self.embed(batch), batch)

@@ -11,7 +11,7 @@ from llmtrain.config.validate import raise_problems, to_config
 from llmtrain.recipe import derive_shape
 
 # These affect how a model is initialised or trained, but not what it computes.
-TRAINING_ONLY = ("init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
+TRAINING_ONLY = ("style", "init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
 # If these change, the weights still have the right shapes, and training can adapt them.
 ADAPTABLE = ("rope.", "window", "full_every")
 
@@ -37,12 +37,16 @@ def inherit(asked: ModelConfig, stored: ModelConfig) -> ModelConfig:
 
 def computation(model: ModelConfig) -> dict[str, Any]:
     """The settings that decide a model's outputs, in a form that is equal for models that compute the same."""
-    rope = model.rope if model.rope.factor > 1 else RopeConfig(model.rope.base)
+    rope = model.rope if model.rope.factor > 1 else RopeConfig(base=model.rope.base, fraction=model.rope.fraction)
     experts = replace(model.experts, renormalise=model.experts.renormalised) if model.experts.count else ExpertsConfig()
     declarations = walk(replace(model, rope=rope, experts=experts))
     fixed = {key: value for key, declared, value in declarations if declared.metadata["kind"] is FIXED}
-    windows = [model.window_at(layer) for layer in range(model.depth)]
+    windows = [model.window_at(layer) if model.mixer_at(layer) != "conv" else None for layer in range(model.depth)]
     fixed |= {"window": windows, "full_every": None, "layer_types": _mixers(model), "noise.sentinels": model.extra_ids}
+    if "conv" not in _mixers(model):
+        fixed["conv_kernel"] = None
+    if model.max_ngram == 1:
+        fixed["ngram_table_size"] = None
     fixed["name"] = model.name or model.default_name
     return {key: value for key, value in fixed.items() if key not in TRAINING_ONLY}
 

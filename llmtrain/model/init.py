@@ -4,6 +4,7 @@ A module's `initializers` method returns descriptions by tensor name. They are n
 its own shard. A plug-in needs none: it keeps the values that its constructor gives it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +36,12 @@ class Normal:
 
     def fill(self, shard: Tensor, offset: tuple[int, ...], shape: tuple[int, ...], key: str) -> None:
         """Fill the part of a matrix of this `shape` that starts at `offset`. The values depend only on `key`."""
-        shard.zero_()
-        (top, left), (height, width) = offset, shard.shape
+        shard, columns = shard.zero_().flatten(1), math.prod(shape[1:])  # A convolution is filled as a matrix.
+        (top, left, *_), (height, width) = offset, shard.shape
         bottom = min(top + height, len(self.std)) if self.std.any() else 0
         for first in range(top - top % ROWS_PER_SEED, bottom, ROWS_PER_SEED):
             generator = torch.Generator().manual_seed(seed_from(f"{key} {first}"))
-            rows = torch.randn(ROWS_PER_SEED, shape[1], generator=generator)
+            rows = torch.randn(ROWS_PER_SEED, columns, generator=generator)
             start = max(first, top)
             stop = max(start, min(first + ROWS_PER_SEED, bottom))
             values = rows[start - first : stop - first, left : left + width]

@@ -20,6 +20,7 @@ from llmtrain.model.losses import Outputs, loss_terms
 from llmtrain.model.meta import new_model
 from llmtrain.model.packing import Sequences, pack
 from llmtrain.model.tensors import buffers_and_attributes, buffers_moved_to
+from llmtrain.model.token_shift import TokenShift
 from llmtrain.model.wrappers import is_called_per_document, plugin_modules
 from llmtrain.runtime.seeding import seeded
 
@@ -27,7 +28,7 @@ DOCUMENT_LENGTH = 128
 CACHED_STEPS = 3
 MAX_PARAMETERS = 10**8  # A model with more than this in its blocks is tried with fewer blocks.
 TOLERANCE = 1e-3  # Relative to the hidden states' root mean square. Rounding in fp32 is about a hundred times smaller.
-HOW_TO_SKIP = "To train without these checks, set model.check_plugins=false."
+HOW_TO_SKIP = "If that is intended, set model.check_plugins=false."
 
 
 @contextmanager
@@ -44,8 +45,13 @@ def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
             _set_mixes_tokens(model, found.feed_forward_mixes_tokens)
             model.can_use_cache = found.is_the_same_with_cache()
             yield found
+    except UserError:
+        raise
     except Exception as error:
-        error.add_note(f"This happened while llmtrain tried the plug-ins in fp32, on random tokens. {HOW_TO_SKIP}")
+        error.add_note(
+            "This happened while llmtrain tested the plug-ins. A layer's input is [tokens, dim], with no batch "
+            "dimension. The test runs in fp32: if your layer cannot, set model.check_plugins=false."
+        )
         raise
 
 
@@ -105,7 +111,11 @@ class Trial:
 
     @cached_property
     def classes_with_own_cache(self) -> list[str]:
-        modules = (module for module in modules_with_cache(self.model) if not isinstance(module, DotProductAttention))
+        modules = (
+            module
+            for module in modules_with_cache(self.model)
+            if not isinstance(module, DotProductAttention | TokenShift)
+        )
         return sorted({type(module).__name__ for module in modules})
 
     def loss_terms(self) -> dict[str, bool]:
@@ -142,7 +152,7 @@ class Trial:
         with self._repeatable(seed):
             hidden = self.model.hidden_states(self.model.prepare(self._batch(sequences, sources, cache)))
         if not hidden.isfinite().all():
-            raise UserError(f"With its initial weights and some noise, the model gives NaN or infinity. {HOW_TO_SKIP}")
+            raise UserError("With noise on its initial weights, the model gives NaN or infinity. Check its plug-ins.")
         return hidden
 
     def _terms(self, counted: tuple[bool, bool]) -> Mapping[str, Tensor]:

@@ -17,7 +17,8 @@ def frequencies(rope: RopeConfig, size: int) -> Tensor:
     unscaled = rope.base ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
     cycles = unscaled * rope.original_context / (2 * torch.pi)
     blend = ((cycles - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-    return torch.lerp(unscaled / rope.factor, unscaled, blend)
+    is_rotated = torch.arange(size // 2) < int((rope.fraction or 1) * size // 2)
+    return torch.lerp(unscaled / rope.factor, unscaled, blend) * is_rotated
 
 
 def cos_sin(rope: RopeConfig, size: int, positions: int) -> Tensor:

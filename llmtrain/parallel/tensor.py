@@ -18,8 +18,11 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from llmtrain.errors import UserError
 from llmtrain.model import Block, Model
+from llmtrain.model.conv import DepthwiseConv
+from llmtrain.model.feed_forward import MLP
 from llmtrain.model.linear import Linear
 from llmtrain.model.plugins import is_built_in
+from llmtrain.model.tables import Table
 from llmtrain.parallel import vocabulary
 from llmtrain.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from llmtrain.runtime.shards import local
@@ -42,6 +45,10 @@ _CLASSES = {
     (base, style): type(f"{style.title()}Linear", (base,), {"forward": forward, "matmul": staticmethod(F.linear)})
     for base in (Linear, nn.Linear)
     for style, forward in (("colwise", _colwise_forward), ("rowwise", _rowwise_forward))
+} | {
+    # These work on each feature by itself, so they need no communication.
+    (base, "colwise"): type(f"Colwise{base.__name__}", (base,), {"local_weight": lambda self: self.weight.to_local()})
+    for base in (DepthwiseConv, Table)
 }
 
 
@@ -90,30 +97,33 @@ def sum_replicated_gradients(weights: Iterable[Tensor], axis: DeviceMesh) -> Non
 
 def _apply_plan(module: nn.Module, plan: Mapping[str, str], axis: DeviceMesh) -> None:
     owner, submodules = f"{type(module).__name__}.tensor_parallel_plan", dict[str, Any](module.named_modules())
+    if is_built_in(type(module)):  # Its plan also names optional layers.
+        plan = {name: style for name, style in plan.items() if name in submodules}
     for name, style in plan.items():
         if (type(submodules.get(name)), style) not in _CLASSES:
             raise UserError(f"{owner} has {name!r}: {style!r}. Map each nn.Linear's name to 'colwise' or 'rowwise'.")
     uneven = [name for name, style in plan.items() if style == "colwise" and _groups(submodules[name]) % axis.size()]
-    if uneven and is_built_in(type(module)):
-        return  # Only a feed-forward layer can be uneven. Each rank keeps a full copy, for its own tokens.
+    if uneven and isinstance(module, MLP) and is_built_in(type(module)):
+        return  # Each rank keeps a full copy, and applies it to its own tokens.
     if uneven:
         raise UserError(f"parallel.tensor={axis.size()} does not divide the outputs of {uneven[0]!r} in {owner}.")
     for name, style in plan.items():
         layer = submodules[name]
         if style == "colwise":
-            _shard(layer, ("weight", "bias"), OUTPUTS, axis)
+            _shard(layer, ("weight", "bias"), getattr(layer, "output_dim", OUTPUTS), axis)
         else:
             _shard(layer, ("weight",), INPUTS, axis)
         layer.__class__ = _CLASSES[type(layer), style]
 
 
-def _groups(layer: Linear | nn.Linear) -> int:
+def _groups(layer: Any) -> int:
     """The number of units that its outputs can be split into."""
-    return len(layer.weight) // (sum(layer.parts.rows) if isinstance(layer, Linear) else 1)
+    outputs: int = layer.weight.size(getattr(layer, "output_dim", OUTPUTS))
+    return outputs // (sum(layer.parts.rows) if isinstance(layer, Linear) else 1)
 
 
 def _shard(module: nn.Module, names: Iterable[str], dim: int, axis: DeviceMesh) -> None:
     for name in names:
-        if (full := getattr(module, name)) is not None:
+        if (full := getattr(module, name, None)) is not None:
             sharded = distribute_tensor(full, axis, [Shard(dim)], src_data_rank=None)
             setattr(module, name, nn.Parameter(sharded, full.requires_grad))

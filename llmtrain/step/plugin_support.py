@@ -32,7 +32,7 @@ def check_plugins(model: Model, parallel: ParallelConfig, device: torch.device) 
             f"The loss {name!r} would change with the micro-batch size and the number of ranks. Return one value per "
             "token, or their sum over the tokens in batch.mask. llmtrain takes the mean."
         )
-    # If the KV cache alone is enough to generate, then nothing but attention looks at other tokens.
+    # If the built-in caches are enough to generate, then only the built-in modules look at other tokens.
     only_attention_mixes = not layers or bool(found and model.can_use_cache and not found.classes_with_own_cache)
     for axis in ("tensor", "context"):
         if getattr(parallel, axis) > 1:
@@ -91,5 +91,5 @@ def _check_axis(axis: str, plugins: dict[str, Any], only_attention_mixes: bool) 
         if kind != "loss" and not (only_attention_mixes or gathers_tokens):
             raise UserError(
                 f"parallel.{axis}: {name} may need tokens that would be on other ranks, and only "
-                f"DotProductAttention can fetch those. Set parallel.{axis}=1."
+                f"DotProductAttention and TokenShift can fetch those. Set parallel.{axis}=1."
             )

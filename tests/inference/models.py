@@ -15,6 +15,7 @@ VARIANTS = {
     "window": ("model.window=5", "model.full_every=2"),
     "gpt2": ("model.positions=learned", "model.norm=layer", "model.bias=true", "model.tie_embeddings=true"),
     "2017": ("model.positions=sinusoidal", "model.norm_place=post", "model.dropout=0.5", "model.kv_heads=4"),
+    "speedrun": ("model.style=speedrun", "model.max_ngram=3", "model.conv_kernel=4"),
     "experts": ("model.experts.count=4", "model.kv_heads=1"),
     "span": ("model.objective=span", "model.noise.sentinels=4", "model.window=6"),
 }
