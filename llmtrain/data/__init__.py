@@ -1,13 +1,14 @@
 """The data pipeline, from raw files to rows of tokens.
 
-A source's files are divided into segments, which can be read independently of each other. A segment is read in chunks
-of about 2 MiB of text. Each chunk is tokenised into a cache shard. A few shards fill a shuffle buffer, whose documents
-are shuffled and packed into rows. A row is one training sequence.
+A source is one dataset in `data.train` or `data.val`. Its files are divided into segments, which can be read
+independently of each other. A segment is read in chunks of about 2 MiB of text. Each chunk is tokenised into a cache
+shard. A few shards fill a shuffle buffer, whose documents are shuffled and packed into rows. A row is one training
+sequence.
 
-Each part imports only from the parts listed before it:
+Each subpackage imports only from the subpackages listed before it:
 
 - `files`, `formats` and `sources` open files, parse them, and decide which of them belong to a source.
-- `reading` reads a source's chunks: in shuffled order, as a sample, or in search of known documents.
+- `reading` reads a source's chunks: in shuffled order, as a sample, or to find documents by hash.
 - `corpus` records a run's files and held-out documents, and checks them for changes on resume.
 - `stream` tokenises, shuffles, packs and mixes.
 """

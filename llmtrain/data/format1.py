@@ -1,7 +1,7 @@
-"""Read the data files of run format 1, which llmtrain wrote up to version 0.3.1.
+"""Support for runs saved in run format 1, which llmtrain wrote up to version 0.3.1.
 
-The listing, the data position and the held-out file are converted to today's format when they are loaded. Those runs
-also keep their old sampling method, because their validation text came from it.
+The file listing, the data position and the held-out file are converted to the current format when they are loaded. Such
+runs also keep the old sampling method, because it chose their validation text.
 """
 
 from collections.abc import Collection, Generator, Iterable, Iterator
@@ -22,12 +22,12 @@ from llmtrain.data.reading.order import ChunkOrder, EpochCursor, original_segmen
 from llmtrain.data.reading.sample import SAMPLE_CHUNKS, Sample, hash_of, hashes_of
 from llmtrain.data.sources.source import ChunkAddress, Source, prefix_errors
 
-MAX_EXTRA_CHUNKS = 64  # How much more the sampler reads if most rows are empty or the chunks are small.
+MAX_EXTRA_CHUNKS = 64  # The sampler reads up to this many extra chunks if most rows are empty or the chunks are small.
 MAX_GUESSED_SEGMENTS = 512
 
 
 def upgrade_listing(listing: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no amendments, and does not record the folder that a relative path started from."""
+    """Add the fields that format 1 lacks: the amendments, and the base folder of a relative path."""
     for source in (*listing["train"].values(), *listing["val"].values()):
         name, location, *_ = source["files"][0]
         # File names are relative to a root folder. The end of that root overlaps the start of the source's path.
@@ -38,7 +38,7 @@ def upgrade_listing(listing: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_position(position: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no segment counts. Mark them as unknown, until the source is opened and they can be recovered."""
+    """Mark the segment counts, which format 1 lacks, as unknown. `recover_segment_counts` fills them in later."""
     position = deepcopy(position)
     for source in position["cursors"].values():
         source["mark"]["place"]["counts"] = None
@@ -46,22 +46,30 @@ def upgrade_position(position: dict[str, Any]) -> dict[str, Any]:
 
 
 def recover_segment_counts(cursor: EpochCursor, order: ChunkOrder, source: Source) -> EpochCursor:
-    """Count the segments in the files. For an amended file, guess an old count that explains the open segments."""
+    """Fill in the cursor's segment counts by counting the segments in the files.
+
+    If a file has changed, its old count is unknown. Search for a count that is consistent with the cursor's open
+    segments.
+    """
     units, amended = order.units_in_progress(cursor), source.amended_units(0)
     counts = order.count_segments([unit for unit in units if unit not in amended])
-    unknown = [unit for unit in units if unit in amended]
-    estimates = {unit: original_segment_count(source, unit) for unit in unknown}
-    if not unknown or not cursor.started:
+    unknown_units = [unit for unit in units if unit in amended]
+    estimates = {unit: original_segment_count(source, unit) for unit in unknown_units}
+    if not unknown_units or not cursor.started:
         return order.with_segment_counts(cursor, counts | estimates)
     group_units = order.units_of(cursor.group)
-    opened = [address for address in cursor.open if address.unit in group_units]
-    unread = [address for address in opened if address.chunk == 0]
-    other_guesses = (dict.fromkeys(unknown, count) for count in range(1, MAX_GUESSED_SEGMENTS))
-    for guess in (estimates, order.count_segments(unknown), *other_guesses):
+    open_segments = [address for address in cursor.open if address.unit in group_units]
+    unread_segments = [address for address in open_segments if address.chunk == 0]
+    other_guesses = (dict.fromkeys(unknown_units, count) for count in range(1, MAX_GUESSED_SEGMENTS))
+    for guess in (estimates, order.count_segments(unknown_units), *other_guesses):
         segments = order.shuffled_segments(cursor.group, counts | guess)
-        started = segments[: cursor.started]
-        all_started = all(address._replace(chunk=0) in started for address in opened)
-        if all_started and started[len(started) - len(unread) :] == unread and cursor.started < len(segments):
+        started_segments = segments[: cursor.started]
+        all_started = all(address._replace(chunk=0) in started_segments for address in open_segments)
+        if (
+            all_started
+            and started_segments[len(started_segments) - len(unread_segments) :] == unread_segments
+            and cursor.started < len(segments)
+        ):
             return order.with_segment_counts(cursor, counts | guess)
     # No guess fits, so restart the group.
     from_earlier_groups = tuple(address for address in cursor.open if address.unit not in group_units)
@@ -71,7 +79,7 @@ def recover_segment_counts(cursor: EpochCursor, order: ChunkOrder, source: Sourc
 def upgrade_held_out(
     saved: dict[str, Any], text: dict[int, Document], source: Source
 ) -> tuple[dict[str, Any], dict[int, Document]]:
-    """Format 1 stored only the text. Return an entry for today's locations file, and the text by hash."""
+    """Convert a format 1 held-out file, which has only text. Return a locations file entry and the text by hash."""
     hashes, tail_fraction = list(text), saved["tail_share"]
     has_text_files = any(format_by_name(file.name, source.options) == "text" for file in source.files)
     if source.options.text_split == "file" and has_text_files:
@@ -92,18 +100,18 @@ def upgrade_held_out(
 
 
 def _split_at_separators(documents: list[Document], tail_fraction: float) -> tuple[list[Document], float]:
-    """Format 1 did not split text files at `<|endoftext|>`, so one of its documents can be several documents now."""
-    parts = [list[Document](split_at_separators(each)) if isinstance(each, str) else [each] for each in documents]
+    """Split held-out documents at separators such as `<|endoftext|>`, which format 1 ignored in text files."""
+    parts = [list[Document](split_at_separators(text)) if isinstance(text, str) else [text] for text in documents]
     if tail_fraction < 1 and len(parts[0]) > 1:  # Keep only those parts of the first document that are in its tail.
         tail_length = tail_fraction * len(documents[0])
         count = int(np.searchsorted(np.cumsum([len(part) for part in reversed(parts[0])]), tail_length))
         tail_fraction = 1.0 if count else min(1.0, tail_length / len(parts[0][-1]))
         parts[0] = parts[0][-max(1, count) :]
-    return [part for each in parts for part in each], tail_fraction
+    return [part for document_parts in parts for part in document_parts], tail_fraction
 
 
 def draw_sample(source: Source, size: int = 0) -> Sample:
-    """The first chunks of the source, in one fixed shuffled order."""
+    """Format 1's sampler, which takes the source's first chunks in a fixed shuffled order."""
     size = max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES)
     documents: list[Document] = []
     sampled_size, stored_bytes, complete, undivided = 0, 0.0, True, False
@@ -129,12 +137,16 @@ def search_sample(source: Source, hashes: Collection[int]) -> tuple[FoundDocumen
     if not hashes or not source.stored_bytes:
         return {}, True
     with closing(_in_sample_order(source)) as all_chunks:
-        found = find_in_chunks(_with_locations(source, islice(all_chunks, _max_chunks())), hashes)
-        return found, len(found) == len(hashes) or next(all_chunks, None) is None
+        documents = find_in_chunks(_with_locations(source, islice(all_chunks, _max_chunks())), hashes)
+        return documents, len(documents) == len(hashes) or next(all_chunks, None) is None
 
 
 def is_sample_order_known(source: Source) -> bool:
-    """False once a parquet file or a JSON array is amended, since its old size does not give its old segment count."""
+    """Whether format 1's sample order can still be reproduced.
+
+    The order is lost once a parquet file or a JSON array has changed, because the old segment count of such a file
+    cannot be derived from its old size.
+    """
     return not any(
         format_for(amendment.old, source.options) == "parquet" or amendment.old.name.lower().endswith(".json")
         for amendment in source.amendments
@@ -150,20 +162,24 @@ def _in_sample_order(source: Source) -> Generator[tuple[ChunkAddress, Chunk, boo
 
 
 def _with_locations(
-    source: Source, addressed: Iterable[tuple[ChunkAddress, Chunk, bool]]
+    source: Source, addressed_chunks: Iterable[tuple[ChunkAddress, Chunk, bool]]
 ) -> Iterator[tuple[ChunkLocation, Chunk]]:
-    for address, chunk, _ in addressed:
+    for address, chunk, _ in addressed_chunks:
         files = source.units[address.unit]
         if files and not source.is_bundle(address.unit):
             yield ChunkLocation(files[0].name, address.segment, address.chunk), chunk
-        elif address.chunk == 0:  # A bundle's chunk does not say which file a document is from, so read each file.
+        # A bundle of small files does not record which file a document is from, so read each file separately.
+        elif address.chunk == 0:
             for file in files:
                 for segment in range(len(source.file_segments(file))):
                     yield from read_segment(source, file, segment)
 
 
 class _OrderBeforeAmendments(ChunkOrder):
-    """Uses an amended file's original segment count. A new count would reshuffle the other files in its group."""
+    """A chunk order that keeps a changed file's original segment count.
+
+    A new count would reshuffle the other files in its group.
+    """
 
     def count_segments(self, units: list[int]) -> dict[int, int]:
         amended = self._source.amended_units(0).keys() & units

@@ -41,23 +41,23 @@ class Totals:
 def download(corpus: Corpus, data: DataConfig, folder: Path, bars: Progress, *, rank: int, ranks: int) -> int:
     """Download the remote files, split over the ranks, and return their total size.
 
-    After its own share, rank 0 fetches any files that the other ranks have not finished.
+    After finishing its share, rank 0 also fetches any files that the other ranks have not finished.
     """
-    downloads, total = Downloads(cache_root(data, folder)), 0
+    downloads, total_bytes = Downloads(cache_root(data, folder)), 0
     for source in (*corpus.train.values(), *corpus.val.values()):
-        files = [each for file in source.files for each in file.parts if each.remote]
+        files = [part for file in source.files for part in file.parts if part.remote]
         if not files:
             continue
         size = sum(file.size for file in files)
         bar = bars.add_task(f"Downloading {source.name}", total=size)
-        others = [file for index, file in enumerate(files) if index % ranks][::-1] if rank == 0 else []
+        other_ranks_files = [file for index, file in enumerate(files) if index % ranks][::-1] if rank == 0 else []
         with prefix_errors(source.key), ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            for file in pool.map(downloads.fetch, files[rank::ranks] + others):
+            for file in pool.map(downloads.fetch, files[rank::ranks] + other_ranks_files):
                 bars.advance(bar, file.size)
         if rank == 0:
             downloads.save_listing(source.config, source.files)
-        total += size
-    return total
+        total_bytes += size
+    return total_bytes
 
 
 def fill_cache(
@@ -69,16 +69,16 @@ def fill_cache(
         context = LoaderContext(tokenizer, TokenCache(data, folder, ranks), threads, rank, ranks)
         for name, source in corpus.train.items():
             bar = bars.add_task(f"Tokenising {name}", total=source.stored_bytes)
-            totals[name] = Totals()
+            totals[name], min_tokens = Totals(), source.config.min_tokens
             with closing(ShardLoader(source, context)) as loader:
                 for shard in loader.epoch(min(SHARDS_PER_RANK * ranks, MAX_SHARDS_PER_LOAD)):
-                    everything = shard.documents(tokenizer)
-                    for_training = shard.documents(tokenizer, corpus.held_out[name]).at_least(source.config.min_tokens)
+                    all_documents = shard.documents(tokenizer)
+                    training_documents = shard.documents(tokenizer, corpus.held_out[name]).at_least(min_tokens)
                     totals[name] += Totals(
-                        len(everything.lengths), shard.text_bytes, len(everything.tokens), len(for_training.tokens),
-                        shard.empty_rows, shard.bad_rows,
+                        len(all_documents.lengths), shard.text_bytes, len(all_documents.tokens),
+                        len(training_documents.tokens), shard.empty_rows, shard.bad_rows,
                     )  # fmt: skip
-                    cached_bytes += everything.tokens.nbytes if shard.text_bytes else 0
+                    cached_bytes += all_documents.tokens.nbytes if shard.text_bytes else 0
                     bars.advance(bar, shard.stored_bytes)
             bars.update(bar, completed=source.stored_bytes)
             if not totals[name].training_tokens:

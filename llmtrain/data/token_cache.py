@@ -22,7 +22,8 @@ DEFAULT_NAME = "token-cache"
 TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has this file, and so does the corpus listing.
 TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 CHECKSUM_BYTES = 8
-# Concurrent writers overshoot the limit by less than this. A fuller cache was written with a larger limit.
+# Concurrent writers overshoot the size limit by less than this factor. A cache that exceeds it must have been filled
+# under a larger limit.
 OVERFULL_RATIO = 1.25
 
 _warned_folders: set[Path] = set()  # A process opens the same cache several times, but should warn only once.
@@ -54,7 +55,8 @@ class TokenCache:
         self.writable = self.limit > 0
         self._writers = writers
         self._allowance = 0  # How many bytes this process may write before it measures the folder again.
-        self._overfull: bool | None = None  # Decided when the folder is first measured.
+        # Whether the cache exceeds `OVERFULL_RATIO`. Set when the folder is first measured.
+        self._overfull: bool | None = None
         self._lock = threading.Lock()
 
     def get(self, key: str) -> memoryview | None:
@@ -103,34 +105,34 @@ class TokenCache:
             self._allowance -= size
             return True
 
-    def _evict(self, needed: int) -> int:
+    def _evict(self, needed_bytes: int) -> int:
         """Delete the least recently used entries, and return how many bytes this process may now write."""
         entries = []
         for path in self.folder.glob("*.entry*"):  # The pattern includes partial files left by killed writers.
             with suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
-        used = sum(size for _, size, _ in entries)
+        used_bytes = sum(size for _, size, _ in entries)
         if self._overfull is None:
-            self._overfull = used > OVERFULL_RATIO * self.limit
+            self._overfull = used_bytes > OVERFULL_RATIO * self.limit
         if self._overfull:  # Evicting would undo the work of `llmtrain prepare` or of another run.
             self._warn(
-                f"it holds {used / 1e9:.3g} GB, and data.cache_gb is {self.limit / 1e9:g}. "
+                f"it holds {used_bytes / 1e9:.3g} GB, and data.cache_gb is {self.limit / 1e9:g}. "
                 "Raise that limit, or delete the cache"
             )
             return 0
-        # Use at most half of the available disk, because checkpoints need it more.
-        limit = min(self.limit, (used + shutil.disk_usage(self.folder).free) // 2)
-        if needed > limit:
+        # Use at most half of the available disk space, to leave room for checkpoints.
+        limit = min(self.limit, (used_bytes + shutil.disk_usage(self.folder).free) // 2)
+        if needed_bytes > limit:
             return 0
         # Make room for many entries at once, so that a full cache is not listed at every write.
-        headroom = max(needed * self._writers, limit // 16)
+        headroom = max(needed_bytes * self._writers, limit // 16)
         for _, size, path in sorted(entries):
-            if used + headroom <= limit:
+            if used_bytes + headroom <= limit:
                 break
             path.unlink(missing_ok=True)
-            used -= size
-        return max(needed, min(limit - used, headroom) // self._writers)
+            used_bytes -= size
+        return max(needed_bytes, min(limit - used_bytes, headroom) // self._writers)
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:

@@ -29,7 +29,10 @@ RATIO_CHARACTERS = 1 << 20
 
 
 def count_tokens(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig, folder: Path) -> dict[str, int]:
-    """The count is exact if the source fits in its sample, and estimated otherwise. It is saved for later starts."""
+    """Count each source's tokens, and save the counts for later starts.
+
+    A count is exact if the source fits in the start-up sample, and estimated otherwise.
+    """
     with suppress(OSError, ValueError):
         saved = json.loads((folder / COUNTS_FILE).read_bytes())
         if saved["tokenizer"] == fingerprint(tokenizer):
@@ -62,8 +65,8 @@ def _count_exactly(source: Source, held_out: HeldOut, context: LoaderContext) ->
 def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Tokenizer) -> int:
     texts = [document for document in sample.documents if isinstance(document, str)]
     # Take the start of many documents, so that one long document does not dominate the estimate.
-    longest = RATIO_CHARACTERS // min(RATIO_DOCUMENTS, max(1, len(texts)))
-    prefixes = take_up_to([text[:longest] for text in texts], RATIO_CHARACTERS)
+    max_length = RATIO_CHARACTERS // min(RATIO_DOCUMENTS, max(1, len(texts)))
+    prefixes = take_up_to([text[:max_length] for text in texts], RATIO_CHARACTERS)
     tokens_per_character = (len(encode(prefixes, tokenizer).tokens) - len(prefixes)) / max(1, sum(map(len, prefixes)))
 
     # Pre-tokenised documents change length too, because BOS tokens are dropped and EOS tokens added.
@@ -71,19 +74,19 @@ def _estimate(source: Source, sample: Sample, held_out: HeldOut, tokenizer: Toke
     undivided = sample.undivided or is_packed(ids, tokenizer)
     tokens_per_id = len(encode(ids, tokenizer, undivided=undivided).tokens) / sum(map(len, ids)) if ids else 1.0
 
-    def length(document: Document) -> float:
+    def estimated_length(document: Document) -> float:
         return len(document) * tokens_per_character + 1 if isinstance(document, str) else len(document) * tokens_per_id
 
-    def tokens(documents: list[Document]) -> float:
-        lengths = np.array([length(document) for document in documents])
+    def estimated_tokens(documents: list[Document]) -> float:
+        lengths = np.array([estimated_length(document) for document in documents])
         return float(lengths[lengths >= source.config.min_tokens].sum())
 
-    sampled = tokens(sample.documents)
-    if not sampled:
+    sample_tokens = estimated_tokens(sample.documents)
+    if not sample_tokens:
         log.warning(
             f"{source.key}: no sampled document reaches min_tokens={source.config.min_tokens}, so reading may be slow."
         )
         return source.config.min_tokens
     if held_out.all_tails:  # Most of the held-out tails are outside the sample.
-        return round(sampled * sample.scale - tokens_per_id * sum(map(len, held_out.documents)))
-    return round(sampled * (sample.scale - 1) + tokens(held_out.removed_from(sample.documents)))
+        return round(sample_tokens * sample.scale - tokens_per_id * sum(map(len, held_out.documents)))
+    return round(sample_tokens * (sample.scale - 1) + estimated_tokens(held_out.removed_from(sample.documents)))

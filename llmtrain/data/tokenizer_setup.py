@@ -37,7 +37,10 @@ MIN_SAMPLE_CHARACTERS = 2_000_000
 def pin_tokenizer(
     config: TokenizerConfig, default_vocab_size: int, corpus: Corpus, folder: Path, *, resuming: bool
 ) -> Tokenizer:
-    """Save the tokenizer in the run folder. On resume, check the settings against the saved one. Rank 0 only."""
+    """Load or train the tokenizer, and save it in the run folder. Call on rank 0 only.
+
+    On resume, load the saved tokenizer instead, and check that the settings match it.
+    """
     tokenizer: Tokenizer
     if resuming:
         tokenizer = load_tokenizer(folder)
@@ -66,7 +69,7 @@ def pin_tokenizer(
 
 
 def check_tokenizer(config: TokenizerConfig, tokenizer: Tokenizer, corpus: Corpus) -> None:
-    """Refuse a supplied tokenizer that loses text, judged on a sample of each source. Messages never quote the text."""
+    """Reject a tokenizer that loses text on a sample of any source. Messages never quote the text."""
     samples = {name: spread_excerpts(draw_sample(source).documents) for name, source in corpus.train.items()}
     errors = []
     for name, source in corpus.train.items():
@@ -108,13 +111,16 @@ def corpus_excerpts(corpus: Corpus) -> list[str]:
 
 
 def _matches_saved(path: str, tokenizer: Tokenizer) -> bool:
-    """Try the path with and without its added tokens, because runs started by llmtrain 0.3.1 ignored those."""
+    """Whether the tokenizer at `path` matches the run's saved tokenizer.
+
+    It is tried with and without its added tokens, because runs started by llmtrain 0.3.1 ignored them.
+    """
     loaded = (load_tokenizer(path, needs_end=False, added_tokens=added) for added in (False, True))
     return fingerprint(tokenizer) in map(fingerprint, loaded)
 
 
 def _is_original_path_gone(path: str, folder: Path) -> bool:
-    """Whether this is the path of the run's first start, and no file is there: it was deleted, or is a Hub name."""
+    """Whether `path` is the run's original `tokenizer.path` and does not exist locally (deleted, or a Hub name)."""
     origin = folder / ORIGIN_FILE
     return origin.exists() and origin.read_bytes() == os.fsencode(path) and not Path(path).expanduser().exists()
 
@@ -143,21 +149,25 @@ def train_tokenizer_on_corpus(config: TokenizerConfig, default_vocab_size: int, 
 
 
 def _training_texts(corpus: Corpus, characters: int) -> list[str]:
-    """Take equally from all sources, ignoring their weights, so that all jobs of a mixture sweep get one tokenizer."""
+    """Sample the tokenizer's training text.
+
+    All sources contribute equally, whatever their weights, so that every job of a mixture sweep gets the same
+    tokenizer.
+    """
     texts: list[str] = []
     # Smallest first, so that larger sources can make up for those that cannot fill their share.
     sources = sorted(corpus.train.items(), key=lambda item: (item[1].stored_bytes, item[0]))
-    for done, (name, source) in enumerate(sources):
+    for num_done, (name, source) in enumerate(sources):
         advice = "holds tokens. Set tokenizer.path to the tokenizer that made it."
-        if tokenised := next(filter(source.holds_tokens, source.files), None):
-            raise UserError(f"{source.key}: {tokenised} {advice}")
-        size = (characters - sum(map(len, texts))) // (len(sources) - done)
+        if token_file := next(filter(source.holds_tokens, source.files), None):
+            raise UserError(f"{source.key}: {token_file} {advice}")
+        size = (characters - sum(map(len, texts))) // (len(sources) - num_done)
         sample = draw_sample(source, max(size, SAMPLE_CHUNKS * chunks.CHUNK_BYTES))
         if not all(isinstance(document, str) for document in sample.documents):
             raise UserError(f"{source.key}: its text column {advice}")
         documents = corpus.held_out[name].removed_from(sample.documents)
         # If there are only a few long documents, take the start of each, so that the first does not fill the sample.
         fraction = min(1.0, size / max(1, sum(map(len, documents))))
-        prefixes = [each[: max(4096, round(len(each) * fraction))] for each in documents]
+        prefixes = [document[: max(4096, round(len(document) * fraction))] for document in documents]
         texts += map(str, take_up_to(prefixes, size))
     return texts

@@ -62,7 +62,7 @@ def validation_sets(
 
 
 def _with_text(held_out: HeldOut, source: Source) -> HeldOut:
-    """Read the held-out text from the corpus if it is missing. Only the run's owner can read the run's own copy."""
+    """Read the held-out text from the corpus if it is missing, as it is for any user but the run's owner."""
     try:
         return held_out if held_out.text.keys() >= held_out.locations.keys() else relocate_held_out(held_out, source)
     except UserError as error:
@@ -75,7 +75,7 @@ def _with_text(held_out: HeldOut, source: Source) -> HeldOut:
 def _encode_cached(
     documents: list[Document], tokenizer: Tokenizer, cache: TokenCache, undivided: bool
 ) -> Iterator[tuple[Document, Tokens]]:
-    """Yield each document with its tokens. It works in batches, as few may be needed, and uses the token cache."""
+    """Yield each document with its tokens, using the token cache. Batches are encoded lazily, as few may be needed."""
     tokenizer_key = fingerprint(tokenizer)
     for batch in batched(documents, chunks.CHUNK_BYTES // 2):
         key = key_of("validation", SHARD_FORMAT, tokenizer_key, undivided, [hash_of(document) for document in batch])
@@ -91,12 +91,13 @@ def _pack(
     encoded: Iterator[tuple[Document, Tokens]], held_out: HeldOut, tokenizer: Tokenizer, seq_len: int, max_tokens: int
 ) -> ValidationSet:
     """Pack up to `max_tokens` tokens into rows, and count the bytes of text in them."""
-    parts, text_bytes, tokens_left, before = [], 0, max_tokens, None
+    parts, text_bytes, tokens_left, previous_token = [], 0, max_tokens, None
     for index, (document, tokens) in enumerate(encoded):
         start = 0  # If only the tail of the first document is held out, skip the part that is trained on.
         if index == 0 and held_out.tail_fraction < 1 and hash_of(document) == held_out.hashes[0]:
-            start = int(held_out.lengths_before(np.array([len(tokens)], np.int32), held_out.hashes[:1])[0])
-            before = int(tokens[start - 1]) if start < len(tokens) else None
+            lengths = np.array([len(tokens)], np.int32)
+            start = int(held_out.kept_lengths_ignoring_others(lengths, held_out.hashes[:1])[0])
+            previous_token = int(tokens[start - 1]) if start < len(tokens) else None
         taken = tokens[start : start + tokens_left]
         text = document if isinstance(document, str) and len(taken) == len(tokens) else tokenizer.decode(taken)
         text_bytes += len(text.encode())
@@ -108,5 +109,5 @@ def _pack(
         raise UserError("there is nothing to validate on. Add text, or lower the source's min_tokens.")
     documents = EncodedDocuments(np.concatenate(parts), np.array(list(map(len, parts)), np.int32))
     packed = PackedRows(documents.split_at_eos(tokenizer) if held_out.undivided else documents, seq_len)
-    first, *others = (row for index in range(packed.full_rows + 2) if len((row := packed.row(index)).tokens))
-    return ValidationSet([replace(first, before=before), *others], text_bytes)
+    first_row, *other_rows = (row for index in range(packed.full_rows + 2) if len((row := packed.row(index)).tokens))
+    return ValidationSet([replace(first_row, before=previous_token), *other_rows], text_bytes)

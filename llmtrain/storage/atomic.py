@@ -6,16 +6,16 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """Replace `path` in one step. `durable` makes it survive a power cut; `private` hides it from other users."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    """Write `path` atomically. `durable` adds an fsync, and `private` makes the file readable only by its owner."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        partial.touch(0o600 if private else 0o666)
-        partial.write_bytes(content)
+        temporary.touch(0o600 if private else 0o666)
+        temporary.write_bytes(content)
         if durable:
-            sync(partial)
-        partial.replace(path)
+            sync(temporary)
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     if durable:
         sync(path.parent)
 

@@ -13,7 +13,8 @@ _USER_INFO = re.compile(
     r"(?:[^\s\"/?]{0,256}@)?"
     r"|(?P<web>(?i:https?)://?)[^\s\"/?]{1,2048}@"  # In an HTTP URL, a user name alone is often a token.
 )
-# Libraries also print a path and its query with no host. Outside HTTP, a `?` with no `name=` after it is a wildcard.
+# Matches a query string, even with no host before it, as some libraries print it. In a non-HTTP URL, a `?` with no
+# `name=` after it is a glob wildcard.
 _QUERY = re.compile(
     rf"(?P<address>(?i:https?):/[^\s\"?]{{1,2048}}\?|(?<=\S)\?(?=[\w.%\[\]-]{{1,256}}=))(?P<query>{_CHARACTER}+)"
 )
@@ -56,8 +57,8 @@ def redacted(tree: Any) -> Any:
     if not tree.startswith(("http://", "https://")):
         return scrub(url_identity(tree))
     # The entire string is one URL, so any spaces and quotes in it belong to its secrets.
-    address, mark, query = url_identity(_USER_INFO.sub(r"\g<scheme>\g<web>", tree, count=1)).partition("?")
-    return address + mark + _hide_values(query)
+    address, question_mark, query = url_identity(_USER_INFO.sub(r"\g<scheme>\g<web>", tree, count=1)).partition("?")
+    return address + question_mark + _hide_values(query)
 
 
 def has_secrets(location: str) -> bool:
@@ -70,7 +71,7 @@ def is_redacted(url: str) -> bool:
 
 
 def url_identity(location: str) -> str:
-    """The URL without its password and signature, for comparing files. Never show it: it may still hold a secret."""
+    """The URL without its password and signature, for comparing files. Never log it: it may still hold a secret."""
     if "://" not in location:
         return location
     address, _, query = location.partition("?")

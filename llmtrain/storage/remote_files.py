@@ -64,7 +64,7 @@ def filesystem(url: str) -> Any:
     protocol = url.partition("://")[0] if is_url(url) else "file"
     try:
         backend = fsspec.get_filesystem_class(protocol)
-        if not is_web(url):  # As `url_to_fs` does, except that it would split a file name at `::`.
+        if not is_web(url):  # `fsspec.url_to_fs` is avoided because it would split a file name at `::`.
             return backend(**backend._get_kwargs_from_urls(url))
         from aiohttp import ClientTimeout
 
@@ -92,7 +92,7 @@ def retry_request(url: str, action: Callable[[], Result], attempts: int | None =
         reason = scrub(reason.replace(url, display_url(url)))
         if _is_transient(error):
             raise UnreachableError(
-                f"cannot reach {display_url(url)} ({reason}). Run again when it is back."
+                f"cannot reach {display_url(url)} ({reason}). Run again once the server is reachable."
             ) from safe_cause
         raise RefusedError(
             f"cannot {verb} {display_url(url)} ({reason}). Check the address and your credentials."
@@ -106,7 +106,7 @@ def _cause(error: BaseException) -> BaseException:
 
 def _status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore's
+    if isinstance(response, dict):  # botocore stores the response as a dict.
         return cast(int | None, response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
     return getattr(error, "status", None) or getattr(response, "status_code", None)
 
@@ -132,9 +132,9 @@ def has_changed(url: str, size: int, stamp: str) -> bool:
         return False
     store = filesystem(url)
     store.invalidate_cache(url)
-    now = retry_request(url, lambda: store.info(url))
-    resized = size >= 0 and now["size"] not in (size, None)
-    return resized or (bool(stamp) and version_of(now) not in (stamp, ""))
+    info = retry_request(url, lambda: store.info(url))
+    resized = size >= 0 and info["size"] not in (size, None)
+    return resized or (bool(stamp) and version_of(info) not in (stamp, ""))
 
 
 def open_url(url: str, size: int, request_bytes: int, download: Callable[[], Path] | None = None) -> IO[bytes]:
@@ -154,7 +154,10 @@ def supports_ranges(url: str, size: int) -> bool:
 
 
 class _RangeReader(io.RawIOBase):
-    """Each read is a separate request, so a failure repeats only that read, even under a decompressor."""
+    """A file read through range requests.
+
+    Each read is retried separately, so a failure does not restart a decompressor.
+    """
 
     def __init__(self, url: str, size: int, download: Callable[[], Path] | None) -> None:
         self.url, self.size, self.offset = url, size, 0
@@ -210,21 +213,21 @@ class _RangeReader(io.RawIOBase):
 
 def download(url: str, size: int, stamp: str, target: Path) -> bool:
     """Download a file in one request, with no ranges. Return False if its size or version has changed."""
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
 
     def copy() -> bool:
-        partial.touch(0o600)  # The file may be private at its source.
-        filesystem(url).get_file(url, str(partial))
+        temporary.touch(0o600)  # The file may be private at its source.
+        filesystem(url).get_file(url, str(temporary))
         if has_changed(url, size, stamp):
             return False
-        if size >= 0 and partial.stat().st_size != size:
-            raise ConnectionError(f"got {partial.stat().st_size} bytes of {size}")
+        if size >= 0 and temporary.stat().st_size != size:
+            raise ConnectionError(f"got {temporary.stat().st_size} bytes of {size}")
         return True
 
     try:
-        if current := retry_request(url, copy):
-            partial.replace(target)
-        return current
+        if is_unchanged := retry_request(url, copy):
+            temporary.replace(target)
+        return is_unchanged
     finally:
         with suppress(OSError):
-            partial.unlink()
+            temporary.unlink()

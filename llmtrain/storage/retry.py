@@ -1,4 +1,4 @@
-"""The retry policy for disks and servers: exponential backoff with jitter. Callers choose only how long to try."""
+"""The retry policy for disks and servers: exponential backoff with jitter. Callers set the number of attempts."""
 
 import logging
 from collections.abc import Callable

@@ -19,7 +19,7 @@ class Store:
     """A folder on any fsspec filesystem. File names are relative to it."""
 
     def __init__(self, url: str, check_lease: Callable[[], None] = lambda: None) -> None:
-        """`check_lease` is called before each write, and raises to prevent it."""
+        """`check_lease` is called before each write. It raises an error if this job may no longer write to the run."""
         self.url, self.display_url, self.check_lease = url, display_url(url), check_lease
         self.fs = self._request(partial(filesystem, url))
         self.root = self.fs._strip_protocol(url)
@@ -36,7 +36,7 @@ class Store:
         return sorted(name for name in self._request(names) if not name.startswith("."))
 
     def read(self, name: str) -> bytes:
-        """Return empty bytes if the file does not exist."""
+        """Read a file. Return empty bytes if it does not exist."""
 
         def read() -> bytes:
             with suppress(FileNotFoundError):
@@ -53,8 +53,8 @@ class Store:
             if not self.has_folders:
                 self.fs.pipe_file(self._path(name), content)
                 return
-            self.fs.pipe_file(hidden := self._path(f".{uuid.uuid4().hex}.partial"), content)
-            self.fs.mv(hidden, self._path(name))
+            self.fs.pipe_file(temporary := self._path(f".{uuid.uuid4().hex}.partial"), content)
+            self.fs.mv(temporary, self._path(name))
 
         self._create(name, write)
 
@@ -77,7 +77,11 @@ class Store:
                 self.fs.rmdir(self._path(folder))
 
     def rename_folder(self, folder: str, target: str, marker: str) -> None:
-        """Object stores rename by copying. The `marker` file shows that a folder is complete, so it is copied last."""
+        """Rename a folder.
+
+        On an object store this copies the files. The `marker` file shows that a folder is complete, so it is copied
+        last.
+        """
         self.remove_folder(target, marker)
         if self.has_folders:
             self._modify(partial(self.fs.mv, self._path(folder), self._path(target), recursive=True))
@@ -87,12 +91,12 @@ class Store:
         self.remove_folder(folder, marker)
 
     def _create(self, name: str, write: Callable[[], object]) -> None:
-        def in_its_folder() -> None:
+        def make_folder_and_write() -> None:
             if self.has_folders:
                 self.fs.makedirs(self._path(name.rpartition("/")[0]), exist_ok=True)
             write()
 
-        self._modify(in_its_folder)
+        self._modify(make_folder_and_write)
 
     def _modify(self, action: Callable[[], object], verb: str = "write to") -> None:
         self.check_lease()
@@ -105,5 +109,5 @@ class Store:
         try:
             return retry_request(self.url, action, ATTEMPTS, verb)
         except UserError as error:
-            kind = UnreachableError if isinstance(error, UnreachableError) else UserError
-            raise kind(f"checkpoint.remote: {error}") from None
+            error_type = UnreachableError if isinstance(error, UnreachableError) else UserError
+            raise error_type(f"checkpoint.remote: {error}") from None

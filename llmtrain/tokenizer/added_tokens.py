@@ -34,18 +34,18 @@ def added_tokens(
     If `model_vocab_size` is given, special tokens that the model has no embedding for are left out.
     """
     try:
-        listed = msgspec.convert(config.get(ADDED_TOKENS_KEY) or {}, dict[int, AddedToken], str_keys=True)
+        tokens_by_id = msgspec.convert(config.get(ADDED_TOKENS_KEY) or {}, dict[int, AddedToken], str_keys=True)
     except msgspec.ValidationError as error:
         raise UserError(f"its list of added tokens is damaged ({error}). Fix it, or copy it again.") from None
-    special = special_token_names(config)
-    tokens = {token.content: msgspec.structs.replace(token, id=index) for index, token in sorted(listed.items())}
+    special_names = special_token_names(config)
+    tokens = {token.content: msgspec.structs.replace(token, id=index) for index, token in sorted(tokens_by_id.items())}
     if model_vocab_size is not None:
-        missing = [name for name in special if name not in tokens and id_of(name) is None]
+        missing = [name for name in special_names if name not in tokens and id_of(name) is None]
         tokens |= {name: AddedToken(name, special=True) for name in missing}
     tokens.pop("", None)
     result = []
     for token in tokens.values():
-        token.special |= token.content in special
+        token.special |= token.content in special_names
         if (index := id_of(token.content)) is None:
             index, size = size, size + 1
         if index != token.id and not token.special:

@@ -26,7 +26,7 @@ TIE_TOLERANCE = 1e-5  # sentencepiece sums a unigram model's scores in float32, 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """How many texts get different ids. It is logged, so it must not contain the texts."""
+    """The number of texts that get different ids. It is logged, so it must not contain the texts themselves."""
 
     texts: int
     total: int
@@ -39,7 +39,11 @@ class Mismatch:
 
 
 def compare(tokenizer: Tokenizer, exported: tokenizers.Tokenizer, texts: list[str]) -> Mismatch:
-    """Literal special tokens are removed first, because an export encodes them as tokens and training as text."""
+    """Count the texts that the two tokenizers encode differently.
+
+    Literal special tokens such as `</s>` are removed first, because the exported tokenizer encodes them as special
+    tokens, whereas training encodes them as ordinary text.
+    """
     excluded = [token.content for token in exported.get_added_tokens_decoder().values() if token.special]
     if not keeps_literal_space_symbol(exported):
         excluded.append(SPACE)
@@ -66,24 +70,32 @@ def vocabulary_texts(tokenizer: Tokenizer) -> list[str]:
 
 
 def _tied_overlaps(tokenizer: Tokenizer, rng: random.Random) -> list[str]:
-    """The string xyz for merges (x, y) and (y, z) with equal scores. The merges take turns, up to `MAX_OVERLAPS`."""
+    """Test strings xyz, where the merges (x, y) and (y, z) have equal scores.
+
+    The strings are taken from the merges round-robin, up to `MAX_OVERLAPS` in total.
+    """
     if MODEL_FILE not in tokenizer.files:
         return []
     proto = read_proto(tokenizer.files[MODEL_FILE])
     if proto.trainer_spec.model_type != proto.trainer_spec.BPE:
         return []
     by_merge = []
-    for tied in merges_by_score(proto):
-        following = defaultdict(list)
-        for left, right in rng.sample(tied, len(tied)) if len(tied) > 1 else tied:
-            following[left].append(right)
-        by_merge += [map((left + right).__add__, following[right]) for left, right in tied if right in following]
+    for tied_merges in merges_by_score(proto):
+        right_pieces = defaultdict(list)
+        for left, right in rng.sample(tied_merges, len(tied_merges)) if len(tied_merges) > 1 else tied_merges:
+            right_pieces[left].append(right)
+        by_merge += [
+            map((left + right).__add__, right_pieces[right]) for left, right in tied_merges if right in right_pieces
+        ]
     overlaps = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_merge)))
     return [text.replace(SPACE, " ") for text in itertools.islice(overlaps, MAX_OVERLAPS)]
 
 
 def _is_tie(tokenizer: Tokenizer, scores: list[float], training_ids: list[int], exported_ids: list[int]) -> bool:
-    """Whether two splits of a text score the same. Training itself gives either, depending on the preceding text."""
+    """Whether two segmentations of a text have the same unigram score.
+
+    sentencepiece itself may produce either one, depending on the preceding text.
+    """
     if max(exported_ids, default=0) >= len(scores) or tokenizer.decode(training_ids) != tokenizer.decode(exported_ids):
         return False
     return math.isclose(

@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path.name} does not hold a JSON object. {advice}")
     level: list[Any] = [content]
     for _ in range(MAX_JSON_DEPTH):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise too_deep
@@ -41,7 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """Read tokenizer_config.json, and merge in the tokens of the older added_tokens.json if it lists none itself."""
+    """Read tokenizer_config.json. If it lists no added tokens, take them from the older added_tokens.json."""
     config = read_json(folder / CONFIG_FILE)
     if not config.get(ADDED_TOKENS_KEY) and (added := read_json(folder / ADDED_TOKENS)):
         special = special_token_names(read_json(folder / SPECIAL_TOKENS) | config)
@@ -61,6 +61,8 @@ def special_token_names(config: dict[str, Any]) -> list[str]:
     """The config's special tokens, in the order in which `transformers` adds any that the vocabulary lacks."""
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     tokens = [config.get(key) for key in (*roles, *(key for key in config if key.endswith("_token")))]
-    for given in map(config.get, TOKEN_LISTS):
-        tokens += given.values() if isinstance(given, dict) else given if isinstance(given, list) else []
+    for token_list in map(config.get, TOKEN_LISTS):
+        tokens += (
+            token_list.values() if isinstance(token_list, dict) else token_list if isinstance(token_list, list) else []
+        )
     return list(dict.fromkeys(filter(None, map(name_of, tokens))))

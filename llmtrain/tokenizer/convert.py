@@ -1,4 +1,7 @@
-"""Convert a sentencepiece model to a `tokenizer.json` with the same ids, which `transformers` does not guarantee."""
+"""Convert a sentencepiece model to a `tokenizer.json` with the same ids.
+
+The converter in `transformers` does not guarantee that.
+"""
 
 import itertools
 import re
@@ -24,7 +27,10 @@ def read_proto(content: bytes) -> Any:
 
 
 def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) -> tokenizers.Tokenizer:
-    """Without `after_added`, the text after a special token is encoded like a separate text, as in Llama 2."""
+    """Convert a serialised sentencepiece model.
+
+    Without `after_added`, the text after a special token is encoded like a separate text, as in Llama 2.
+    """
     proto = read_proto(content)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     converted = tokenizers.Tokenizer(_unigram(proto) if trainer.model_type == trainer.UNIGRAM else _bpe(proto))
@@ -33,48 +39,51 @@ def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) ->
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix and after_added:
-        # `Metaspace` adds no prefix to a text that already starts with its symbol. So the first one uses a plain space.
+        # `Metaspace` adds no prefix to a text that already starts with its replacement symbol. So the first `Metaspace`
+        # uses a plain space as that symbol.
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(" ", "first", split=False))
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(SPACE, after_added, split=False))
     elif spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
     converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
     # User-defined symbols cannot be added tokens, because the text after each would get another dummy prefix.
-    if symbols := sorted((each.piece for each in proto.pieces if each.type == each.USER_DEFINED), key=len)[::-1]:
+    if symbols := sorted((entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED), key=len)[::-1]:
         append_pre_tokenizer(converted, pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     converted.decoder = decoders.Sequence(
         [*decoding, decoders.Strip(" ", left=1)] if spec.add_dummy_prefix else decoding
     )
-    converted.add_special_tokens([each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)])
+    converted.add_special_tokens(
+        [entry.piece for entry in proto.pieces if entry.type in (entry.CONTROL, entry.UNKNOWN)]
+    )
     return with_literal_text(converted, set(symbols))
 
 
 def merges_by_score(proto: Any) -> list[list[Merge]]:
     """The model's merges, grouped by score, best first. sentencepiece merges any two neighbours that form a piece."""
-    scores = {each.piece: each.score for each in proto.pieces if each.type == each.NORMAL}
+    scores = {entry.piece: entry.score for entry in proto.pieces if entry.type == entry.NORMAL}
     return [
         [
             (piece[:cut], piece[cut:])
-            for piece in tied
+            for piece in tied_pieces
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in scores and piece[cut:] in scores
         ]
-        for _, tied in itertools.groupby(sorted(scores, key=lambda piece: -scores[piece]), scores.get)
+        for _, tied_pieces in itertools.groupby(sorted(scores, key=lambda piece: -scores[piece]), scores.get)
     ]
 
 
 def _leftmost_first(tied: list[Merge]) -> list[Merge]:
     """Order merges with equal scores. sentencepiece applies the leftmost one, and `tokenizers` the first in its list.
 
-    So (x, y) must be listed before (y, z). No order works for both (x, y) and (y, x). `compare` detects if that
-    matters.
+    So (x, y) must be listed before (y, z). If both (x, y) and (y, x) exist, no order is always right, and `compare`
+    detects whether any ids differ as a result.
     """
     if len({left + right for left, right in tied}) < 2:
         return tied
     graph: TopologicalSorter[Merge | tuple[str]] = TopologicalSorter()
     for left, right in tied:
-        # The node `(y,)` comes after every merge that ends with y or makes it.
+        # The node `(y,)` comes after every merge whose right side or result is y.
         graph.add((left, right), *[(left,)] * (left != right))
         graph.add((right,), (left, right))
         graph.add((left + right,), (left, right))
@@ -87,14 +96,14 @@ def _leftmost_first(tied: list[Merge]) -> list[Merge]:
 
 def _bpe(proto: Any) -> models.BPE:
     return models.BPE(
-        {each.piece: index for index, each in enumerate(proto.pieces)},
+        {entry.piece: index for index, entry in enumerate(proto.pieces)},
         [merge for tied in merges_by_score(proto) for merge in _leftmost_first(tied)],
-        unk_token=next(each.piece for each in proto.pieces if each.type == each.UNKNOWN),
+        unk_token=next(entry.piece for entry in proto.pieces if entry.type == entry.UNKNOWN),
         fuse_unk=True,
         byte_fallback=proto.trainer_spec.byte_fallback,
     )
 
 
 def _unigram(proto: Any) -> models.Unigram:
-    pieces = [(each.piece, each.score) for each in proto.pieces]
+    pieces = [(entry.piece, entry.score) for entry in proto.pieces]
     return models.Unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback)

@@ -15,25 +15,31 @@ from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 def extend_sentencepiece(
     plain: SentencePieceTokenizer, config: dict[str, Any], model_vocab_size: int | None = None
 ) -> SentencePieceTokenizer | JsonTokenizer:
-    """Special tokens become control pieces. Any other added token needs a conversion to a `tokenizer.json`, because
-    only `tokenizers` supports options such as `lstrip`.
+    """Add the config's tokens to a sentencepiece tokenizer.
+
+    Special tokens become control pieces. Any other added token requires converting to a `tokenizer.json`, because only
+    `tokenizers` supports options such as `lstrip`.
     """
     proto = read_proto(plain.files[MODEL_FILE])
     size = len(proto.pieces)
-    kinds, listed = proto.SentencePiece, added_tokens(config, plain.token_to_id, size, model_vocab_size)
-    special = {*special_token_names(config), *(token.content for token in listed if token.special)}
+    piece_types, config_tokens = proto.SentencePiece, added_tokens(config, plain.token_to_id, size, model_vocab_size)
+    special_names = {*special_token_names(config), *(token.content for token in config_tokens if token.special)}
     # sentencepiece matches user-defined pieces in the text, which must not happen to special tokens.
-    symbols = [piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED and piece.piece in special]
+    symbols = [
+        piece for piece in proto.pieces if piece.type == piece_types.USER_DEFINED and piece.piece in special_names
+    ]
     for piece in symbols:
-        piece.type = kinds.CONTROL
+        piece.type = piece_types.CONTROL
     tokens = [
-        each for each in listed if each.id >= size or (not each.special and proto.pieces[each.id].type == kinds.NORMAL)
+        token
+        for token in config_tokens
+        if token.id >= size or (not token.special and proto.pieces[token.id].type == piece_types.NORMAL)
     ]
     default_ids = {"bos_token": plain.bos_id, "eos_token": plain.eos_id}
     names = {role: name_of(config.get(role)) or plain.id_to_token(index) for role, index in default_ids.items()}
     if all(token.special for token in tokens):
         for token in tokens:
-            proto.pieces.add(piece=token.content, type=kinds.CONTROL)
+            proto.pieces.add(piece=token.content, type=piece_types.CONTROL)
         return SentencePieceTokenizer(
             proto.SerializeToString() if tokens or symbols else plain.files[MODEL_FILE], names
         )
@@ -46,6 +52,6 @@ def extend_sentencepiece(
             f"texts would get different ids. To accept that, have `transformers` write one: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    for token in tokens:  # These options look at spaces, and the normalised text has none left.
+    for token in tokens:  # These options depend on spaces, but normalisation replaces every space with U+2581.
         token.normalized = token.normalized and not (token.lstrip or token.rstrip or token.single_word)
     return JsonTokenizer(add_to_definition(converted.to_str(), tokens).encode(), names)

@@ -1,5 +1,6 @@
-"""The token settings inherited from an imported model. They are stored in the tokenizer's files, so that they reach
-every checkpoint and export.
+"""Token settings inherited from an imported model.
+
+They are stored in the tokenizer's files, so that every checkpoint and export has them.
 """
 
 from typing import Any
@@ -19,21 +20,21 @@ class Inherited(msgspec.Struct):
     tokenizer_config: dict[str, Any]
     generation_config: dict[str, Any]
 
-    def apply(self, tokens: int, eos_id: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        """Return `vocab_size`, `prefix_ids` and `stop_ids` for a tokenizer that has `tokens` tokens."""
-        if tokens > self.vocab_size:
+    def apply(self, num_tokens: int, eos_id: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Return `vocab_size`, `prefix_ids` and `stop_ids` for a tokenizer that has `num_tokens` tokens."""
+        if num_tokens > self.vocab_size:
             raise UserError(
-                f"its tokenizer has {tokens} tokens, but the model's vocab_size is {self.vocab_size}. "
+                f"its tokenizer has {num_tokens} tokens, but the model's vocab_size is {self.vocab_size}. "
                 "Use the tokenizer files that the model was trained with."
             )
-        if outside := [token for token in self.prefix_ids if not 0 <= token < self.vocab_size]:
+        if invalid_ids := [token for token in self.prefix_ids if not 0 <= token < self.vocab_size]:
             raise UserError(
-                f"its tokenizer starts each text with the id {outside[0]}, but the model's vocab_size is "
+                f"its tokenizer starts each text with the id {invalid_ids[0]}, but the model's vocab_size is "
                 f"{self.vocab_size}. Use the tokenizer files that the model was trained with."
             )
         # The model cannot generate an id outside its vocabulary.
-        stops = [token for token in (*self.stop_ids, eos_id) if 0 <= token < self.vocab_size]
-        return self.vocab_size, tuple(self.prefix_ids), tuple(dict.fromkeys(stops))
+        stop_ids = [token for token in (*self.stop_ids, eos_id) if 0 <= token < self.vocab_size]
+        return self.vocab_size, tuple(self.prefix_ids), tuple(dict.fromkeys(stop_ids))
 
 
 def read_inherited(config: dict[str, Any]) -> Inherited | None:

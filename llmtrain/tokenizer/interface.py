@@ -43,7 +43,7 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Make `load_tokenizer(folder)` return this tokenizer."""
+    """Save the tokenizer's files in `folder`, and delete any left by another tokenizer."""
     for name in {MODEL_FILE, JSON_FILE, CONFIG_FILE} - tokenizer.files.keys():
         (folder / name).unlink(missing_ok=True)
     for name, content in tokenizer.files.items():

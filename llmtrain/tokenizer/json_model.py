@@ -30,8 +30,8 @@ class JsonTokenizer:
         self.original: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
         self.inherited = read_inherited(config)
         if self.inherited:
-            # llmtrain 0.3.1 imported models without their added tokens. Such a run must resume even if the ids are
-            # wrong.
+            # llmtrain 0.3.1 imported models without their added tokens. Such a run must still resume, even if its
+            # config lists wrong ids for those tokens.
             with suppress(UserError):
                 model_vocab_size = self.inherited.vocab_size
                 self.original = with_added_tokens(self.original, self.inherited.tokenizer_config, model_vocab_size)
@@ -68,11 +68,15 @@ class JsonTokenizer:
         return str(self.original.decode([int(token) for token in ids]))
 
     def _encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        """Use the original tokenizer, which is faster, then redo any text in which it may have misread a literal."""
-        encoded, (special_ids, risky_strings) = _encode_batch(self.original, texts), self._misread_signs
+        """Encode texts, treating a literal `</s>`, `<0x41>` or U+2581 as ordinary text.
+
+        The original tokenizer is faster, so it runs first. Any text in which it may have misread such a literal is
+        encoded again with `_literal`.
+        """
+        encoded, (special_ids, risky_strings) = _encode_batch(self.original, texts), self._misread_indicators
 
         def is_misread(text: str, ids: NDArray[np.int32]) -> bool:
-            return any(each in text for each in risky_strings) or bool(special_ids.take(ids, mode="clip").any())
+            return any(string in text for string in risky_strings) or bool(special_ids.take(ids, mode="clip").any())
 
         if texts and is_misread("".join(texts), np.concatenate(encoded)):
             for index, text in enumerate(texts):
@@ -81,15 +85,17 @@ class JsonTokenizer:
         return encoded
 
     @cached_property
-    def _misread_signs(self) -> tuple[NDArray[np.bool_], list[str]]:
+    def _misread_indicators(self) -> tuple[NDArray[np.bool_], list[str]]:
         """A mask of the ids that no text should produce, and the strings that the original tokenizer may misread."""
-        special = {index: each for index, each in self.original.get_added_tokens_decoder().items() if each.special}
+        special_tokens = {
+            index: token for index, token in self.original.get_added_tokens_decoder().items() if token.special
+        }
         strings = [SPACE, "<0x"]
-        # An unknown character rightly gets the id of `<unk>`, so look for the string `<unk>` instead.
-        for index in special.keys() & (try_encode(self.original, NONCHARACTERS[0]) or []):
-            strings.append(special.pop(index).content)
-        mask = np.zeros(max(special, default=0) + 2, bool)
-        mask[list(special)] = True
+        # The id of `<unk>` is correct for an unknown character, so search the text for the string `<unk>` instead.
+        for index in special_tokens.keys() & (try_encode(self.original, NONCHARACTERS[0]) or []):
+            strings.append(special_tokens.pop(index).content)
+        mask = np.zeros(max(special_tokens, default=0) + 2, bool)
+        mask[list(special_tokens)] = True
         return mask, strings
 
     @cached_property
@@ -100,25 +106,25 @@ class JsonTokenizer:
 
 
 def with_added_tokens(
-    parsed: tokenizers.Tokenizer, config: dict[str, Any], model_vocab_size: int | None = None
+    tokenizer: tokenizers.Tokenizer, config: dict[str, Any], model_vocab_size: int | None = None
 ) -> tokenizers.Tokenizer:
-    """A copy with the tokens that `config` adds, or `parsed` itself if nothing changes. See `added_tokens`."""
-    present = parsed.get_added_tokens_decoder()
-    tokens = added_tokens(config, parsed.token_to_id, parsed.get_vocab_size(), model_vocab_size)
-    changed = [token for token in tokens if not _has_same_options(token, present.get(token.id))]
-    if not changed and (model_vocab_size is None or max(present, default=0) < model_vocab_size):
-        return parsed
-    return tokenizers.Tokenizer.from_str(add_to_definition(parsed.to_str(), changed, model_vocab_size))
+    """A copy with the tokens that `config` adds, or `tokenizer` itself if nothing changes. See `added_tokens`."""
+    existing = tokenizer.get_added_tokens_decoder()
+    tokens = added_tokens(config, tokenizer.token_to_id, tokenizer.get_vocab_size(), model_vocab_size)
+    changed = [token for token in tokens if not _has_same_options(token, existing.get(token.id))]
+    if not changed and (model_vocab_size is None or max(existing, default=0) < model_vocab_size):
+        return tokenizer
+    return tokenizers.Tokenizer.from_str(add_to_definition(tokenizer.to_str(), changed, model_vocab_size))
 
 
-def _has_same_options(token: AddedToken, present: tokenizers.AddedToken | None) -> bool:
+def _has_same_options(token: AddedToken, existing: tokenizers.AddedToken | None) -> bool:
     options = ("special",) if token.special else ("special", "normalized", "lstrip", "rstrip", "single_word")
-    return present is not None and all(getattr(token, each) == getattr(present, each) for each in options)
+    return existing is not None and all(getattr(token, option) == getattr(existing, option) for option in options)
 
 
-def _encode_batch(parsed: tokenizers.Tokenizer, texts: list[str]) -> list[NDArray[np.int32]]:
+def _encode_batch(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[NDArray[np.int32]]:
     try:
-        encodings = parsed.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     # `tokenizers` raises a plain Exception, for example for an unknown word if there is no `<unk>`.
     except Exception as error:
         raise UserError(f"The tokenizer cannot encode the text ({error}). Use another tokenizer.") from None

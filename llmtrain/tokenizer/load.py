@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     Loaded = SentencePieceTokenizer | JsonTokenizer
 
 LFS_POINTER = b"version https://git-lfs"
-ACCEPTED = "Give a sentencepiece model, a tokenizer.json, a folder with one of them, or a Hub name."
+PATH_ADVICE = "Give a sentencepiece model, a tokenizer.json, a folder with one of them, or a Hub name."
 
 
 def load_tokenizer(path_or_name: str | Path, *, needs_end: bool = True, added_tokens: bool = True) -> "Loaded":
@@ -53,33 +53,33 @@ def _in_folder(folder: Path) -> Path:
     for name in (JSON_FILE, MODEL_FILE):
         if (folder / name).is_file():
             return folder / name
-    raise UserError(f"tokenizer.path: {folder} holds no {JSON_FILE} and no {MODEL_FILE}. {ACCEPTED}")
+    raise UserError(f"tokenizer.path: {folder} holds no {JSON_FILE} and no {MODEL_FILE}. {PATH_ADVICE}")
 
 
 def could_be_on_the_hub(name: str) -> bool:
-    """False for a name that looks like a mistyped path, so that it is never sent to the Hub."""
+    """Whether `name` could be a Hub repository. A name that looks like a mistyped path is never sent to the Hub."""
     is_valid_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith((".model", ".json"))
     return bool(is_valid_name) and not Path(name.split("/")[0]).exists()
 
 
 def _from_hub(name: str) -> Path:
     if not could_be_on_the_hub(name):
-        raise UserError(f"tokenizer.path: there is no file {name}. {ACCEPTED}")
+        raise UserError(f"tokenizer.path: there is no file {name}. {PATH_ADVICE}")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     failure: Exception | None = None
-    found = {}
+    downloaded = {}
     for file in (CONFIG_FILE, ADDED_TOKENS, SPECIAL_TOKENS, JSON_FILE, MODEL_FILE):
         try:
-            if JSON_FILE not in found and (file != SPECIAL_TOKENS or ADDED_TOKENS in found):
-                found[file] = Path(hf_hub_download(name, file))
+            if JSON_FILE not in downloaded and (file != SPECIAL_TOKENS or ADDED_TOKENS in downloaded):
+                downloaded[file] = Path(hf_hub_download(name, file))
         except EntryNotFoundError as error:
             failure = error
         except Exception as error:  # The client's errors share no base class.
             failure = error
             break
-    if path := found.get(JSON_FILE) or found.get(MODEL_FILE):
+    if path := downloaded.get(JSON_FILE) or downloaded.get(MODEL_FILE):
         return path
     raise UserError(
         f"tokenizer.path: {name} is not a local file, and no tokenizer could be downloaded from the Hub "
@@ -100,14 +100,14 @@ def _config_beside(path: Path, added_tokens: bool) -> dict[str, Any]:
 def _parse(path: Path, config: dict[str, Any]) -> "Loaded":
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(
-            f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer. {ACCEPTED}"
+            f"tokenizer.path: {path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer. {PATH_ADVICE}"
         )
     content = path.read_bytes()
     if content.startswith(LFS_POINTER):
         raise UserError(f"tokenizer.path: {path} is a Git LFS pointer. Run `git lfs pull`, or give the Hub name.")
     if re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", content):
         raise UserError(
-            f"tokenizer.path: {path} is a tiktoken file, as Llama 3's tokenizer.model is, not a sentencepiece model. "
+            f"tokenizer.path: {path} is a tiktoken file (like Llama 3's tokenizer.model), not a sentencepiece model. "
             "Give the model's tokenizer.json or its Hub name instead."
         )
     try:
@@ -123,4 +123,4 @@ def _parse(path: Path, config: dict[str, Any]) -> "Loaded":
     except UserError as error:
         raise UserError(f"tokenizer.path: {path}: {error}") from None
     except Exception as error:  # `tokenizers` raises plain Exception.
-        raise UserError(f"tokenizer.path: {path} is not a tokenizer ({str(error).strip()}). {ACCEPTED}") from error
+        raise UserError(f"tokenizer.path: {path} is not a tokenizer ({str(error).strip()}). {PATH_ADVICE}") from error

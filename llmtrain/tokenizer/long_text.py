@@ -34,7 +34,7 @@ def split_for_encoding(text: str, tokenizer: Tokenizer) -> list[str]:
 
 
 def _safe_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """The end of one part and the start of the next, at a cut after `near` that changes no token."""
+    """Find a cut after `near` that changes no token. Return where the left part ends and the right part starts."""
     for pattern in CUT_PATTERNS:
         for match in itertools.islice(pattern.finditer(text, near, near + PART_CHARACTERS // 4), TRIES_PER_PATTERN):
             end = match.start()
@@ -48,37 +48,44 @@ def _safe_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, int] | N
 
 
 def encode_bounded(encode: Encode, texts: list[str]) -> list[Ids]:
-    """`encode(texts)`, in bounded memory even if a text is one long word."""
+    """Like `encode(texts)`, but with bounded memory even if a text is one long word."""
     short = iter(encode([text for text in texts if len(text) <= MAX_UNSPLIT_CHARACTERS]))
     return [next(short) if len(text) <= MAX_UNSPLIT_CHARACTERS else _encode_overlapping(encode, text) for text in texts]
 
 
 def _encode_overlapping(encode: Encode, text: str) -> Ids:
-    """Encode overlapping parts, and join neighbours at a token where both agree with the ids of the overlap itself."""
-    done: list[Ids] = []
-    start, end, used = 0, PART_CHARACTERS, 0
+    """Encode a text in overlapping parts.
+
+    Two neighbouring parts are joined in the middle of their overlap, once both agree with the overlap encoded alone.
+    """
+    finished_ids: list[Ids] = []
+    start, end, first_kept = 0, PART_CHARACTERS, 0
     (ids,) = encode([text[:end]])
     while end < len(text):
         if next_part := _next_part(encode, text, ids, end):
-            start, following, dropped, skipped = next_part
-            done.append(ids[used : len(ids) - dropped])
-            ids, end, used = following, end + PART_CHARACTERS, skipped
+            start, next_ids, num_dropped, num_skipped = next_part
+            finished_ids.append(ids[first_kept : len(ids) - num_dropped])
+            ids, end, first_kept = next_ids, end + PART_CHARACTERS, num_skipped
         else:
             end += end - start
             (ids,) = encode([text[start:end]])
-    return np.concatenate([*done, ids[used:]])
+    return np.concatenate([*finished_ids, ids[first_kept:]])
 
 
 def _next_part(encode: Encode, text: str, ids: Ids, end: int) -> tuple[int, Ids, int, int] | None:
-    """The next part's start and ids, how many tokens to drop from the end of `ids`, and how many of its own to skip."""
+    """Encode the part that follows `ids`. Return None if the two parts cannot be joined.
+
+    Otherwise return the new part's start offset, its ids, the number of tokens to drop from the end of `ids`, and the
+    number to skip at the start of the new ids.
+    """
     # In a repetitive text, the tokens agree only if the overlap starts on a token boundary.
     for start in range(end - OVERLAP, end - OVERLAP - MAX_OVERLAP_SHIFTS, -1):
         (overlap,) = encode([text[start:end]])
-        skipped = len(overlap) // 2
-        dropped = len(overlap) - skipped
-        if np.array_equal(ids[len(ids) - dropped :], overlap[skipped:]):
-            (following,) = encode([text[start : end + PART_CHARACTERS]])
-            if np.array_equal(following[:skipped], overlap[:skipped]):
-                return start, following, dropped, skipped
+        num_skipped = len(overlap) // 2
+        num_dropped = len(overlap) - num_skipped
+        if np.array_equal(ids[len(ids) - num_dropped :], overlap[num_skipped:]):
+            (next_ids,) = encode([text[start : end + PART_CHARACTERS]])
+            if np.array_equal(next_ids[:num_skipped], overlap[:num_skipped]):
+                return start, next_ids, num_dropped, num_skipped
             break
     return None

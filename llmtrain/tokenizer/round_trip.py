@@ -10,7 +10,7 @@ from llmtrain.tokenizer.interface import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# This tolerates a few missing control characters. Dropping the newlines of web text loses several times as much.
+# This tolerates a few missing control characters, but not a tokenizer that drops the newlines of web text.
 MAX_LOST_FRACTION = 0.001
 SAMPLE_CHARACTERS = 1 << 17
 EXCERPT_CHARACTERS = 512
@@ -18,7 +18,7 @@ EXCERPT_CHARACTERS = 512
 
 @dataclass(frozen=True)
 class TextLoss:
-    fraction: float  # Of the text's bytes.
+    fraction: float  # The fraction of the text's bytes that is lost.
     characters: list[str]  # The characters that are lost most often.
 
     @property
@@ -46,17 +46,20 @@ def spread_excerpts(documents: Iterable[object]) -> list[str]:
 
 
 def measure_text_loss(tokenizer: Tokenizer, texts: list[str]) -> TextLoss:
-    """Encode and decode each text, and count the bytes that are missing or the characters added, whichever is more."""
-    missing, lost, total = Counter[str](), 0, 0
+    """Round-trip each text.
+
+    Its loss is the larger of the number of bytes dropped and the number of characters added.
+    """
+    missing, lost_bytes, total_bytes = Counter[str](), 0, 0
     for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
-        total += (size := len(text.encode()))
+        total_bytes += (size := len(text.encode()))
         if (decoded := tokenizer.decode(ids.tolist())) != text:
             # Ignore spaces at either end, such as a dummy prefix, and different encodings of the same accent.
-            before, after = (Counter(unicodedata.normalize("NFC", each.strip(" "))) for each in (text, decoded))
+            before, after = (Counter(unicodedata.normalize("NFC", version.strip(" "))) for version in (text, decoded))
             missing += (dropped := before - after)
             dropped_bytes = sum(len(character.encode()) * count for character, count in dropped.items())
-            lost += min(size, max(dropped_bytes, (after - before).total()))
-    return TextLoss(lost / max(total, 1), [character for character, _ in missing.most_common(4)])
+            lost_bytes += min(size, max(dropped_bytes, (after - before).total()))
+    return TextLoss(lost_bytes / max(total_bytes, 1), [character for character, _ in missing.most_common(4)])
 
 
 def preserved_fraction(tokenizer: Tokenizer, documents: Iterable[object], key: str) -> float:

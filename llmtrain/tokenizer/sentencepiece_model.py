@@ -49,15 +49,16 @@ class SentencePieceTokenizer:
         return encode_bounded(self._encode, texts)
 
     def decode(self, ids: Iterable[int]) -> str:
-        pieces = self._processor.vocab_size()  # An imported model's vocabulary may be larger than the tokenizer's.
-        return str(self._processor.decode([token for token in map(int, ids) if token < pieces]))
+        num_pieces = self._processor.vocab_size()  # An imported model's vocabulary may be larger than the tokenizer's.
+        return str(self._processor.decode([token for token in map(int, ids) if token < num_pieces]))
 
     def _special_id(self, token: Any, default: int) -> int:
         index = self.token_to_id(name) if (name := name_of(token)) else None
         return default if index is None else index
 
     def _encode_raw(self, texts: list[str]) -> list[NDArray[np.int32]]:
-        # NumPy output, because building lists of ints holds the GIL. One thread, because callers have their own pool.
+        # Ask for NumPy output, because building lists of ints holds the GIL. Use one thread, because callers run this
+        # in their own thread pool.
         encoded: list[NDArray[np.int32]] = self._processor.encode(texts, out_type="numpy", num_threads=1)
         return encoded
 
@@ -73,15 +74,17 @@ class SentencePieceTokenizer:
         ids = self._encode_raw([text.replace(SPACE, placeholder)])[0].copy()
         triples = np.lib.stride_tricks.sliding_window_view(ids, 3)
         starts = np.flatnonzero((triples == self._byte_ids(placeholder)).all(axis=1))
-        replaced = [found == SPACE for found in re.findall(f"[{SPACE}{placeholder}]", text)]
-        ids[starts[replaced][:, None] + np.arange(3)] = self._byte_ids(SPACE)
+        was_space_symbol = [character == SPACE for character in re.findall(f"[{SPACE}{placeholder}]", text)]
+        ids[starts[was_space_symbol][:, None] + np.arange(3)] = self._byte_ids(SPACE)
         return ids
 
     @cached_property
     def _placeholder(self) -> str | None:
         """A character that this model encodes as three byte tokens. None if the model has no byte fallback."""
         encoded = zip(NONCHARACTERS, self._encode_raw(NONCHARACTERS), strict=True)
-        return next((each for each, ids in encoded if set(self._byte_ids(each)) <= set(ids.tolist())), None)
+        return next(
+            (character for character, ids in encoded if set(self._byte_ids(character)) <= set(ids.tolist())), None
+        )
 
     def _byte_ids(self, character: str) -> list[int]:
         return [-1 if index is None else index for index in map(self.token_to_id, byte_tokens(character))]

@@ -12,11 +12,12 @@ from llmtrain.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
 RESERVED_TOKENS = 3 + 256  # <unk>, <s>, </s> and the bytes.
 MIN_VOCAB_SIZE = RESERVED_TOKENS + 2
-SENTENCE_CHARS = 4096  # The trainer drops long sentences and cannot index long words, so cut the text this short.
+# Maximum sentence length. sentencepiece's trainer drops long sentences and cannot index long words.
+SENTENCE_CHARS = 4096
 
 
 def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer:
-    """The result has fewer than `vocab_size` pieces if the texts are too small to yield that many."""
+    """Train a tokenizer. It has fewer than `vocab_size` pieces if the texts are too small to yield that many."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise UserError(
             f"tokenizer.vocab_size={vocab_size} leaves no room for the 256 bytes and the special tokens. "
@@ -43,7 +44,10 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> SentencePieceTokenizer
 
 
 def _sentences(texts: list[str], alphabet_size: int) -> Iterator[str]:
-    """Short runs of the most common characters only. The trainer fails if the alphabet exceeds the vocabulary."""
+    """Cut the texts into short sentences that contain only the `alphabet_size` most common characters.
+
+    The trainer fails if there are more distinct characters than vocabulary entries.
+    """
     counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32))
     most_common = np.argsort(-counts, kind="stable")[: min(alphabet_size, np.count_nonzero(counts))]
     run = re.compile(f"[{re.escape(''.join(map(chr, most_common)))}]{{1,{SENTENCE_CHARS}}}")

@@ -357,7 +357,7 @@ def test_one_value_accepts_all_changes_and_no_later_ones(tmp_path, two_sources):
 
 def test_validation_files_can_be_replaced_but_some_must_be_left(tmp_path, two_sources):
     shutil.rmtree(tmp_path / "val")
-    assert "Or give data.val other text" in str(refusal(two_sources))
+    assert "Or point data.val at other text" in str(refusal(two_sources))
     run = accepted(two_sources, val=write(tmp_path / "new.csv", ["new text"]))
     assert resumed(run).validation()["val"].text_bytes == 8
 
@@ -659,7 +659,7 @@ def test_a_test_split_is_not_mistaken_for_a_repair_of_the_only_training_file(tmp
 
 def test_a_branch_is_told_if_it_validates_on_a_training_file_of_its_parent(tmp_path, parent, caplog):
     make_branch(parent, tmp_path / "branch", parent.data.train, val=str(tmp_path / "corpus/2.jsonl"))
-    assert "2.jsonl, which the parent trains on" in caplog.text
+    assert "2.jsonl, which the parent run trains on" in caplog.text
 
 
 def test_a_renamed_file_is_still_read_and_validated_on(tmp_path, parent):
@@ -684,7 +684,7 @@ def test_an_old_run_that_reads_a_test_split_is_told_how_to_skip_it(tmp_path, val
     settings = suggested_setting(caplog.messages[-1])
     caplog.clear()
     assert [file.name for file in resumed(run, **settings).corpus.train["train"].files] == ["train.jsonl"]
-    assert "another split" not in caplog.text
+    assert "different split" not in caplog.text
 
 
 def test_a_url_without_its_signature_is_explained_and_one_without_an_etag_resumes_quietly(

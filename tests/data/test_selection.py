@@ -221,7 +221,7 @@ def test_a_list_of_paths_is_one_source_that_survives_a_move(tmp_path):
     assert Run(tmp_path / "run", paths("new"), resuming=True).rows(50) == rows
     with pytest.raises(UserError, match=r"nothing matches .*old/en/web"):
         listed(paths("old"))
-    with pytest.raises(UserError, match="local paths or URLs, not both"):
+    with pytest.raises(UserError, match="cannot mix local paths with URLs"):
         listed([*paths("new"), "s3://bucket/a.jsonl"])
 
 

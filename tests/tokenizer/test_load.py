@@ -85,7 +85,7 @@ def test_a_tokenizer_with_no_eos_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "tiktoken file, as Llama 3's.*tokenizer.json"),
+        ("tokenizer.model", b"IQ== 0\nIg== 1\n", r"tiktoken file \(like Llama 3's.*tokenizer.json"),
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer. Run `git lfs pull`"),
         ("tokenizer.model", b"", "is not a tokenizer"),
         ("tokenizer.model", b"some text", "is not a tokenizer"),

@@ -1,1 +1,1 @@
-"""The record of a run's files and held-out documents, and what happens when the files change between starts."""
+"""Record a run's data files and held-out documents, and handle files that have changed when the run resumes."""

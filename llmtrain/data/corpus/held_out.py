@@ -1,7 +1,7 @@
 """The documents that are held out of training for validation when there is no `data.val`.
 
-A run stores them in two files. One has their text: only the run's owner can read it, and it is never uploaded. The
-other has their hashes and locations, with which the text can be read from the corpus again.
+A run stores them in two files. `HELD_OUT_FILE` has their text. Only the run's owner can read it, and it is never
+uploaded. `LOCATIONS_FILE` has their hashes and locations, so that the text can be read from the corpus again.
 """
 
 import json
@@ -50,32 +50,35 @@ class HeldOut:
     """One source's held-out documents. They are identified by hash, so duplicates are excluded from training too."""
 
     hashes: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
-    # By hash, for the documents that are still in the corpus. None if the location is unknown, as in format 1.
+    # The location of each document that is still in the corpus, by hash. None if unknown, as in run format 1.
     locations: dict[int, ChunkLocation | None] = field(default_factory=dict)
-    # By hash. Some may be missing, if the file with the text could not be read.
+    # The text of each document, by hash. Entries are missing if `HELD_OUT_FILE` could not be read.
     text: dict[int, Document] = field(default_factory=dict)
-    # By file name: the version of the file in which the documents were last seen.
+    # For each file name, the version of the file in which the documents were last seen.
     versions: dict[str, str] = field(default_factory=dict)
-    tail_fraction: float = 1.0  # If below 1, only this fraction of the first document is held out, from its end.
+    # If below 1, only the tail (the end) of the first document is held out. This is the tail's fraction of it.
+    tail_fraction: float = 1.0
     all_tails: bool = False  # Whether `tail_fraction` applies to every document. If so, `text` has only their tails.
     undivided: bool = False  # Whether the "documents" are chunks of an unindexed token file, still to be split at EOS.
-    format1_sampling: bool = False  # Whether the run was started in format 1, and so keeps that format's sampler.
-    others: tuple["HeldOut", ...] = ()  # What the other sources hold out. This source may contain the same text.
+    format1_sampling: bool = False  # Whether the run was started in run format 1, and so uses `format1.draw_sample`.
+    others: tuple["HeldOut", ...] = ()  # The other sources' held-out documents, which may also occur in this source.
 
     @cached_property
     def documents(self) -> list[Document]:
         return [self.text[hash_] for hash_ in self.locations if hash_ in self.text]
 
     def kept_lengths(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
-        """How many of each document's tokens remain for training, after excluding what any source holds out."""
-        return reduce(np.minimum, (each.lengths_before(lengths, hashes) for each in (self, *self.others)))
+        """The number of training tokens left in each document after removing the held-out text of all sources."""
+        return reduce(
+            np.minimum, (held_out.kept_lengths_ignoring_others(lengths, hashes) for held_out in (self, *self.others))
+        )
 
-    def lengths_before(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
-        """Like `kept_lengths`, but excluding only what this source holds out."""
+    def kept_lengths_ignoring_others(self, lengths: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+        """Like `kept_lengths`, but ignoring the other sources' held-out documents."""
         kept = np.where(np.isin(hashes, self.hashes), 0, lengths)
         if self.tail_fraction < 1:
-            cut = np.isin(hashes, self.hashes) if self.all_tails else hashes == self.hashes[0]
-            kept[cut] = np.maximum(1, lengths[cut] - np.ceil(lengths[cut] * self.tail_fraction))
+            has_tail = np.isin(hashes, self.hashes) if self.all_tails else hashes == self.hashes[0]
+            kept[has_tail] = np.maximum(1, lengths[has_tail] - np.ceil(lengths[has_tail] * self.tail_fraction))
         return kept
 
     def removed_from(self, documents: list[Document]) -> list[Document]:
@@ -93,22 +96,26 @@ def choose_held_out(train: dict[str, Source], val: dict[str, Source]) -> tuple[d
         warn_if_sequential(source)
         sample = cached_scan(source).sample
         sizes = (
-            len(each.encode()) if isinstance(each, str) else CHARACTERS_PER_TOKEN * len(each)
-            for each in sample.documents
+            len(document.encode()) if isinstance(document, str) else CHARACTERS_PER_TOKEN * len(document)
+            for document in sample.documents
         )
         text_bytes += sample.scale * sum(sizes)
     return _share_across_sources({name: HeldOut() for name in train} if val else _hold_out(train)), round(text_bytes)
 
 
 def _share_across_sources(held_out: dict[str, HeldOut]) -> dict[str, HeldOut]:
+    """Fill in each source's `others`, so that no source trains on text that another source holds out."""
     return {
-        name: replace(own, others=tuple(other for other in held_out.values() if other is not own and other.hashes.size))
-        for name, own in held_out.items()
+        name: replace(
+            source_held_out,
+            others=tuple(other for other in held_out.values() if other is not source_held_out and other.hashes.size),
+        )
+        for name, source_held_out in held_out.items()
     }
 
 
 def refresh_held_out(held_out: dict[str, HeldOut], train: dict[str, Source]) -> dict[str, HeldOut]:
-    """Update for the current files: reread any missing text, and drop the documents that have left the corpus."""
+    """Update the held-out documents on resume: reread missing text, and drop documents no longer in the corpus."""
     refreshed = {}
     for name, source in train.items():
         refreshed[name] = relocate_held_out(held_out[name], source)
@@ -123,36 +130,41 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
 
     `hashes` never changes, because the training batches depend on it.
     """
-    unchanged = {name for name, _ in held.versions.items() & _file_versions(source, held.versions).items()}
+    unchanged_files = {name for name, _ in held.versions.items() & _file_versions(source, held.versions).items()}
     to_find = {
         hash_: location
         for hash_, location in held.locations.items()
-        if hash_ not in held.text or location is None or location.file not in unchanged
+        if hash_ not in held.text or location is None or location.file not in unchanged_files
     }
     if not to_find:
         return held
     with prefix_errors(source.key):
-        found = locate(source, to_find, files_by_name(source, _files_of(to_find) | held.versions.keys()))
-        unlocated, conclusive = format1.search_sample(
+        found_documents = locate(source, to_find, files_by_name(source, _files_of(to_find) | held.versions.keys()))
+        found_in_sample, conclusive = format1.search_sample(
             source, [hash_ for hash_, location in to_find.items() if not location]
         )
-    found |= unlocated
+    found_documents |= found_in_sample
     # A document with no location may be in a part of the source that was not searched. It counts as gone only if files
     # were amended and the search covered every chunk that it could be in.
     unlocated_are_gone = bool(source.amendments) and (
         conclusive or (held.format1_sampling and format1.is_sample_order_known(source))
     )
-    gone = {hash_ for hash_ in to_find.keys() - found if to_find[hash_] or unlocated_are_gone or hash_ not in held.text}
-    if gone:
+    lost_hashes = {
+        hash_
+        for hash_ in to_find.keys() - found_documents
+        if to_find[hash_] or unlocated_are_gone or hash_ not in held.text
+    }
+    if lost_hashes:
         log.warning(
-            f"{source.key}: dropped {counted(len(gone), 'held-out document')} of {len(held.locations):,} because the "
-            "corpus no longer has that text. Validation losses from here on are not comparable with earlier ones."
+            f"{source.key}: dropped {counted(len(lost_hashes), 'held-out document')} of {len(held.locations):,} "
+            "because the corpus no longer has that text. "
+            "Validation losses from here on are not comparable with earlier ones."
         )
-    locations = held.locations | {hash_: location for hash_, (location, _) in found.items()}
-    locations = {hash_: location for hash_, location in locations.items() if hash_ not in gone}
+    locations = held.locations | {hash_: location for hash_, (location, _) in found_documents.items()}
+    locations = {hash_: location for hash_, location in locations.items() if hash_ not in lost_hashes}
     text = held.text | {
         hash_: _tail_of(document, len(document), held.tail_fraction) if held.all_tails else document
-        for hash_, (_, document) in found.items()
+        for hash_, (_, document) in found_documents.items()
     }
     text = {hash_: text[hash_] for hash_ in locations}
     return replace(held, locations=locations, text=text, versions=_file_versions(source, _files_of(locations)))
@@ -160,25 +172,30 @@ def relocate_held_out(held: HeldOut, source: Source) -> HeldOut:
 
 def save_held_out(held_out: dict[str, HeldOut], folder: Path) -> None:
     entries, texts = {}, {}
-    for name, held in held_out.items():
-        common = {"tail_share": held.tail_fraction, "undivided": held.undivided}
-        entries[name] = common | {
-            "all_tails": held.all_tails,
-            "old_sample": held.format1_sampling,
-            "hashes": held.hashes.tolist(),
-            "locations": list(held.locations.items()),
-            "versions": held.versions,
+    for name, source_held_out in held_out.items():
+        common_fields = {"tail_share": source_held_out.tail_fraction, "undivided": source_held_out.undivided}
+        entries[name] = common_fields | {
+            "all_tails": source_held_out.all_tails,
+            "old_sample": source_held_out.format1_sampling,
+            "hashes": source_held_out.hashes.tolist(),
+            "locations": list(source_held_out.locations.items()),
+            "versions": source_held_out.versions,
         }
-        documents = [each if isinstance(each, str) else each.tolist() for each in held.documents]
-        texts[name] = {"documents": documents} | common
-        if held.all_tails:
-            texts[name]["ends_of"] = [hash_ for hash_ in held.locations if hash_ in held.text]
+        documents = [
+            document if isinstance(document, str) else document.tolist() for document in source_held_out.documents
+        ]
+        texts[name] = {"documents": documents} | common_fields
+        if source_held_out.all_tails:
+            texts[name]["ends_of"] = [hash_ for hash_ in source_held_out.locations if hash_ in source_held_out.text]
     write_atomically(folder / LOCATIONS_FILE, json.dumps(entries).encode())
     write_atomically(folder / HELD_OUT_FILE, json.dumps(texts).encode(), private=True)
 
 
 def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
-    """This never reads the corpus, so text may be missing: after a restore from a remote, or in another user's run."""
+    """Load the held-out documents from the run folder, without reading the corpus.
+
+    Their text is missing if the run was restored from `checkpoint.remote` or belongs to another user.
+    """
     if not (folder / LOCATIONS_FILE).exists():  # Format 1.
         stored = read_run_json(folder / HELD_OUT_FILE)
         upgraded = {
@@ -189,7 +206,7 @@ def load_held_out(folder: Path, train: dict[str, Source]) -> dict[str, HeldOut]:
     entries, texts = read_run_json(folder / LOCATIONS_FILE), {}
     with suppress(UserError):
         stored = read_run_json(folder / HELD_OUT_FILE)
-        texts = {name: _text_by_hash(each) for name, each in stored.items()}
+        texts = {name: _text_by_hash(saved) for name, saved in stored.items()}
     return _share_across_sources({name: _from_json(entries[name], texts.get(name, {})) for name in train})
 
 
@@ -205,11 +222,11 @@ def _hold_out(train: dict[str, Source]) -> dict[str, HeldOut]:
     for name, scanned in scans.items():
         indices, tail_fraction = choices[name]
         hashes = scanned.hashes[indices]
-        chosen = dict(zip(hashes.tolist(), indices, strict=True))
+        index_by_hash = dict(zip(hashes.tolist(), indices, strict=True))
         locations: dict[int, ChunkLocation | None] = {
-            hash_: scanned.locations[index] for hash_, index in chosen.items()
+            hash_: scanned.locations[index] for hash_, index in index_by_hash.items()
         }
-        text = {hash_: scanned.sample.documents[index] for hash_, index in chosen.items()}
+        text = {hash_: scanned.sample.documents[index] for hash_, index in index_by_hash.items()}
         versions = _file_versions(train[name], _files_of(locations))
         held_out[name] = HeldOut(hashes, locations, text, versions, tail_fraction, undivided=scanned.sample.undivided)
     return held_out
@@ -228,15 +245,19 @@ def _hold_out_tails(source: Source, tails: list[Tail]) -> HeldOut:
 
 
 def _tail_of(tokens: Document, length: int, fraction: float) -> Document:
-    """Slightly shorter than the tail that training excludes, which is measured after BOS and EOS are normalised."""
+    """The end of a document, for validation.
+
+    It is slightly shorter than the tail that training excludes, because training measures that tail after normalising
+    the BOS and EOS tokens.
+    """
     return np.array(tokens[-max(1, int(0.9 * fraction * length)) :])
 
 
 def _file_versions(source: Source, names: Collection[str]) -> dict[str, str]:
-    amended = Counter(each.old.name for each in source.amendments)
+    times_amended = Counter(amendment.old.name for amendment in source.amendments)
     files = files_by_name(source, names)
     return {
-        name: key_of(file.size, file.stamp, file.fingerprint, amended[file.name], *source.start_key)
+        name: key_of(file.size, file.stamp, file.fingerprint, times_amended[file.name], *source.start_key)
         for name, file in files.items()
     }
 
@@ -246,7 +267,9 @@ def _files_of(locations: dict[int, ChunkLocation | None]) -> set[str]:
 
 
 def _text_by_hash(saved: dict[str, Any]) -> dict[int, Document]:
-    documents = [each if isinstance(each, str) else np.array(each, np.int64) for each in saved["documents"]]
+    documents = [
+        document if isinstance(document, str) else np.array(document, np.int64) for document in saved["documents"]
+    ]
     return dict(zip(saved.get("ends_of") or map(hash_of, documents), documents, strict=True))
 
 

@@ -1,4 +1,7 @@
-"""Pin a run's corpus: list its files at the first start, save the listing, and check it at every later start."""
+"""Pin a run's corpus, which means fixing the set of data files that the run uses.
+
+The first start lists the files and saves that list, called the listing. Every later start compares the files with it.
+"""
 
 import json
 import logging
@@ -39,14 +42,16 @@ ROLES = ("train", "val")
 
 @dataclass(frozen=True)
 class Corpus:
+    """A run's training and validation sources, with their files and held-out documents."""
+
     train: dict[str, Source]
     val: dict[str, Source]
-    # For every training source, including emptied ones. With a `data.val`, they hold no documents.
+    # One entry per training source, including those in `emptied`. The entries are empty if `data.val` is set.
     held_out: dict[str, HeldOut]
     text_bytes: int  # The estimated size of the training text.
     cache: TokenCache
     amendments: tuple[FileChange, ...] = ()  # Every change to the set of files since the first start, in order.
-    # Sources that amendments have left with no text. They are in neither `train` nor `val`.
+    # Sources with no text left after files were removed, skipped or edited. They are not in `train` or `val`.
     emptied: tuple[Source, ...] = ()
 
     @staticmethod
@@ -57,7 +62,7 @@ class Corpus:
         cache: TokenCache,
         changes: list[FileChange],
     ) -> "Corpus":
-        train, val = (by_name([each for each in sources if not each.is_emptied], role) for role in ROLES)
+        train, val = (by_name([source for source in sources if not source.is_emptied], role) for role in ROLES)
         emptied = tuple(source for source in sources if source.is_emptied)
         return Corpus(train, val, held_out, text_bytes, cache, tuple(changes), emptied)
 
@@ -77,7 +82,7 @@ def by_name(sources: list[Source], role: str) -> dict[str, Source]:
 
 
 def pin_corpus(data: DataConfig, folder: Path, *, resuming: bool) -> Corpus:
-    """List the files and save the listing in the run folder. On resume, compare the files with it. Rank 0 only."""
+    """List the data files and save the listing, or on resume check the files against it. Call on rank 0 only."""
     corpus = _check_saved_corpus(data, folder) if resuming else _list_new_corpus(data, folder)
     save_corpus(corpus, folder, is_new=not resuming)
     return corpus
@@ -141,25 +146,26 @@ def load_corpus(data: DataConfig, folder: Path) -> Corpus:
 
 
 def newly_listed(source: Source) -> SourceDiff:
-    """A source that was just listed, and so has no changes."""
+    """The empty diff of a source that was just listed."""
     return SourceDiff(replace(source, start_folder=str(Path.cwd())))
 
 
 def with_start_time(sources: list[Source]) -> list[Source]:
-    """Put the time of this start into the cache keys of files whose changes cannot be detected, so they are reread.
+    """Add the job's start time to the cache keys of files whose changes cannot be detected, so they are reread.
 
-    These are remote files with no ETag, and files read by a reader plug-in, which may depend on any other code or file.
+    This applies to remote files with no ETag, and to files read by a reader plug-in, since a plug-in may depend on any
+    other code or file.
     """
-    now = time.time_ns()
+    start_time = time.time_ns()
 
     def stamped(source: Source) -> Source:
         files = [
-            file if file.stamp or file.fully_fingerprinted else msgspec.structs.replace(file, ctime=now)
+            file if file.stamp or file.fully_fingerprinted else msgspec.structs.replace(file, ctime=start_time)
             for file in source.files
         ]
         return replace(source, files=files)
 
-    sources = [replace(source, listed_at=now) if source.has_plugin_reader else source for source in sources]
+    sources = [replace(source, listed_at=start_time) if source.has_plugin_reader else source for source in sources]
     return [stamped(source) if source.files and source.files[0].remote else source for source in sources]
 
 
@@ -167,8 +173,8 @@ def _list_new_corpus(data: DataConfig, folder: Path) -> Corpus:
     train, val = discover(data, folder)
     sources, changes = amend([newly_listed(source) for source in (*train.values(), *val.values())], data)
     for source in sources:
-        if skipped := [each.old.name for each in source.amendments]:
-            log.info(f"{source.key}: skipping {first_few(skipped)}, as data.skip_files asks.")
+        if skipped := [amendment.old.name for amendment in source.amendments]:
+            log.info(f"{source.key}: skipping {first_few(skipped)} because of data.skip_files.")
     corpus = Corpus.of(with_start_time(sources), {}, 0, TokenCache(data, folder), changes)
     held_out, text_bytes = choose_held_out(corpus.train, corpus.val)
     empty = {name: HeldOut() for name in train}
@@ -201,5 +207,5 @@ def _to_json(source: Source) -> dict[str, Any]:
 
 
 def _has_secrets(source: Source) -> bool:
-    locations = (file.location for file in (*source.files, *(each.old for each in source.amendments)))
+    locations = (file.location for file in (*source.files, *(amendment.old for amendment in source.amendments)))
     return any(map(has_secrets, (*source.config.paths, *locations)))

@@ -1,4 +1,4 @@
-"""Read one of the run folder's JSON files about the corpus, with errors that say what to do."""
+"""Read a JSON file from the run folder. If that fails, raise an error that suggests a fix."""
 
 import json
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""How much memory a zstd or xz file needs to be decompressed. It limits how many files are read at once.
+"""Find the memory needed to decompress a zstd or xz file, which limits how many files are read at once.
 
-The headers are parsed here because neither `lzma` nor `compression.zstd` reports the size.
+The headers are parsed here because neither `lzma` nor `compression.zstd` reports this size.
 """
 
 from msgspec.structs import replace
@@ -21,18 +21,18 @@ def with_decompressor_bytes(files: list[DataFile]) -> list[DataFile]:
         return files
     if compressed[0].remote:  # Each header costs a request, so check only the largest files.
         largest = sorted(compressed, key=lambda file: -file.size)[:MAX_URLS_CHECKED]
-        most = max(in_parallel(_decompressor_bytes, largest))
-        needed = {file.name: most for file in compressed}
+        max_bytes = max(in_parallel(_decompressor_bytes, largest))
+        bytes_by_name = {file.name: max_bytes for file in compressed}
     else:
-        needed = {file.name: _decompressor_bytes(file) for file in compressed}
-    return [replace(file, decompressor_bytes=needed.get(file.name, 0)) for file in files]
+        bytes_by_name = {file.name: _decompressor_bytes(file) for file in compressed}
+    return [replace(file, decompressor_bytes=bytes_by_name.get(file.name, 0)) for file in files]
 
 
 def _decompressor_bytes(file: DataFile) -> int:
-    """Returns 0 for a corrupt file. Its reader reports the error."""
+    """The window or dictionary size in the file's header. 0 for a corrupt file, whose reader reports the error."""
     with file.open_stored(request_bytes=1) as stored:
         header = stored.read(HEADER_BYTES).ljust(HEADER_BYTES, b"\0")
-    if header[1:4] == ZSTD_SKIPPABLE:  # pzstd puts 12 bytes of its own before each frame.
+    if header[1:4] == ZSTD_SKIPPABLE:  # pzstd writes a 12-byte skippable frame before each data frame.
         header = header[12:]
     if header.startswith(ZSTD_MAGIC):
         return _zstd_window(header[4:])
@@ -40,7 +40,7 @@ def _decompressor_bytes(file: DataFile) -> int:
 
 
 def _zstd_window(frame: bytes) -> int:
-    """RFC 8878, section 3.1.1.1."""
+    """The window size in a zstd frame header (RFC 8878, section 3.1.1.1)."""
     flags = frame[0]
     if not flags & 0x20:
         exponent, eighths = divmod(frame[1], 8)
@@ -51,8 +51,11 @@ def _zstd_window(frame: bytes) -> int:
 
 
 def _xz_dictionary(header: bytes) -> int:
-    """An xz Block Header ends with the LZMA2 filter (0x21, 1, the dictionary size), padding and a checksum."""
-    _, found, rest = header[: 4 * header[0]].rpartition(b"\x21\x01")
-    if not found or not rest or rest[0] > 40:
+    """The dictionary size in an xz Block Header.
+
+    The header ends with the LZMA2 filter (0x21, 1, the dictionary size), padding and a checksum.
+    """
+    _, filter_id, rest = header[: 4 * header[0]].rpartition(b"\x21\x01")
+    if not filter_id or not rest or rest[0] > 40:
         return 0
     return (2 | rest[0] & 1) << (rest[0] // 2 + 11)

@@ -23,7 +23,7 @@ class Downloads:
         """Set the path of a remote file's local copy, whether or not it has been downloaded."""
         if not file.remote:
             return file
-        # Drop the commit from a Hub URL, so that a new commit does not download unchanged files again.
+        # Drop the commit from a Hub URL, so that unchanged files are not downloaded again after a new commit.
         address = re.sub(r"@[0-9a-f]{40}/", "/", url_identity(file.location))
         # `url_identity` drops `key=` as a credential, but some servers use it for the file's name.
         keys = re.findall(r"(?i)[?&]key=([^&]*)", file.location)
@@ -31,7 +31,7 @@ class Downloads:
         return replace(file, copy=copy, index=self.attach(file.index) if file.index else None)
 
     def from_saved(self, saved: object) -> list[DataFile]:
-        """The files of a saved listing."""
+        """Parse the files of a saved listing, and set the paths of their local copies."""
         return [self.attach(file) for file in msgspec.convert(saved, list[DataFile])]
 
     def fetch(self, file: DataFile) -> DataFile:

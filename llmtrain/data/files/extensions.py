@@ -1,4 +1,4 @@
-"""What a file's name says about its format and its compression."""
+"""Detect a file's format and compression from its extensions."""
 
 import bz2
 import gzip
@@ -49,5 +49,5 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 def extensions_of(name: str) -> tuple[str, str | None]:
     """The format and compression extensions: ("jsonl", "gz") for a.jsonl.gz, and ("txt", None) for a.txt."""
-    *_, before, last = "", "", *name.lower().split(".")[1:]
-    return (before, last) if last in DECOMPRESSORS else (last, None)
+    *_, second_last, last = "", "", *name.lower().split(".")[1:]
+    return (second_last, last) if last in DECOMPRESSORS else (last, None)

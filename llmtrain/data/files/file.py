@@ -25,7 +25,7 @@ REQUEST_BYTES = 1 << 20  # The smallest range to request from a server.
 
 
 class FileAccessError(UserError):
-    """A file is missing, unreadable for this user, or has changed since it was listed. Compare `BadFileError`."""
+    """A file is missing, unreadable, or changed since it was listed. Bad content raises `BadFileError` instead."""
 
 
 class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -45,11 +45,12 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     copy: str = ""  # The download path of a remote file. Not saved, because it depends on `data.cache_dir`.
     format: BuiltInFormat | None = None  # Overrides the extension, such as "code" for a package.json.
     dtype: str = ""  # The dtype of a litdata file's token ids, from its index.json.
-    ctime: int = 0  # Unlike the mtime, no tool can set it back. For a URL with no ETag, the time of the listing.
+    # The ctime reveals edits that preserve the mtime. For a URL with no ETag, this is the job's start time.
+    ctime: int = 0
 
     def __str__(self) -> str:
-        shown = remote.display_url(self.location)
-        return f"{shown} (downloaded as {self.copy}; delete that to fetch it again)" if self.downloaded else shown
+        location = remote.display_url(self.location)
+        return f"{location} (downloaded as {self.copy}; delete that to fetch it again)" if self.downloaded else location
 
     @property
     def remote(self) -> bool:
@@ -63,10 +64,12 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     @property
     def parts(self) -> tuple["DataFile", ...]:
+        """The file itself and its index file, if it has one."""
         return (self, self.index) if self.index else (self,)
 
     @property
     def fully_fingerprinted(self) -> bool:
+        """Whether the file is so small that its fingerprint covers every byte."""
         return self.size <= 3 * self.fingerprint_bytes and (not self.index or self.index.fully_fingerprinted)
 
     @property
@@ -91,7 +94,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """Yields the decompressed content and the stored file, whose `tell()` measures progress through the file."""
+        """Open the file. Yields the decompressed stream and the raw stream, whose `tell()` measures progress."""
         with self.open_stored() as stored:
             self.require_unchanged()
             if self.compression:
@@ -105,7 +108,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
             return self._hash_ranges(stored, fingerprint_bytes)
 
     def fingerprint_of_size(self, fingerprint_bytes: int) -> str:
-        """The listed fingerprint if it covers this many bytes, or else a new one."""
+        """The fingerprint for `fingerprint_bytes`. It is recomputed only if the stored one used a different size."""
         return (
             self.fingerprint
             if self.fingerprint_bytes == fingerprint_bytes
@@ -156,10 +159,10 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
     def require_unchanged(self) -> None:
         if not self.remote:
-            now = local_file(self.name, self.location)
-            # Different times alone are not a change, because each node may have its own copy of the corpus.
-            touched = (now.stamp, now.ctime) != (self.stamp, self.ctime)
-            changed = now.size != self.size or (touched and _differs_cached(self, now.ctime))
+            current = local_file(self.name, self.location)
+            # Different timestamps alone are not a change, because each node may have its own copy of the corpus.
+            touched = (current.stamp, current.ctime) != (self.stamp, self.ctime)
+            changed = current.size != self.size or (touched and _differs_cached(self, current.ctime))
         elif self.downloaded:
             changed = False
         else:
@@ -179,7 +182,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
 
 @lru_cache(maxsize=1024)
 def _differs_cached(file: DataFile, ctime: int) -> bool:
-    """Cached by ctime, because a large file is opened again for each of its segments."""
+    """Whether the fingerprint has changed. Cached by ctime, because a large file is reopened for each segment."""
     return file._fingerprint_differs()
 
 

@@ -28,7 +28,7 @@ class Reader(Protocol):
         """The estimated number of chunks in each of the file's segments."""
 
     def read(self, file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-        """The segment's chunks. The final one has `last` set."""
+        """Yield the segment's chunks. The final chunk has `last=True`."""
 
 
 def is_plugin(format: str | None) -> bool:

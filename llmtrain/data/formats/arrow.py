@@ -1,4 +1,4 @@
-"""Arrow streams (which `save_to_disk` writes) and Arrow files (Feather). Parquet shares the record batch code."""
+"""Read Arrow streams (written by `save_to_disk`) and Arrow files (Feather). `parquet.py` reuses the batch code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from llmtrain.data.formats.chunks import BadRow, Chunk, ReadOptions, Record
 from llmtrain.data.formats.columns import MASK_COLUMN, ColumnError, find_column, may_hold_ids, without_padding
 from llmtrain.errors import UserError
 
-ROWS_AT_ONCE = 128
+ROWS_PER_BATCH = 128
 TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null"}
 LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -24,30 +24,30 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    stored_so_far = 0.0
+    stored_bytes_read = 0.0
 
     with file.open() as (content, stored), as_user_errors(file, "Arrow"):
-        settings = pa.ipc.IpcReadOptions(use_threads=False)
+        ipc_options = pa.ipc.IpcReadOptions(use_threads=False)
         is_feather = content.read(6) == b"ARROW1"
         content.seek(0)
         if is_feather:
-            reader = pa.ipc.open_file(content, options=settings)
+            reader = pa.ipc.open_file(content, options=ipc_options)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = reader = pa.ipc.open_stream(content, options=settings)
+            batches = reader = pa.ipc.open_stream(content, options=ipc_options)
         columns = columns_to_read(file, reader.schema, options.text_column)
 
         def records() -> Iterator[Record]:
-            nonlocal stored_so_far
+            nonlocal stored_bytes_read
             rows = 0
             for batch in batches:
-                bytes_per_row = (stored.tell() - stored_so_far) / max(1, batch.num_rows)
+                bytes_per_row = (stored.tell() - stored_bytes_read) / max(1, batch.num_rows)
                 for record in batch_records(file, batch, columns, rows):
-                    stored_so_far += bytes_per_row
+                    stored_bytes_read += bytes_per_row
                     yield record
                 rows += batch.num_rows
 
-        yield from chunks.group(records(), lambda: stored_so_far, chunks.CHUNK_BYTES)
+        yield from chunks.group(records(), lambda: stored_bytes_read, chunks.CHUNK_BYTES)
 
 
 @contextmanager
@@ -76,8 +76,8 @@ def columns_to_read(file: DataFile, schema: Any, text_column: str) -> list[str]:
 def batch_records(file: DataFile, batch: Any, columns: list[str], first_row: int) -> Iterator[Record]:
     """The rows of a record batch. `columns` comes from `columns_to_read`."""
     convert = _ids if isinstance(batch[columns[0]].type, LIST_TYPES) else _texts
-    for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-        yield from convert(file, first_row + start, *(batch[name].slice(start, ROWS_AT_ONCE) for name in columns))
+    for start in range(0, batch.num_rows, ROWS_PER_BATCH):
+        yield from convert(file, first_row + start, *(batch[name].slice(start, ROWS_PER_BATCH) for name in columns))
 
 
 def _ids(file: DataFile, first_row: int, cells: Any, masks: Any = None) -> Iterator[Record]:

@@ -1,8 +1,10 @@
-"""What every reader returns, and the limits that all readers share.
+"""The types that file readers return, and the size limits that they share.
 
-- A *chunk* is about 2 MiB of consecutive documents. It is tokenised and cached as one.
-- A *segment* is a part of a file that can be read without reading what comes before it, such as a byte range or a
-  parquet row group. It has one or more chunks. A compressed file is a single segment.
+- A *chunk* is about 2 MiB of consecutive documents. It is the unit of tokenising and caching.
+- A *segment* is a part of a file that can be read independently, such as a byte range or a parquet row group. It has
+  one or more chunks. A compressed file is a single segment.
+- A *record* is one row of a file: a document, a bad row or an empty row.
+- *Stored bytes* are a file's bytes on disk, before decompression.
 """
 
 import math
@@ -22,7 +24,8 @@ CHUNK_BYTES = 2 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
 
 Document = str | NDArray[np.integer[Any]]
-# Returns a row's position, such as "line 7". It is lazy because counting lines is slow, and a skipped row needs none.
+# A function that describes a row's position, such as "line 7". It is called only for an error message, because counting
+# lines is slow.
 Where = Callable[[], str]
 
 
@@ -52,12 +55,13 @@ Record = Document | BadRow | None  # None is an empty row.
 @dataclass(frozen=True)
 class Chunk:
     records: Iterable[Record]  # Lazy where possible, because a rank skips the chunks that other ranks tokenise.
-    stored_bytes: float  # How many of the file's stored bytes it accounts for.
-    last: bool  # Whether it ends its segment.
-    # For a token file with no index. The only record is a range of ids, in which BOS or EOS separates the documents.
+    stored_bytes: float  # The chunk's share of the file's size on disk.
+    last: bool  # Whether this is the last chunk of its segment.
+    # True for a token file with no index. The chunk then has one record: a range of token ids that has not been split
+    # into documents at BOS or EOS yet.
     undivided: bool = False
-    starts_file: bool = False  # Whether that range is the file's first.
-    first_id_of_file: int | None = None  # Set if that range is the file's last.
+    starts_file: bool = False  # Whether the range is at the start of the file.
+    first_id_of_file: int | None = None  # The file's first token id. Set only if the range is at the end of the file.
 
 
 def estimated_chunks(file: DataFile) -> int:
@@ -70,20 +74,20 @@ def size_of(record: Record) -> int:
     return record.nbytes if isinstance(record, np.ndarray) else 0
 
 
-def group(records: Iterable[Record], stored_so_far: Callable[[], float], chunk_bytes: int) -> Iterator[Chunk]:
-    """Group records into chunks. `stored_so_far` returns how many of the file's stored bytes have been read."""
+def group(records: Iterable[Record], stored_bytes_read: Callable[[], float], chunk_bytes: int) -> Iterator[Chunk]:
+    """Group records into chunks. `stored_bytes_read` returns how many of the file's stored bytes have been read."""
     pending: list[Record] = []
-    size, stored = 0, 0.0
+    size, chunk_end = 0, 0.0
     for record in records:
         pending.append(record)
         size += size_of(record) + 1
         if size >= chunk_bytes:
-            before, stored = stored, stored_so_far()
-            yield Chunk(pending, stored - before, last=False)
-            # Empty chunks follow a huge document, so that a limit on chunks still limits the shuffle buffer's size.
+            chunk_start, chunk_end = chunk_end, stored_bytes_read()
+            yield Chunk(pending, chunk_end - chunk_start, last=False)
+            # Add empty chunks after a huge document, so that the chunk count still bounds a shuffle buffer's memory.
             yield from [Chunk((), 0, last=False)] * (size // chunk_bytes - 1)
             pending, size = [], 0
-    yield Chunk(pending, stored_so_far() - stored, last=True)
+    yield Chunk(pending, stored_bytes_read() - chunk_end, last=True)
 
 
 def too_large(file: DataFile, where: str, fix: str = "Split it into smaller documents.") -> UserError:
@@ -96,7 +100,7 @@ def not_utf8(file: DataFile, where: Where) -> BadRow:
 
 
 def is_utf8(text: str) -> bool:
-    """False if it has surrogates, which come from undecodable bytes or from a JSON escape."""
+    """Whether the text can be encoded as UTF-8. Lone surrogates, from bad bytes or a JSON escape, cannot be."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""What JSON, CSV, TSV, parquet and Arrow share: finding the documents' column, and reading a cell of token ids."""
+"""Helpers for the JSON, CSV, TSV, parquet and Arrow readers: find the text column, and parse token ids."""
 
 import re
 from collections.abc import Sequence
@@ -27,28 +27,32 @@ class ColumnError(Exception):
 
 @lru_cache(maxsize=64)  # The JSON reader may call it for every row.
 def find_column(wanted: str, names: tuple[str, ...]) -> str:
-    """The one column that matches. Raises `ColumnError` if none or several do."""
-    found = matching_columns(wanted, names)
-    if not found:
+    """Return the column that matches `wanted`. Raise `ColumnError` unless exactly one column matches."""
+    matches = matching_columns(wanted, names)
+    if not matches:
         problem = f"there is no column '{wanted}' (the columns: {_safe_to_log(names)})"
         raise ColumnError(problem, "Set data.text_column to the one with the text")
-    if len(set(found)) < len(found):
-        raise ColumnError(f"{len(found)} columns are named '{found[0]}'", "Rename all but the one with the text")
-    if len(found) > 1:
-        choices = " or ".join(f"'{name}'" for name in found)
+    if len(set(matches)) < len(matches):
+        raise ColumnError(f"{len(matches)} columns are named '{matches[0]}'", "Rename all but the one with the text")
+    if len(matches) > 1:
+        choices = " or ".join(f"'{name}'" for name in matches)
         raise ColumnError(f"the column '{wanted}' could be {choices}", "Set data.text_column to one of them")
-    return found[0]
+    return matches[0]
 
 
 def matching_columns(wanted: str, names: Sequence[str]) -> list[str]:
-    """Tries the exact name, then ignores case and surrounding spaces. `text` falls back to `input_ids`."""
-    found = [name for name in names if name == wanted] or [name for name in names if _folded(name) == _folded(wanted)]
-    return found or (matching_columns(IDS_COLUMN, names) if wanted == DataConfig.text_column else [])
+    """The columns named `wanted`. Without an exact match, case and surrounding spaces are ignored.
+
+    If `wanted` is the default, `text`, and nothing matches, this looks for `input_ids` instead.
+    """
+    exact = [name for name in names if name == wanted]
+    matches = exact or [name for name in names if _normalised(name) == _normalised(wanted)]
+    return matches or (matching_columns(IDS_COLUMN, names) if wanted == DataConfig.text_column else [])
 
 
 def may_hold_ids(column: str) -> bool:
-    """A list of numbers under `text` is a mistake, not a tokenised document."""
-    return _folded(column) != DataConfig.text_column
+    """Whether the column may hold token ids. A list of numbers in a column named `text` is treated as a mistake."""
+    return _normalised(column) != DataConfig.text_column
 
 
 def without_padding(file: DataFile, where: Where, ids: NDArray[Any], mask: NDArray[Any] | None) -> Record:
@@ -64,20 +68,23 @@ def without_padding(file: DataFile, where: Where, ids: NDArray[Any], mask: NDArr
 
 def ids_from_json(file: DataFile, where: Where, ids: object, mask: object) -> Record:
     try:
-        numbers, flags = msgspec.convert((ids, mask), tuple[list[int], list[int | bool] | None])
-        mask_array = None if flags is None else np.array(flags, bool)
-        return without_padding(file, where, np.array(numbers, np.int64), mask_array)
+        id_list, mask_list = msgspec.convert((ids, mask), tuple[list[int], list[int | bool] | None])
+        mask_array = None if mask_list is None else np.array(mask_list, bool)
+        return without_padding(file, where, np.array(id_list, np.int64), mask_array)
     except (msgspec.ValidationError, OverflowError):
         return BadRow(file, where, "the token ids and their attention mask should be flat lists of integers")
 
 
 def _safe_to_log(names: Sequence[str]) -> str:
-    """In a CSV file with no header the "names" are corpus text, which must stay out of the logs."""
-    shown = [name for name in names if PLAUSIBLE_NAME.fullmatch(name)][:MAX_SHOWN_NAMES]
-    if hidden := len(names) - len(shown):
-        shown.append(f"{hidden} not shown")
-    return ", ".join(shown) or "none"
+    """Format column names for an error message, hiding any that do not look like names.
+
+    In a CSV file with no header, the "names" are corpus text, which must stay out of the logs.
+    """
+    shown_names = [name for name in names if PLAUSIBLE_NAME.fullmatch(name)][:MAX_SHOWN_NAMES]
+    if num_hidden := len(names) - len(shown_names):
+        shown_names.append(f"{num_hidden} not shown")
+    return ", ".join(shown_names) or "none"
 
 
-def _folded(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.strip().casefold()

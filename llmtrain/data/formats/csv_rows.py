@@ -24,9 +24,9 @@ from llmtrain.data.formats.lines import open_sequential
 from llmtrain.errors import UserError
 
 NOT_A_HEADER = re.compile(r"(sep=)?[\s,;|]*")  # An empty row, or Excel's `sep=;` line.
-QUOTE_IT = 'Put the text in quotes, with each " in it doubled'
-NO_QUOTING = "If quotes are plain text in this file, set data.quoted=no"
-FIX_QUOTES = f"{QUOTE_IT}. {NO_QUOTING}"
+QUOTING_ADVICE = 'Put the text in quotes, with each " in it doubled'
+NO_QUOTING_ADVICE = "If quotes are plain text in this file, set data.quoted=no"
+BROKEN_QUOTES_ADVICE = f"{QUOTING_ADVICE}. {NO_QUOTING_ADVICE}"
 MAX_TITLE_LINES = 10
 MAX_HEADER_CHARACTERS = 1 << 16
 
@@ -59,13 +59,13 @@ def _records(file: DataFile, content: IO[bytes], options: ReadOptions) -> Iterat
         fix = error.fix if matching_columns(options.text_column, names) else f"{error.fix}, or add a header line"
         raise UserError(f"{file}, line {header.line}: {error.problem}. {fix}.") from error
     holds_ids = bool(matching_columns(IDS_COLUMN, [names[column]]))
-    for number, row in _parse_rows(file, lines, header.line + 1, header.delimiter, len(names), options.quoted):
-        where = partial("line {}".format, number)
+    for line_number, row in _parse_rows(file, lines, header.line + 1, header.delimiter, len(names), options.quoted):
+        where = partial("line {}".format, line_number)
         if row is None:
-            yield BadRow(file, where, "broken quotes", FIX_QUOTES)
+            yield BadRow(file, where, "broken quotes", BROKEN_QUOTES_ADVICE)
         elif any(row[len(names) :]) or (column >= len(row) and "".join(row).strip()):
-            fix = "Fix it" if options.quoted == "no" else QUOTE_IT
-            yield BadRow(file, where, f"{len(row)} fields under a header of {len(names)}", fix)
+            fix = "Fix it" if options.quoted == "no" else QUOTING_ADVICE
+            yield BadRow(file, where, f"{len(row)} fields, but the header has {len(names)}", fix)
         elif column < len(row) and holds_ids and row[column]:
             yield _ids(file, where, row[column], dict(zip(names, row, strict=False)).get(MASK_COLUMN))
         elif column < len(row):
@@ -80,23 +80,23 @@ def _ids(file: DataFile, where: Where, cell: str, mask: str | None) -> Record:
 
 
 def _parse_rows(
-    file: DataFile, lines: Iterator[str], number: int, delimiter: str, width: int, quoted: Quoted
+    file: DataFile, lines: Iterator[str], line_number: int, delimiter: str, num_columns: int, quoted: Quoted
 ) -> Iterator[tuple[int, list[str] | None]]:
     """Yields each row's line number and fields. The fields are None if the row is one line with broken quotes."""
     row_lines: list[str] = []  # The lines that `csv` has consumed for the current row.
 
     def tracked_lines() -> Iterator[str]:
-        nonlocal number
+        nonlocal line_number
         for line in lines:
             if line == "\n" and not row_lines:
-                number += 1
+                line_number += 1
             else:
                 row_lines.append(line)
                 yield line
 
     rows = _csv_reader(tracked_lines(), delimiter, quoted, strict=True)
     # Many TSV files use no quoting, so a field that starts with a quote may be plain text.
-    ambiguous = quoted == "auto" and delimiter == "\t" and width > 1
+    ambiguous = quoted == "auto" and delimiter == "\t" and num_columns > 1
     while True:
         try:
             row = next(rows)
@@ -104,20 +104,20 @@ def _parse_rows(
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise chunks.too_large(file, f"line {number}", "Close its quotes, or split it.") from error
+                raise chunks.too_large(file, f"line {line_number}", "Close its quotes, or split it.") from error
             if len(row_lines) > 1:  # Skipping this row would also drop every good row after the stray quote.
-                problem = f"broken quotes, continuing to line {number + len(row_lines) - 1}"
-                raise UserError(f"{file}, line {number}: {problem}. {FIX_QUOTES}.") from error
+                problem = f"broken quotes, continuing to line {line_number + len(row_lines) - 1}"
+                raise UserError(f"{file}, line {line_number}: {problem}. {BROKEN_QUOTES_ADVICE}.") from error
             row = None
         if ambiguous and len(row_lines) > 1:
-            if all(line.count("\t") == width - 1 for line in row_lines if line != "\n"):
+            if all(line.count("\t") == num_columns - 1 for line in row_lines if line != "\n"):
                 raise UserError(
-                    f"{file}, line {number}: the {len(row_lines)} lines from here may be one quoted row, or separate "
-                    f"rows. {NO_QUOTING}; if they enclose fields, set data.quoted=yes."
+                    f"{file}, line {line_number}: the {len(row_lines)} lines from here may be one quoted row, "
+                    f"or separate rows. {NO_QUOTING_ADVICE}; if they enclose fields, set data.quoted=yes."
                 )
             ambiguous = False  # These lines make sense only as one row, so the file does use quoting.
-        yield number, row
-        number += len(row_lines)
+        yield line_number, row
+        line_number += len(row_lines)
         row_lines.clear()
 
 
@@ -145,33 +145,36 @@ def _read_lines(file: DataFile, content: IO[bytes]) -> Iterator[str]:
 def _find_header(file: DataFile, lines: Iterator[str], options: ReadOptions) -> tuple[_Header | None, Iterator[str]]:
     """Returns the header and the lines after it. Title lines above the header are skipped."""
     candidates = ((number, line) for number, line in enumerate(lines, 1) if not NOT_A_HEADER.fullmatch(line))
-    first_number, first = next(candidates, (0, ""))
-    if not first:
+    first_number, first_line = next(candidates, (0, ""))
+    if not first_line:
         return None, lines
-    header = _parse_header(file, first_number, first, options)
+    header = _parse_header(file, first_number, first_line, options)
     has_column = bool(matching_columns(options.text_column, header.names))
-    if not has_column and ("\0" in first or not is_utf8(first)):
+    if not has_column and ("\0" in first_line or not is_utf8(first_line)):
         raise UserError(f"{chunks.not_utf8(file, partial('line {}'.format, first_number))}.")
     if not header.names[0] or (has_column and _count_filled(header.names) > 1):
         return header, lines
     # The first line may be a title, so look for a better header in the next few.
-    top = [first]
-    while len(top) <= MAX_TITLE_LINES and (line := next(lines, "")):
-        top.append(line)
+    first_lines = [first_line]
+    while len(first_lines) <= MAX_TITLE_LINES and (line := next(lines, "")):
+        first_lines.append(line)
         if len(line) > MAX_HEADER_CHARACTERS:
             break
-        lower = _parse_header(file, first_number + len(top) - 1, line, options)
+        candidate = _parse_header(file, first_number + len(first_lines) - 1, line, options)
         # A title fills fewer cells than the header beneath it.
-        above = [_count_filled(_cells(title, lower.delimiter, options)) for title in top[:-1]]
-        if matching_columns(options.text_column, lower.names) and max(above) < _count_filled(lower.names):
+        counts_above = [_count_filled(_cells(title, candidate.delimiter, options)) for title in first_lines[:-1]]
+        if matching_columns(options.text_column, candidate.names) and max(counts_above) < _count_filled(
+            candidate.names
+        ):
             if not has_column:
-                return lower, lines
-            if sum(above) == 1 or len(header.names) > 1:
+                return candidate, lines
+            if sum(counts_above) == 1 or len(header.names) > 1:
                 raise UserError(
-                    f"{file}: line {header.line} and line {lower.line} could each be the header. "
-                    f"If line {header.line} is a title, delete it; if not, put the text of line {lower.line} in quotes."
+                    f"{file}: line {header.line} and line {candidate.line} could each be the header. "
+                    f"If line {header.line} is a title, delete it; "
+                    f"if not, put the text of line {candidate.line} in quotes."
                 )
-    return header, itertools.chain(top[1:], lines)
+    return header, itertools.chain(first_lines[1:], lines)
 
 
 def _parse_header(file: DataFile, number: int, line: str, options: ReadOptions) -> _Header:

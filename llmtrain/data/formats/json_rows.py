@@ -17,7 +17,7 @@ from llmtrain.data.formats.columns import MASK_COLUMN, ColumnError, find_column,
 from llmtrain.errors import UserError
 
 BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
-AS_RECORDS = "one object per row, as pandas does with to_json(orient='records', lines=True)"
+RECORDS_ADVICE = "one object per row, as pandas does with to_json(orient='records', lines=True)"
 
 
 def segments(file: DataFile, options: ReadOptions) -> list[int]:
@@ -41,7 +41,7 @@ def _is_multiline(file: DataFile) -> bool:
 
 @cache
 def _fast_decoder(column: str) -> Callable[[bytes], Any]:
-    """Decodes only the text column, and accepts only an object with exactly that key."""
+    """A fast decoder that parses only the text column. It fails unless the row is an object with that exact key."""
     return msgspec.json.Decoder(msgspec.defstruct("Row", [("text", str | None)], rename={"text": column})).decode
 
 
@@ -69,7 +69,7 @@ def _parse_slowly(file: DataFile, where: Where, line: bytes, column: str) -> Rec
 
 
 def _reason(error: ValueError | RecursionError) -> str:
-    """The parser's message, without the dangling words of "Unterminated string starting at" and the like."""
+    """The parser's error message, without a trailing "at" or "starting at"."""
     reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
     return reason.removesuffix(" at").removesuffix(" starting")
 
@@ -80,15 +80,17 @@ def _to_record(file: DataFile, where: Where, row: Any, column: str) -> Record:
         try:
             column = column if column in row else find_column(column, tuple(row))
         except ColumnError as error:
-            nested = f"; if 'data' holds the rows, write {AS_RECORDS}" if isinstance(row.get("data"), list) else ""
-            return BadRow(file, where, error.problem, error.fix + nested)
+            nested_hint = (
+                f"; if 'data' holds the rows, write {RECORDS_ADVICE}" if isinstance(row.get("data"), list) else ""
+            )
+            return BadRow(file, where, error.problem, error.fix + nested_hint)
         text = row[column]
         if isinstance(text, list) and may_hold_ids(column):
             return ids_from_json(file, where, text, row.get(MASK_COLUMN))
     if text is None or text != text:  # pandas writes a missing text as NaN.
         return None
     if not isinstance(text, str):
-        fix = f"Write {AS_RECORDS}" if isinstance(text, dict) else "Fix it"
+        fix = f"Write {RECORDS_ADVICE}" if isinstance(text, dict) else "Fix it"
         return BadRow(file, where, f"'{column}' should be text, not {type(text).__name__}", fix)
     if not chunks.is_utf8(text):
         return BadRow(file, where, "not UTF-8 text, or half of a surrogate pair", "Save the text as UTF-8")
@@ -100,7 +102,7 @@ def _parse_array(file: DataFile, content: IO[bytes], column: str) -> Iterator[Re
     reader = io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape")
     decoder = json.JSONDecoder()
     text, offset, line = "", 0, 1
-    brackets = ""  # Those seen outside any row.
+    brackets = ""  # The brackets seen so far outside any row.
     try:
         while True:
             gap = BETWEEN_ROWS.match(text, offset)[0]  # type: ignore[index]
@@ -112,8 +114,8 @@ def _parse_array(file: DataFile, content: IO[bytes], column: str) -> Iterator[Re
             except (ValueError, RecursionError) as error:
                 pending = text[offset:]
                 may_be_incomplete = isinstance(error, ValueError) and len(pending) <= chunks.MAX_DOCUMENT_BYTES
-                if may_be_incomplete and (more := reader.read(max(1 << 16, len(pending)))):
-                    text, offset = pending + more, 0
+                if may_be_incomplete and (more_text := reader.read(max(1 << 16, len(pending)))):
+                    text, offset = pending + more_text, 0
                     continue
                 if not pending and brackets != "[":
                     return

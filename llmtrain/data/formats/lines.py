@@ -11,14 +11,15 @@ from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import chunks
 from llmtrain.errors import UserError
 
-# Past these offsets an error gives a byte offset, because counting the lines would take too long.
+# Beyond these offsets, an error message counts lines from a byte offset, since counting from the start is too slow.
 MAX_COUNTED_BYTES = 8 << 30
 MAX_COUNTED_REMOTE_BYTES = 64 << 20
 BLANK = b' \t\r\n\v\f,;|"'  # Whitespace, and the delimiters of empty fields and rows.
 LOOK_AHEAD_BYTES = 1 << 20
 
-# Keeps a range from ending inside a document. It gets each line past the nominal end, and the number of bytes read past
-# that end. It returns the offset in the line at which the range ends, or 0 to continue with the next line.
+# A callback that keeps a range from ending inside a document. It is called for each line after the range's nominal end,
+# with the line and the number of bytes read past that end. It returns the offset in the line at which to end the range,
+# or 0 to continue with the next line.
 FindEnd = Callable[[bytes, int], int]
 
 
@@ -28,10 +29,10 @@ class LineRange:
     offset: int
     content: bytes
     stored_bytes: int
-    last: bool  # Whether it ends its segment.
+    last: bool  # Whether this is the last range of its segment.
 
     def where(self, line: int) -> str:
-        """The position in the file of one of the range's lines, counted from 0."""
+        """Describe where a line is in the file, for an error message. `line` is a 0-based index within this range."""
         return _where(self.file, self.offset, line)
 
 
@@ -76,7 +77,10 @@ def _read_compressed(file: DataFile, find_end: FindEnd | None) -> Iterator[LineR
 
 
 def _read_to_boundary(file: DataFile, content: IO[bytes], find_end: FindEnd | None) -> tuple[bytes, bytes]:
-    """Finish the current line and read on to where a range may end. Returns that text and the rest of its last line."""
+    """Read to the end of the current line, and then on to the next valid range boundary.
+
+    Returns the text up to the boundary, and the rest of the line that contains the boundary.
+    """
     start, leftover = content.tell(), b""
     text = bytearray(content.readline(chunks.MAX_DOCUMENT_BYTES + 1))
     while find_end and len(text) <= chunks.MAX_DOCUMENT_BYTES:
@@ -105,13 +109,16 @@ def _where(file: DataFile, offset: int, line: int) -> str:
 
 @contextmanager
 def open_sequential(file: DataFile) -> Iterator[tuple[Any, IO[bytes]]]:
-    """Like `file.open`, but refuses endless blank space: a few kilobytes can decompress to gigabytes of it."""
+    """Like `file.open`, but raises an error on a huge run of whitespace, as in a decompression bomb."""
     with file.open() as (content, stored), io.BufferedReader(_BlankLimit(file, content)) as limited:
         yield limited, stored
 
 
 class _BlankLimit(io.RawIOBase):
-    """Reads ahead to the end of any blank space, which is far faster than letting a parser go through its lines."""
+    """A stream that limits the length of a run of whitespace.
+
+    It reads ahead to the end of each run, which is far faster than parsing the blank lines.
+    """
 
     def __init__(self, file: DataFile, content: IO[bytes]) -> None:
         self._file, self._content = file, content

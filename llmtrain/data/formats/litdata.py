@@ -1,4 +1,7 @@
-"""litdata's .bin files: the number of items, their byte offsets, then each item's ids. index.json gives the dtype."""
+"""Read litdata's .bin files.
+
+A file holds the number of items, their byte offsets, and then each item's token ids. index.json gives the dtype.
+"""
 
 import json
 import re
@@ -26,7 +29,7 @@ DTYPE_OF_FORMAT = {
     for library, dtypes in (("tensor", TORCH_DTYPES), ("numpy", NUMPY_DTYPES))
     for code, dtype in dtypes.items()
 }
-GUESSED_FROM_BYTES = 1 << 16
+DTYPE_GUESS_BYTES = 1 << 16
 
 
 def dtype_from_index(index: DataFile) -> str:
@@ -34,7 +37,7 @@ def dtype_from_index(index: DataFile) -> str:
     with index.open_stored() as stored:
         try:
             config = json.load(stored)["config"]
-            formats = [str(each) for each in config.get("data_format") or ()]
+            formats = [str(name) for name in config.get("data_format") or ()]
         except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
             raise EOFError("it is not a litdata index") from error
     if not formats:
@@ -56,10 +59,10 @@ def is_compressed(file: DataFile) -> bool:
 
 
 def _has_header(content: IO[bytes]) -> bool:
-    """In a litdata file, whatever its name, the first offset points just past the list of offsets."""
+    """Whether the file starts with a litdata header, in which the first offset points just past the offset table."""
     content.seek(0)
-    count, first = struct.unpack("<II", content.read(8).ljust(8, b"\0"))
-    return bool(count and first == 4 * (count + 2))
+    count, first_offset = struct.unpack("<II", content.read(8).ljust(8, b"\0"))
+    return bool(count and first_offset == 4 * (count + 2))
 
 
 def compressed_chunks(file: DataFile) -> int:
@@ -67,25 +70,25 @@ def compressed_chunks(file: DataFile) -> int:
 
 
 def read_compressed(file: DataFile, options: ReadOptions) -> Iterator[Chunk]:
-    parts = compressed_chunks(file)
+    num_parts = compressed_chunks(file)
     with file.open() as (stored, _), DECOMPRESSORS["zstd"](stored) as content:
         if not _has_header(content):
             raise EOFError("it has no litdata header")
         dtype, offsets = _read_header(file, content, options)
-        for part in range(parts):
-            chunk = _read_items(file, content, dtype, offsets, part, parts)
-            yield replace(chunk, stored_bytes=file.size / parts, last=part == parts - 1)
+        for part in range(num_parts):
+            chunk = _read_items(file, content, dtype, offsets, part, num_parts)
+            yield replace(chunk, stored_bytes=file.size / num_parts, last=part == num_parts - 1)
 
 
-def read(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, parts: int) -> Chunk | None:
-    """Returns None if litdata did not write the file."""
-    expected = bool(file.dtype)  # It has an index.json.
+def read(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, num_parts: int) -> Chunk | None:
+    """Read one segment of an uncompressed file. Returns None if it is not a litdata file."""
+    expects_litdata = bool(file.dtype)  # The dtype is set only if the file has an index.json.
     if _has_header(content):
         count = int(read_array(content, "<u4", 0, 1)[0])
         if 4 * (count + 2) <= file.size and read_array(content, "<u4", 4 * (count + 1), 1)[0] == file.size:
-            return _read_items(file, content, *_read_header(file, content, options), segment, parts)
-        expected = expected or bool(FILE_NAME.search(file.name))
-    if expected:
+            return _read_items(file, content, *_read_header(file, content, options), segment, num_parts)
+        expects_litdata = expects_litdata or bool(FILE_NAME.search(file.name))
+    if expects_litdata:
         raise EOFError("its size does not match its litdata header")
     return None
 
@@ -93,12 +96,14 @@ def read(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int,
 def _read_header(file: DataFile, content: IO[bytes], options: ReadOptions) -> tuple[np.dtype[Any], Any]:
     count = int(read_array(content, "<u4", 0, 1)[0])
     offsets = read_array(content, "<u4", 4, count + 1).astype(np.int64)
-    stated = file.dtype or options.token_dtype
-    return np.dtype(stated) if stated else guess_dtype(content.read(GUESSED_FROM_BYTES)), offsets
+    declared_dtype = file.dtype or options.token_dtype
+    return np.dtype(declared_dtype) if declared_dtype else guess_dtype(content.read(DTYPE_GUESS_BYTES)), offsets
 
 
-def _read_items(file: DataFile, content: IO[bytes], dtype: np.dtype[Any], offsets: Any, part: int, parts: int) -> Chunk:
-    first, last = equal_part(len(offsets) - 1, part, parts)
+def _read_items(
+    file: DataFile, content: IO[bytes], dtype: np.dtype[Any], offsets: Any, part: int, num_parts: int
+) -> Chunk:
+    first, last = equal_part(len(offsets) - 1, part, num_parts)
     chunk = read_documents(file, content, np.dtype("u1"), offsets[first : last + 1])
     items: list[Any] = list(chunk.records)
     # Unless it was written with TokensLoader, each item begins with its own size.

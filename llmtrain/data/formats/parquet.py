@@ -1,4 +1,4 @@
-"""Parquet. A segment is one large row group or several small ones. Only the documents' column is read."""
+"""Read parquet files, loading only the needed columns. A segment is one large row group or several small ones."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -40,15 +40,15 @@ def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
             raise EOFError(f"its footer lists {current.rows:,} rows, but it has {rows_read:,}")
 
     with file.open() as (content, _), arrow.as_user_errors(file, "parquet"):
-        # pyarrow's own threads can hang the interpreter's exit.
+        # Do not use pyarrow's threads, which can hang the interpreter at exit.
         reader = _open(content, metadata)
-        batches = reader.iter_batches(arrow.ROWS_AT_ONCE, current.row_groups, columns, use_threads=False)
+        batches = reader.iter_batches(arrow.ROWS_PER_BATCH, current.row_groups, columns, use_threads=False)
         records = records_of(batches if current.rows else ())
         yield from chunks.group(records, lambda: file.size * rows_read / max(1, metadata.num_rows), chunks.CHUNK_BYTES)
 
 
 def _open(content: IO[bytes], metadata: Any = None) -> Any:
-    """A row group can be gigabytes, so it is streamed."""
+    """Open a parquet file for streaming, since a single row group can be gigabytes."""
     return pq.ParquetFile(
         content, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
@@ -58,14 +58,14 @@ def _open(content: IO[bytes], metadata: Any = None) -> Any:
 def _read_footer(file: DataFile, text_column: str, segment_bytes: int) -> tuple[Any, list[str], list[_Segment]]:
     """The file's metadata, the columns to read, and the segments."""
     with file.open() as (content, _), arrow.as_user_errors(file, "parquet"):
-        opened = _open(content)
-        metadata, columns = opened.metadata, arrow.columns_to_read(file, opened.schema_arrow, text_column)
+        parquet_file = _open(content)
+        metadata, columns = parquet_file.metadata, arrow.columns_to_read(file, parquet_file.schema_arrow, text_column)
         name, paths = columns[0], [metadata.schema.column(index).path for index in range(metadata.num_columns)]
         # The values of a list column have a longer path, such as input_ids.list.element.
         column = paths.index(name if name in paths else next(path for path in paths if path.startswith(f"{name}.")))
         # `RowGroupMetaData.column` aborts the process on corrupt metadata. Reading zero rows raises an error instead.
         for index in range(metadata.num_row_groups):
-            next(opened.reader.iter_batches(0, [index], [column], use_threads=False), None)
+            next(parquet_file.reader.iter_batches(0, [index], [column], use_threads=False), None)
         all_segments = _merge_row_groups(metadata, column, segment_bytes)
         if (rows := sum(segment.rows for segment in all_segments)) < metadata.num_rows:
             raise EOFError(f"its footer lists {metadata.num_rows:,} rows, but it has {rows:,}")

@@ -27,43 +27,47 @@ class PluginReader:
     def extensions(self) -> tuple[str, ...]:
         """The function's `extensions` attribute, if it has one, in lower case and without leading dots."""
         declared = getattr(self.function, "extensions", ())
-        return tuple(each.lower().lstrip("*.") for each in ([declared] if isinstance(declared, str) else declared))
+        return tuple(
+            extension.lower().lstrip("*.") for extension in ([declared] if isinstance(declared, str) else declared)
+        )
 
     def segments(self, file: DataFile, options: ReadOptions) -> list[int]:
         return [chunks.estimated_chunks(file)]
 
     def read(self, file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
         with file.open() as (content, stored):
-            opened, remaining = _PluginFile(file, content, stored), float(file.size)
-            file_chunks = chunks.group(self._records(file, opened), lambda: opened.stored_bytes, chunks.CHUNK_BYTES)
+            plugin_file, remaining_bytes = _PluginFile(file, content, stored), float(file.size)
+            file_chunks = chunks.group(
+                self._records(file, plugin_file), lambda: plugin_file.stored_bytes, chunks.CHUNK_BYTES
+            )
             for chunk in file_chunks:
-                if chunk.last or opened.stored_bytes >= file.size:
-                    # If the function reads the entire file before it yields, one chunk would account for all the
-                    # stored bytes, and the estimate of the corpus's tokens would be far too low.
-                    yield from _spread_stored_bytes([chunk, *file_chunks], remaining)
+                if chunk.last or plugin_file.stored_bytes >= file.size:
+                    # The plug-in may read the entire file before it yields. Without spreading, the first chunk would
+                    # then get all the stored bytes, and the corpus's token count would be badly underestimated.
+                    yield from _spread_stored_bytes([chunk, *file_chunks], remaining_bytes)
                 else:
-                    remaining -= chunk.stored_bytes
+                    remaining_bytes -= chunk.stored_bytes
                     yield chunk
 
-    def _records(self, file: DataFile, opened: "_PluginFile") -> Iterator[Record]:
-        for number, document in enumerate(self._documents(file, opened), 1):
-            opened.raise_failure()
+    def _records(self, file: DataFile, plugin_file: "_PluginFile") -> Iterator[Record]:
+        for number, document in enumerate(self._documents(file, plugin_file), 1):
+            plugin_file.raise_failure()
             yield self._record(file, number, document)
-        opened.raise_failure()
+        plugin_file.raise_failure()
 
-    def _documents(self, file: DataFile, opened: "_PluginFile") -> Iterator[object]:
+    def _documents(self, file: DataFile, plugin_file: "_PluginFile") -> Iterator[object]:
         try:
-            documents = self.function(io.BufferedReader(opened, BUFFER_BYTES))
+            documents = self.function(io.BufferedReader(plugin_file, BUFFER_BYTES))
             # Iterating over a string would give characters, and a set has a different order in each process.
             if isinstance(documents, Iterable) and not isinstance(documents, str | bytes | Mapping | Set):
                 yield from documents
                 return
         except Exception as error:
-            opened.raise_failure()
+            plugin_file.raise_failure()
             raise UserError(
                 f"{file}: the reader {self.name!r} raised {_describe(error)}. Fix the reader or the file."
             ) from error
-        opened.raise_failure()
+        plugin_file.raise_failure()
         raise UserError(
             f"{file}: the reader {self.name!r} returned {type(documents).__name__}. Make it yield each document."
         )
@@ -82,24 +86,29 @@ class PluginReader:
         return document if type(document) is str else content.decode()
 
 
-def _spread_stored_bytes(rest: list[Chunk], stored_bytes: float) -> list[Chunk]:
+def _spread_stored_bytes(file_chunks: list[Chunk], stored_bytes: float) -> list[Chunk]:
     """Divide `stored_bytes` among the chunks, in proportion to their sizes."""
-    sizes = [1 + sum(map(chunks.size_of, chunk.records)) for chunk in rest]
-    per_character = stored_bytes / sum(sizes)
-    return [replace(chunk, stored_bytes=size * per_character) for chunk, size in zip(rest, sizes, strict=True)]
+    sizes = [1 + sum(map(chunks.size_of, chunk.records)) for chunk in file_chunks]
+    bytes_per_character = stored_bytes / sum(sizes)
+    return [
+        replace(chunk, stored_bytes=size * bytes_per_character) for chunk, size in zip(file_chunks, sizes, strict=True)
+    ]
 
 
 def _describe(error: Exception) -> str:
-    """Includes the last line that ran in the plug-in's own file, because no traceback is shown."""
+    """Describe a plug-in's exception. No traceback is shown, so include the last line that ran in the plug-in."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    in_plugin = [frame for frame in frames if frame.filename == frames[0].filename]
-    where = f" at {in_plugin[-1].filename}, line {in_plugin[-1].lineno}" if in_plugin else ""
+    plugin_frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f" at {plugin_frames[-1].filename}, line {plugin_frames[-1].lineno}" if plugin_frames else ""
     message = str(error)[:MAX_MESSAGE_CHARACTERS]
     return f"{type(error).__name__}{where}" + (f" ({message})" if message else "")
 
 
 class _PluginFile(io.RawIOBase):
-    """The file that the plug-in gets and may close. It remembers read errors, even if the plug-in catches them."""
+    """The file object passed to the plug-in, which may close it.
+
+    Read errors are recorded, even if the plug-in catches them.
+    """
 
     def __init__(self, file: DataFile, content: IO[bytes], stored: IO[bytes]) -> None:
         self.name = file.name

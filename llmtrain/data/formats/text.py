@@ -1,4 +1,7 @@
-"""Text, Markdown and source code: a document is a file, a line, a paragraph, or the text between separators."""
+"""Read text, Markdown and source code.
+
+A document is a file, a line, a paragraph, or the text between separators such as `<|endoftext|>`.
+"""
 
 import codecs
 import io
@@ -19,14 +22,15 @@ PATTERNS = {"line": re.compile(rb"(?m)^" + LINE), "paragraph": re.compile(rb"(?m
 SEPARATOR = re.compile(rb"<\|(?:endoftext|end_of_text|startoftext|begin_of_text)\|>")
 REST_OF_LINE = re.compile(rb"[ \t\r]*(\n|\Z)")
 QUOTES = {b'""', b"''", b"``", b"()", b"[]"}
-# The start of the key's body must follow, because code that handles keys quotes the header. JSON escapes line breaks.
+# Matches a private key's header followed by the start of its body. The header alone is not enough, because it also
+# appears in code that handles keys. The line break between them may be escaped, as in JSON.
 PRIVATE_KEY = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----(?:[\s\"'+,]|\\[rn])*(?:[A-Za-z0-9+/]{32}|Proc-Type:|Version:)")
 
 Span = tuple[int, int]
 
 
 def max_unsplit_bytes() -> int:
-    """The size of the largest file that stays one document. Even saved with CRLF, it fits in one chunk."""
+    """The maximum size of a file that is kept as one document. Such a file fits in one chunk even with CRLF endings."""
     return chunks.CHUNK_BYTES // 2
 
 
@@ -35,17 +39,17 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    split, code = options.text_split, (file.format or options.format) == "code"
+    split, is_code = options.text_split, (file.format or options.format) == "code"
 
     def find_end(line: bytes, overrun: int) -> int:
         too_far = overrun > 2 * chunks.CHUNK_BYTES
-        if not code and _has_separators(file, max_unsplit_bytes()):
+        if not is_code and _has_separators(file, max_unsplit_bytes()):
             return next((end for _, end in _separators(line, _is_markup(file))), len(line) if too_far else 0)
         ends_document = (_is_split_point(line) or too_far) if split == "file" else not line.strip()
         return len(line) if ends_document else 0
 
     for part in lines.read(file, segment, None if split == "line" else find_end):
-        yield Chunk(_records(part, split, code), part.stored_bytes, part.last)
+        yield Chunk(_records(part, split, is_code), part.stored_bytes, part.last)
 
 
 def split_at_separators(text: str) -> list[str]:
@@ -59,21 +63,24 @@ def _is_markup(file: DataFile) -> bool:
 
 
 def _separators(content: bytes, markup: bool) -> Iterator[Span]:
-    """A separator in quotes or in mid-sentence is ordinary text. In Markdown, one counts only on its own line."""
+    """Yield the spans of the document separators.
+
+    A separator in quotes or in mid-sentence is ordinary text. In Markdown, a separator must be on a line of its own.
+    """
     for match in SEPARATOR.finditer(content):
         start, end = match.span()
         before, ends_line = content[max(0, start - 1) : start], REST_OF_LINE.match(content, end)
         if markup:
-            mentioned = before not in b"\n" or not ends_line
+            is_ordinary_text = before not in b"\n" or not ends_line
         else:
-            mentioned = before + content[end : end + 1] in QUOTES or (before == b" " and not ends_line)
-        if not mentioned:
+            is_ordinary_text = before + content[end : end + 1] in QUOTES or (before == b" " and not ends_line)
+        if not is_ordinary_text:
             yield start, end
 
 
 @lru_cache(maxsize=256)
 def _has_separators(file: DataFile, first_bytes: int) -> bool:
-    """A large file that has separators near its start is split only at separators."""
+    """Whether a separator occurs near the start of the file. If so, a large file is split only at separators."""
     with file.open() as (content, _):
         return any(_separators(content.read(first_bytes), _is_markup(file)))
 
@@ -90,27 +97,31 @@ def _trimmed(content: bytes, spans: list[Span]) -> list[Span]:
     trimmed = []
     for start, end in spans:
         if text := content[start:end].rstrip():
-            blank = len(text) - len(text.lstrip())
-            trimmed.append((start + text.rfind(b"\n", 0, blank) + 1, start + len(text)))
+            leading_whitespace = len(text) - len(text.lstrip())
+            trimmed.append((start + text.rfind(b"\n", 0, leading_whitespace) + 1, start + len(text)))
     return trimmed
 
 
 def _is_split_point(line: bytes) -> bool:
-    """True about 8 times per chunk. It hashes the line's text, so a byte-order mark or CRLF moves no split point."""
+    """Whether to split a large file after this line, which happens about 8 times per chunk.
+
+    The result depends on a hash of the line's text, so a byte-order mark or CRLF endings do not move the split points.
+    """
     line = line.rstrip(b"\r\n")
     return zlib.crc32(line) % (chunks.CHUNK_BYTES // 8) < len(line)
 
 
-def _records(part: lines.LineRange, split: TextSplit, code: bool) -> Iterator[Record]:
+def _records(part: lines.LineRange, split: TextSplit, is_code: bool) -> Iterator[Record]:
     content = part.content
-    if b"\r" in content:  # Looking for one byte is many times faster than for two.
+    if b"\r" in content:  # Searching for one byte is many times faster than searching for two.
         content = content.replace(b"\r\n", b"\n")
 
     def where(offset: int) -> str:
         return part.where(content.count(b"\n", 0, offset))
 
-    # Listing checked at most the start of a code file. If the rest is binary or secret, count it as an empty row.
-    if code and (not is_text(content) or PRIVATE_KEY.search(content)):
+    # File selection checked at most the start of a code file. If the rest is binary or has a private key, count it as
+    # an empty row.
+    if is_code and (not is_text(content) or PRIVATE_KEY.search(content)):
         yield None
         return
     if (nul := content.find(b"\0")) >= 0:
@@ -118,7 +129,7 @@ def _records(part: lines.LineRange, split: TextSplit, code: bool) -> Iterator[Re
             f"{part.file}, {where(nul)}: a NUL byte, so this is likely UTF-16 or an archive, not UTF-8 text. "
             "Save it as UTF-8, unpack it, or remove the byte."
         )
-    for start, end in _document_spans(part, content, split, code):
+    for start, end in _document_spans(part, content, split, is_code):
         try:
             yield content[start:end].decode()
         except UnicodeDecodeError:
@@ -147,8 +158,8 @@ def is_text(content: bytes, *, complete: bool = True) -> bool:
     return b"\0" not in content
 
 
-def _document_spans(part: lines.LineRange, content: bytes, split: TextSplit, code: bool) -> Iterator[Span]:
-    spans = [(0, len(content))] if code else _between_separators(content, _is_markup(part.file))
+def _document_spans(part: lines.LineRange, content: bytes, split: TextSplit, is_code: bool) -> Iterator[Span]:
+    spans = [(0, len(content))] if is_code else _between_separators(content, _is_markup(part.file))
     is_large = part.offset or not part.last or len(content) > max_unsplit_bytes()
     if split != "file":
         for start, end in spans:
@@ -157,7 +168,7 @@ def _document_spans(part: lines.LineRange, content: bytes, split: TextSplit, cod
                 yield start + first, start + last
     elif not is_large:
         yield from spans if content else ()
-    elif not code and _has_separators(part.file, max_unsplit_bytes()):
+    elif not is_code and _has_separators(part.file, max_unsplit_bytes()):
         yield from _trimmed(content, spans)
     else:
         for span in spans:

@@ -29,13 +29,13 @@ def guess_dtype(stored: bytes) -> np.dtype[Any]:
     return np.dtype("<u4" if halves[2::4].any() else "<i8")
 
 
-def equal_part(count: int, part: int, parts: int) -> tuple[int, int]:
-    """The start and end of one part, when `count` items are divided into `parts` equal parts."""
-    return count * part // parts, count * (part + 1) // parts
+def equal_part(count: int, part: int, num_parts: int) -> tuple[int, int]:
+    """The start and end of one part, when `count` items are divided into `num_parts` equal parts."""
+    return count * part // num_parts, count * (part + 1) // num_parts
 
 
 def read_documents(file: DataFile, content: IO[bytes], dtype: np.dtype[Any], offsets: NDArray[Any]) -> Chunk:
-    """`offsets` has the first byte of each document, and then the end of the last one."""
+    """Read consecutive documents. `offsets` has each document's byte offset, followed by the end of the last one."""
     sizes = np.diff(offsets)
     if (sizes < 0).any() or (sizes % dtype.itemsize).any():
         raise EOFError(f"its document offsets do not fit {dtype.name} ids")

@@ -40,29 +40,30 @@ def segments(file: DataFile, options: ReadOptions) -> list[int]:
 
 
 def read(file: DataFile, options: ReadOptions, segment: int) -> Iterator[Chunk]:
-    parts = len(segments(file, options))
+    num_parts = len(segments(file, options))
     if litdata.is_compressed(file):
         yield from litdata.read_compressed(file, options)
         return
     with file.open() as (content, _):
         if file.index:
             read_index = _datatrove_offsets if file.index.name.endswith(".index") else _megatron_offsets
-            yield read_documents(file, content, *read_index(file, file.index, segment, parts))
+            yield read_documents(file, content, *read_index(file, file.index, segment, num_parts))
         else:
-            items = litdata.read(file, content, options, segment, parts)
-            yield items or _read_flat(file, content, options, segment, parts)
+            items = litdata.read(file, content, options, segment, num_parts)
+            yield items or _read_flat(file, content, options, segment, num_parts)
 
 
-def _read_flat(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, parts: int) -> Chunk:
+def _read_flat(file: DataFile, content: IO[bytes], options: ReadOptions, segment: int, num_parts: int) -> Chunk:
     array = _find_array(file, content, options)
-    first = read_array(content, array.dtype, array.offset, min(1, array.count))
-    start, end = equal_part(array.count, segment, parts)
+    first_token = read_array(content, array.dtype, array.offset, min(1, array.count))
+    start, end = equal_part(array.count, segment, num_parts)
     tokens = read_array(content, array.dtype, array.offset + start * array.dtype.itemsize, end - start)
-    chunk = Chunk([tokens], file.size / parts, last=True, undivided=True)
-    # Format 1 runs left a file's first and last tokens as they were, and must resume with the same batches.
+    chunk = Chunk([tokens], file.size / num_parts, last=True, undivided=True)
+    # `file.format` is unset in runs started in run format 1. Those runs did not normalise BOS and EOS at the ends of a
+    # file, and must resume with the same batches.
     if not file.format:
         return chunk
-    first_id = first.item() if segment == parts - 1 and array.count else None
+    first_id = first_token.item() if segment == num_parts - 1 and array.count else None
     return replace(chunk, starts_file=start == 0, first_id_of_file=first_id)
 
 
@@ -103,43 +104,51 @@ def _headerless_dtype(file: DataFile, head: bytes) -> np.dtype[Any]:
     return dtype
 
 
-def _datatrove_offsets(file: DataFile, index: DataFile, segment: int, parts: int) -> DocumentOffsets:
-    """A .ds.index holds each document's end, in tokens."""
-    count, remainder = divmod(index.size, 8)
+def _datatrove_offsets(file: DataFile, index: DataFile, segment: int, num_parts: int) -> DocumentOffsets:
+    """Read document offsets from a datatrove .ds.index, which stores where each document ends, in tokens."""
+    num_documents, remainder = divmod(index.size, 8)
     with index.open() as (content, _):
-        if remainder or not count:
+        if remainder or not num_documents:
             raise EOFError("it ends before its last document")
-        total = int(read_array(content, "<i8", index.size - 8, 1)[0])
-        first, last = equal_part(count, segment, parts)
-        ends = read_array(content, "<i8", 8 * max(0, first - 1), last - max(0, first - 1))
-    if file.size not in (2 * total, 4 * total) or ends.min(initial=0) < 0 or ends.max(initial=0) > total:
+        num_tokens = int(read_array(content, "<i8", index.size - 8, 1)[0])
+        first, last = equal_part(num_documents, segment, num_parts)
+        end_offsets = read_array(content, "<i8", 8 * max(0, first - 1), last - max(0, first - 1))
+    if (
+        file.size not in (2 * num_tokens, 4 * num_tokens)
+        or end_offsets.min(initial=0) < 0
+        or end_offsets.max(initial=0) > num_tokens
+    ):
         raise EOFError(f"its size does not match {index.name}")
-    width = file.size // total
-    return np.dtype(f"<u{width}"), width * (ends if first else np.append(0, ends))
+    bytes_per_token = file.size // num_tokens
+    return np.dtype(f"<u{bytes_per_token}"), bytes_per_token * (end_offsets if first else np.append(0, end_offsets))
 
 
-def _megatron_offsets(file: DataFile, index: DataFile, segment: int, parts: int) -> DocumentOffsets:
-    """After its header, an .idx has each sequence's length, each one's offset, and each document's first sequence."""
+def _megatron_offsets(file: DataFile, index: DataFile, segment: int, num_parts: int) -> DocumentOffsets:
+    """Read document offsets from a Megatron .idx file.
+
+    After the header come three arrays: the sequence lengths, the sequence offsets, and the index of each document's
+    first sequence.
+    """
     with index.open() as (content, _):
         header = content.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size)
-        magic, version, code, sequences, bounds = MEGATRON_HEADER.unpack(header)
-        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON_DTYPES:
+        magic, version, dtype_code, num_sequences, num_bounds = MEGATRON_HEADER.unpack(header)
+        if magic != b"MMIDIDX\0\0" or version != 1 or dtype_code not in MEGATRON_DTYPES:
             raise UserError(f"{index} is not a Megatron index of integer ids. Rebuild the dataset in the mmap format.")
-        dtype = np.dtype(MEGATRON_DTYPES[code])
-        sizes_at = MEGATRON_HEADER.size
-        offsets_at, bounds_at = sizes_at + 4 * sequences, sizes_at + 12 * sequences
-        if bounds == 0 or bounds_at + 8 * bounds > index.size:
+        dtype = np.dtype(MEGATRON_DTYPES[dtype_code])
+        sizes_start = MEGATRON_HEADER.size
+        offsets_start, bounds_start = sizes_start + 4 * num_sequences, sizes_start + 12 * num_sequences
+        if num_bounds == 0 or bounds_start + 8 * num_bounds > index.size:
             raise EOFError("it ends before its last document")
-        first, last = equal_part(bounds - 1, segment, parts)
-        starts = read_array(content, "<i8", bounds_at + 8 * first, last - first + 1)
-        if starts[0] < 0 or starts[-1] > sequences or (np.diff(starts) < 0).any():
+        first, last = equal_part(num_bounds - 1, segment, num_parts)
+        starts = read_array(content, "<i8", bounds_start + 8 * first, last - first + 1)
+        if starts[0] < 0 or starts[-1] > num_sequences or (np.diff(starts) < 0).any():
             raise EOFError("its documents are out of order")
         if starts[0] == starts[-1]:
             return dtype, np.zeros(1, np.int64)
-        sizes = read_array(content, "<i4", sizes_at + 4 * starts[0], starts[-1] - starts[0])
-        offset = read_array(content, "<i8", offsets_at + 8 * starts[0], 1)[0]
+        sizes = read_array(content, "<i4", sizes_start + 4 * starts[0], starts[-1] - starts[0])
+        offset = read_array(content, "<i8", offsets_start + 8 * starts[0], 1)[0]
     offsets = offset + np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]) * dtype.itemsize
-    inside = sizes.min() >= 0 and 0 <= offset <= offsets[-1] <= file.size
-    if not inside or (segment == parts - 1 and offsets[-1] != file.size):
+    is_within_file = sizes.min() >= 0 and 0 <= offset <= offsets[-1] <= file.size
+    if not is_within_file or (segment == num_parts - 1 and offsets[-1] != file.size):
         raise EOFError(f"its size does not match {index.name}")
     return dtype, offsets[starts - starts[0]]

@@ -1,1 +1,1 @@
-"""Reading the chunks of a source: in shuffled order, as a sample, or in search of known documents."""
+"""Read the chunks of a source: in shuffled order, as a sample, or to find documents by hash."""

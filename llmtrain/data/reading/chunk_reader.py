@@ -14,7 +14,7 @@ PAST_THE_END = Chunk((), 0, last=True)
 
 
 class ChunkLocation(NamedTuple):
-    """A chunk of a named file. Unlike a `ChunkAddress`, it does not depend on the source's other files."""
+    """Identifies a chunk by file name. Unlike a `ChunkAddress`, it does not depend on the source's other files."""
 
     file: str
     segment: int
@@ -35,14 +35,18 @@ class ChunkReader:
         self._read_early: dict[ChunkAddress, Chunk] = {}
 
     def read(self, address: ChunkAddress, wanted_later: Collection[ChunkAddress] = ()) -> Chunk:
-        """If it has to skip over chunks in `wanted_later`, it keeps them, since going back means rereading the file."""
+        """Read the chunk at `address`.
+
+        Any chunks in `wanted_later` that are passed on the way are kept in memory, since going back means rereading the
+        file.
+        """
         if address in self._read_early:
             return self._read_early.pop(address)
         segment = address[:2]
         if segment not in self._open or self._open[segment][1] > address.chunk:
             self._open[segment] = (self._source.read(*segment), 0)
-        chunks, first = self._open[segment]
-        for index in range(first, address.chunk + 1):
+        chunks, next_index = self._open[segment]
+        for index in range(next_index, address.chunk + 1):
             if self._stop.is_set():
                 raise StoppedError
             chunk = next(chunks, PAST_THE_END)
@@ -60,14 +64,14 @@ class ChunkReader:
 
 
 def _raise_open_file_limit() -> None:
-    """Each source keeps up to 16 files open, and the usual soft limit is only 1,024."""
+    """Raise the open file limit to its maximum. Each source keeps up to 16 files open, and the usual limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):  # macOS reports an unlimited hard limit, but refuses it as the soft limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def read_in_order(source: Source, order: ChunkOrder) -> Generator[tuple[ChunkAddress, Chunk, bool], None, None]:
-    """Yield every chunk of the source in this order, with its address and whether it is the final one."""
+    """Yield (address, chunk, is_final) for every chunk of the source, in the given order."""
     cursor = EpochCursor()
     with closing(ChunkReader(source)) as reader:
         while not order.finished(cursor):

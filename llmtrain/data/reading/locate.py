@@ -14,7 +14,7 @@ from llmtrain.data.reading.sample import hash_of
 from llmtrain.data.sources.source import Source
 from llmtrain.runtime.background import in_parallel
 
-SEARCH_CHUNKS = 512  # The most chunks of an edited file to search for a document that has moved.
+SEARCH_CHUNKS = 512  # Maximum number of chunks to search when a document has moved within an edited file.
 
 FoundDocuments = dict[int, tuple[ChunkLocation, Document]]  # By hash.
 
@@ -32,14 +32,15 @@ def locate(source: Source, wanted: dict[int, ChunkLocation | None], files: dict[
     for hash_, location in wanted.items():
         if location and (file := files.get(location.file)):
             by_file[file][hash_] = location
-    found: FoundDocuments = {}
+    documents: FoundDocuments = {}
 
     def search(file: DataFile) -> FoundDocuments:
         return find_in_chunks(_chunks_near(source, file, set(by_file[file].values())), by_file[file])
 
-    for each in in_parallel(search, list(by_file)) if any(file.remote for file in by_file) else map(search, by_file):
-        found |= each
-    return found
+    is_remote = any(file.remote for file in by_file)
+    for file_documents in in_parallel(search, list(by_file)) if is_remote else map(search, by_file):
+        documents |= file_documents
+    return documents
 
 
 def read_segment(
@@ -53,17 +54,17 @@ def read_segment(
 
 
 def find_in_chunks(chunks: Iterable[tuple[ChunkLocation, Chunk]], hashes: Collection[int]) -> FoundDocuments:
-    """Stops reading as soon as every hash is found."""
-    found: FoundDocuments = {}
+    """Find the documents with these hashes, and stop reading as soon as all are found."""
+    documents: FoundDocuments = {}
     missing = set(hashes)
     for location, chunk in chunks if missing else ():
         for record in chunk.records:
             if isinstance(record, str | np.ndarray) and (hash_ := hash_of(record)) in missing:
                 missing.remove(hash_)
-                found[hash_] = (location, record)
+                documents[hash_] = (location, record)
         if not missing:
             break
-    return found
+    return documents
 
 
 def _chunks_near(
@@ -78,4 +79,4 @@ def _chunks_near(
         if segment < len(segments):
             yield from read_segment(source, file, segment, last + 1)
     nearest = np.argsort(distances, kind="stable").tolist()
-    yield from islice((each for segment in nearest for each in read_segment(source, file, segment)), SEARCH_CHUNKS)
+    yield from islice((entry for segment in nearest for entry in read_segment(source, file, segment)), SEARCH_CHUNKS)

@@ -1,7 +1,7 @@
-"""The order in which one epoch reads a source's chunks. It follows from the seed, without reading ahead.
+"""The order in which one epoch reads a source's chunks. It is computed from the seed, without reading ahead.
 
 The source's units (files, or bundles of small files) are shuffled and taken in groups of 16. Then each group's segments
-are shuffled. Up to 16 segments are open at a time, and they take turns to supply the next chunk.
+are shuffled. Up to 16 segments are open at a time, and chunks are read from them round-robin.
 """
 
 from collections import deque
@@ -23,24 +23,27 @@ MAX_DECOMPRESSOR_BYTES = 256 << 20  # Fewer segments are opened if their decompr
 
 
 def seeded_rng(*labels: object) -> np.random.RandomState:
-    # Unlike Generator, RandomState promises the same numbers in every later NumPy.
+    # Unlike Generator, RandomState is guaranteed to give the same numbers in future NumPy versions.
     return np.random.RandomState(np.frombuffer(xxhash.xxh3_128_digest(ascii(labels).encode()), "<u4"))
 
 
 class EpochCursor(Struct, frozen=True):
-    """How far one epoch has got through a source's chunks. It is part of the saved data position."""
+    """The progress of one epoch through a source's chunks. It is part of the saved data position."""
 
-    group: int = 0
+    group: int = 0  # The index of the current group of units.
     started: int = 0  # The number of that group's segments that have been opened.
-    open: tuple[
-        ChunkAddress, ...
-    ] = ()  # The next chunk of each segment that was opened and is not known to have ended.
-    # (unit, segments) for each unit in progress, unless it has one segment. They are counted when the unit's group
-    # starts, because an amendment can change the number. None until `format1.recover_segment_counts` fills them in.
+    # The next chunk of each segment that was opened and is not known to have ended.
+    open: tuple[ChunkAddress, ...] = ()
+    # (unit, number of segments) for each unit in progress, omitting units with one segment. The counts are saved when
+    # the group starts, because editing a file can change them. None for a position in run format 1, until
+    # `format1.recover_segment_counts` fills them in.
     segment_counts: tuple[tuple[int, int], ...] | None = field(default=(), name="counts")
 
     def with_segments_closed(self, last_chunks: Iterable[ChunkAddress]) -> "EpochCursor":
-        """The length of a compressed file is unknown until it is read, so the reader reports where segments ended."""
+        """Remove the segments that ended with `last_chunks`.
+
+        The caller has to report them, because the length of a compressed file is unknown until it is read.
+        """
         ended = {address[:2] for address in last_chunks}
         return replace(self, open=tuple(address for address in self.open if address[:2] not in ended))
 
@@ -55,13 +58,13 @@ class ChunkOrder:
         return not cursor.open and cursor.group * UNITS_PER_GROUP >= len(self._units)
 
     def next_chunks(self, cursor: EpochCursor, count: int) -> tuple[list[ChunkAddress], EpochCursor]:
-        """Up to `count` next chunks, and the cursor after them. Some may turn out to be past their segment's end."""
+        """Return up to `count` chunk addresses and the cursor after them. Some may be past the end of their segment."""
         group, started = cursor.group, cursor.started
         saved_counts = dict(cursor.segment_counts or ())
         counts = {unit: saved_counts.get(unit, 1) for unit in self.units_in_progress(cursor)}
-        queue, chosen = deque(cursor.open), list[ChunkAddress]()
+        queue, addresses = deque(cursor.open), list[ChunkAddress]()
         likely_ended: list[ChunkAddress] = []
-        while len(chosen) < count:
+        while len(addresses) < count:
             while len(queue) < MAX_OPEN_SEGMENTS and group * UNITS_PER_GROUP < len(self._units):
                 if not started:
                     counts |= self.count_segments(self.units_of(group))
@@ -72,16 +75,16 @@ class ChunkOrder:
                 group, started = (group, started + 1) if started + 1 < len(segments) else (group + 1, 0)
             if not queue:
                 break
-            chosen.append(address := queue.popleft())
-            following, likely_lengths = address.shifted(1), self._source.segments(address.unit)
-            if address.segment >= len(likely_lengths) or following.chunk == likely_lengths[address.segment]:
-                likely_ended.append(following)
+            addresses.append(address := queue.popleft())
+            next_address, estimated_lengths = address.shifted(1), self._source.segments(address.unit)
+            if address.segment >= len(estimated_lengths) or next_address.chunk == estimated_lengths[address.segment]:
+                likely_ended.append(next_address)
             else:
-                queue.append(following)
-            if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(likely_lengths):
-                # The file has grown since its group started. Read its new segments after its old last one.
+                queue.append(next_address)
+            if address.chunk == 0 and counts[address.unit] <= address.segment + 1 < len(estimated_lengths):
+                # The file has grown since its group started. Read the new segments after the previous last segment.
                 queue.append(ChunkAddress(address.unit, address.segment + 1, 0))
-        return chosen, self.with_segment_counts(EpochCursor(group, started, (*queue, *likely_ended)), counts)
+        return addresses, self.with_segment_counts(EpochCursor(group, started, (*queue, *likely_ended)), counts)
 
     def units_of(self, group: int) -> list[int]:
         return self._units[group * UNITS_PER_GROUP : (group + 1) * UNITS_PER_GROUP]
@@ -113,8 +116,8 @@ class ChunkOrder:
         return self._last_shuffle[2]
 
     def _fits_in_memory(self, new: ChunkAddress, already_open: list[ChunkAddress]) -> bool:
-        used, needed = sum(map(self._decompressor_bytes, already_open)), self._decompressor_bytes(new)
-        return not used or not needed or used + needed <= MAX_DECOMPRESSOR_BYTES
+        used_bytes, needed_bytes = sum(map(self._decompressor_bytes, already_open)), self._decompressor_bytes(new)
+        return not used_bytes or not needed_bytes or used_bytes + needed_bytes <= MAX_DECOMPRESSOR_BYTES
 
     def _decompressor_bytes(self, address: ChunkAddress) -> int:
         if self._source.is_bundle(address.unit):  # Small files are read in one go, and do not stay open.
@@ -123,7 +126,7 @@ class ChunkOrder:
 
 
 def original_segment_count(source: Source, unit: int) -> int:
-    """Estimate how many segments a unit had before any amendment."""
+    """Estimate how many segments a unit had when the run first listed its files."""
     original, current = source.first_listing[source.unit_slots[unit][0]], source.units[unit]
     sequential = source.has_plugin_reader or format_for(original, source.options) in ("csv", "tsv", "arrow")
     if source.is_bundle(unit) or original.compression or sequential:

@@ -1,8 +1,8 @@
-"""The start-up sample: a fixed-size sample of a source that does not depend on the seed.
+"""Draw a fixed-size sample of a source at start-up. The sample does not depend on the seed.
 
-The held-out documents, the tokenizer's training text and the token count all come from it. First, a scan reads chunks
-spread evenly over the files and over the length of each file, until its read budget is spent. The sample then keeps the
-same fraction of every scanned chunk.
+It is used to choose the held-out documents, train the tokenizer and estimate the token count. First, a *scan* reads
+chunks that are evenly spaced across the files and within each file, until its read budget is spent. The *sample* is
+then the same fraction of the documents of every scanned chunk.
 """
 
 import logging
@@ -29,7 +29,7 @@ from llmtrain.runtime.background import PARALLEL_REQUESTS, in_parallel
 
 log = logging.getLogger(__name__)
 
-SAMPLE_CHUNKS = 8  # The size of the sample.
+SAMPLE_CHUNKS = 8  # The size of the sample, in chunks.
 READ_CHUNKS = 128  # The scan's read budget, in chunks of uncompressed local text.
 # Reading other kinds of file is slower, and uses up the budget this many times faster:
 COMPRESSION_SLOWDOWN = {None: 1, "xz": 4, "bz2": 8}
@@ -49,7 +49,11 @@ class Sample:
 
 
 class Tail(NamedTuple):
-    """The end of a chunk of an unindexed token file. Such a chunk is one large document, so a sample has only a few."""
+    """The last tokens of a chunk of an unindexed token file.
+
+    Each such chunk counts as one large document, so only a few fit in the sample. A tail is kept for every scanned
+    chunk.
+    """
 
     hash: int
     location: ChunkLocation
@@ -59,6 +63,8 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of scanning a source: the sample, and statistics about everything that was read."""
+
     sample: Sample
     hashes: NDArray[np.uint64]  # The hash and the location of each document in the sample.
     locations: list[ChunkLocation]
@@ -69,14 +75,14 @@ class Scan:
     complete: bool  # Whether the scan read the entire source.
     # The large files that can only be read sequentially, and whether the scan reached the end of each.
     sequential_files: dict[str, bool]
-    sequential_fraction: float  # Their fraction of the scanned files' bytes.
+    sequential_fraction: float  # The fraction of the scanned files' bytes that is in `sequential_files`.
 
     def find(self, hashes: NDArray[np.uint64]) -> dict[int, ChunkLocation]:
         """Look up documents by hash, and return the location of each one that the scan saw."""
-        found = np.flatnonzero(np.isin(self.seen_hashes, hashes))
-        chunk_indices = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), found, "right")
+        indices = np.flatnonzero(np.isin(self.seen_hashes, hashes))
+        chunk_indices = np.searchsorted(np.cumsum([count for _, count in self.seen_chunks]), indices, "right")
         locations = (self.seen_chunks[index][0] for index in chunk_indices)
-        return dict(zip(self.seen_hashes[found].tolist(), locations, strict=True))
+        return dict(zip(self.seen_hashes[indices].tolist(), locations, strict=True))
 
 
 def hash_of(document: Document) -> int:
@@ -90,7 +96,7 @@ def hashes_of(documents: list[Document]) -> NDArray[np.uint64]:
 
 
 def draw_sample(source: Source, size: int | None = None) -> Sample:
-    """A sample of about `size` characters, but at least `SAMPLE_CHUNKS` chunks' worth."""
+    """A sample of about `size` characters. The minimum size is `SAMPLE_CHUNKS` chunks."""
     larger = size is not None and size > SAMPLE_CHUNKS * chunks.CHUNK_BYTES
     return (scan(source, size) if larger else cached_scan(source)).sample
 
@@ -99,7 +105,7 @@ _scans: dict[int, Scan] = {}
 
 
 def cached_scan(source: Source) -> Scan:
-    """A scan of the default size. Several steps of the start-up need it, so it is cached while its source is alive."""
+    """A scan of the default size. Several start-up steps need it, so it is cached for the lifetime of `source`."""
     if id(source) not in _scans:
         _scans[id(source)] = scan(source)
         weakref.finalize(source, _scans.pop, id(source))
@@ -147,11 +153,11 @@ def _uniform(*labels: object) -> float:
 
 
 class _Probe(NamedTuple):
-    """One of the equal parts of a file. The scan reads from it until it has spent `allowance` of the budget."""
+    """A place for the scan to read: one of `num_parts` equal parts of a file, with `allowance` of the read budget."""
 
     file: DataFile
     part: int
-    parts: int
+    num_parts: int
     allowance: float
 
 
@@ -173,7 +179,11 @@ class _KeptChunk(NamedTuple):
 
 @dataclass
 class _Reservoir:
-    """Keeps the lowest-priority documents up to a total of `size`. The order in which chunks arrive does not matter."""
+    """A reservoir sample of documents, with a total size of about `size`.
+
+    Each document gets a pseudo-random priority, and those with the lowest priorities are kept. The result does not
+    depend on the order in which chunks arrive.
+    """
 
     size: int
     kept: list[_KeptChunk] = field(default_factory=list)
@@ -187,25 +197,25 @@ class _Reservoir:
         hashes, sizes = hashes_of(documents), np.fromiter(map(size_of, documents), np.int64, len(documents))
         # Evenly spread priorities make every chunk keep the same fraction of its documents.
         start = _uniform(*location)
-        new = _KeptChunk(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
+        chunk = _KeptChunk(location, documents, (start + GOLDEN_RATIO * np.arange(len(documents))) % 1, hashes, sizes)
         with self._lock:
             self.seen[location] = hashes, sizes
             if undivided and len(documents) == 1:
                 # Copy it, since a view would keep the entire chunk in memory.
-                end = np.array(documents[0][-math.ceil(TAIL_FRACTION * len(documents[0])) :])
-                self.tails.append(Tail(int(hashes[0]), location, len(documents[0]), end))
-            self.kept.append(new.up_to(self._max_priority))
+                tail_tokens = np.array(documents[0][-math.ceil(TAIL_FRACTION * len(documents[0])) :])
+                self.tails.append(Tail(int(hashes[0]), location, len(documents[0]), tail_tokens))
+            self.kept.append(chunk.up_to(self._max_priority))
             self._added += int(self.kept[-1].sizes.sum())
             if self._added > self.size:
                 self.trim()
 
     def trim(self) -> None:
-        priorities = np.concatenate([each.priorities for each in self.kept])
+        priorities = np.concatenate([chunk.priorities for chunk in self.kept])
         order = np.argsort(priorities)
-        last = np.searchsorted(np.cumsum(np.concatenate([each.sizes for each in self.kept])[order]), self.size)
+        last = np.searchsorted(np.cumsum(np.concatenate([chunk.sizes for chunk in self.kept])[order]), self.size)
         if last < len(order):
             self._max_priority = priorities[order[last]]
-            self.kept = [each.up_to(self._max_priority) for each in self.kept]
+            self.kept = [chunk.up_to(self._max_priority) for chunk in self.kept]
         self._added = 0
 
 
@@ -222,7 +232,7 @@ class _ProbeResult(NamedTuple):
 class _Scanner:
     def __init__(self, source: Source, size: int, budget: int) -> None:
         self._source, self._budget, self._reservoir = source, budget, _Reservoir(size)
-        # Cap the slowdown, so that the budget always pays for twice the sample's size.
+        # Cap the slowdown, so that the budget always covers reading twice the sample's size.
         self._max_slowdown = budget / (2 * size)
         self._segments_of: dict[str, list[int]] = {}
 
@@ -235,7 +245,7 @@ class _Scanner:
         results: list[_ProbeResult] = []
         spent = 0.0
         while len(results) < len(probes) and spent < self._budget:
-            # Read as many probes as the remaining budget is likely to pay for, at the average cost so far.
+            # Read as many probes as the remaining budget is likely to cover, at the average cost so far.
             count = min(len(results), math.ceil((self._budget - spent) * len(results) / max(spent, 1)))
             batch = probes[len(results) : len(results) + max(1, count)]
             results += in_parallel(self._read, batch) if threaded else map(self._read, batch)
@@ -249,7 +259,10 @@ class _Scanner:
         return self._to_scan(list(zip(probes, results, strict=False)), complete)
 
     def _choose_probes(self) -> tuple[list[_Probe], bool]:
-        """Evenly spaced probes, and whether they cover the entire source. Any prefix of them is spread evenly too."""
+        """Return evenly spaced probes, and whether they cover the entire source.
+
+        They are ordered so that any prefix of the list is also spread evenly.
+        """
         files = [file for file in self._source.files if file.size]
         sizes = np.array([file.estimated_size for file in files], float)
         chunk_counts = np.ceil(sizes / chunks.CHUNK_BYTES)
@@ -257,11 +270,11 @@ class _Scanner:
             [self._cost(file, size) for file, size in zip(files, (sizes / chunk_counts).tolist(), strict=True)]
         )
         fraction = self._budget / max(1.0, float(costs @ chunk_counts))
-        parts = np.diff(np.floor(np.cumsum(chunk_counts) * min(1.0, fraction) + 0.5), prepend=0).astype(int)
+        probes_per_file = np.diff(np.floor(np.cumsum(chunk_counts) * min(1.0, fraction) + 0.5), prepend=0).astype(int)
         probes = [
-            _Probe(files[index], part, int(parts[index]), costs[index] * max(1.0, fraction))
-            for index in np.flatnonzero(parts).tolist()
-            for part in range(parts[index])
+            _Probe(files[index], part, int(probes_per_file[index]), costs[index] * max(1.0, fraction))
+            for index in np.flatnonzero(probes_per_file).tolist()
+            for part in range(probes_per_file[index])
         ]
         order = np.argsort(np.argsort(GOLDEN_RATIO * np.arange(len(probes)) % 1))
         return [probes[index] for index in order], fraction >= 1
@@ -271,7 +284,7 @@ class _Scanner:
         return max(decompression, REMOTE_SLOWDOWN * file.remote)
 
     def _cost(self, file: DataFile, size: float, rows: int = 0) -> float:
-        """The budget that reading `size` bytes of this file uses, in bytes of uncompressed local text."""
+        """The cost of reading `size` bytes of this file, in equivalent bytes of uncompressed local text."""
         size = max(size, chunks.CHUNK_BYTES / 4096)
         open_cost = chunks.CHUNK_BYTES / 64 * (size < chunks.CHUNK_BYTES / 4)  # It only matters for small files.
         return min(self._slowdown(file) * (size + open_cost) + ROW_COST * rows, self._max_slowdown * size)
@@ -282,17 +295,17 @@ class _Scanner:
         if file.name not in self._segments_of:
             self._segments_of[file.name] = self._source.file_segments(file)
         count = len(self._segments_of[file.name])
-        start, end = (-(-part * count // probe.parts) for part in (probe.part, probe.part + 1))
+        start, end = (-(-part * count // probe.num_parts) for part in (probe.part, probe.part + 1))
         # Start at a random segment, in case all files are sorted the same way.
         first = start + int(_uniform(file.name, probe.part) * (end - start))
-        return [*range(first, end), *range(start, first)], probe.allowance * max(1.0, probe.parts / max(1, count))
+        return [*range(first, end), *range(start, first)], probe.allowance * max(1.0, probe.num_parts / max(1, count))
 
     def _read(self, probe: _Probe) -> _ProbeResult:
         segments, allowance = self._segments(probe)
         result = _ProbeResult()
         for segment in segments:
-            with closing(self._source.read_file(probe.file, segment)) as found:
-                for index, chunk in enumerate(found):
+            with closing(self._source.read_file(probe.file, segment)) as segment_chunks:
+                for index, chunk in enumerate(segment_chunks):
                     usable = self._source.usable(chunk)
                     if usable.documents:
                         self._reservoir.add(
@@ -314,27 +327,29 @@ class _Scanner:
 
     def _to_scan(self, results: list[tuple[_Probe, _ProbeResult]], complete: bool) -> Scan:
         self._reservoir.trim()
-        kept = sorted(self._reservoir.kept, key=lambda each: each.location)
-        documents = [document for each in kept for document in each.documents]
-        locations = [each.location for each in kept for _ in each.documents]
-        hashes = np.concatenate([each.hashes for each in kept])
+        kept = sorted(self._reservoir.kept, key=lambda chunk: chunk.location)
+        documents = [document for chunk in kept for document in chunk.documents]
+        locations = [chunk.location for chunk in kept for _ in chunk.documents]
+        hashes = np.concatenate([chunk.hashes for chunk in kept])
         order = np.argsort(hashes, kind="stable")
-        seen = {each.location: self._reservoir.seen[each.location] for each in kept}
+        seen = {chunk.location: self._reservoir.seen[chunk.location] for chunk in kept}
         seen_hashes, seen_sizes = map(np.concatenate, zip(*seen.values(), strict=True))
         seen_chunks = [(location, len(sizes)) for location, (_, sizes) in seen.items()]
 
-        stored = sum(result.stored_bytes for _, result in results)
-        scale = float(seen_sizes.sum() / sum(each.sizes.sum() for each in kept))
-        scale *= 1.0 if complete else max(1.0, self._source.stored_bytes / max(stored, 1))
+        stored_bytes = sum(result.stored_bytes for _, result in results)
+        scale = float(seen_sizes.sum() / sum(chunk.sizes.sum() for chunk in kept))
+        scale *= 1.0 if complete else max(1.0, self._source.stored_bytes / max(stored_bytes, 1))
         kept_everything = complete and len(documents) == len(seen_hashes)
         undivided = any(result.undivided for _, result in results)
         sample = Sample([documents[index] for index in order.tolist()], kept_everything, scale, undivided)
-        files = {probe.file.name: probe.file.size for probe, _ in results}
-        unfinished = {probe.file.name for probe, result in results if not result.complete}
-        # A file's estimated number of chunks is far too low if it compresses well, so also count unfinished files.
-        large = {name for name in files if self._segments_of[name][0] > SAMPLE_CHUNKS}
-        large |= unfinished if len(files) < MAX_OPEN_SEGMENTS else set()
-        sequential_files = {name: name not in unfinished for name in large if len(self._segments_of[name]) == 1}
+        file_sizes = {probe.file.name: probe.file.size for probe, _ in results}
+        unfinished_files = {probe.file.name for probe, result in results if not result.complete}
+        # The chunk estimate is far too low for a file that compresses well, so unfinished files also count as large.
+        large_files = {name for name in file_sizes if self._segments_of[name][0] > SAMPLE_CHUNKS}
+        large_files |= unfinished_files if len(file_sizes) < MAX_OPEN_SEGMENTS else set()
+        sequential_files = {
+            name: name not in unfinished_files for name in large_files if len(self._segments_of[name]) == 1
+        }
         return Scan(
             sample=sample,
             hashes=hashes[order],
@@ -345,5 +360,5 @@ class _Scanner:
             tails=sorted(self._reservoir.tails, key=lambda tail: (tail.hash, tail.location)),
             complete=complete,
             sequential_files=sequential_files,
-            sequential_fraction=sum(files[name] for name in sequential_files) / sum(files.values()),
+            sequential_fraction=sum(file_sizes[name] for name in sequential_files) / sum(file_sizes.values()),
         )

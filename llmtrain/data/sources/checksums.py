@@ -1,4 +1,4 @@
-"""Checksums of entire local files. They distinguish an edit that keeps the size from a copy or a `touch`.
+"""Checksums of entire local files. They show whether a file with new timestamps but the same size was edited.
 
 They are computed in the background, so that the first step does not wait for them.
 """
@@ -18,15 +18,17 @@ from llmtrain.errors import UserError
 from llmtrain.storage.atomic import write_atomically
 
 CHECKSUMS_FILE = "data-checksums.json"
-# Limits per source. If the corpus was copied, a resume hashes this much again before its first step.
+# Limits on how much of each source is checksummed. After the corpus is copied, a resume has to hash this much again
+# before its first step.
 MAX_BYTES = 8 << 30
-MAX_SINGLE_FILE_BYTES = 64 << 30  # If a source has one file, timestamps cannot tell an edit from a copy.
+# A source with one file gets a higher limit, because timestamps alone cannot show whether it was edited or copied.
+MAX_SINGLE_FILE_BYTES = 64 << 30
 MAX_FILES = 10_000
 READ_BYTES = 4 << 20
 
 
 def load_checksums(folder: Path) -> dict[str, str]:
-    """The keys come from `Source.version`."""
+    """Load the run's checksums, keyed by `Source.version`."""
     try:
         return dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
     except (OSError, ValueError):
@@ -50,26 +52,32 @@ class Checksummer:
 
     def __init__(self, sources: Iterable[Source], folder: Path) -> None:
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._add, args=(sources, folder), name="checksums", daemon=True)
+        self._thread = threading.Thread(
+            target=self._compute_missing, args=(sources, folder), name="checksums", daemon=True
+        )
         self._thread.start()
 
     def close(self, deadline: float) -> None:
-        """Waits until the deadline, so that a short run also gets its checksums."""
+        """Stop the thread, after letting it work until `deadline` so that a short run also gets its checksums."""
         self._thread.join(max(0.0, deadline - time.monotonic()))
         self._stop.set()
         self._thread.join(0.2)
 
-    def _add(self, sources: Iterable[Source], folder: Path) -> None:
-        known, added = load_checksums(folder), {}
-        for version, file in (each for source in sources for each in _within_budget(source)):
+    def _compute_missing(self, sources: Iterable[Source], folder: Path) -> None:
+        saved_checksums, new_checksums = load_checksums(folder), {}
+        for version, file in (entry for source in sources for entry in _within_budget(source)):
             if self._stop.is_set():
                 break
             with suppress(UserError, OSError):  # The file's reader reports the error.
-                if version not in known and (digest := checksum(file, self._stop)) and _unchanged_since_listing(file):
-                    added[version] = digest
-        if added:
+                if (
+                    version not in saved_checksums
+                    and (digest := checksum(file, self._stop))
+                    and _unchanged_since_listing(file)
+                ):
+                    new_checksums[version] = digest
+        if new_checksums:
             with suppress(OSError):
-                write_atomically(folder / CHECKSUMS_FILE, json.dumps(known | added).encode())
+                write_atomically(folder / CHECKSUMS_FILE, json.dumps(saved_checksums | new_checksums).encode())
 
 
 def _within_budget(source: Source) -> Iterator[tuple[str, DataFile]]:

@@ -46,11 +46,11 @@ def list_sources(data: DataConfig, role: str, folder: Path) -> dict[str, Source]
 def source_configs(data: DataConfig, role: str) -> dict[str, SourceConfig]:
     """Each source's settings by name, with the defaults from `data` filled in."""
     require_readers(data)
-    given: Sources | None = (data.train or DEMO) if role == "train" else data.val
-    named = {role: SourceConfig(path=given)} if isinstance(given, str | list) else given or {}
+    setting: Sources | None = (data.train or DEMO) if role == "train" else data.val
+    configs = {role: SourceConfig(path=setting)} if isinstance(setting, str | list) else setting or {}
     return {
         name: replace(config, **{key: getattr(config, key) or getattr(data, key) for key in PER_SOURCE_SETTINGS})
-        for name, config in named.items()
+        for name, config in configs.items()
     }
 
 
@@ -60,7 +60,9 @@ def source_key(role: str, name: str) -> str:
 
 def validation_files_in(source: Source, val: dict[str, Source]) -> set[str]:
     """The names of the source's files that `data.val` reads too."""
-    identities = {(file.size, os.path.realpath(file.location)) for each in val.values() for file in each.files}
+    identities = {
+        (file.size, os.path.realpath(file.location)) for val_source in val.values() for file in val_source.files
+    }
     sizes = {size for size, _ in identities}
     return {
         file.name
@@ -70,13 +72,13 @@ def validation_files_in(source: Source, val: dict[str, Source]) -> set[str]:
 
 
 def _without_validation(source: Source, val: dict[str, Source]) -> Source:
-    """A folder often holds the validation file next to the training files."""
-    shared = validation_files_in(source, val)
-    if len(shared) == len(source.files):
+    """Remove the `data.val` files from a training source, since both are often in the same folder."""
+    shared_files = validation_files_in(source, val)
+    if len(shared_files) == len(source.files):
         log.warning(f"{source.key} is in data.val too, so the validation loss is not on unseen text.")
-    elif shared:
-        log.info(f"{source.key}: skipped {first_few(sorted(shared))}, which data.val reads.")
-        return replace(source, files=[file for file in source.files if file.name not in shared])
+    elif shared_files:
+        log.info(f"{source.key}: skipped {first_few(sorted(shared_files))}, which data.val reads.")
+        return replace(source, files=[file for file in source.files if file.name not in shared_files])
     return source
 
 
@@ -84,18 +86,20 @@ def _log_files(source: Source, listing: Selection) -> None:
     if source.config.path == DEMO:
         return
     formats = [format_for(file, source.options) for file in source.files]
-    used = ", ".join(f"{count:,} {format} file{'s' * (count > 1)}" for format, count in Counter(formats).most_common())
+    summary = ", ".join(
+        f"{count:,} {format} file{'s' * (count > 1)}" for format, count in Counter(formats).most_common()
+    )
     skipped = f"; skipped {first_few(listing.skipped)}" if listing.skipped else ""
-    log.info(f"{source.key}: using {used}, {decimal(source.stored_bytes)}{skipped}.")
+    log.info(f"{source.key}: using {summary}, {decimal(source.stored_bytes)}{skipped}.")
     if listing.other_splits:
         log.info(f"{source.key}: skipped {first_few(listing.other_splits)}, whose names suggest a different split.")
     with_format = zip(source.files, formats, strict=True)
-    large = [
+    large_files = [
         file.name for file, format in with_format if format == "text" and file.estimated_size > text.max_unsplit_bytes()
     ]
-    if large and source.options.text_split == "file":
+    if large_files and source.options.text_split == "file":
         log.info(
             f"{source.key}: unless <|endoftext|> separates their documents, text files over "
-            f"{text.max_unsplit_bytes() >> 20} MiB are split at line breaks ({first_few(large)}). "
+            f"{text.max_unsplit_bytes() >> 20} MiB are split at line breaks ({first_few(large_files)}). "
             "To split at every line or blank line, set data.text_split."
         )

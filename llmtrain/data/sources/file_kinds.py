@@ -24,7 +24,7 @@ class Kind(Enum):
     TOKENS = auto()
     PROSE = auto()
     CODE = auto()
-    PROJECT = auto()  # A README or a build file. It is part of a code tree, but not of a dataset.
+    PROJECT = auto()  # A README or a build file. It is part of a source repository, but not of a dataset.
     MEDIA = auto()  # Images, audio, executables and model weights.
     OTHER = auto()
     IGNORED = auto()  # Hidden, installed, generated or secret.
@@ -33,8 +33,8 @@ class Kind(Enum):
 DATA_KINDS = (Kind.ROWS, Kind.TOKENS, Kind.PROSE)
 
 
-def _words(listed: str) -> set[str]:
-    return set(listed.split())
+def _words(words: str) -> set[str]:
+    return set(words.split())
 
 
 CODE_EXTENSIONS = _words("""
@@ -50,15 +50,18 @@ MEDIA_EXTENSIONS = _words("""
 KINDS = (
     dict.fromkeys(CODE_EXTENSIONS, Kind.CODE)
     | dict.fromkeys(MEDIA_EXTENSIONS, Kind.MEDIA)
-    | {end: {"text": Kind.PROSE, "tokens": Kind.TOKENS}.get(format, Kind.ROWS) for end, format in FORMATS.items()}
+    | {
+        extension: {"text": Kind.PROSE, "tokens": Kind.TOKENS}.get(format, Kind.ROWS)
+        for extension, format in FORMATS.items()
+    }
 )
 MANIFESTS = _words("""
     package.json pyproject.toml setup.py cargo.toml go.mod cmakelists.txt pom.xml build.gradle gemfile composer.json
 """)
 METADATA = _words("config.json index.json manifest.json meta.json metadata.json run.json stats.json tsconfig.json")
 MAX_METADATA_BYTES = 64 << 10  # A larger metadata.json may be the data itself.
-TOOL_MARKERS = ("/pyvenv.cfg", "/executor.json")  # Of a Python environment, and of datatrove's log folder.
-# A run folder has a run.json and one of these. A run.json alone may be another program's.
+TOOL_MARKERS = ("/pyvenv.cfg", "/executor.json")  # Files that mark a Python environment or a datatrove log folder.
+# A run folder has a run.json and one of these files. A run.json alone may belong to another program.
 RUN_MARKERS = (RUN_FILES.lease_file.name, RUN_FILES.lineage_file.name, RUN_FILES.log_file.name, LISTING_FILE)
 
 IGNORED_FOLDER = re.compile(r"(^|/)(\.[^/]*|__MACOSX|__pycache__|node_modules|site-packages)/")
@@ -94,7 +97,7 @@ def base_name(name: str) -> str:
 
 
 def tool_outputs(names: Collection[str]) -> set[str]:
-    """The files of Python environments, datatrove's logs, `save_to_disk`'s state and llmtrain's own runs."""
+    """The files written by tools: Python environments, datatrove logs, `save_to_disk` state and llmtrain runs."""
     tool_folders = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(TOOL_MARKERS))
     outputs = {name for name in names if name.startswith(tool_folders)}
     for folder in _folders_with("state.json", names):
@@ -102,7 +105,7 @@ def tool_outputs(names: Collection[str]) -> set[str]:
             outputs.add(folder + "state.json")
     for folder in _folders_with(RUN_FILES.identity_file.name, names):
         if any(folder + marker in names for marker in RUN_MARKERS):
-            # Other files there are still data, because a corpus's folder may also be the `run.dir`.
+            # Other files in a run folder still count as data, because `run.dir` may be the corpus folder.
             inside = (name for name in names if name.startswith(folder))
             outputs |= {name for name in inside if is_run_file(name.removeprefix(folder).partition("/")[0])}
     return outputs
@@ -113,7 +116,11 @@ def _folders_with(base: str, names: Collection[str]) -> list[str]:
 
 
 def first_bytes(file: DataFile) -> bytes:
-    """Empty for a remote or compressed file, which only its reader checks. An unreadable file looks binary."""
+    """The start of a file, for detecting its type.
+
+    The result is empty for a remote or compressed file, which is checked only when it is read. For an unreadable file
+    it is a NUL byte, so that the file counts as binary.
+    """
     if file.remote or file.compression:
         return b""
     with suppress(OSError), Path(file.location).open("rb") as stored:
@@ -130,7 +137,10 @@ def holds_credentials(file: DataFile) -> bool:
 
 
 def is_compressed_copy(file: DataFile, by_name: dict[str, DataFile]) -> bool:
-    """Whether it is X.gz next to X, as `gunzip --keep` leaves them. Local files must also start with the same bytes."""
+    """Whether the file is an X.gz next to an X, as after `gunzip --keep`.
+
+    Local files must also start with the same content.
+    """
     if not file.compression or not (plain := by_name.get(file.name.rpartition(".")[0])):
         return False
     if file.remote:
@@ -156,7 +166,7 @@ def index_name(name: str) -> str | None:
 
 
 def sidecar_name(name: str) -> str | None:
-    """A token file's index, or the X.csv.gz in which dolma describes X.npy. Neither is data."""
+    """The name of a token file's sidecar, which is not data: its index, or dolma's X.csv.gz metadata for X.npy."""
     return f"{name[:-4]}.csv.gz" if name.endswith(".npy") else index_name(name)
 
 

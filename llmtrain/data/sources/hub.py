@@ -1,4 +1,7 @@
-"""Use `datasets` to list the files of a Hub dataset, or of a local folder with the same layout. It never reads them."""
+"""List the files of a Hub dataset, or of a local folder with the same layout.
+
+The `datasets` library is used only to list the files, never to read them.
+"""
 
 import os
 import re
@@ -45,7 +48,7 @@ def split_files(path: str, source: SourceConfig, split: str, commit: str | None 
 
 
 def hub_files(name: str, source: SourceConfig, split: str, attempts: int) -> list[DataFile]:
-    """Each file's URL includes the commit, so saving the listing pins the dataset's revision."""
+    """List the files of a Hub dataset. Each URL includes the commit, so a run keeps reading the same revision."""
     from huggingface_hub import HfApi
 
     try:
@@ -74,7 +77,7 @@ def _datasets(path: str) -> Iterator[Any]:
     datasets.disable_progress_bars()
     try:
         yield datasets
-    except Exception as error:  # It raises ValueError, OSError and errors of its own.
+    except Exception as error:  # `datasets` raises ValueError, OSError and its own exception types.
         reason = " ".join(str(error).split("Example of usage")[0].split())
         raise UserError(
             f"cannot resolve the dataset {path}: {reason} Set its config and split as in "
@@ -86,6 +89,6 @@ def _get_split(splits: dict[str, Any], split: str, path: str) -> Any:
     if split not in splits:
         raise UserError(
             f"{path} has no split '{split}', only {', '.join(map(str, splits))}. "
-            "Name one, as in '{web: {path: NAME, split: SPLIT}}'."
+            "Choose a split, as in '{web: {path: NAME, split: SPLIT}}'."
         )
     return splits[split]

@@ -22,7 +22,9 @@ from llmtrain.storage import remote_files as remote
 
 log = logging.getLogger(__name__)
 
-FINGERPRINTED_BYTES = 16 << 20  # Divided among a source's files. Each fingerprint hashes three ranges of that size.
+# This budget is divided among a source's files. Each fingerprint hashes three ranges, each as large as the file's
+# share.
+FINGERPRINTED_BYTES = 16 << 20
 MIN_FINGERPRINT_BYTES = 4096
 MAX_FINGERPRINTED_URLS = 256
 LISTING_ATTEMPTS = 4  # Fewer than during training: at start-up, a mistyped host is more likely than an outage.
@@ -33,17 +35,22 @@ def list_files(
 ) -> Selection:
     """The source's files, sorted by name. Local files have no fingerprints yet.
 
-    A resume passes the run's `saved` files. Any that still exist are listed, even if a new run would skip them, and a
-    missing path or a problem with the selection is not an error.
+    On resume, `saved` has the run's files. All of them that still exist are listed, even if a new run would skip them.
+    A missing path or a `Selection.problem` is then not an error.
     """
     split = source.split or default_split
-    remotes = [path for path in source.paths if is_remote(path)]
-    if len(source.paths) > 1 and remotes and (remotes != source.paths or any(map(hub.dataset_name, remotes))):
+    remote_paths = [path for path in source.paths if is_remote(path)]
+    if (
+        len(source.paths) > 1
+        and remote_paths
+        and (remote_paths != source.paths or any(map(hub.dataset_name, remote_paths)))
+    ):
         raise UserError(
-            f"a list holds local paths or URLs, not both, and no Hub dataset. If {remote.display_url(remotes[0])} "
-            "is not a mistyped path, make it a separate source, as in '{a: {path: ...}, b: {path: ...}}'."
+            "a list of paths cannot mix local paths with URLs, or include a Hub dataset. "
+            f"If {remote.display_url(remote_paths[0])} is not a mistyped path, "
+            "make it a separate source, as in '{a: {path: ...}, b: {path: ...}}'."
         )
-    if not remotes:
+    if not remote_paths:
         return _list_paths(source, split, saved, attempts=0)
     downloaded = downloads.load_listing(source)
     try:
@@ -51,14 +58,14 @@ def list_files(
     except remote.UnreachableError:
         if not downloaded:
             raise
-        log.warning(f"Cannot reach {remote.display_url(remotes[0])}: using the files that were downloaded.")
+        log.warning(f"Cannot reach {remote.display_url(remote_paths[0])}: using the files that were downloaded.")
         return Selection(downloaded)
     files = [downloads.attach(file) for file in listing.files]
     # A fingerprint costs three requests. A Hub file does not need one, because the Hub reports its hash.
     if (
         len(files) <= MAX_FINGERPRINTED_URLS
-        and not hub.dataset_name(remotes[0])
-        and not remotes[0].startswith(hub.PREFIX)
+        and not hub.dataset_name(remote_paths[0])
+        and not remote_paths[0].startswith(hub.PREFIX)
     ):
         files = in_parallel(lambda file: _fingerprint_url(file, downloads), files)
     elif any(file.size < 0 for file in files):
@@ -71,17 +78,19 @@ def _list_paths(source: SourceConfig, split: str, saved: list[DataFile] | None, 
     prefixes = [""]
     if len(source.paths) > 1:
         prefixes = _name_prefixes(source.paths)
-        prefixes = _saved_prefixes(prefixes, [found.files for found in by_path], saved) if saved else prefixes
+        prefixes = _saved_prefixes(prefixes, [path_files.files for path_files in by_path], saved) if saved else prefixes
     files, selected_names = dict[str, DataFile](), set[str]()
     skipped, other_splits = list[str](), list[str]()
     saved_by_name = {file.name: file for file in saved or ()}
-    for path, prefix, found in zip(source.paths, prefixes, by_path, strict=True):
-        selection = select(found.files, source, split, explicit=found.explicit)
+    for path, prefix, path_files in zip(source.paths, prefixes, by_path, strict=True):
+        selection = select(path_files.files, source, split, explicit=path_files.explicit)
         if selection.problem and saved is None:
             raise UserError(f"{remote.display_url(path)}: {selection.problem}")
-        present = {file.name: file for file in found.files if not is_missing(file)}
-        in_run = [_as_saved(old, name, present) for name in present if (old := saved_by_name.get(prefix + name))]
-        for file in (*(() if selection.problem else selection.files), *in_run):
+        existing_files = {file.name: file for file in path_files.files if not is_missing(file)}
+        run_files = [
+            _as_saved(old, name, existing_files) for name in existing_files if (old := saved_by_name.get(prefix + name))
+        ]
+        for file in (*(() if selection.problem else selection.files), *run_files):
             files[prefix + file.name] = replace(file, name=prefix + file.name) if prefix else file
         selected_names |= {prefix + file.name for file in selection.files}
         skipped += [prefix + name for name in selection.skipped]
@@ -92,10 +101,10 @@ def _list_paths(source: SourceConfig, split: str, saved: list[DataFile] | None, 
     return Selection([files[name] for name in sorted(files)], skipped, other_splits)
 
 
-def _as_saved(saved: DataFile, name: str, present: dict[str, DataFile]) -> DataFile:
-    """The file that has this name now, with the format and index that the run has been using for it."""
+def _as_saved(saved: DataFile, name: str, existing_files: dict[str, DataFile]) -> DataFile:
+    """The current file named `name`, with the format and index that the run has been using for it."""
     index = offsets_name(name) if saved.index or name.lower().endswith(".bin") else None
-    return replace(present[name], format=saved.format, dtype=saved.dtype, index=present.get(index or ""))
+    return replace(existing_files[name], format=saved.format, dtype=saved.dtype, index=existing_files.get(index or ""))
 
 
 def with_fingerprints(files: list[DataFile]) -> list[DataFile]:
@@ -127,24 +136,24 @@ def _name_prefixes(paths: list[str]) -> list[str]:
     URLs that differ only in their query strings are numbered.
     """
     parts = [folder_of(path).strip("/").split("/") for path in paths]
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))
-    same_url = defaultdict[str, dict[str, int]](dict)
+    num_shared_parts = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))
+    numbers_by_url = defaultdict[str, dict[str, int]](dict)
     for path in paths:
-        numbers = same_url[remote.display_url(path)]
+        numbers = numbers_by_url[remote.display_url(path)]
         numbers.setdefault(path, len(numbers) + 1)
     prefixes = []
     for path, names in zip(paths, parts, strict=True):
-        numbers = same_url[remote.display_url(path)]
+        numbers = numbers_by_url[remote.display_url(path)]
         number = f"{numbers[path]}/" if len(numbers) > 1 else ""
-        prefixes.append("".join(f"{name}/" for name in names[shared:]) + number)
+        prefixes.append("".join(f"{name}/" for name in names[num_shared_parts:]) + number)
     return prefixes
 
 
-def _saved_prefixes(prefixes: list[str], found: list[list[DataFile]], saved: list[DataFile]) -> list[str]:
-    """A run identifies its files by name, so a path that has moved keeps its old prefix. `found` is per path."""
-    names = [{prefix + file.name for file in files} for prefix, files in zip(prefixes, found, strict=True)]
+def _saved_prefixes(prefixes: list[str], files_by_path: list[list[DataFile]], saved: list[DataFile]) -> list[str]:
+    """Give each path that has moved its old prefix, because a run identifies its files by name."""
+    names = [{prefix + file.name for file in files} for prefix, files in zip(prefixes, files_by_path, strict=True)]
     saved_names, claimed, result = {file.name for file in saved}, set[str]().union(*names), list(prefixes)
-    for index, files in enumerate(found):
+    for index, files in enumerate(files_by_path):
         if files and saved_names.isdisjoint(names[index]):
             result[index] = _best_prefix(prefixes[index], files, [file for file in saved if file.name not in claimed])
             claimed |= {result[index] + file.name for file in files}

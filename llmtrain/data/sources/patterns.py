@@ -29,13 +29,13 @@ def apply_patterns(files: list[DataFile], source: SourceConfig) -> list[DataFile
 
 
 def explicitly_included(source: SourceConfig) -> Callable[[DataFile], bool]:
-    """A test of whether an include pattern gives a file's name or extension, and not only its folder."""
+    """Return a predicate: does an include pattern match the file by name or extension, not only by folder?"""
     names = [name for pattern in source.include or () if (name := pattern.rpartition("/")[2]).strip("*")]
     return lambda file: any(fnmatchcase(file.name.rpartition("/")[2], name) for name in names)
 
 
 def matches(file: DataFile, pattern: str) -> bool:
-    """Supports only the patterns that this module builds."""
+    """Whether the file matches the pattern. Only the patterns that this module builds are supported."""
     return fnmatchcase(f"/{file.name}" if pattern.startswith("/") else file.name.rpartition("/")[2], pattern)
 
 
@@ -44,7 +44,10 @@ def patterns_for(files: list[DataFile]) -> list[str]:
 
 
 def group_by_pattern(files: list[DataFile], keep: list[DataFile]) -> dict[str, list[DataFile]]:
-    """One pattern per extension. If that would also match a file in `keep`, a few files get one pattern each."""
+    """Group the files by a pattern that matches them, normally one pattern per extension.
+
+    If that pattern would also match a file in `keep` and the group is small, each file gets an exact pattern instead.
+    """
     by_extension = defaultdict[str, list[DataFile]](list)
     for file in files:
         by_extension[_extension_pattern(file)].append(file)

@@ -3,7 +3,8 @@
 - A *bundle* is a group of small files that are read together, as one chunk.
 - A *unit* is a single file or a bundle. Each epoch reads the units in a shuffled order. A unit consists of segments,
   and a segment of chunks (see `llmtrain.data.formats.chunks`).
-- A file's *slot* is its index in the run's first listing. It stays the same when other files are removed.
+- A file's *slot* is its index in the list of files saved at the run's first start (the *first listing*). It stays
+  the same when other files are removed.
 - An *amendment* records that a file was repaired, edited, removed or skipped during the run.
 """
 
@@ -70,9 +71,10 @@ def prefix_errors(key: str) -> Iterator[None]:
     except UserError as error:
         if str(error).startswith(key):
             raise
-        # In a mixture, suggest the source's own setting, because `data.text_column` would affect the other sources.
-        owner = key if key.count(".") > 1 else "data"
-        message = SETTING_IN_MESSAGE.sub(lambda setting: f"{owner}.{setting[1]}", str(error))
+        # In a mixture, suggest the per-source setting, because a global one such as `data.text_column` affects all
+        # sources.
+        section = key if key.count(".") > 1 else "data"
+        message = SETTING_IN_MESSAGE.sub(lambda setting: f"{section}.{setting[1]}", str(error))
         error.args = (f"{key}: {message}",)
         raise
 
@@ -92,7 +94,10 @@ class Source:
 
     @property
     def label(self) -> str:
-        """Such as "train.web". It prefixes the names in `data.skip_files`, since two sources may share a file name."""
+        """The key without "data.", such as "train.web".
+
+        It prefixes file names in `data.skip_files` to make them unique.
+        """
         return self.key.removeprefix("data.")
 
     @property
@@ -116,7 +121,7 @@ class Source:
 
     @property
     def start_key(self) -> tuple[int, ...]:
-        """Added to the cache keys of a file's text, so that an edited plug-in reader never gets stale results."""
+        """An extra cache key part that changes at each start with a plug-in reader, since the plug-in may be edited."""
         return (self.listed_at,) if self.listed_at else ()
 
     @cached_property
@@ -130,16 +135,17 @@ class Source:
     @cached_property
     def slots(self) -> list[DataFile | None]:
         """For each file of the first listing, its current version. None if it was removed or skipped."""
-        dropped, files = {each.slot for each in self.amendments if each.drops_file}, iter(self.files)
+        dropped, files = {amendment.slot for amendment in self.amendments if amendment.drops_file}, iter(self.files)
         return [None if slot in dropped else next(files) for slot in range(len(self.files) + len(dropped))]
 
     @cached_property
     def first_listing(self) -> list[DataFile]:
-        first = {each.slot: each.old for each in reversed(self.amendments)}
-        return [listed for slot, file in enumerate(self.slots) if (listed := first.get(slot, file))]
+        """Every file as it was first listed, including files that were later removed or skipped."""
+        originals = {amendment.slot: amendment.old for amendment in reversed(self.amendments)}
+        return [original for slot, file in enumerate(self.slots) if (original := originals.get(slot, file))]
 
     def amended(self, changes: Mapping[int, tuple[FileAction, DataFile | None]]) -> "Source":
-        """A copy with the changes applied. Each maps a slot to an action and the new file, or None if it is dropped."""
+        """A copy with the changes applied. `changes` maps a slot to an action and the new file (None if dropped)."""
         slots, amendments = list(self.slots), list(self.amendments)
         for slot, (action, new) in sorted(changes.items()):
             old, slots[slot] = slots[slot], new
@@ -148,19 +154,19 @@ class Source:
         return replace(self, files=[file for file in slots if file], amendments=tuple(amendments))
 
     def version(self, slot: int) -> str:
-        """An id for a file's content. Moving the corpus keeps it, and each amendment of the file changes it."""
+        """An id for a file's content. It stays the same if the corpus is moved, and changes with each amendment."""
         return key_of(self.key, slot, self.first_listing[slot].size, self._times_amended[slot])
 
     @cached_property
     def _times_amended(self) -> Counter[int]:
-        return Counter(each.slot for each in self.amendments)
+        return Counter(amendment.slot for amendment in self.amendments)
 
     @cached_property
     def unit_slots(self) -> list[list[int]]:
-        """Each unit's slots. It uses the first listing's sizes, so that saved data positions survive amendments."""
+        """The slots in each unit. Grouping uses the original file sizes, so that data positions survive amendments."""
         units: list[list[int]] = []
         bundle: list[int] = []
-        filled = 0
+        bundle_bytes = 0
         for slot, file in enumerate(self.first_listing):
             cost = max(file.estimated_size, MIN_FILE_COST)
             if file.size == 0:
@@ -168,11 +174,11 @@ class Source:
             if cost > chunks.CHUNK_BYTES // 4 or self.holds_tokens(file):
                 units.append([slot])
                 continue
-            if not bundle or filled + cost > chunks.CHUNK_BYTES:
+            if not bundle or bundle_bytes + cost > chunks.CHUNK_BYTES:
                 units.append(bundle := [])
-                filled = 0
+                bundle_bytes = 0
             bundle.append(slot)
-            filled += cost
+            bundle_bytes += cost
         return units
 
     @cached_property
@@ -185,14 +191,14 @@ class Source:
         return len(self.unit_slots[unit]) > 1
 
     def amended_units(self, since: int) -> dict[int, list[Amendment]]:
-        """The amendments after the first `since`, by unit."""
-        found: dict[int, list[Amendment]] = {}
-        if later := self.amendments[since:]:
+        """Group the amendments by unit, skipping the first `since` amendments."""
+        by_unit: dict[int, list[Amendment]] = {}
+        if new_amendments := self.amendments[since:]:
             unit_of = {slot: unit for unit, slots in enumerate(self.unit_slots) for slot in slots}
-            for each in later:
-                if each.slot in unit_of:
-                    found.setdefault(unit_of[each.slot], []).append(each)
-        return found
+            for amendment in new_amendments:
+                if amendment.slot in unit_of:
+                    by_unit.setdefault(unit_of[amendment.slot], []).append(amendment)
+        return by_unit
 
     def holds_tokens(self, file: DataFile) -> bool:
         return format_for(file, self.options) == "tokens"
@@ -215,26 +221,26 @@ class Source:
 
     def file_segments(self, file: DataFile) -> list[int]:
         reader = reader_for(file, self.options)  # A missing plug-in is not the file's fault.
-        with self._blaming_file(file):
+        with self._file_error_context(file):
             return reader.segments(file, self.options)
 
     def read_file(self, file: DataFile, segment: int | None = None) -> Generator[Chunk, None, None]:
         """The chunks of one segment, or by default of the entire file."""
 
         def with_error_context(records: Iterable[Record]) -> Iterator[Record]:
-            with self._blaming_file(file):
+            with self._file_error_context(file):
                 yield from records
 
         reader = reader_for(file, self.options)
-        for each in range(len(self.file_segments(file))) if segment is None else [segment]:
-            with self._blaming_file(file):
-                for chunk in reader.read(file, self.options, each):
+        for segment_index in range(len(self.file_segments(file))) if segment is None else [segment]:
+            with self._file_error_context(file):
+                for chunk in reader.read(file, self.options, segment_index):
                     is_lazy = isinstance(chunk.records, Iterator)
                     yield replace(chunk, records=with_error_context(chunk.records)) if is_lazy else chunk
 
     @contextmanager
-    def _blaming_file(self, file: DataFile) -> Iterator[None]:
-        """Turn a reader's error into a `BadFileError`, and add the override that skips the file."""
+    def _file_error_context(self, file: DataFile) -> Iterator[None]:
+        """Turn a reader's error into a `BadFileError`, and add a hint on how to skip the file."""
         try:
             yield
         except (UnreachableError, BadFileError):
@@ -244,11 +250,12 @@ class Source:
             raise
         except UserError as error:
             with suppress(OSError):
-                file.require_unchanged()  # A file that was replaced while it was open only looks corrupt.
+                # A file that was replaced while it was open looks corrupt, so report the change instead.
+                file.require_unchanged()
             raise self.bad_file(file, str(error)) from error
 
     def bad_file(self, file: DataFile, problem: str) -> BadFileError:
-        slot = next(slot for slot, each in enumerate(self.slots) if each and each.name == file.name)
+        slot = next(slot for slot, current in enumerate(self.slots) if current and current.name == file.name)
         error = BadFileError(
             f"{problem} If you repair the file, the same command works.{self.how_to_skip([file.name])}"
         )
@@ -263,30 +270,33 @@ class Source:
         return f" To skip {'them' if len(names) > 1 else 'it'}, add {shlex.quote(f'data.skip_files={value}')}"
 
     def _read_bundle(self, files: list[DataFile]) -> Iterator[Chunk]:
-        stored = 0.0
+        stored_bytes = 0.0
 
         def records() -> Iterator[Record]:
-            nonlocal stored
+            nonlocal stored_bytes
             for file in files:
                 for chunk in self.read_file(file):
-                    stored += chunk.stored_bytes
+                    stored_bytes += chunk.stored_bytes
                     yield from chunk.records
 
         # A bundle is one chunk, unless its files decompress to much more than the estimate.
-        return chunks.group(records(), lambda: stored, math.ceil(1.5 * chunks.CHUNK_BYTES))
+        return chunks.group(records(), lambda: stored_bytes, math.ceil(1.5 * chunks.CHUNK_BYTES))
 
     def usable(self, chunk: Chunk) -> UsableRows:
-        """Sort a chunk's records into documents, empty rows and bad rows. Bad rows are an error unless skipped."""
+        """Sort a chunk's records into documents, empty rows and bad rows.
+
+        A bad row raises an error unless `skip_bad_rows` is set.
+        """
         documents: list[Document] = []
-        empty, bad = 0, []
+        num_empty, bad_rows = 0, []
         for record in chunk.records:
             if isinstance(record, BadRow):
                 if not self.skip_bad_rows:
                     problem = f"{record}, or set data.skip_bad_rows=true to skip such rows."
                     raise self.bad_file(record.file, problem)
-                bad.append(record)
+                bad_rows.append(record)
             elif record is None or len(record) == 0:
-                empty += 1
+                num_empty += 1
             else:
                 documents.append(record)
-        return UsableRows(documents, empty, bad)
+        return UsableRows(documents, num_empty, bad_rows)

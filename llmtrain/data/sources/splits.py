@@ -1,4 +1,4 @@
-"""Use file and folder names to tell which files belong to the training, validation and test splits."""
+"""Infer each file's split (training, validation or test) from its path."""
 
 import re
 
@@ -21,13 +21,13 @@ Words = tuple[tuple[str, ...], ...]  # The words of each folder in a path, and t
 def other_splits(names: list[str], wanted: str) -> set[str]:
     """The names outside the `wanted` split, which is "train" or "validation". Empty if that would be every name."""
     words = {name: _words(name) for name in names if ANY_SPLIT.search(name)}
-    train_templates = {_template(each) for each in words.values() if _mentions_training(each)}
-    splits = {name: _split_of(name, each, train_templates) for name, each in words.items()}
+    train_templates = {_template(name_words) for name_words in words.values() if _mentions_training(name_words)}
+    splits = {name: _split_of(name, name_words, train_templates) for name, name_words in words.items()}
     if wanted in splits.values() and wanted != "train":
         return {name for name in names if splits.get(name) != wanted}
     unwanted = {"test", "validation"} if wanted == "train" else {"train"}
-    others = {name for name, split in splits.items() if split in unwanted}
-    return others if len(others) < len(names) else set()
+    unwanted_names = {name for name, split in splits.items() if split in unwanted}
+    return unwanted_names if len(unwanted_names) < len(names) else set()
 
 
 def has_training_split(names: list[str]) -> bool:
@@ -35,7 +35,10 @@ def has_training_split(names: list[str]) -> bool:
 
 
 def other_split_folders(names: list[str], wanted: str) -> set[str]:
-    """For a code tree, where test/ is usually code. Its top folders count as splits only if all are named as splits."""
+    """Like `other_splits`, but for a source repository, where test/ usually holds code.
+
+    The top-level folders count as splits only if all of them have split names.
+    """
     splits = {name: SPLITS.get(name.partition("/")[0].lower()) for name in names if "/" in name}
     if None in splits.values() or not {"train", wanted} <= set(splits.values()):
         return set()
@@ -71,10 +74,10 @@ def _words(name: str) -> Words:
     stem = base.rsplit(".", bool(compression) + (extension not in SPLITS))[0]  # In ptb.test, .test is the split.
     if extension in MARKUP:  # training.md and testing.md are pages of a manual, not splits.
         stem = ""
-    found = ([JOINED.sub(r"\1", word.lower()) for word in WORD.findall(part)] for part in (*folders, stem))
-    return tuple(tuple(word for word in part if word not in FILLER_WORDS) for part in found)
+    words = ([JOINED.sub(r"\1", word.lower()) for word in WORD.findall(part)] for part in (*folders, stem))
+    return tuple(tuple(word for word in part if word not in FILLER_WORDS) for part in words)
 
 
 def _template(words: Words) -> Words:
-    """A name with the split left out, which is the same for all the splits of one dataset."""
+    """Replace the split word with "*". The result is the same for all splits of one dataset."""
     return tuple(tuple("*" if word in SPLITS else word for word in part) for part in words)

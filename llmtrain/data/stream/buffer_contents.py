@@ -1,7 +1,7 @@
 """List the documents in a shuffle buffer, so that a resume can find its unread text even if files have changed.
 
-Rows are cut from all of a buffer's documents concatenated. If one document is removed, every row changes, and the
-number of rows taken no longer says which text was read. So a checkpoint lists each document's hash and length.
+A buffer's documents are concatenated and cut into rows. If one document is removed, every row changes, and the number
+of rows taken no longer identifies the text that was read. So a checkpoint lists each document's hash and length.
 """
 
 import base64
@@ -19,7 +19,7 @@ from llmtrain.data.stream.packing import row_order
 from llmtrain.data.stream.position import BufferBoundary
 
 Keys = NDArray[np.int64]  # One key per document: 31 bits of its hash, then 32 bits of its length.
-Spans = NDArray[np.int64]  # A span is a slice of a document. [3, spans]: the document's index, offset and length.
+Spans = NDArray[np.int64]  # Slices of documents. The shape is [3, num_spans]: document index, offset and length.
 
 LENGTH_BITS = 32
 
@@ -53,16 +53,19 @@ class BufferContents(msgspec.Struct, frozen=True):
 
 
 def document_keys(documents: EncodedDocuments) -> Keys:
-    ends, tokens = np.cumsum(documents.lengths).tolist(), documents.tokens
-    hashes = (xxhash.xxh3_64_intdigest(tokens[start:end].data) for start, end in zip([0, *ends], ends, strict=False))
-    short_hashes = np.fromiter(hashes, np.uint64, len(ends)).view(np.int64) & 0x7FFF_FFFF
+    end_offsets, tokens = np.cumsum(documents.lengths).tolist(), documents.tokens
+    hashes = (
+        xxhash.xxh3_64_intdigest(tokens[start:end].data)
+        for start, end in zip([0, *end_offsets], end_offsets, strict=False)
+    )
+    short_hashes = np.fromiter(hashes, np.uint64, len(end_offsets)).view(np.int64) & 0x7FFF_FFFF
     return short_hashes << LENGTH_BITS | documents.lengths
 
 
 def unread_spans(
     spans: Spans, fill_tokens: int, seq_len: int, rows_taken: int, rng: np.random.RandomState
 ) -> tuple[Spans, float]:
-    """Repeat a buffer's shuffle and packing. Return the spans that are still unread, and the fraction of rows taken."""
+    """Replay a buffer's shuffle and packing. Return the spans that are still unread, and the fraction of rows taken."""
     documents, starts, lengths = spans[:, rng.permutation(spans.shape[1])]
     bounds = np.concatenate([[0], np.cumsum(lengths)])
     full_rows = max(0, bounds[-1] - fill_tokens) // seq_len
@@ -77,18 +80,18 @@ def unread_spans(
     return np.stack([documents[span], starts[span] + first - bounds[span], size]), fraction_taken
 
 
-def remap_spans(spans: Spans, old: Keys, new: Keys) -> Spans:
-    """Renumber the spans from the `old` documents to the `new`. Drop removed documents, and add new ones in full."""
-    old_order, new_order = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
-    old, new_sorted = old[old_order], new[new_order]
+def remap_spans(spans: Spans, old_keys: Keys, new_keys: Keys) -> Spans:
+    """Renumber the spans from `old_keys` to `new_keys`. Drop removed documents, and add new documents in full."""
+    old_order, new_order = np.argsort(old_keys, kind="stable"), np.argsort(new_keys, kind="stable")
+    old_keys, new_sorted = old_keys[old_order], new_keys[new_order]
     # Among identical documents, the Nth old one is matched with the Nth new one.
-    matches = np.searchsorted(new_sorted, old) + np.arange(len(old)) - np.searchsorted(old, old)
-    found = matches < np.searchsorted(new_sorted, old, "right")
-    new_index = np.full(len(old), -1)
-    new_index[old_order[found]] = new_order[matches[found]]
+    matches = np.searchsorted(new_sorted, old_keys) + np.arange(len(old_keys)) - np.searchsorted(old_keys, old_keys)
+    is_matched = matches < np.searchsorted(new_sorted, old_keys, "right")
+    new_index = np.full(len(old_keys), -1)
+    new_index[old_order[is_matched]] = new_order[matches[is_matched]]
     kept = np.stack([new_index[spans[0]], spans[1], spans[2]])
-    added = np.setdiff1d(np.arange(len(new)), new_index)
-    return np.concatenate([kept[:, kept[0] >= 0], _whole_documents(new)[:, added]], axis=1)
+    added = np.setdiff1d(np.arange(len(new_keys)), new_index)
+    return np.concatenate([kept[:, kept[0] >= 0], _whole_documents(new_keys)[:, added]], axis=1)
 
 
 def extract_spans(documents: EncodedDocuments, spans: Spans) -> EncodedDocuments:
@@ -103,7 +106,7 @@ def _whole_documents(keys: Keys) -> Spans:
 
 
 def _compress(numbers: NDArray[Any]) -> bytes:
-    """Group the bytes by significance first. Most high bytes are 0, so this compresses better."""
+    """Compress integers after grouping their bytes by significance, which helps because most high bytes are 0."""
     return zlib.compress(numbers.astype("<i8").reshape(-1, 1).view(np.uint8).T.tobytes(), 1)
 
 

@@ -18,18 +18,18 @@ SHARD_FORMAT = 2  # Part of every cache key. Raise it if the same file would giv
 
 
 class CacheShard(msgspec.Struct, frozen=True):
-    """It includes the held-out documents, so that runs with different validation sets can share it."""
+    """One tokenised chunk. It includes held-out documents, so that runs with different validation sets can share it."""
 
     tokens: memoryview = memoryview(b"")
     dtype: str = "<u2"
     lengths: memoryview = memoryview(b"")  # int32, one per document.
-    hashes: memoryview = memoryview(b"")  # uint64, one per document, taken before tokenising.
+    hashes: memoryview = memoryview(b"")  # uint64, one per document, computed before tokenising.
     text_bytes: int = 0
     stored_bytes: float = 0
     empty_rows: int = 0
     bad_rows: int = 0
-    last: bool = True  # Whether it ends its segment.
-    undivided: bool = False  # Whether it is a stretch of tokens that still has to be split into documents at EOS.
+    last: bool = True  # Whether this is the last chunk of its segment.
+    undivided: bool = False  # Whether the tokens still have to be split into documents at EOS.
 
     def documents(self, tokenizer: Tokenizer, held_out: HeldOut | None = None) -> EncodedDocuments:
         documents = EncodedDocuments(np.frombuffer(self.tokens, self.dtype), np.frombuffer(self.lengths, "<i4"))
@@ -46,14 +46,16 @@ def start_shard(chunk: Chunk, source: Source, tokenizer: Tokenizer, threads: Exe
     usable = source.usable(chunk)
     documents = usable.documents
     undivided = chunk.undivided or is_packed(documents, tokenizer)
-    trimmed = [each if isinstance(each, str) else fix_file_ends(each, chunk, tokenizer) for each in documents]
-    encoding = start_encoding(trimmed, tokenizer, threads, undivided=undivided)
+    trimmed = [
+        document if isinstance(document, str) else fix_file_ends(document, chunk, tokenizer) for document in documents
+    ]
+    wait_for_tokens = start_encoding(trimmed, tokenizer, threads, undivided=undivided)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
 
     def finish() -> CacheShard:
         hashes = np.array([hash_of(document) for document in documents], "<u8")
         text_bytes = sum(len(document.encode()) for document in documents if isinstance(document, str))
-        encoded = encoding()
+        encoded = wait_for_tokens()
         nonempty = encoded.lengths > 0
         return CacheShard(
             tokens=encoded.tokens.astype(dtype).data,

@@ -32,8 +32,8 @@ class EncodedDocuments:
         """Cut each document to its new length, and drop those whose new length is 0."""
         if np.array_equal(lengths, self.lengths):
             return self
-        runs = np.stack([lengths, self.lengths - lengths], axis=1).ravel()
-        keep = np.repeat(np.tile([True, False], len(lengths)), runs)
+        run_lengths = np.stack([lengths, self.lengths - lengths], axis=1).ravel()
+        keep = np.repeat(np.tile([True, False], len(lengths)), run_lengths)
         return EncodedDocuments(self.tokens[keep], lengths[lengths > 0])
 
     def at_least(self, length: int) -> "EncodedDocuments":
@@ -43,12 +43,12 @@ class EncodedDocuments:
     def split_at_eos(self, tokenizer: Tokenizer) -> "EncodedDocuments":
         """Split the documents after every EOS token."""
         eos_indices = np.flatnonzero(self.tokens == tokenizer.eos_id)
-        ends = np.union1d(np.cumsum(self.lengths), eos_indices + 1)
-        return EncodedDocuments(self.tokens, np.diff(ends, prepend=0).astype(np.int32))
+        end_offsets = np.union1d(np.cumsum(self.lengths), eos_indices + 1)
+        return EncodedDocuments(self.tokens, np.diff(end_offsets, prepend=0).astype(np.int32))
 
 
 def tokenizer_thread_pool() -> ThreadPoolExecutor:
-    """A pool with one thread for each core in this rank's share of the node."""
+    """A thread pool that uses this rank's share of the node's CPU cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(MAX_THREADS, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     return ThreadPoolExecutor(threads, thread_name_prefix="tokenise")
@@ -60,12 +60,12 @@ def start_encoding(
     """Start tokenising, and return a function that waits for the result.
 
     Each document ends with one EOS token. A pre-tokenised document that has only special tokens gets length 0. With
-    `undivided`, the token arrays are arbitrary stretches of a token file, not documents, so no EOS is appended.
+    `undivided`, the token arrays are arbitrary slices of a token file, not documents, so no EOS is appended.
     """
     parts: list[Document] = []
-    first_parts = []  # A long text is encoded in several parts. This is the index of each document's first part.
+    first_part_indices = []  # The index of each document's first part. A long text is encoded in several parts.
     for document in documents:
-        first_parts.append(len(parts))
+        first_part_indices.append(len(parts))
         if isinstance(document, str) and len(document) > PART_CHARACTERS:
             parts += split_for_encoding(document, tokenizer)
         else:
@@ -74,7 +74,7 @@ def start_encoding(
 
     def finish() -> EncodedDocuments:
         encoded = concat_documents([batch.result() for batch in batches])
-        lengths = np.add.reduceat(encoded.lengths, np.array(first_parts, np.int64), dtype=np.int32)
+        lengths = np.add.reduceat(encoded.lengths, np.array(first_part_indices, np.int64), dtype=np.int32)
         is_text = np.array([isinstance(document, str) for document in documents], bool)
         tokens, needs_eos = encoded.tokens, is_text
         if undivided and not is_text.all():
@@ -120,9 +120,9 @@ def _encode(batch: list[Document], tokenizer: Tokenizer) -> EncodedDocuments:
 
 
 def _check_ids(ids: NDArray[Any], tokenizer: Tokenizer) -> None:
-    for extreme in (int(ids.max(initial=0)), int(ids.min(initial=0))):
-        if not 0 <= extreme < tokenizer.vocab_size:
+    for token_id in (int(ids.max(initial=0)), int(ids.min(initial=0))):
+        if not 0 <= token_id < tokenizer.vocab_size:
             raise UnknownTokenIdError(
-                f"found the token id {extreme}, and the tokenizer has {tokenizer.vocab_size} tokens. "
-                "Set tokenizer.path to the one that made the token files."
+                f"found the token id {token_id}, but the tokenizer has only {tokenizer.vocab_size} tokens. "
+                "Set tokenizer.path to the tokenizer that made the token files."
             )

@@ -17,5 +17,5 @@ class Mixture:
         return name
 
     def _next_turn(self, name: str) -> tuple[float, str]:
-        """A source's turns are evenly spaced, so every stretch of the run has the right proportions."""
+        """The source's priority queue key. Its rows are evenly spaced, so every part of the run has the right mix."""
         return (self.drawn[name] + 0.5) / self.shares[name], name

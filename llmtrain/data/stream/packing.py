@@ -12,22 +12,25 @@ DOCUMENTS_PER_COPY = 4096
 def shuffle_documents(parts: list[EncodedDocuments], rng: np.random.RandomState) -> EncodedDocuments:
     """Concatenate the documents in the order `rng.permutation(count)`. `buffer_contents.py` relies on that order."""
     lengths = np.concatenate([part.lengths for part in parts])
-    ends = np.concatenate([np.cumsum(part.lengths, dtype=np.int32) for part in parts])
+    end_offsets = np.concatenate([np.cumsum(part.lengths, dtype=np.int32) for part in parts])
     part_indices = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part.lengths) for part in parts])
     order = rng.permutation(len(lengths))
-    tokens, filled = np.empty(lengths.sum(), np.result_type(*(part.tokens for part in parts))), 0
+    tokens, num_copied = np.empty(lengths.sum(), np.result_type(*(part.tokens for part in parts))), 0
     for first in range(0, len(order), DOCUMENTS_PER_COPY):
         batch = order[first : first + DOCUMENTS_PER_COPY]
-        spans = zip(part_indices[batch].tolist(), ends[batch].tolist(), lengths[batch].tolist(), strict=True)
-        start, filled = filled, filled + int(lengths[batch].sum())
-        np.concatenate([parts[part].tokens[end - size : end] for part, end, size in spans], out=tokens[start:filled])
+        spans = zip(part_indices[batch].tolist(), end_offsets[batch].tolist(), lengths[batch].tolist(), strict=True)
+        start, num_copied = num_copied, num_copied + int(lengths[batch].sum())
+        np.concatenate(
+            [parts[part].tokens[end - size : end] for part, end, size in spans], out=tokens[start:num_copied]
+        )
     return EncodedDocuments(tokens, lengths[order])
 
 
 class PackedRows:
     """Documents cut into rows.
 
-    Row 0 has the first `fill_tokens` tokens. Rows 1 to `full_rows` have `seq_len` each. The last row has the rest.
+    Row 0 has the first `fill_tokens` tokens, which complete the previous shuffle buffer's partial row. Rows 1 to
+    `full_rows` have `seq_len` tokens each. The last row has the remaining tokens.
     """
 
     def __init__(self, documents: EncodedDocuments, seq_len: int, fill_tokens: int = 0) -> None:
@@ -46,11 +49,11 @@ class PackedRows:
 
     def row(self, index: int) -> Row:
         # Slicing is much faster with Python ints than with NumPy ints.
-        start, first = self._cuts.item, self._first_documents.item
+        token_offset, first_document = self._cuts.item, self._first_documents.item
         return Row(
-            self._tokens[start(index) : start(index + 1)].astype(np.int32),
-            self._lengths[first(index) : first(index + 1)],
-            None if self._starts_document.item(index) else self._tokens.item(start(index) - 1),
+            self._tokens[token_offset(index) : token_offset(index + 1)].astype(np.int32),
+            self._lengths[first_document(index) : first_document(index + 1)],
+            None if self._starts_document.item(index) else self._tokens.item(token_offset(index) - 1),
         )
 
 
@@ -60,6 +63,6 @@ def row_order(fill_tokens: int, full_rows: int, rng: np.random.RandomState) -> N
 
 
 def concat_rows(first: Row, second: Row) -> Row:
-    """`second` must begin at the start of a document."""
+    """Join two partial rows. `second` must begin at the start of a document."""
     tokens, lengths = np.concatenate([first.tokens, second.tokens]), np.concatenate([first.lengths, second.lengths])
     return Row(tokens, lengths, first.before)

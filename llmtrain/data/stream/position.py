@@ -1,6 +1,6 @@
 """The data position: how far a run has read each source. It is the same on every rank, and is saved as JSON.
 
-Where a field has a `name`, that is its key in a checkpoint.
+A field declared with `name=` is stored under that key in checkpoints.
 """
 
 from typing import Any
@@ -14,15 +14,16 @@ from llmtrain.data.reading.order import EpochCursor
 from llmtrain.errors import UserError
 
 POSITION_FORMAT = 2
-FIRST_BUFFER_SHARDS = 4  # Few, so that training starts at once. Each later buffer doubles, up to a limit.
+# The first shuffle buffer is small, so that training starts quickly. Each later buffer doubles in size, up to a limit.
+FIRST_BUFFER_SHARDS = 4
 
 
 class BufferBoundary(Struct, frozen=True):
-    """Where one shuffle buffer ends and the next starts. This and the seed are enough to rebuild the next buffer."""
+    """The point between two shuffle buffers. Together with the seed, it is enough to rebuild the next buffer."""
 
     epoch: int = 0
     cursor: EpochCursor = field(default=EpochCursor(), name="place")
-    shards: int = field(default=FIRST_BUFFER_SHARDS, name="pieces")  # The size of the next buffer.
+    shards: int = field(default=FIRST_BUFFER_SHARDS, name="pieces")  # The number of cache shards in the next buffer.
     # Earlier buffers leave a partial row. The next buffer's first `fill_tokens` tokens complete it.
     fill_tokens: int = field(default=0, name="lead")
     # Progress up to this boundary, for logging:
@@ -39,9 +40,9 @@ class SourcePosition(Struct, frozen=True):
     """The shuffle buffer that a source's last row came from, and how much of that buffer has been used."""
 
     buffer_start: BufferBoundary = field(default=BufferBoundary(), name="mark")
-    rows_taken: int = field(default=0, name="row")  # From this buffer.
-    tokens: int = 0  # Taken from the source in the whole run.
-    amendments: int = 0  # The number of amendments that the source had when the buffer was built.
+    rows_taken: int = field(default=0, name="row")  # Rows taken from this buffer.
+    tokens: int = 0  # Tokens taken from the source in the whole run.
+    amendments: int = 0  # The number of accepted file changes that the source had when the buffer was built.
     contents: str | None = None  # The buffer's encoded `BufferContents`.
 
 
@@ -53,9 +54,11 @@ class DataPosition(Struct, frozen=True):
     sources: dict[str, SourcePosition] = field(name="cursors")
 
     def to_json(self) -> dict[str, Any]:
-        """This runs at every step, so it skips encoding and copying `contents`, which can be large."""
-        small = replace(self, sources={name: replace(source, contents=None) for name, source in self.sources.items()})
-        saved = msgspec.json.decode(msgspec.json.encode(small), type=dict[str, Any])
+        """The position as JSON values. This runs at every step, so it avoids copying the large `contents` strings."""
+        without_contents = replace(
+            self, sources={name: replace(source, contents=None) for name, source in self.sources.items()}
+        )
+        saved = msgspec.json.decode(msgspec.json.encode(without_contents), type=dict[str, Any])
         for name, source in self.sources.items():
             saved["cursors"][name]["contents"] = source.contents
         return saved

@@ -1,4 +1,4 @@
-"""The stream of training rows. Its order depends on the corpus and the seed, never on the ranks or the token cache."""
+"""The stream of training rows. Their order depends on the corpus and seed, not on the world size or token cache."""
 
 import logging
 import time
@@ -78,19 +78,19 @@ class Stream:
     def take(self, rows: int, give_up: Callable[[], bool] = lambda: False) -> list[Row]:
         """Advance by `rows` rows, and return this rank's share of them: with N ranks, every Nth row.
 
-        While it waits for data, it calls `give_up` regularly, and raises a `UserError` if that returns True. After any
-        error the position is unchanged.
+        `give_up` is polled while waiting for data. If it returns True, this raises a `UserError`. An error leaves the
+        data position unchanged.
         """
         if self._failure:
             raise self._failure
         rank, ranks = self._context.rank, self._context.ranks
-        own_rows = []
+        local_rows = []
         try:
             with record_failures(self._folder):
                 for index in range(rows):
                     buffer, row = self._feeds[self._mixture.draw()].advance(give_up)
                     if index % ranks == rank:
-                        own_rows.append(buffer.row(row))
+                        local_rows.append(buffer.row(row))
         except BaseException as error:
             self._failure = error
             raise
@@ -99,7 +99,7 @@ class Stream:
         self._buffers = {name: feed.buffer for name, feed in self._feeds.items() if feed.buffer}
         if rank == 0:
             self._report_bad_rows()
-        return own_rows
+        return local_rows
 
     def _report_bad_rows(self) -> None:
         """Warn at the first bad row, and again whenever the count has doubled."""
@@ -126,10 +126,10 @@ class Stream:
                 sources[name] = replace(sources[name], contents=buffer.contents)
         return replace(self._position, sources=sources).to_json()
 
-    def tokens_after(self, more: int) -> dict[str, float]:
-        """Each source's total tokens in the run, once `more` further tokens are taken at the current weights."""
+    def tokens_after(self, num_tokens: int) -> dict[str, float]:
+        """The total tokens that each source will have supplied after `num_tokens` more, at the current weights."""
         position = self._position
-        return {name: position.sources[name].tokens + more * share for name, share in position.shares.items()}
+        return {name: position.sources[name].tokens + num_tokens * share for name, share in position.shares.items()}
 
     def progress(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -139,11 +139,11 @@ class Stream:
 
     def warn_if_slower_than(self, tokens_per_s: float) -> None:
         for name, feed in self._feeds.items():
-            needed, actual = tokens_per_s * self._position.shares[name], feed.tokens_per_s()
-            if actual < needed:
+            needed_rate, actual_rate = tokens_per_s * self._position.shares[name], feed.tokens_per_s()
+            if actual_rate < needed_rate:
                 log.warning(
-                    f"Source '{name}' is read and tokenised at {actual:,.0f} tokens/s, "
-                    f"but training needs {needed:,.0f}. "
+                    f"Source '{name}' is read and tokenised at {actual_rate:,.0f} tokens/s, "
+                    f"but training needs {needed_rate:,.0f}. "
                     "Run `llmtrain prepare` with the same settings first, or give each rank more cores."
                 )
 
@@ -167,7 +167,7 @@ class _SourceFeed:
         self._build_next()
 
     def advance(self, give_up: Callable[[], bool]) -> tuple[ShuffleBuffer, int]:
-        """Move on by one row, and return its buffer and its index there. Only the rank that needs the row builds it."""
+        """Advance by one row, and return its buffer and index. Only the rank that needs the row goes on to build it."""
         if self.buffer and self._rows_taken == self.buffer.row_count and isinstance(self._error(), UnreachableError):
             self._open(self.position())  # The prefetch may have failed hours ago, so try the server again.
         while self.buffer is None or self._rows_taken == self.buffer.row_count:
@@ -189,7 +189,7 @@ class _SourceFeed:
         return SourcePosition(spec.start, self._rows_taken, self._tokens, spec.amendments, spec.contents)
 
     def resumed_buffer(self) -> ShuffleBuffer | None:
-        """The buffer that the run resumed in, if no row has been taken since and the buffer is ready soon."""
+        """The buffer that the run resumed in. None if a row has been taken since, or if it is not ready in time."""
         if self.buffer or not self._start.rows_taken or not wait([self._next], STOP_CHECK_S).done or self._error():
             return None
         buffer, start = self._next.result(), self._start
@@ -197,13 +197,15 @@ class _SourceFeed:
 
     def progress(self) -> dict[str, float]:
         start = self.position().buffer_start
-        end, done = (self.buffer.spec.end, self._rows_taken / self.buffer.row_count) if self.buffer else (start, 0.0)
-        epochs = start.epoch + start.epoch_fraction_at(end, done)
+        end, fraction = (
+            (self.buffer.spec.end, self._rows_taken / self.buffer.row_count) if self.buffer else (start, 0.0)
+        )
+        epochs = start.epoch + start.epoch_fraction_at(end, fraction)
         skipped = {"empty_rows": end.empty_rows, "bad_rows": end.bad_rows}
         return {"tokens": self._tokens, "epochs": epochs} | {name: count for name, count in skipped.items() if count}
 
     def tokens_per_s(self) -> float:
-        """Prefers the prefetched buffer, which is larger and so closer to the steady-state speed."""
+        """The loading speed. It is measured on the prefetched buffer if ready, as that is closer to steady state."""
         latest = self._next.result() if self._next.done() and not self._error() else self.buffer
         return latest.tokens_per_s if latest else float("inf")
 

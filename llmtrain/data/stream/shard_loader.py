@@ -1,8 +1,8 @@
-"""Load cache shards. Each rank tokenises its share of the missing ones, and gets the rest through the token cache.
+"""Load cache shards (tokenised chunks). The ranks split the tokenising, and share the results via the token cache.
 
-A lookup has two steps. The chunk's address and its file's timestamps lead to the hash of its text, and that hash leads
-to the shard. So a file with new timestamps is read again, but only text that really changed is tokenised again. With a
-reader plug-in, every file is read again at each start.
+A cache lookup has two steps. The chunk's address and its file's timestamps map to the hash of its text, and that hash
+maps to the shard. So a file with new timestamps is read again, but only text that really changed is tokenised again.
+With a reader plug-in, every file is read again at each start.
 """
 
 import threading
@@ -29,12 +29,12 @@ from llmtrain.tokenizer import Tokenizer, fingerprint
 
 CHUNKS_AHEAD = 2  # Keeps the tokenizer threads busy while one shard is written and the next chunk is read.
 POLL_S = 0.01
-MIN_WAIT_S = 0.02  # For other ranks' shards, before this rank builds them itself.
+MIN_WAIT_S = 0.02  # The minimum wait for other ranks' shards, before this rank builds them itself.
 
 
 @dataclass(frozen=True)
 class LoaderContext:
-    """What the loaders of all sources in one process share."""
+    """State shared by the loaders of all sources in one process."""
 
     tokenizer: Tokenizer
     cache: TokenCache
@@ -60,21 +60,21 @@ class ShardLoader:
     ) -> tuple[dict[ChunkAddress, CacheShard], EpochCursor]:
         """The next `count` shards in `order`, and the cursor after them."""
         with prefix_errors(self.source.key):
-            addresses, after = order.next_chunks(cursor, count)
-        shards, after = self.load(addresses, after)
-        if cursor == EpochCursor() and order.finished(after):
+            addresses, next_cursor = order.next_chunks(cursor, count)
+        shards, next_cursor = self.load(addresses, next_cursor)
+        if cursor == EpochCursor() and order.finished(next_cursor):
             self._whole_epoch = shards
-        return shards, after
+        return shards, next_cursor
 
     def load(
-        self, addresses: list[ChunkAddress], after: EpochCursor
+        self, addresses: list[ChunkAddress], next_cursor: EpochCursor
     ) -> tuple[dict[ChunkAddress, CacheShard], EpochCursor]:
-        """Load the shards at `addresses`. Also return the cursor `after`, without the segments that ended in them."""
+        """Load the shards at `addresses`. Also return `next_cursor`, with the segments that have now ended removed."""
         with prefix_errors(self.source.key):
-            found = self._gather({address: self._address_key(address) for address in addresses})
-        after = after.with_segments_closed(address for address, shard in found.items() if shard.last)
-        self._reader.close(keep_open=after.open)
-        return {address: found[address] for address in addresses}, after
+            shards = self._gather({address: self._address_key(address) for address in addresses})
+        next_cursor = next_cursor.with_segments_closed(address for address, shard in shards.items() if shard.last)
+        self._reader.close(keep_open=next_cursor.open)
+        return {address: shards[address] for address in addresses}, next_cursor
 
     def epoch(self, count: int) -> Iterator[CacheShard]:
         """Yield every shard of the source once, loading `count` at a time."""
@@ -87,52 +87,53 @@ class ShardLoader:
         self._reader.close()
 
     def _gather(self, keys: dict[ChunkAddress, str | None]) -> dict[ChunkAddress, CacheShard]:
-        """Build this rank's share of the missing shards, wait briefly for the others, then build any that are late."""
+        """Build this rank's share of the missing shards, wait briefly for other ranks, then build the rest."""
         context = self._context
-        found = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
+        shards = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
 
-        def missing(addresses: Iterable[ChunkAddress]) -> Iterator[ChunkAddress]:
-            """Add cached shards to `found`, and yield the other addresses. Past a segment's end, a shard is empty."""
+        def missing_after_lookup(addresses: Iterable[ChunkAddress]) -> Iterator[ChunkAddress]:
+            """Add cached shards to `shards`, and yield the other addresses. Past a segment's end, a shard is empty."""
             for address in addresses:
-                if address not in found:
-                    previous = found.get(address.shifted(-1))
+                if address not in shards:
+                    previous = shards.get(address.shifted(-1))
                     shard = CacheShard() if previous and previous.last else self._get_by_address(keys[address])
                     if shard is None:
                         yield address
                     else:
-                        found[address] = shard
+                        shards[address] = shard
 
         def build(addresses: Iterable[ChunkAddress]) -> None:
-            found.update(self._build(missing(addresses), keys, keys.keys() - found.keys()))
+            shards.update(self._build(missing_after_lookup(addresses), keys, keys.keys() - shards.keys()))
 
         # If there are more ranks than shards, spread the work over all nodes.
         stride = max(1, context.ranks // max(1, len(keys)))
-        owners = {address: index * stride % context.ranks for index, address in enumerate(keys)}
-        build([address for address in missing(keys) if owners[address] == context.rank or keys[address] is None])
+        owner_ranks = {address: index * stride % context.ranks for index, address in enumerate(keys)}
+        to_build = missing_after_lookup(keys)
+        build([address for address in to_build if owner_ranks[address] == context.rank or keys[address] is None])
         deadline = time.monotonic() + max(self._seconds_per_shard, MIN_WAIT_S)
-        while context.cache.writable and next(missing(keys), None) and time.monotonic() < deadline:
+        while context.cache.writable and next(missing_after_lookup(keys), None) and time.monotonic() < deadline:
             if context.stop.wait(POLL_S):
                 raise StoppedError
         # Work backwards, so as not to duplicate the shard that a slow rank is working on.
         build(reversed(keys))
-        return found
+        return shards
 
     def _build(
         self, addresses: Iterator[ChunkAddress], keys: dict[ChunkAddress, str | None], wanted: set[ChunkAddress]
     ) -> dict[ChunkAddress, CacheShard]:
         context = self._context
-        built: dict[ChunkAddress, CacheShard] = {}
+        shards: dict[ChunkAddress, CacheShard] = {}
         pending: list[tuple[ChunkAddress, str | None, Callable[[], CacheShard]]] = []
-        began = time.monotonic()
+        start_time = time.monotonic()
 
         def finish_oldest() -> None:
             address, text_key, finish = pending.pop(0)
             try:
-                built[address] = finish()
+                shards[address] = finish()
             except UnknownTokenIdError as error:
                 raise self._bad_file_error(address, error) from error
             if text_key:
-                context.cache.put(text_key, msgspec.msgpack.encode(built[address]))
+                context.cache.put(text_key, msgspec.msgpack.encode(shards[address]))
 
         for address in addresses:
             chunk, text_key = self._reader.read(address, wanted), None
@@ -141,31 +142,37 @@ class ShardLoader:
                 text_key = self._text_key(chunk)
                 context.cache.put(key, text_key.encode())
                 if shard := self._get_shard(text_key):
-                    built[address] = shard
+                    shards[address] = shard
                     continue
             pending.append((address, text_key, start_shard(chunk, self.source, context.tokenizer, context.threads)))
             if len(pending) > CHUNKS_AHEAD:
                 finish_oldest()
         while pending:
             finish_oldest()
-        if built:
-            self._seconds_per_shard = (time.monotonic() - began) / len(built)
-        return built
+        if shards:
+            self._seconds_per_shard = (time.monotonic() - start_time) / len(shards)
+        return shards
 
     def _bad_file_error(self, address: ChunkAddress, error: UnknownTokenIdError) -> BadFileError:
-        """A bundle's files are encoded together, so encode them one by one to find the file with the unknown id."""
+        """Build the error for the file with the unknown token id.
+
+        A bundle's files are encoded together, so they have to be encoded again one by one to find that file.
+        """
         source, tokenizer = self.source, self._context.tokenizer
 
         def has_unknown_id(file: DataFile) -> bool:
             try:
                 for chunk in source.read_file(file):
-                    encode([each for each in source.usable(chunk).documents if not isinstance(each, str)], tokenizer)
+                    encode(
+                        [document for document in source.usable(chunk).documents if not isinstance(document, str)],
+                        tokenizer,
+                    )
             except UnknownTokenIdError:
                 return True
             return False
 
-        *others, last = source.units[address.unit]
-        file = next(filter(has_unknown_id, others), last)
+        *other_files, last_file = source.units[address.unit]
+        file = next(filter(has_unknown_id, other_files), last_file)
         return source.bad_file(file, f"{file}: {error}")
 
     def _get_by_address(self, key: str | None) -> CacheShard | None:
@@ -179,11 +186,11 @@ class ShardLoader:
         if (content := self._context.cache.get(text_key)) is None:
             return None
         shard = msgspec.msgpack.decode(content, type=CacheShard)
-        # Rebuilding a shard with bad rows raises the error that names the row.
+        # Treat a shard with bad rows as a cache miss, so that rebuilding it raises an error that names the row.
         return None if shard.bad_rows and not self.source.skip_bad_rows else shard
 
     def _address_key(self, address: ChunkAddress) -> str | None:
-        """None if the chunk should not be cached: a local token file is as fast to read as the cache."""
+        """The cache key of a chunk's address. None for a local token file, which is as fast to read as the cache."""
         files, bundled = self.source.units[address.unit], self.source.is_bundle(address.unit)
         if not files or (self.source.holds_tokens(files[0]) and not files[0].remote):
             return None
@@ -198,7 +205,7 @@ class ShardLoader:
 
 
 def _identity(file: DataFile) -> tuple[object, ...]:
-    # A remote file's fingerprint is small or missing, so its URL is part of its identity.
+    # A remote file's fingerprint covers few bytes or is missing, so its URL is part of its identity.
     url = url_identity(file.location) if file.remote else ""
     index = file.index and _identity(file.index)
     return file.name, file.size, file.stamp, file.ctime, file.fingerprint, url, file.format, file.dtype, index

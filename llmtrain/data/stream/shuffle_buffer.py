@@ -34,21 +34,21 @@ from llmtrain.data.stream.position import FIRST_BUFFER_SHARDS, BufferBoundary, S
 from llmtrain.data.stream.shard_loader import LoaderContext, ShardLoader
 from llmtrain.errors import UserError
 
-MAX_SHARDS = 64  # In the shuffle buffers of all sources together. This bounds the memory.
+MAX_SHARDS = 64  # Maximum number of shards in all sources' shuffle buffers together. This bounds the memory.
 
 
 @dataclass(frozen=True)
 class BufferSpec:
-    """What a shuffle buffer is built from."""
+    """The inputs from which a shuffle buffer is built."""
 
     start: BufferBoundary
     end: BufferBoundary  # In the same epoch as `start`.
     chunks: list[ChunkAddress]
     seed: tuple[object, ...]
-    amendments: int  # The number of amendments that the source has.
+    amendments: int  # The number of accepted changes to the source's files.
     # Set only if the buffer was resumed after its files changed, in which case `start` is not enough to rebuild it.
     contents: str | None = None
-    rows_taken: int = 0  # Before the run was resumed.
+    rows_taken: int = 0  # Rows taken before the run was resumed.
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def shuffle_buffers(
     max_shards = max(2 * FIRST_BUFFER_SHARDS, MAX_SHARDS // source_count)
     with closing(ShardLoader(source, context)) as loader:
         filler = _BufferFiller(loader, context, held_out, seed, seq_len, max_shards)
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         with prefix_errors(source.key):
             spec, parts = filler.resume(position)
         epoch_has_tokens = position.rows_taken > 0 or spec.start.cursor != EpochCursor()
@@ -103,24 +103,24 @@ def shuffle_buffers(
             fill_tokens, rng = spec.start.fill_tokens, seeded_rng(*spec.seed)
             documents = shuffle_documents(parts, rng)
             del parts
-            tokens = len(documents.tokens)
-            epoch_has_tokens |= tokens > 0
+            num_tokens = len(documents.tokens)
+            epoch_has_tokens |= num_tokens > 0
             packed = PackedRows(documents, seq_len, fill_tokens)
             partial_row = concat_rows(partial_row, packed.row(0))
-            if tokens >= fill_tokens:
+            if num_tokens >= fill_tokens:
                 order = row_order(fill_tokens, packed.full_rows, rng)
-                tokens_per_s = tokens / (time.perf_counter() - began)
+                tokens_per_s = num_tokens / (time.perf_counter() - start_time)
                 buffer = ShuffleBuffer(spec, documents, packed, order, partial_row, tokens_per_s)
                 partial_row = packed.row(packed.full_rows + 1)
                 if buffer.row_count:
                     yield buffer
-            start = replace(spec.end, fill_tokens=(fill_tokens - tokens) % seq_len)
+            start = replace(spec.end, fill_tokens=(fill_tokens - num_tokens) % seq_len)
             if filler.order(start.epoch).finished(start.cursor):
                 if not epoch_has_tokens:
                     raise no_training_tokens(source)
                 start = replace(start, epoch=start.epoch + 1, cursor=EpochCursor(), epoch_fraction=0.0)
                 epoch_has_tokens = False
-            began = time.perf_counter()
+            start_time = time.perf_counter()
             spec, parts = filler.fill(start)
 
 
@@ -150,8 +150,8 @@ class _BufferFiller:
         return self._orders[epoch]
 
     def fill(self, start: BufferBoundary, rows_taken: int = 0) -> _Filled:
-        loaded, cursor = self._loader.load_next(self.order(start.epoch), start.cursor, start.shards)
-        shards = loaded.values()
+        shards_by_address, cursor = self._loader.load_next(self.order(start.epoch), start.cursor, start.shards)
+        shards = shards_by_address.values()
         fraction_read = sum(shard.stored_bytes for shard in shards) / self._source.stored_bytes
         end = BufferBoundary(
             epoch=start.epoch,
@@ -161,7 +161,7 @@ class _BufferFiller:
             empty_rows=start.empty_rows + sum(shard.empty_rows for shard in shards),
             bad_rows=start.bad_rows + sum(shard.bad_rows for shard in shards),
         )
-        return self._spec(start, end, list(loaded), None, rows_taken), self._documents(shards)
+        return self._spec(start, end, list(shards_by_address), None, rows_taken), self._documents(shards)
 
     def resume(self, position: SourcePosition) -> _Filled:
         """Rebuild the buffer that `position` is in. If its files have changed, keep only its unread text."""
@@ -175,7 +175,7 @@ class _BufferFiller:
         if contents and (amended or contents.stored_spans is not None):
             return self._fill_with_unread_text(start, position.rows_taken, contents, amended)
         if amended and self._may_have_changed(start, amended):
-            # Without the list of its documents, there is no way to tell which text was read. Restart the buffer.
+            # The position has no document list, so there is no way to tell which text was read. Restart the buffer.
             cursor = _rewind_bundles(start.cursor, self._shifted_bundles(start.cursor, amended))
             return self.fill(replace(start, cursor=cursor, fill_tokens=0))
         return self.fill(start, position.rows_taken)
@@ -183,20 +183,21 @@ class _BufferFiller:
     def _fill_with_unread_text(
         self, start: BufferBoundary, rows_taken: int, old: BufferContents, amended: _Amended
     ) -> _Filled:
-        shifted = self._shifted_bundles(start.cursor, amended)
-        # An amended segment that ended in this buffer may be longer now, so reopen it. If it is not, loading closes it.
+        shifted_bundles = self._shifted_bundles(start.cursor, amended)
+        # A segment that ended in this buffer may be longer if its file has changed, so reopen it. If it has not grown,
+        # `load` closes it again.
         still_open = {address[:2]: address for address in old.end.cursor.open}
         still_open |= {address[:2]: address.shifted(1) for address in old.chunks if address.unit in amended}
         shards, cursor = self._loader.load(old.chunks, replace(old.end.cursor, open=tuple(still_open.values())))
         documents = concat_documents(self._documents(shards.values()))
         keys, spans = document_keys(documents), old.spans
-        end = replace(old.end, cursor=_rewind_bundles(cursor, shifted))
+        end = replace(old.end, cursor=_rewind_bundles(cursor, shifted_bundles))
         if not np.array_equal(keys, old.keys):
             rng = seeded_rng(*self._seed_of(start))
             spans, fraction_read = unread_spans(spans, start.fill_tokens, self._seq_len, rows_taken, rng)
             spans, rows_taken = remap_spans(spans, old.keys, keys), 0
             start = replace(start, fill_tokens=0, epoch_fraction=start.epoch_fraction_at(end, fraction_read))
-        elif old.stored_spans is None and not shifted and self._chunks_from(start)[0] == old.chunks:
+        elif old.stored_spans is None and not shifted_bundles and self._chunks_from(start)[0] == old.chunks:
             return self.fill(start, rows_taken)  # The amendments did not affect this buffer.
         contents = BufferContents.of(old.chunks, end, keys, spans).encode()
         return self._spec(start, end, old.chunks, contents, rows_taken), [extract_spans(documents, spans)]
@@ -212,16 +213,17 @@ class _BufferFiller:
     def _may_have_changed(self, start: BufferBoundary, amended: _Amended) -> bool:
         """Whether the amendments could have changed the buffer that begins at `start`."""
         source, order = self._source, self.order(start.epoch)
-        chunks, after = self._chunks_from(start)
+        chunks, end_cursor = self._chunks_from(start)
         for unit, _, chunk in chunks:
             for amendment in amended.get(unit, ()):
                 size_now = sum(file.size for file in source.units[unit])
                 resized = amendment.old.size != size_now and not source.is_bundle(unit)
-                # If the size changed, chunks before the damage stay the same only in a file that is read sequentially.
+                # If a repair changed the size, the chunks before the damaged part stay the same only in a file that is
+                # read sequentially.
                 before_damage = len(source.segments(unit)) == 1 and chunk < estimated_chunks(amendment.old)
                 if _moves_text(amendment) or (resized and not before_damage):
                     return True
-        new_groups = range(start.cursor.group + bool(start.cursor.started), after.group + bool(after.started))
+        new_groups = range(start.cursor.group + bool(start.cursor.started), end_cursor.group + bool(end_cursor.started))
         new_units = [unit for group in new_groups for unit in order.units_of(group) if unit in amended]
         counts_changed = any(original_segment_count(source, unit) != len(source.segments(unit)) for unit in new_units)
         return counts_changed or bool(self._shifted_bundles(start.cursor, amended))
@@ -250,10 +252,13 @@ class _BufferFiller:
 
 
 def _moves_text(amendment: Amendment) -> bool:
-    """A repair does not: the run read only up to the damage, and the text before the damage stays where it was."""
+    """Whether the amendment may have moved text that the run has already read.
+
+    A repair never does, because the run read only up to the damaged part, and the text before it stays in place.
+    """
     return amendment.action != "repaired"
 
 
 def _rewind_bundles(cursor: EpochCursor, bundles: set[int]) -> EpochCursor:
-    others = (address for address in cursor.open if address.unit not in bundles)
-    return replace(cursor, open=(*others, *(ChunkAddress(unit, 0, 0) for unit in sorted(bundles))))
+    other_segments = (address for address in cursor.open if address.unit not in bundles)
+    return replace(cursor, open=(*other_segments, *(ChunkAddress(unit, 0, 0) for unit in sorted(bundles))))

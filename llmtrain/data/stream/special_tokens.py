@@ -28,32 +28,32 @@ def is_packed(documents: list[Document], tokenizer: Tokenizer) -> bool:
     sequences = [document for document in documents if len(document) == length]
     if 2 * len(sequences) <= len(documents):
         return False
-    text = ~is_special(np.stack(sequences), tokenizer)
-    text_before, text_after = np.maximum.accumulate(text, 1), np.maximum.accumulate(text[:, ::-1], 1)[:, ::-1]
-    return bool((~text & text_before & text_after).any())
+    is_text = ~is_special(np.stack(sequences), tokenizer)
+    text_before, text_after = np.maximum.accumulate(is_text, 1), np.maximum.accumulate(is_text[:, ::-1], 1)[:, ::-1]
+    return bool((~is_text & text_before & text_after).any())
 
 
 def strip_special_tokens(
     tokens: Ids, lengths: Lengths, pretokenised: NDArray[np.bool_], tokenizer: Tokenizer
 ) -> tuple[Ids, Lengths]:
     """Remove the special tokens from both ends of each pre-tokenised document, including any EOS padding."""
-    specials, ends = np.flatnonzero(is_special(tokens, tokenizer)), np.cumsum(lengths)
-    document_of = np.searchsorted(ends, specials, side="right")
-    starts, ends, ordinals = (ends - lengths)[document_of], ends[document_of], np.arange(len(specials))
+    special_indices, ends = np.flatnonzero(is_special(tokens, tokenizer)), np.cumsum(lengths)
+    document_of = np.searchsorted(ends, special_indices, side="right")
+    starts, ends, ordinals = (ends - lengths)[document_of], ends[document_of], np.arange(len(special_indices))
     # A special token is leading if every token before it in its document is special too, and likewise trailing.
-    leading = specials - starts == ordinals - np.searchsorted(specials, starts)
-    trailing = ends - specials == np.searchsorted(specials, ends) - ordinals
-    return _delete(tokens, lengths, specials[(leading | trailing) & pretokenised[document_of]])
+    leading = special_indices - starts == ordinals - np.searchsorted(special_indices, starts)
+    trailing = ends - special_indices == np.searchsorted(special_indices, ends) - ordinals
+    return _delete(tokens, lengths, special_indices[(leading | trailing) & pretokenised[document_of]])
 
 
 def merge_special_tokens(tokens: Ids, lengths: Lengths, tokenizer: Tokenizer) -> tuple[Ids, Lengths]:
-    """Replace each run of adjacent special tokens with one EOS. For tokens that are not split into documents."""
-    specials = np.flatnonzero(is_special(tokens, tokenizer))
+    """Replace each run of adjacent special tokens with one EOS, in tokens not yet split into documents."""
+    special_indices = np.flatnonzero(is_special(tokens, tokenizer))
     # An EOS at the very start ends the previous chunk's last document, so it stays. A BOS there is dropped.
     starts_without_eos = len(tokens) > 0 and tokens[0] != tokenizer.eos_id
-    repeated = np.diff(specials, prepend=-1 if starts_without_eos else -2) == 1
-    tokens[specials] = tokenizer.eos_id
-    return _delete(tokens, lengths, specials[repeated])
+    repeated = np.diff(special_indices, prepend=-1 if starts_without_eos else -2) == 1
+    tokens[special_indices] = tokenizer.eos_id
+    return _delete(tokens, lengths, special_indices[repeated])
 
 
 def fix_file_ends(ids: Ids, chunk: Chunk, tokenizer: Tokenizer) -> Ids:

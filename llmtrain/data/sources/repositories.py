@@ -1,4 +1,4 @@
-"""Tell a code tree from a dataset that comes with a few scripts, and decide which of its files to train on."""
+"""Decide whether a folder is a source repository (a "code tree") or a dataset, and which of its files to train on."""
 
 from collections import Counter
 from contextlib import suppress
@@ -11,19 +11,20 @@ from llmtrain.data.files.file import DataFile
 from llmtrain.data.formats import text
 from llmtrain.data.sources.file_kinds import DATA_KINDS, MANIFESTS, Kind, base_name, starts_as_text
 
-FEW_SCRIPTS = 5  # This many source files may be just the scripts that built a dataset.
-MAX_DATA_PER_CODE_BYTE = 4  # A repository's documentation and fixtures can be about this much larger than its code.
+MAX_DATASET_SCRIPTS = 5  # Up to this many code files may be just the scripts that built a dataset.
+# A repository's documentation and fixtures can be about this many times larger than its code.
+MAX_DATA_PER_CODE_BYTE = 4
 MAX_FIXTURE_BYTES = 64 << 10  # A larger JSON, CSV or XML file is data, not a part of the code.
 
 
-def is_code_tree(kinds: dict[DataFile, Kind]) -> bool:
+def is_repository(kinds: dict[DataFile, Kind]) -> bool:
     counts = Counter(kinds.values())
     if not counts[Kind.CODE]:
         return False
     sizes = _bytes_by_kind(kinds)
     data_files, data_bytes = sum(counts[kind] for kind in DATA_KINDS), sum(sizes[kind] for kind in DATA_KINDS)
     enough_code = MAX_DATA_PER_CODE_BYTE * sizes[Kind.CODE] > data_bytes
-    if counts[Kind.CODE] > FEW_SCRIPTS:
+    if counts[Kind.CODE] > MAX_DATASET_SCRIPTS:
         return enough_code or counts[Kind.CODE] > data_files
     if enough_code and any(base_name(file.name) in MANIFESTS for file in kinds):
         return True
@@ -31,7 +32,7 @@ def is_code_tree(kinds: dict[DataFile, Kind]) -> bool:
 
 
 def oversized_kinds(kinds: dict[DataFile, Kind]) -> set[Kind]:
-    """Fixtures or documentation that are much larger than the code are probably a dataset."""
+    """The kinds of file (fixtures or documentation) whose total size suggests a dataset, not a part of the code."""
     sizes = _bytes_by_kind(kinds)
     limits = {Kind.ROWS: sizes[Kind.CODE], Kind.PROSE: MAX_DATA_PER_CODE_BYTE * sizes[Kind.CODE]}
     return {kind for kind, limit in limits.items() if sizes[kind] > limit}
@@ -44,8 +45,8 @@ def _bytes_by_kind(kinds: dict[DataFile, Kind]) -> Counter[Kind]:
     return sizes
 
 
-def is_trainable(file: DataFile, kind: Kind) -> bool:
-    """Whether a file in a code tree is text, and small enough for its kind."""
+def should_include(file: DataFile, kind: Kind) -> bool:
+    """Whether a file in a repository is text, and small enough for its kind."""
     limit = {Kind.CODE: file.size, Kind.PROSE: text.max_unsplit_bytes(), Kind.PROJECT: text.max_unsplit_bytes()}
     if kind in (Kind.MEDIA, Kind.TOKENS) or file.size > limit.get(kind, MAX_FIXTURE_BYTES):
         return False
@@ -55,7 +56,7 @@ def is_trainable(file: DataFile, kind: Kind) -> bool:
 
 
 def ignored_by_git(files: list[DataFile]) -> set[str]:
-    """The names that the tree's .gitignore files match: its build output, and often its secrets."""
+    """The names of the files that .gitignore rules match. These are usually build output, and often secrets."""
     specs = {}
     for file in files:
         if base_name(file.name) == ".gitignore" and not file.remote:
