@@ -1,4 +1,4 @@
-"""Implementations by kind and name. Built-in ones and users' plug-ins register in the same way."""
+"""The registry of layers, losses, optimizers, readers and callbacks. Built-ins and plug-ins register alike."""
 
 import sys
 from collections.abc import Callable
@@ -33,6 +33,11 @@ def registered(kind: str) -> dict[str, Any]:
     return dict(_registered[kind])
 
 
+def all_registered() -> dict[tuple[str, str], Any]:
+    """Every implementation, by its kind and its name."""
+    return {(kind, name): implementation for kind in KINDS for name, implementation in _registered[kind].items()}
+
+
 class NotRegistered(UserError):
     def __init__(self, kind: str, name: str, key: str) -> None:
         known = _registered[kind]
@@ -45,14 +50,14 @@ class NotRegistered(UserError):
 
 
 def look_up(kind: str, name: str, key: str) -> Any:
-    """`key` is the setting that names it, for the error message."""
+    """Return a registered implementation. `key` is the setting that selected it, for the error message."""
     if name not in _registered[kind]:
         raise NotRegistered(kind, name, key)
     return _registered[kind][name]
 
 
 def _origin(implementation: Any) -> str:
-    """Its name and its file, which may have been imported both by path and as a module."""
+    """Identify a definition by its name and file. Its module's name depends on how the file was imported."""
     module = getattr(implementation, "__module__", "")
     file = getattr(sys.modules.get(module), "__file__", None)
     return f"{getattr(implementation, '__qualname__', implementation)} in {Path(file).resolve() if file else module}"

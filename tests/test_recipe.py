@@ -68,6 +68,8 @@ def test_a_resume_keeps_what_was_derived_reports_changes_and_refuses_fixed_keys(
     assert changes_between(to_saved(saved), to_saved(config)) == [SettingChange("optim.lr", saved.optim.lr, 0.01)]
     with pytest.raises(UserError, match=r"(?s)model\.dim.*32.*64.*run\.seed"):
         reconcile(compose("data.train=none", "model.dim=64", "run.seed=1"), to_saved(saved))
+    with pytest.raises(UserError, match=r"model\.window: this run began with the setting unset\. For 8, use"):
+        reconcile(compose("data.train=none", *SMALL, "model.window=8"), to_saved(saved))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,12 @@ COMMANDS = (
     "report",
     "doctor",
 )
-OTHER_TRAINERS_OPTIONS = {
+PLUGIN_OPTION_HINT = "This command takes a plug-in as --plugin FILE."
+PLUGIN_SETTING_HINT = "This command takes a plug-in as run.plugins=FILE."
+# Options that users know from other trainers or other commands, and what to write instead.
+HINTS_BY_OPTION = {
+    "--plugin": PLUGIN_SETTING_HINT,
+    "--plugins": PLUGIN_SETTING_HINT,
     "--resume": "To resume, run the same command again, or give run.dir=RUN.",
     "--dry-run": "`llmtrain train --cfg job` prints the settings, and `llmtrain plan` estimates memory and time.",
 }
@@ -52,22 +57,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("llmtrain", description="Pretrain LLaMA-style language models from raw text.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    names_a_command = bool(argv) and argv[0] in COMMANDS
-    for name in argv[:1] if names_a_command else COMMANDS:  # Importing only one command starts faster.
+    has_command = bool(argv) and argv[0] in COMMANDS
+    for name in argv[:1] if has_command else COMMANDS:  # Importing only one command starts faster.
         module = importlib.import_module(f"llmtrain.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.configure(command)
-    if not names_a_command:
+    if not has_command:
         parser.parse_args(argv or ["--help"])
-    # Only the command's own parser can take options between its KEY=VALUE arguments.
+    # Options may come between KEY=VALUE arguments. argparse supports that only in a parser with no subcommands.
     args, unknown = commands.choices[argv[0]].parse_known_intermixed_args(argv[1:])
+    if message := _misplaced_plugin_setting(argv, args):
+        commands.choices[argv[0]].error(message)
     if unknown:
         commands.choices[argv[0]].error(_unknown_argument(unknown[0], args))
     # By default torch's idle threads busy-wait, which halves the speed on a shared CPU.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack characters that are in a sample.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be unable to encode a sample.
 
     set_env_from_srun()
     try:
@@ -87,8 +94,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _misplaced_plugin_setting(argv: Sequence[str], args: argparse.Namespace) -> str | None:
+    """Return advice if `run.plugins=` is given to a command without settings, which could mistake it for a path."""
+    if "plugin" in args and "settings" not in args:
+        for argument in argv:
+            if argument.startswith("run.plugins=") and argument != getattr(args, "prompt", None):
+                return f"unexpected {argument!r}. {PLUGIN_OPTION_HINT}"
+    return None
+
+
 def _unknown_argument(argument: str, args: argparse.Namespace) -> str:
     if not argument.startswith("-"):
         return f"unexpected {argument!r}." + (" Give a prompt as --prompt TEXT." if "prompt" in args else "")
-    hint = OTHER_TRAINERS_OPTIONS.get(argument.partition("=")[0], "A setting is written KEY=VALUE, without dashes.")
+    option = argument.partition("=")[0]
+    if option == "--plugins" and "plugin" in args:
+        return f"no option {argument}. {PLUGIN_OPTION_HINT}"
+    hint = HINTS_BY_OPTION.get(option, "A setting is written KEY=VALUE, without dashes.")
     return f"no option {argument}." + (f" {hint}" if "settings" in args else "")

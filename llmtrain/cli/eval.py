@@ -1,4 +1,4 @@
-"""Measure a model's loss, perplexity and bits per byte on data.val, or on its run's own validation text."""
+"""Measure a model's loss, perplexity and bits per byte on data.val, or else on its run's validation set."""
 
 import argparse
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from llmtrain.runtime.imports import large_imports
 if TYPE_CHECKING:
     from llmtrain.training.evaluate import Score
 
-UNUSED = "unused"
+PLACEHOLDER = "unused"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # These placeholders select the defaults of a run with train.init_from, instead of the demo's.
-    args.settings[:0] = [f"data.train={UNUSED}", f"train.init_from={UNUSED}"]
+    # Without data.train, the demo's settings would apply. These placeholders select the defaults for a trained model.
+    args.settings[:0] = [f"data.train={PLACEHOLDER}", f"train.init_from={PLACEHOLDER}"]
     config = read_config(args)
-    if config.data.train != UNUSED and not config.data.val:
+    if config.data.train != PLACEHOLDER and not config.data.val:
         raise UserError("data.train: eval reads data.val. Give the text as data.val=FILE.")
 
     with large_imports():

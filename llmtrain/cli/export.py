@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", type=_short_dtype_name, choices=DTYPES, default="bf16", help="the weights' type (default: bf16)"
     )
-    parser.add_argument("--shard-gb", type=float, default=4, metavar="GB", help="size per file (default: 4)")
+    parser.add_argument("--shard-gb", type=float, default=4, metavar="GB", help="maximum size per file (default: 4)")
     parser.add_argument("--force", action="store_true", help="overwrite the model and the model card in OUT")
     parser.add_argument(
         "--allow-tokenizer-mismatch", action="store_true", help="export even if tokenizer.json gives different ids"

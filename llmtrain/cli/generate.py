@@ -14,7 +14,7 @@ from llmtrain.runtime.imports import large_imports
 
 log = logging.getLogger(__name__)
 
-SAMPLING = ("temperature", "top_k", "top_p", "seed")
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 
 
 def positive_int(text: str) -> int:
@@ -26,7 +26,7 @@ def positive_int(text: str) -> int:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, checkpoint, Hugging Face folder or Hub name")
     prompt = parser.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt", default="", metavar="TEXT", help="without it, the model starts a new document")
+    prompt.add_argument("--prompt", default="", metavar="TEXT", help="default: sample from BOS with no prompt")
     prompt.add_argument(
         "--prompts", type=Path, metavar="FILE", help="one per line, or JSON Lines with a `prompt` field"
     )
@@ -35,11 +35,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the top K; 0 is off (default 40)")
     parser.add_argument("--top-p", type=float, metavar="P", help="nucleus sampling, after top-k (default 1)")
     parser.add_argument("--seed", type=int, metavar="N", help="the random seed (default 0)")
-    parser.add_argument("--dtype", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="auto: bf16 if fast")
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "bf16", "fp16", "fp32"],
+        default="auto",
+        help="auto: bf16 if the hardware has fast bf16",
+    )
     parser.add_argument("--int8", action="store_true", help="quantise the weights to 8 bits")
     parser.add_argument("--batch-size", type=positive_int, metavar="N", help="prompts decoded at once (default 64)")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, if any)")
-    parser.add_argument("--no-cache", action="store_true", help="recompute all tokens at each step, to check a cache")
+    parser.add_argument(
+        "--no-cache", action="store_true", help="recompute all tokens at each step, to check the KV cache"
+    )
     add_plugin_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -66,7 +73,7 @@ def _generate(args: argparse.Namespace) -> None:
     def show(text: str) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    options = asdict(Sampling.from_options({key: getattr(args, key) for key in SAMPLING})) | {
+    options = asdict(Sampling.from_options({key: getattr(args, key) for key in SAMPLING_OPTIONS})) | {
         "use_cache": not args.no_cache
     }
     max_tokens = args.max_tokens or MAX_TOKENS
@@ -87,10 +94,13 @@ def _generate(args: argparse.Namespace) -> None:
     prompts = [request.prompt for request in requests.values()]
     lengths = [request.max_tokens or max_tokens for request in requests.values()]
     try:
-        for each in model.complete(prompts, max_tokens=lengths, batch_size=args.batch_size or BATCH_SIZE, **options):
-            results.append(asdict(each) | {"tokens": len(each.ids)})
+        for completion in model.complete(
+            prompts, max_tokens=lengths, batch_size=args.batch_size or BATCH_SIZE, **options
+        ):
+            results.append(asdict(completion) | {"tokens": len(completion.ids)})
             if not args.json:
-                show(f"=== {len(results)}\n{each.prompt if model.continues(each.prompt) else ''}{each.text}\n")
+                prefix = completion.prompt if model.continues(completion.prompt) else ""
+                show(f"=== {len(results)}\n{prefix}{completion.text}\n")
     except BadPrompt as error:
         raise UserError(f"{list(requests)[error.index]}: the prompt {error.problem}") from None
     tokens = sum(result["tokens"] for result in results)

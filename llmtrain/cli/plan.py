@@ -80,11 +80,11 @@ def _launchers(plan: "RunPlan") -> str:
     return f"`{launcher} train` or `llmtrain submit`"
 
 
-def _layout(chosen: "LayoutPlan") -> str:
+def _layout(plan: "LayoutPlan") -> str:
     return (
-        f"{chosen.layout}, micro-batch {chosen.micro_batch_size}, {chosen.recomputation.replace('none', 'no')} "
-        f"activation checkpointing: a peak of {chosen.peak_gib:.2f} GiB per GPU"
-        + ("" if chosen.fits else ", which does not fit")
+        f"{plan.layout}, micro-batch {plan.micro_batch_size}, {plan.recomputation.replace('none', 'no')} "
+        f"activation checkpointing: a peak of {plan.peak_gib:.2f} GiB per GPU"
+        + ("" if plan.fits else ", which does not fit")
     )
 
 

@@ -39,15 +39,15 @@ def run(args: argparse.Namespace) -> None:
     ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     with (
         scratch_run(read_config(args)) as (config, folder),
-        Progress(console=console, disable=rank > 0, redirect_stdout=False) as bars,
+        Progress(console=console, disable=rank > 0, redirect_stdout=False) as progress,
     ):
         corpus = pin_corpus(config.data, folder, resuming=False)
-        result = {"downloaded_bytes": download(corpus, config.data, folder, bars, rank=rank, ranks=ranks)}
+        result = {"downloaded_bytes": download(corpus, config.data, folder, progress, rank=rank, ranks=ranks)}
         sources: dict[str, Totals] = {}
         if not args.download:
             config = derive_shape(config, corpus.text_bytes)
             tokenizer = pin_tokenizer(config.tokenizer, config.model.default_vocab_size, corpus, folder, resuming=False)
-            sources = fill_cache(corpus, tokenizer, config.data, folder, bars, rank=rank, ranks=ranks)
+            sources = fill_cache(corpus, tokenizer, config.data, folder, progress, rank=rank, ranks=ranks)
             result |= asdict(sum(sources.values(), Totals()))
         elif config.tokenizer.path:
             load_tokenizer(config.tokenizer.path)  # The Hub client caches the download.
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
 
 @contextmanager
 def scratch_run(config: Config) -> Iterator[tuple[Config, Path]]:
-    """A temporary run folder, and a config that uses the same token cache as the real run."""
+    """Yield a config that uses the real run's token cache, and a temporary run folder."""
     from llmtrain.data.token_cache import cache_root
 
     data = replace(config.data, cache_dir=str(cache_root(config.data, run_path(config))))

@@ -9,12 +9,14 @@ from llmtrain.storage.atomic import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, finished or live")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, finished or still training")
     parser.add_argument(
         "--out", "-o", type=Path, metavar="FILE", help="default: RUN/report.html, or ./report.html for several runs"
     )
     parser.add_argument("--prompt", metavar="TEXT", help="the prompt for the attention maps and the sample")
-    parser.add_argument("--no-model", action="store_true", help="load no weights, and omit the maps and the sample")
+    parser.add_argument(
+        "--no-model", action="store_true", help="load no weights, and omit the attention maps and the sample"
+    )
     parser.add_argument("--force", action="store_true", help="replace FILE even if it is not a report")
     add_plugin_option(parser)
 
@@ -32,11 +34,11 @@ def run(args: argparse.Namespace) -> None:
     try:
         if out.exists() and not args.force:
             with out.open("rb") as file:
-                if (start := file.read(1000)) and SIGNATURE not in start:
+                if (header := file.read(1000)) and SIGNATURE not in header:
                     raise UserError(f"{out} exists and is not a report. Choose another --out, or add --force.")
         model_outputs = [
-            ModelOutputs("Left out by --no-model.") if args.no_model else run_model(each.folder, args.prompt)
-            for each in runs
+            ModelOutputs("Left out by --no-model.") if args.no_model else run_model(run_data.folder, args.prompt)
+            for run_data in runs
         ]
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, render(runs, model_outputs).encode(errors="replace"), durable=False)

@@ -15,7 +15,12 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         "--config", "--config-name", "-cn", action="append", metavar="FILE", help="your own YAML file of settings"
     )
     parser.add_argument(
-        "--config-dir", "--config-path", "-cd", "-cp", metavar="FOLDER", help="the folder of that file and your presets"
+        "--config-dir",
+        "--config-path",
+        "-cd",
+        "-cp",
+        metavar="FOLDER",
+        help="the folder with the --config file and your presets",
     )
 
 
@@ -25,7 +30,7 @@ def add_plugin_option(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a Python file or module that registers the model's own layers; may be repeated",
+        help="a Python file or module that registers the model's custom layers; may be repeated",
     )
 
 

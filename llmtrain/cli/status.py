@@ -1,4 +1,4 @@
-"""Show a run's state, step, loss, speed, time left, last checkpoint and set-aside histories."""
+"""Show a run's state, step, loss, speed, time left, last checkpoint, and earlier histories to return to."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from llmtrain.runs.status import Status, open_run, read_status
 from llmtrain.runs.superseded import Superseded
 from llmtrain.slurm.queue import QueuedJob, Submission
 
-BY_SLURM_STATE = {"PENDING": "queued", "CONFIGURING": "starting", "RUNNING": "starting"}
+STATE_BY_SLURM_STATE = {"PENDING": "queued", "CONFIGURING": "starting", "RUNNING": "starting"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,18 +25,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     run = open_run(args.folder)
     status, job = read_status(run), Submission(run.path).job()
-    if job and job.state in BY_SLURM_STATE and status.state not in ("running", "stopping"):
-        ending = job.state == "RUNNING" and status.state == "finished"
-        status = status if ending else replace(status, state=BY_SLURM_STATE[job.state], reason=None)
+    if job and job.state in STATE_BY_SLURM_STATE and status.state not in ("running", "stopping"):
+        is_exiting = job.state == "RUNNING" and status.state == "finished"
+        status = status if is_exiting else replace(status, state=STATE_BY_SLURM_STATE[job.state], reason=None)
     if args.json:
         print(json.dumps(asdict(status) | {"slurm": job and asdict(job)}))
         return
     for label, line in _lines(status, job).items():
         if line:
             print(f"{label:<11} {printable(line)}")
-    for each in status.set_aside:
-        print(f"{'set aside':<11} {printable(_describe(each))}")
-    if any(each.reason for each in status.set_aside):
+    for history in status.set_aside:
+        print(f"{'set aside':<11} {printable(_describe(history))}")
+    if any(history.reason for history in status.set_aside):
         print(f"\nTo return to one: llmtrain train {shlex.quote(f'run.dir={run.path}')} checkpoint.history=ID")
 
 

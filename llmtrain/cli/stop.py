@@ -1,4 +1,4 @@
-"""Tell a run to save and stop, from any machine that sees its folder. Its Slurm job is not requeued."""
+"""Tell a run to save and stop, from any machine that can write to its folder. Its Slurm job is not requeued."""
 
 import argparse
 import time
@@ -14,14 +14,14 @@ POLL_S = 1.0
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
-    parser.add_argument("--wait", action="store_true", help="return only once it has stopped")
+    parser.add_argument("--wait", action="store_true", help="wait until the run has stopped")
 
 
 def run(args: argparse.Namespace) -> None:
     run = open_run(args.folder)
     submission = Submission(run.path)
     live = is_live(run)
-    if live or submission.id_file.exists():  # This machine may not see the queue.
+    if live or submission.id_file.exists():  # Check the file, since this machine may have no access to Slurm.
         try:
             Flags(run.path).stop.touch()
         except OSError as error:

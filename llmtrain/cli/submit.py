@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(config: Config, run: RunFolder) -> None:
-    """Print what is being requested, so that a mistake is seen before the wait in the queue."""
+    """Print the requested resources, so that the user notices a mistake before the job waits in the queue."""
     slurm, limit = config.slurm, config.slurm.limit_minutes
     ranks = f"{slurm.nodes} x {slurm.gpus_per_node} GPUs" if slurm.gpus_per_node else f"{slurm.nodes} x 1 CPU rank"
     time = f", for {limit // 60:.0f} h {limit % 60:.3g} min at a time" if limit else ""

@@ -3,11 +3,15 @@
 import argparse
 import shlex
 import textwrap
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmtrain.cli.settings import add_settings, read_configs
+from llmtrain.config.fields import as_list
+from llmtrain.config.plugins import plugins_needed_by
 from llmtrain.config.schema import Config
 from llmtrain.monitor.console import printable
+from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.imports import large_imports
 from llmtrain.storage.redaction import scrub
 from llmtrain.training.stopping import handling_signals
@@ -15,8 +19,7 @@ from llmtrain.training.stopping import handling_signals
 if TYPE_CHECKING:
     from llmtrain.training.loop import TrainResult
 
-AFTER_THE_DEMO = """
-Next, try:
+AFTER_THE_DEMO = """\
   llmtrain train data.train=FOLDER                 # your own text
   llmtrain train data.train=FOLDER model=125m      # a size of your choice
   torchrun --nproc-per-node 8 -m llmtrain train data.train=FOLDER model=1b
@@ -27,7 +30,9 @@ Next, try:
 def configure(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B,C")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and exit; derived ones show as null")
+    parser.add_argument(
+        "--cfg", "-c", choices=["job"], help="print the settings and exit; derived settings show as null"
+    )
     parser.add_argument("--resolve", action="store_true", help="has no effect: --cfg always resolves interpolations")
 
 
@@ -55,8 +60,21 @@ def _train_each(configs: dict[str, Config]) -> None:
                 print(_summary(result), flush=True)
             if result.interrupted:
                 return
-        if world.is_rank_zero and result.step >= result.steps and config.data.train == "demo:shakespeare":
-            print(AFTER_THE_DEMO)
+        if world.is_rank_zero and result.step >= result.steps and (commands := _next_commands(config, result.folder)):
+            print("\nNext, try:", *commands, sep="\n")
+
+
+def _next_commands(config: Config, folder: Path) -> list[str]:
+    """The commands to suggest after a run that has plug-in layers or that trained on the demo's text."""
+    from llmtrain.config.compose import PRESETS, compose
+
+    commands = []
+    if plugins := as_list(config.run.plugins):
+        # The stored config also has the layers that the run inherited from another model.
+        model = compose(file=RunFolder(folder).config_file, folder=PRESETS).model
+        if options := [word for plugin in plugins_needed_by(model, plugins) for word in ("--plugin", plugin)]:
+            commands = [f"  llmtrain {name} {shlex.join([str(folder), *options])}" for name in ("generate", "report")]
+    return [*commands, AFTER_THE_DEMO] if config.data.train == "demo:shakespeare" else commands
 
 
 def _summary(result: "TrainResult") -> str:

@@ -1,4 +1,4 @@
-"""The changes of settings and data files that a resume records."""
+"""Records of the settings and data files that changed between a checkpoint and its resume."""
 
 from typing import Any, Literal
 

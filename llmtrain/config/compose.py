@@ -22,9 +22,9 @@ from llmtrain.config.user_file import PRESET_GROUPS, UserFile, read_user_file
 from llmtrain.config.validate import SETTINGS, enclosing_setting, leaf_keys, to_config
 from llmtrain.errors import UserError, suggest
 
-# A file that sets one of these keys defines a model or an optimizer of its own.
+# A user's file that sets `model.dim` or `optim.name` defines a whole model or optimizer, and not just an adjustment.
 DEFINING_KEYS = {"model": "dim", "optim": "name"}
-# The names are random because a file of the same name would take priority, and could make Hydra import a module.
+# These ConfigStore names are random. Hydra prefers a file of the same name, which could make it import a module.
 SCHEMA_NAME, JOB_NAME = (f"llmtrain_{uuid.uuid4().hex}" for _ in range(2))
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The presets are inside the package when it is installed, and next to it in a checkout.
@@ -39,9 +39,9 @@ def compose(*arguments: str, file: Path | None = None, folder: Path | None = Non
 def compose_jobs(
     arguments: Sequence[str], file: Path | None, folder: Path | None, *, multirun: bool
 ) -> dict[str, Config]:
-    """Return the settings of each run, keyed by its swept values, such as "optim.lr=0.02". Without a sweep, by "".
+    """Return the settings of each run, keyed by its swept values, such as "optim.lr=0.02".
 
-    `folder` holds the user's presets. It defaults to the folder of `file`.
+    Without a sweep, the only key is "". `folder` holds the user's presets. It defaults to the folder of `file`.
     """
     problems, values_by_key = [], {}
     for argument in arguments:
@@ -74,31 +74,38 @@ def _compose_job(arguments: dict[str, Any], user_file: UserFile, folder: Path, p
     if overrides.keys() & (length_keys := [f"train.{key}" for key in LENGTH_KEYS]):
         overrides = dict.fromkeys(length_keys) | overrides
     user_file = _without_replaced_settings(user_file, new_presets)
-    chosen = user_file.presets | new_presets
-    for group, name in chosen.items():
+    chosen_presets = user_file.presets | new_presets
+    for group, name in chosen_presets.items():
         if name is not None and str(name) not in (names := presets(group, folder)):
             problems.append(
                 f"{group}: no preset {name}.{suggest(str(name), names)} The presets are {', '.join(names)}. "
                 f"To add your own, write FOLDER/{group}/NAME.yaml and pass --config-dir FOLDER."
             )
-            chosen[group] = None
+            chosen_presets[group] = None
 
-    tree = _run_hydra(chosen, user_file, overrides, folder)
+    tree = _run_hydra(chosen_presets, user_file, overrides, folder)
     train = tree["train"] if isinstance(tree["train"], dict) else {}
-    if train.get("init_from") and not chosen.get("optim"):  # Muon does badly on weights that AdamW trained.
-        tree = _run_hydra(chosen | {"optim": "adamw"}, user_file, overrides, folder)
-    if chosen.get("experiment") and tree.pop("experiment", None):
-        problems.append(f"experiment: the first line of {chosen['experiment']}.yaml must be `# @package _global_`.")
+    if train.get("init_from") and not chosen_presets.get("optim"):  # Muon does badly on weights that AdamW trained.
+        tree = _run_hydra(chosen_presets | {"optim": "adamw"}, user_file, overrides, folder)
+    if chosen_presets.get("experiment") and tree.pop("experiment", None):
+        problems.append(
+            f"experiment: the first line of {chosen_presets['experiment']}.yaml must be `# @package _global_`."
+        )
     elif isinstance(tree["data"], dict) and tree["data"].get("train") is None:
-        if chosen.get("experiment") or "data.train" in overrides or train.get("init_from") or train.get("branch_from"):
+        if (
+            chosen_presets.get("experiment")
+            or "data.train" in overrides
+            or train.get("init_from")
+            or train.get("branch_from")
+        ):
             problems.append("data.train: is not set. Name the text to train on.")
         else:
-            tree = _run_hydra(chosen | {"experiment": "demo"}, user_file, overrides, folder)
+            tree = _run_hydra(chosen_presets | {"experiment": "demo"}, user_file, overrides, folder)
     return _record_given_keys(to_config(tree, problems), user_file, overrides)
 
 
 def _record_given_keys(config: Config, user_file: UserFile, overrides: dict[str, Any]) -> Config:
-    """A setting given at its default, such as `model.window=null`, must still override a stored value."""
+    """Record the keys that the user set. Even a default, such as `model.window=null`, overrides a stored value."""
     keys = [key for name, value in (*user_file.settings.items(), *overrides.items()) for key in leaf_keys(name, value)]
     config = replace(config, given=config.given_keys().union(keys, map(enclosing_setting, keys)))
     if not (config.train.init_from or config.train.branch_from):
@@ -109,23 +116,28 @@ def _record_given_keys(config: Config, user_file: UserFile, overrides: dict[str,
 
 
 def _without_replaced_settings(user_file: UserFile, new_presets: dict[str, Any]) -> UserFile:
-    """A file usually overrides a preset, but a preset on the command line replaces a model or optimizer in the file."""
+    """Drop the file's model or optimizer if the command line chooses a preset for it.
+
+    Otherwise the file's settings would override the preset.
+    """
     settings = dict(user_file.settings)
     for group, defining_key in DEFINING_KEYS.items():
         section, preset = settings.get(group), new_presets.get(group)
         if group in new_presets and isinstance(section, dict) and section.get(defining_key) not in (None, preset):
-            replaced = {
+            replaced_keys = {
                 key.split(".")[1]
                 for key, declared in SETTINGS.items()
                 if key.startswith(f"{group}.") and (declared.metadata["derived"] or declared.metadata["kind"] is FIXED)
             }
-            settings[group] = {name: value for name, value in section.items() if name not in replaced}
+            settings[group] = {name: value for name, value in section.items() if name not in replaced_keys}
     return replace(user_file, settings=settings)
 
 
-def _run_hydra(chosen: dict[str, Any], user_file: UserFile, overrides: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _run_hydra(
+    chosen_presets: dict[str, Any], user_file: UserFile, overrides: dict[str, Any], folder: Path
+) -> dict[str, Any]:
     defaults = [SCHEMA_NAME, *({group: None} for group in PRESET_GROUPS), *user_file.other_defaults, "_self_"]
-    preset_arguments = [f"{group}='{name}'" for group, name in chosen.items() if name is not None]
+    preset_arguments = [f"{group}='{name}'" for group, name in chosen_presets.items() if name is not None]
     try:
         store = ConfigStore.instance()
         store.store(SCHEMA_NAME, asdict(Config()))

@@ -27,7 +27,9 @@ class SourceConfig:
     min_tokens: int = setting(0, FIXED, "Keep only documents of at least this many tokens.", ge=0)
     config: str | None = setting(None, FIXED, "The dataset's config, such as `sample-10BT`.")
     split: str | None = setting(None, FIXED, "The dataset's split. Unset: `train`, or `validation` in `data.val`.")
-    revision: str | None = setting(None, FIXED, "A Hub dataset's branch, tag or commit. The first start pins it.")
+    revision: str | None = setting(
+        None, FIXED, "A Hub dataset's branch, tag or commit. The run keeps the commit that it starts with."
+    )
     text_column: str | None = setting(None, FIXED, "Overrides `data.text_column` for this source.")
     text_split: TextSplit | None = setting(None, FIXED, "Overrides `data.text_split` for this source.")
     format: str | None = setting(None, FIXED, "Overrides `data.format` for this source.")
@@ -81,27 +83,31 @@ class DataConfig:
     cache_gb: float = setting(20.0, OPERATIONAL, "The token cache's size limit in GB. 0 turns it off.", ge=0, le=1e9)
 
     def problems(self) -> list[str]:
-        """The errors that involve more than one value."""
-        found = []
+        """Return the errors that checking each value by itself does not find."""
+        problems = []
         for key, sources in (("data.train", self.train), ("data.val", self.val)):
             if sources is not None and (not sources or (isinstance(sources, list) and not all(sources))):
-                found.append(f"{key} is empty. Give it a file, a folder, a URL or a Hub dataset.")
+                problems.append(f"{key} is empty. Give it a file, a folder, a URL or a Hub dataset.")
             if isinstance(sources, dict):
-                found += _mixture_problems(key, sources)
+                problems += _mixture_problems(key, sources)
         if isinstance(self.train, dict) and self.train and not any(source.weight for source in self.train.values()):
-            found.append("data.train: every weight is 0. Give at least one source a weight above 0.")
-        return found
+            problems.append("data.train: every weight is 0. Give at least one source a weight above 0.")
+        return problems
 
 
 def require_readers(data: DataConfig) -> None:
-    """Check that each format has a reader. Validation does not, because stored runs are opened without plug-ins."""
+    """Check that each format has a reader. `to_config` cannot, since stored runs are opened without plug-ins."""
+    for key, format in formats_by_key(data).items():
+        look_up("reader", format, key)
+
+
+def formats_by_key(data: DataConfig) -> dict[str, str]:
+    """The file formats that the settings name, by setting."""
     formats = {"data.format": data.format}
     for role, sources in (("train", data.train), ("val", data.val)):
         if isinstance(sources, dict):
             formats |= {f"data.{role}.{name}.format": source.format for name, source in sources.items()}
-    for key, format in formats.items():
-        if format:
-            look_up("reader", format, key)
+    return {key: format for key, format in formats.items() if format}
 
 
 def _mixture_problems(key: str, sources: dict[str, SourceConfig]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Kind(StrEnum):
-    FIXED = "fixed"  # A resume refuses a different value.
+    FIXED = "fixed"  # A resume with a different value is refused.
     CHANGEABLE = "changeable"  # A resume applies and reports a different value.
     OPERATIONAL = "operational"  # The value does not change what is learned.
 
@@ -21,7 +21,7 @@ def setting(default: Any, kind: Kind, doc: str, **bounds: float) -> Any:
 
 
 def derived(kind: Kind, doc: str, **bounds: float) -> Any:
-    """Declare a setting that, despite its type, is None until the user or `llmtrain.recipe` fills it in."""
+    """Declare a setting whose default `llmtrain.recipe` computes. Until then it is None, despite its annotation."""
     return field(default=None, metadata={"kind": kind, "doc": doc, "bounds": bounds, "derived": True})
 
 

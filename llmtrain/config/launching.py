@@ -16,12 +16,12 @@ RESERVED_OPTIONS = {
     "gpus_per_node": r"--gpus(-per-node)?(=|$)|-G",
 }
 WARNING_MINUTES = 5.0
-EARLY_MINUTES = 1  # Slurm may send its warning signal this much too early.
+MAX_SIGNAL_ADVANCE_MINUTES = 1  # Slurm may send its warning signal this much too early.
 
 
 @dataclass(frozen=True)
 class JobConfig:
-    """Limits on one start of a run."""
+    """The time limits of a job, which is one launch of a run."""
 
     minutes: float | None = setting(
         None, OPERATIONAL, "A time budget: save and stop after this many minutes.", gt=0, le=1e9
@@ -44,7 +44,7 @@ class JobConfig:
 
 @dataclass(frozen=True)
 class SlurmConfig:
-    """What `llmtrain submit` asks for."""
+    """The Slurm job that `llmtrain submit` requests."""
 
     nodes: int = setting(1, OPERATIONAL, "The number of nodes.", ge=1, le=10**6)
     gpus_per_node: int = setting(
@@ -57,7 +57,9 @@ class SlurmConfig:
         ge=1,
     )
     time: str | None = setting(
-        None, OPERATIONAL, "The time limit per allocation, such as `'4:00:00'` or `2-00:00:00`. Unset: the partition's."
+        None,
+        OPERATIONAL,
+        "The time limit per allocation, such as `'4:00:00'` or `2-00:00:00`. Unset: the partition's default.",
     )
     warning_minutes: float | None = setting(
         None,
@@ -70,7 +72,7 @@ class SlurmConfig:
     partition: str | None = setting(None, OPERATIONAL, "The partition, or a comma-separated list.")
     account: str | None = setting(None, OPERATIONAL, "The account to charge.")
     qos: str | None = setting(None, OPERATIONAL, "The quality of service.")
-    name: str | None = setting(None, OPERATIONAL, "The job's name. Unset: the run folder's.")
+    name: str | None = setting(None, OPERATIONAL, "The job's name. Unset: the run folder's name.")
     mail: str | None = setting(None, OPERATIONAL, "An email address to notify when the job ends or fails.")
     directives: str | None = setting(None, OPERATIONAL, "Extra sbatch options, such as `--constraint=h100 --mem=0`.")
     setup: str | None = setting(
@@ -81,7 +83,9 @@ class SlurmConfig:
     )
     mounts: str | None = setting(None, OPERATIONAL, "Extra container mounts, such as `/scratch,/data:/data:ro`.")
     python: str | None = setting(
-        None, OPERATIONAL, "The Python to run on the nodes. Unset: the current one, or `python` in a container."
+        None,
+        OPERATIONAL,
+        "The Python to run on the nodes. Unset: the one that runs `submit`, or `python` in a container.",
     )
 
     @property
@@ -90,7 +94,7 @@ class SlurmConfig:
 
     @property
     def limit_minutes(self) -> float | None:
-        """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. None if there is no limit, or it is unknown."""
+        """`time` in minutes, or None if it is unset or unlimited. Slurm takes M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
         if not (match := SLURM_TIME.fullmatch(self.time or "")):
             return None
         days, parts = match[1], [int(part) for part in match[2].split(":")]
@@ -99,8 +103,8 @@ class SlurmConfig:
 
     @property
     def warning_s(self) -> int:
-        usual = min(WARNING_MINUTES, (self.limit_minutes or float("inf")) / 4)
-        return max(1, round(60 * (self.warning_minutes or usual)))
+        default_minutes = min(WARNING_MINUTES, (self.limit_minutes or float("inf")) / 4)
+        return max(1, round(60 * (self.warning_minutes or default_minutes)))
 
     def options(self) -> list[list[str]]:
         """Split `directives` into options, each with its arguments."""
@@ -112,20 +116,22 @@ class SlurmConfig:
         return options
 
     def problems(self) -> list[str]:
-        found = [
+        problems = [
             f"slurm.{key.name}: must be one line of plain text."
             for key in fields(self)
             if key.name not in ("setup", "directives") and not str(getattr(self, key.name)).isprintable()
         ]
         if self.time and not SLURM_TIME.fullmatch(self.time) and self.time.lower() not in ("unlimited", "infinite"):
-            found.append(f"slurm.time: expected minutes, H:MM:SS or D-HH:MM:SS, not {self.time!r}.")
-        if self.warning_minutes and self.warning_minutes + EARLY_MINUTES >= (self.limit_minutes or float("inf")):
-            found.append("slurm.warning_minutes: leaves no time to train. Lower it, or raise slurm.time.")
+            problems.append(f"slurm.time: expected minutes, H:MM:SS or D-HH:MM:SS, not {self.time!r}.")
+        if self.warning_minutes and self.warning_minutes + MAX_SIGNAL_ADVANCE_MINUTES >= (
+            self.limit_minutes or float("inf")
+        ):
+            problems.append("slurm.warning_minutes: leaves no time to train. Lower it, or raise slurm.time.")
         if self.container and url_identity(self.container) != self.container:
-            found.append(
+            problems.append(
                 "slurm.container: contains a password. Log in to the registry with the container runtime instead."
             )
-        return found + self._directive_problems()
+        return problems + self._directive_problems()
 
     def _directive_problems(self) -> list[str]:
         with suppress(ValueError, IndexError):

@@ -9,9 +9,9 @@ from llmtrain.config.fields import OPERATIONAL, setting
 @dataclass(frozen=True)
 class EvalConfig:
     every: int | None = setting(
-        None, OPERATIONAL, "Evaluate every N steps. Unset: up to 10 times, for at most 2% of the time.", ge=1
+        None, OPERATIONAL, "Evaluate every N steps. Unset: up to 10 times per run, using at most 2% of its time.", ge=1
     )
-    tokens: int = setting(2**21, OPERATIONAL, "The most validation tokens to use from each source.", ge=1, le=10**15)
+    tokens: int = setting(2**21, OPERATIONAL, "The maximum number of validation tokens per source.", ge=1, le=10**15)
     sample_tokens: int = setting(
         128, OPERATIONAL, "The length of the sample printed at the end. 0 for none.", ge=0, le=10**6
     )

@@ -8,12 +8,12 @@ from llmtrain.errors import suggest
 
 @dataclass(frozen=True)
 class Gpu:
-    """From the manufacturer's data sheet. Variants of one chip differ widely."""
+    """A GPU's specifications, from the manufacturer's data sheet. Variants of one chip differ widely."""
 
     name: str  # Exactly as the driver reports it.
     memory_gib: float  # Roughly what is available to a program.
     tflops: float  # Dense bf16.
-    link_gb_s: float  # To the other GPUs of its node, in each direction.
+    link_gb_s: float  # Bandwidth to the other GPUs of the node, in each direction.
     fp8: bool = True
 
 
@@ -43,13 +43,13 @@ class PlanConfig:
     memory_gib: float | None = setting(
         None,
         OPERATIONAL,
-        "Memory per rank. Overrides the GPU's in `plan`, and limits the automatic micro-batch in `train`.",
+        "Memory per rank. In `plan` it overrides the GPU's memory, and in `train` it limits the automatic micro-batch.",
         gt=0,
     )
 
     @property
     def gpu_spec(self) -> Gpu:
-        """With the user's overrides. A GPU that is not listed is assumed to use PCIe."""
+        """The GPU's specifications, with the user's overrides. A GPU that is not listed is assumed to use PCIe."""
         listed = GPUS.get(self.gpu.lower(), Gpu(self.gpu, 0, 0, 32))
         return replace(listed, memory_gib=self.memory_gib or listed.memory_gib, tflops=self.tflops or listed.tflops)
 

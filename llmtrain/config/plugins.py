@@ -1,7 +1,11 @@
-"""`run.plugins`: Python files or modules that register implementations. Only a command can name them, never a run."""
+"""Import plug-ins, which are Python files or modules that register layers, losses and other implementations.
+
+A plug-in is imported only if the command names it, and never because a stored run does.
+"""
 
 import importlib
 import importlib.util
+import logging
 import shlex
 import sys
 from collections.abc import Iterable, Mapping
@@ -12,13 +16,31 @@ from typing import Any
 
 import xxhash
 
+from llmtrain.config.data import formats_by_key
 from llmtrain.config.fields import as_list
+from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import BUILT_IN_OPTIMIZERS, Config
 from llmtrain.errors import UserError, suggest
-from llmtrain.registry import register, registered
+from llmtrain.registry import all_registered, register, registered
 
-_digests: dict[Path, str] = {}  # Of each source file, as this process first read it.
+log = logging.getLogger(__name__)
+
+# For each kind in the registry, the override that selects an implementation by its name.
+SELECTING_OVERRIDES = {
+    "mixer": "model.layer_types=[{}]",
+    "feed_forward": "model.feed_forward={}",
+    "norm": "model.norm={}",
+    "positions": "model.positions={}",
+    "model": "model.name={}",
+    "loss": "train.losses.{}=WEIGHT",
+    "optimizer": "optim.name={}",
+    "reader": "data.format={}",
+    "callback": "run.callbacks={}",
+}
+
+_digests: dict[Path, str] = {}  # The hash of each source file, as this process first read it.
 _imported: dict[str, str] = {}  # The digest of each imported plug-in, by its name.
+_registrations: dict[Path, set[tuple[str, str]]] = {}  # The kinds and names that importing each source file registered.
 
 
 def load_plugins(config: Config) -> None:
@@ -27,14 +49,58 @@ def load_plugins(config: Config) -> None:
 
 
 def import_plugins(plugins: Iterable[str], option: str = "run.plugins") -> None:
-    """Each is imported once per process. An error in a plug-in keeps its traceback. `option` is for messages."""
+    """Import each plug-in, once per process. An error in a plug-in keeps its traceback.
+
+    `option` is the setting or command-line option that named the plug-ins, for error messages.
+    """
     for plugin in plugins:
         source = _source(plugin, option)
         _imported[_name(plugin)] = _digest(plugin)
+        before = all_registered()
         if _is_file(plugin):
             _import_file(source)
         else:
             importlib.import_module(plugin)
+        if added := {key for key, implementation in all_registered().items() if before.get(key) is not implementation}:
+            _registrations[source] = added
+
+
+def selecting_override(kind: str, name: str) -> str:
+    """The override that selects a registered implementation, quoted for the shell."""
+    return shlex.quote(SELECTING_OVERRIDES[kind].format(name))
+
+
+def warn_about_unused_plugins(config: Config) -> None:
+    """Warn about each plug-in whose implementations are all unused. Otherwise the baseline would train silently."""
+    selected = {
+        *_selected_layers(config.model),
+        *(("loss", name) for name in config.loss_weights),
+        ("optimizer", config.optim.name),
+        *(("reader", name) for name in formats_by_key(config.data).values()),
+        *(("callback", name) for name in as_list(config.run.callbacks)),
+    }
+    for plugin in as_list(config.run.plugins):
+        if (registrations := _registrations.get(_source(plugin))) and registrations.isdisjoint(selected):
+            advice = (
+                f"To use its {kind} {name!r}, add {selecting_override(kind, name)}."
+                for kind, name in sorted(registrations)
+            )
+            log.warning("run.plugins: this run uses nothing that %s registers. %s", plugin, " ".join(advice))
+
+
+def plugins_needed_by(model: ModelConfig, plugins: Iterable[str]) -> list[str]:
+    """Return the imported `plugins` that register the model or one of its layers."""
+    return [plugin for plugin in plugins if _selected_layers(model) & _registrations.get(_source(plugin), set())]
+
+
+def _selected_layers(model: ModelConfig) -> set[tuple[str, str]]:
+    return {
+        ("model", model.name or model.default_name),
+        ("feed_forward", model.feed_forward),
+        ("norm", model.norm),
+        ("positions", model.positions),
+        *(("mixer", name) for name in model.layer_types or ()),
+    }
 
 
 def edited_plugins(recorded: Mapping[str, str]) -> list[str]:
@@ -54,9 +120,9 @@ def load_optimizer(name: str) -> None:
 
 
 def optimizer_class(name: str) -> Any:
-    """`name` may come from someone else's run, so this imports nothing outside `torch.optim`."""
-    if name in (known := registered("optimizer")):
-        return known[name]
+    """Look up an optimizer. `name` may come from an untrusted run, so nothing outside `torch.optim` is imported."""
+    if name in (optimizers := registered("optimizer")):
+        return optimizers[name]
     if name.startswith("torch.optim."):
         return _import_optimizer(name)
     if "." in name:
@@ -64,7 +130,7 @@ def optimizer_class(name: str) -> Any:
             f"optim.name: this run was trained with {name}, and llmtrain runs only code that you name. "
             f"If you trust it, add {shlex.quote(f'optim.name={name}')}."
         )
-    choices = [*BUILT_IN_OPTIMIZERS, *sorted(known)]
+    choices = [*BUILT_IN_OPTIMIZERS, *sorted(optimizers)]
     raise UserError(
         f"optim.name: there is no optimizer {name!r}.{suggest(name, choices)} Give {', '.join(choices)}, or an import "
         "path such as torch.optim.RMSprop. If a plug-in registers it, add run.plugins=FILE."
@@ -79,11 +145,11 @@ def _import_optimizer(path: str) -> Any:
         raise UserError(
             f"optim.name: cannot import {path}: {error}. Install its package, or register it in a run.plugins file."
         ) from None
-    found = getattr(module, name, None)
-    if not (isinstance(found, type) and issubclass(found, importlib.import_module("torch.optim").Optimizer)):
+    optimizer = getattr(module, name, None)
+    if not (isinstance(optimizer, type) and issubclass(optimizer, importlib.import_module("torch.optim").Optimizer)):
         hint = suggest(name, set(dir(module)) - {name}, f"{module_name}.")
         raise UserError(f"optim.name: {path} is not a subclass of torch.optim.Optimizer.{hint}")
-    return found
+    return optimizer
 
 
 def plugin_digests(config: Config) -> dict[str, str]:
@@ -96,7 +162,7 @@ def plugin_digests(config: Config) -> dict[str, str]:
 
 
 def _name(plugin: str) -> str:
-    """A file is named without its folder, so that it may move."""
+    """The name that a checkpoint records. It omits a file's folder, so that the file can be moved."""
     return Path(plugin).name if _is_file(plugin) else plugin
 
 
@@ -119,7 +185,7 @@ def _source(plugin: str, option: str = "run.plugins") -> Path:
 
 
 def _digest(plugin: str) -> str:
-    """The file is read only once, so an edit during training does not change the digest of the running code."""
+    """Hash a plug-in's source. The hash is cached, so it matches the running code even if the file is edited."""
     if (path := _source(plugin)) not in _digests:
         _digests[path] = xxhash.xxh3_64_hexdigest(path.read_bytes())[:8]
     return _digests[path]
@@ -127,7 +193,7 @@ def _digest(plugin: str) -> str:
 
 @cache
 def _import_file(path: Path) -> None:
-    name = f"llmtrain_plugin_{path.stem}"  # So that it hides no other module.
+    name = f"llmtrain_plugin_{path.stem}"  # The prefix keeps it from shadowing another module.
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

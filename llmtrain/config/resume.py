@@ -23,7 +23,7 @@ LENGTH_SETTINGS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 # Files may move, so the data code compares these by content instead of by path.
 CHECKED_BY_CONTENT = ("data.train", "data.val", "tokenizer.path")
 BRANCH_MAY_CHANGE = ("data.", "model.rope.", "model.window", "model.full_every", "model.max_context")
-# The operational settings that a run remembers until a command gives new values.
+# The operational settings that carry over to a resume, unless its command gives new values.
 REMEMBERED = (
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep", "checkpoint.milestone_every", "data.skip_bad_rows"),
     *(key for key in SETTINGS if key.startswith(("run.callbacks", "eval.", "log.", "wandb."))),
@@ -31,52 +31,65 @@ REMEMBERED = (
 
 
 def to_saved(config: Config) -> Settings:
-    """The settings that a checkpoint stores. Operational ones are left out, so a later version can rename them."""
+    """The settings that a checkpoint stores. Operational settings are omitted, so they can be renamed later."""
     saved = {key: value for key, declared, value in walk(config) if declared.metadata["kind"] is not OPERATIONAL}
     saved |= {f"{PLUGIN_PREFIX}{name}": digest for name, digest in plugin_digests(config).items()}
     return cast(Settings, redacted(msgspec.to_builtins(saved)))
 
 
-def reconcile(asked: Config, saved: Settings, *, branching: bool = False) -> Config:
+def reconcile(user_config: Config, saved: Settings, *, branching: bool = False) -> Config:
     """Return the settings to resume with. An omitted setting keeps its saved value, and a fixed one cannot change."""
-    given, problems = asked.given_keys(), []
+    given, problems = user_config.given_keys(), []
     if branching:
-        saved = saved | {"train.init_from": None, "train.branch_from": asked.train.branch_from}
-    if all(getattr(asked.train, key) is None for key in LENGTH_KEYS) or given.isdisjoint(LENGTH_SETTINGS):
-        asked = replace(asked, train=replace(asked.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS}))
+        saved = saved | {"train.init_from": None, "train.branch_from": user_config.train.branch_from}
+    if all(getattr(user_config.train, key) is None for key in LENGTH_KEYS) or given.isdisjoint(LENGTH_SETTINGS):
+        user_config = replace(
+            user_config, train=replace(user_config.train, **{key: saved[f"train.{key}"] for key in LENGTH_KEYS})
+        )
     restored: Settings = {}
     if not branching and "data.train" not in given:
-        asked_weights = _mixture_weights(to_saved(asked))
-        restored = {key: old for key, old in _mixture_weights(saved).items() if key in asked_weights}
-    not_inherited = {f"model.{key}" for key in asked.model.not_inherited or ()}
-    for key, declared, new in walk(asked):
+        user_weights = _mixture_weights(to_saved(user_config))
+        restored = {key: old for key, old in _mixture_weights(saved).items() if key in user_weights}
+    not_inherited = {f"model.{key}" for key in user_config.model.not_inherited or ()}
+    for key, declared, new in walk(user_config):
         # A checkpoint may be older than a setting, so a new setting's default must preserve the old behaviour.
         old = saved.get(key, declared.default)
         if key in CHECKED_BY_CONTENT or _same(old, new):
             continue
         fixed = declared.metadata["kind"] is FIXED
-        # A branch's command never has to repeat its parent's model settings, even when it resumes.
-        inherited = asked.train.branch_from and fixed and not key.startswith("data.") and key not in not_inherited
+        # A branch inherits its parent's fixed settings, so no command has to repeat them, even on a resume.
+        inherited = user_config.train.branch_from and fixed and not key.startswith("data.") and key not in not_inherited
         omitted = declared.metadata["kind"] is CHANGEABLE and key in saved and key not in (*given, *LENGTH_SETTINGS)
         if (omitted and not branching) or (new == declared.default and (declared.metadata["derived"] or inherited)):
             restored[key] = old
         elif fixed and not branching:
-            fix = f"For {as_json(new)}, use" if key in given else "Give that value too, or use"
-            problems.append(f"{key}: this run began with {as_json(old)}. {fix} another run.dir.")
+            problems.append(_fixed_setting_problem(key, old, new, is_given=key in given))
         elif fixed and not key.startswith(BRANCH_MAY_CHANGE):
-            problems.append(f"{key}: a branch keeps its parent's {as_json(old)}. Leave the key out.")
-    return _with_values(asked, restored, problems + ([] if branching else missing_plugins(asked, saved)))
+            kept = "the setting unset, as in its parent" if old is None else f"its parent's {as_json(old)}"
+            problems.append(f"{key}: a branch keeps {kept}. Leave the key out.")
+    return _with_values(user_config, restored, problems + ([] if branching else missing_plugins(user_config, saved)))
 
 
-def missing_plugins(asked: Config, saved: Settings) -> list[str]:
+def _fixed_setting_problem(key: str, old: Any, new: Any, *, is_given: bool) -> str:
+    if is_given:
+        fix = "To unset it, use" if new is None else f"For {as_json(new)}, use"
+    else:
+        fix = f"Add {key}=null, or use" if old is None else "Give that value too, or use"
+    return f"{key}: this run began with {'the setting unset' if old is None else as_json(old)}. {fix} another run.dir."
+
+
+def missing_plugins(user_config: Config, saved: Settings) -> list[str]:
     """Return a problem if the run was trained with a plug-in that the command does not name."""
     recorded = [key.removeprefix(PLUGIN_PREFIX) for key in saved if key.startswith(PLUGIN_PREFIX)]
-    if not (missing := [name for name in recorded if name not in plugin_digests(asked)]):
+    if not (missing := [name for name in recorded if name not in plugin_digests(user_config)]):
         return []
-    override = shlex.quote(f"run.plugins=[{','.join(recorded)}]")
+    # A checkpoint records a file's name without its folder. A module needs no folder.
+    paths = [f"PATH/TO/{name}" if name.endswith(".py") else name for name in recorded]
+    override = shlex.quote(f"run.plugins=[{','.join(paths)}]")
     return [
         f"run.plugins: this run was trained with {', '.join(missing)}, and llmtrain runs only code that you name. "
-        f"If you trust it, add {override}, with each file's path."
+        f"If you trust it, add {override}"
+        + (", with the file's folder in place of PATH/TO." if paths != recorded else ".")
     ]
 
 
@@ -103,23 +116,26 @@ def with_saved_values(config: Config, saved: Settings) -> Config:
     return _with_values(config, old_values) if old_values else config
 
 
-def with_remembered_settings(asked: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
-    """Return `asked` with the settings that the run remembers in `stored`, except for the `given` keys."""
+def with_remembered_settings(user_config: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
+    """Return `user_config` with the settings that the run remembers in `stored`, except for the `given` keys."""
     keys = (key.split(".") for key in REMEMBERED if key not in given)
     values = {f"{section}.{name}": stored[section][name] for section, name in keys if name in stored.get(section, {})}
-    return replace(_with_values(asked, values), given=asked.given_keys())
+    return replace(_with_values(user_config, values), given=user_config.given_keys())
 
 
-def with_resumed_values(asked: Config, resumed: Config) -> Config:
-    """Fill in the settings that `asked` omits from the resumed run. In a YAML file, a default would count as given."""
-    given = asked.given_keys()
+def with_resumed_values(user_config: Config, resumed: Config) -> Config:
+    """Copy the resumed run's values into the settings that the user omitted.
+
+    `submit` writes the result as YAML, where a default would count as given and override the run's value.
+    """
+    given = user_config.given_keys()
     omitted = {
         key: value
         for key, declared, value in walk(resumed)
         if key in REMEMBERED or (declared.metadata["kind"] is CHANGEABLE and not declared.metadata["derived"])
         if key not in given and key not in LENGTH_SETTINGS
     }
-    return _with_values(asked, omitted)
+    return _with_values(user_config, omitted)
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -128,8 +144,8 @@ def _same(old: Any, new: Any) -> bool:
 
 def _mixture_weights(settings: Settings) -> Settings:
     sources = settings.get("data.train")
-    named = sources if isinstance(sources, dict) else {}
-    return {f"data.train.{name}.weight": source["weight"] for name, source in named.items()}
+    mixture = sources if isinstance(sources, dict) else {}
+    return {f"data.train.{name}.weight": source["weight"] for name, source in mixture.items()}
 
 
 def _with_values(config: Config, values: Settings, problems: Sequence[str] = ()) -> Config:

@@ -20,12 +20,14 @@ class CheckpointConfig:
     from_step: int | None = setting(
         None,
         OPERATIONAL,
-        "Resume from this step's checkpoint and set the later ones aside. Takes effect only once.",
+        "Resume from this step's checkpoint. Later checkpoints are kept as another history. Takes effect only once.",
         ge=1,
     )
     history: str | None = setting(
         None, OPERATIONAL, "Resume the history with this id, as shown by `llmtrain status`. Takes effect only once."
     )
     remote: str | None = setting(
-        None, OPERATIONAL, "An fsspec URL to upload the run to and restore it from. Remembered until set to `none`."
+        None,
+        OPERATIONAL,
+        "An fsspec URL to upload the run to and restore it from. The run keeps using it until you set `none`.",
     )

@@ -1,7 +1,7 @@
 """Read the user's YAML file, and the files that its `defaults` list includes.
 
-Hydra would load the included files verbatim. They are loaded here so that any of them can choose a preset, use dotted
-keys and replace the run's length, and so that none can set `hydra.searchpath`, which imports a module.
+This module loads the included files instead of Hydra, for two reasons. Each file can then choose a preset, use dotted
+keys and replace the run's length. And no file can set `hydra.searchpath`, which would import a module.
 """
 
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class UserFile:
 
 
 def find_yaml(path: Path) -> Path | None:
-    return next((each for each in (path, Path(f"{path}.yaml"), Path(f"{path}.yml")) if each.is_file()), None)
+    return next((file for file in (path, Path(f"{path}.yaml"), Path(f"{path}.yml")) if file.is_file()), None)
 
 
 def read_user_file(path: Path, included_by: tuple[Path, ...] = ()) -> UserFile:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from llmtrain.config.fields import walk
+from llmtrain.config.plugins import selecting_override
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError, suggest
 from llmtrain.storage.redaction import scrub
@@ -21,6 +22,7 @@ SETTINGS = {key: declared for key, declared, _ in walk(Config())}
 BOUND_NAMES = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 DEFAULT_MAXIMUM = {int: 10**18, float: 1e30}  # These fit in int64 and fp32, with room for arithmetic.
 UNBOUNDED = ("run.seed",)  # The seed is only hashed.
+# Hints for keys that users know from other trainers.
 OTHER_TRAINERS_KEYS = {
     "batch_size": " Did you mean train.batch_tokens (tokens per step) or train.micro_batch_size (sequences)?",
     "cp": " Did you mean parallel.context?",
@@ -63,7 +65,7 @@ def raise_problems(problems: Sequence[str]) -> None:
 
 
 def enclosing_setting(key: str) -> str:
-    """`model.losses` for `model.losses.z`. A key that is not inside a mapping is returned unchanged."""
+    """Return the mapping setting that contains `key`, such as `train.losses` for `train.losses.z`, or else `key`."""
     return next((setting for setting in SETTINGS if key.startswith(f"{setting}.")), key)
 
 
@@ -86,7 +88,10 @@ def _build_section(schema: Any, tree: Any, prefix: str, problems: list[str]) -> 
     values = {}
     for name, value in (tree or {}).items():
         key = f"{prefix}{name}"
-        if name not in declared:
+        if key in ("model.mixer", "model.mixers"):  # The registry's name for this kind of layer is not a setting.
+            mixers = ",".join(map(str, _items(value))) if value and isinstance(value, str | list) else "NAME"
+            problems.append(f"{key}: no such setting. Did you mean {selecting_override('mixer', mixers)}?")
+        elif name not in declared:
             problems += [_unknown_key(leaf, prefix, list(declared)) for leaf in leaf_keys(key, value)]
         elif is_dataclass(declared[name].type):
             values[name] = _build_section(declared[name].type, value, f"{key}.", problems)
@@ -123,7 +128,7 @@ def _build_setting(declared: Field[Any], value: Any, key: str, problems: list[st
 
 
 def _convert(value: Any, annotation: Any, bounds: dict[str, float], key: str) -> Any:
-    """Undo YAML's wrong guesses at the type, and then check the type and the range."""
+    """Correct YAML's implicit typing, and then check the type and the range."""
     types, choices = union_members(annotation), literal_values(annotation)
     if key == "slurm.time" and type(value) is int and value >= 60:
         raise UserError(
@@ -195,7 +200,7 @@ def leaf_keys(key: str, value: Any) -> list[str]:
 
 
 def _unknown_key(key: str, prefix: str, siblings: list[str]) -> str:
-    """Suggest the same name in another section, or else a similar name in this one, or else any similar key."""
+    """Describe an unknown key. The hint prefers the same name in another section to a similar name in this one."""
     name, last_part = key.removeprefix(prefix), key.rpartition(".")[2]
     same_name = [known for known in SETTINGS if known.endswith(f".{last_part}")]
     hint = (

@@ -1,9 +1,9 @@
-"""Read a command's settings, and import the code that they name.
+"""Read a command's settings, and import the plug-ins and the optimizer that they name.
 
 The overrides apply on top of the user's file. If there is no file and no `data.train`, they apply on top of the stored
-config of the run that they resume or branch from.
+config of the run that the command resumes or branches from.
 
-A run may have come from anyone, so its stored config is never enough to import or execute anything.
+A run folder is untrusted input. Code that its stored config names is imported only if the command names it too.
 """
 
 import shlex
@@ -21,7 +21,7 @@ from llmtrain.config.schema import Config
 from llmtrain.config.user_file import find_yaml
 from llmtrain.config.validate import raise_problems
 from llmtrain.errors import UserError
-from llmtrain.launch.real_urls import with_real_urls
+from llmtrain.launch.unredact import unredact_urls
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.naming import separate_sweep_jobs
 from llmtrain.runs.superseded import files_of, logs_of
@@ -49,7 +49,7 @@ class Command:
         jobs = compose_jobs(self.overrides, file, self.preset_folder, multirun=self.multirun)
         if file is None:
             return jobs
-        return {label: with_real_urls(job, RunFolder.containing(file.parent).path) for label, job in jobs.items()}
+        return {label: unredact_urls(job, RunFolder.containing(file.parent).path) for label, job in jobs.items()}
 
     def compose_untrusted(self, file: Path, *resets: str) -> Jobs:
         """Ignore the plug-ins that a run's config names, and any presets in the run's folder."""
@@ -67,17 +67,17 @@ def read_jobs(
 ) -> Jobs:
     """Return the settings of each run, keyed as in `compose_jobs`. `submitting` is true for a Slurm submission."""
     command = Command(overrides, preset_folder, multirun, submitting)
-    given = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
-    names_data = "data.train" in given or "experiment" in given
+    raw_values = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
+    sets_data = "data.train" in raw_values or "experiment" in raw_values
     if config_file:
         if not (file := find_yaml(path := (preset_folder or Path()) / config_file.expanduser())):
             raise UserError(f"There is no file {path} to read the settings from.")
         run = RunFolder.containing(file.parent)
         trusted = not (file.name == run.config_file.name and run.identity_file.exists())
         jobs = command.compose(file) if trusted else command.compose_untrusted(file)
-    elif not names_data and (file := _own_config(given)):
+    elif not sets_data and (file := _config_of_run_dir(raw_values)):
         trusted, jobs = False, _compose_from_stored_config(command, file)
-    elif not names_data and (file := _parent_config(given)):
+    elif not sets_data and (file := _config_of_parent_run(raw_values)):
         trusted, jobs = False, _compose_from_stored_config(command, file, "train.init_from=null")
     else:
         trusted, jobs = True, command.compose(None)
@@ -92,36 +92,37 @@ def read_jobs(
     return separate_sweep_jobs(jobs)
 
 
-def _own_config(given: dict[str, str]) -> Path | None:
+def _config_of_run_dir(raw_values: dict[str, str]) -> Path | None:
     """The stored config of the run that `run.dir` names, from its folder or else from its remote."""
-    if "run.dir" not in given:
+    if "run.dir" not in raw_values:
         return None
-    run = RunFolder(Path(given["run.dir"]).expanduser())
-    if (history := given.get("checkpoint.history")) and (file := files_of(run, history).config_file).exists():
+    run = RunFolder(Path(raw_values["run.dir"]).expanduser())
+    if (history := raw_values.get("checkpoint.history")) and (file := files_of(run, history).config_file).exists():
         return file
-    started, submitted = run.latest_config_file(), Submission(run.path).config_file
-    for file in (started, submitted) if run.has_begun() else (submitted, started):
+    run_config, submitted_config = run.latest_config_file(), Submission(run.path).config_file
+    for file in (run_config, submitted_config) if run.has_begun() else (submitted_config, run_config):
         if file.exists() and (run.identity_file.exists() or run.has_begun()):
             return file
-    if (remote := given.get("checkpoint.remote", "null").strip("'\"")) == "null":
+    if (remote := raw_values.get("checkpoint.remote", "null").strip("'\"")) == "null":
         return None
     from llmtrain.checkpoint.remote import download_config
 
     return download_config(remote, run.path, history)
 
 
-def _parent_config(given: dict[str, str]) -> Path | None:
-    parent = given.get("train.branch_from")
+def _config_of_parent_run(raw_values: dict[str, str]) -> Path | None:
+    parent = raw_values.get("train.branch_from")
     return file if parent and (file := logs_of(Path(parent)).config_file).exists() else None
 
 
 def _compose_from_stored_config(command: Command, file: Path, *resets: str) -> Jobs:
-    """The user has not named `file`, and may never have read it."""
+    """Apply the overrides to a run's stored config. It is untrusted, because the user did not name `file`."""
     run = RunFolder.containing(file.parent)
     resets += RESET_PER_START
     if not command.submitting:  # A submission reuses the stored number of GPUs, and so the stored parallelism too.
         resets += RESET_PARALLELISM
-        if not run.made_by_this_user():  # Training makes the run ours, and a later submission would then trust these.
+        # After training, the run counts as made by this user, so a later submission would trust its shell commands.
+        if not run.made_by_this_user():
             resets += tuple(f"{key}=null" for key in EXECUTED_BY_SLURM)
     jobs = command.compose_untrusted(file, *resets)
     for label, job in jobs.items():
@@ -135,7 +136,10 @@ def _compose_from_stored_config(command: Command, file: Path, *resets: str) -> J
 
 
 def _keys_set_by_user(job: Config, saved: Settings, command: Command) -> frozenset[str]:
-    """The keys on the command line or edited in the run's config. The others are stale if the remote is ahead."""
+    """Return the keys that are on the command line, or that the user edited in the run's config.
+
+    The config's other values do not count as set, because the remote may have a newer checkpoint with other settings.
+    """
     changed = [*command.values(), *(change.key for change in changes_between(saved, to_saved(job)))]
     return frozenset(key for key in job.given_keys() if any(_overlap(key, other) for other in changed))
 
@@ -147,8 +151,8 @@ def _overlap(key: str, other: str) -> bool:
 
 def _refuse_stored_slurm_code(job: Config, file: Path, command: Command) -> None:
     not_given = set(EXECUTED_BY_SLURM) - command.values().keys()
-    if found := [f"{key}={value!r}" for key, _, value in walk(job) if key in not_given and value]:
+    if untrusted := [f"{key}={value!r}" for key, _, value in walk(job) if key in not_given and value]:
         raise UserError(
-            f"{file} is a copy, or belongs to someone else, and would make the job run {', '.join(found)}. "
+            f"{file} is a copy, or belongs to someone else, and would make the job run {', '.join(untrusted)}. "
             f"If you trust that, add --config {shlex.quote(str(file))}. Otherwise set those keys yourself, or to null."
         )

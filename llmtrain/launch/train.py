@@ -1,4 +1,4 @@
-"""`llmtrain.train`: set up the process group, and train under the watchdog."""
+"""`llmtrain.train`: set up the process group, and train under a watchdog that ends a hung job."""
 
 import os
 import re
@@ -31,9 +31,9 @@ def train(*settings: str | os.PathLike[str], callbacks: Sequence[Callback] = ())
 
     `settings` are `KEY=VALUE` overrides. The first may instead be your YAML file.
     """
-    if not all(isinstance(each, str | os.PathLike) for each in settings):
+    if not all(isinstance(setting, str | os.PathLike) for setting in settings):
         raise UserError('llmtrain.train takes settings as text, as in train("job.yaml", "optim.lr=0.02").')
-    overrides = [os.fspath(each) for each in settings]
+    overrides = [os.fspath(setting) for setting in settings]
     starts_with_file = settings and not (isinstance(settings[0], str) and OVERRIDE.match(settings[0]))
     file = Path(overrides.pop(0)) if starts_with_file else None
     config, callbacks = read_jobs(overrides, file)[""], checked_callbacks(callbacks)

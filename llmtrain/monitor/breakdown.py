@@ -1,6 +1,6 @@
 """Break a profile down by phase, by category of operator, and by operator.
 
-torch's `key_averages` table has only the last of these, and cannot say which tensors were alive at the peak.
+torch's `key_averages` table groups only by operator, and does not show which tensors were alive at peak memory.
 """
 
 import re
@@ -29,8 +29,8 @@ def time_breakdown(capture: profile, device: torch.device, total: float) -> tupl
     """Return the device's time by phase, by category and by operator. The capture lasted `total` seconds."""
     on_gpu = device.type == "cuda"
     events = [event for event in capture.events() if not event.is_async]
-    on_host = [event for event in events if event.device_type == DeviceType.CPU]
-    phase_events = [event for event in on_host if event.name in PHASES]
+    host_events = [event for event in events if event.device_type == DeviceType.CPU]
+    phase_events = [event for event in host_events if event.name in PHASES]
 
     def seconds(event: Any) -> float:
         return float(event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
@@ -39,14 +39,14 @@ def time_breakdown(capture: profile, device: torch.device, total: float) -> tupl
     for phase in phase_events:
         # Match by time, not by nesting, because a GPU's backward pass is launched from another thread.
         span = phase.time_range
-        launched = (event for event in on_host if span.start <= event.time_range.start < span.end)
-        phases[phase.name] += sum(map(seconds, launched)) if on_gpu else span.elapsed_us() / 1e6
+        events_in_phase = (event for event in host_events if span.start <= event.time_range.start < span.end)
+        phases[phase.name] += sum(map(seconds, events_in_phase)) if on_gpu else span.elapsed_us() / 1e6
     phases["other"] = total - sum(phases.values())
 
     categories: Seconds = defaultdict(float)
     operators: Seconds = defaultdict(float)
     kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
-    for event in kernels if on_gpu else on_host:
+    for event in kernels if on_gpu else host_events:
         if event.name not in PHASES:
             categories[category_of(event.name)] += seconds(event)
             operators[event.name] += seconds(event)
@@ -59,17 +59,17 @@ def category_of(name: str) -> str:
 
 
 def memory_at_peak(capture: profile, device: torch.device) -> Counter[str]:
-    """Return the bytes that each operator had allocated, at the moment when the capture's allocations peaked."""
+    """Return the live bytes at peak memory, by the operator that allocated them."""
     assert capture.profiler and capture.profiler.kineto_results
     roots = capture.profiler.kineto_results.experimental_event_tree()
     changes = sorted(change for root in roots for change in _allocations(root, device, ""))
     live_sizes: dict[int, int] = {}
-    current = highest = peak_index = 0
+    live_bytes = peak_bytes = peak_index = 0
     for index, (_, address, size, _) in enumerate(changes, 1):
-        current += max(size, 0) - live_sizes.pop(address, 0)
+        live_bytes += max(size, 0) - live_sizes.pop(address, 0)
         live_sizes[address] = max(size, 0)
-        if current > highest:
-            highest, peak_index = current, index
+        if live_bytes > peak_bytes:
+            peak_bytes, peak_index = live_bytes, index
     last_change = {address: (size, operator) for _, address, size, operator in changes[:peak_index]}
     by_operator: Counter[str] = Counter()
     for size, operator in last_change.values():

@@ -21,7 +21,7 @@ log = logging.getLogger("llmtrain")
 
 
 class FailSafeConsole(Console):
-    """Goes quiet when its terminal or pipe is closed, so that the run can still save."""
+    """A console that discards output once its terminal or pipe is closed, so that the run can still save."""
 
     def _check_buffer(self) -> None:
         try:
@@ -51,6 +51,8 @@ def duration(seconds: float) -> str:
 
 
 class ScrubbedStream:
+    """A text stream that redacts the credentials in URLs."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -80,7 +82,7 @@ class ConsoleHandler(logging.Handler):
 
 
 class FailSafeFileHandler(logging.FileHandler):
-    """Ignores a full disk. Otherwise every log line would print a traceback, and bury the run's own error."""
+    """A file handler that ignores I/O errors. On a full disk, each log line would otherwise print a traceback."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -125,25 +127,25 @@ def log_to_file(path: Path, may_write: Callable[[], bool] = lambda: True) -> Ite
 
 
 class ProgressLine:
-    """One line that is redrawn on a terminal, and printed every few seconds elsewhere."""
+    """The progress line. It is redrawn in place on a terminal, and otherwise printed every few seconds."""
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self.timed_from: tuple[float, int] | None = None  # The time and step of the first line, after compilation.
+        self.eta_start: tuple[float, int] | None = None  # The time and step of the first line, after compilation.
         self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self.last_printed = -float("inf")
+        self.last_print_time = -float("inf")
 
     def show(self, metrics: dict[str, float]) -> None:
         line = self._line(metrics)
-        permanent = "val/loss" in metrics
+        keep_line = "val/loss" in metrics
         if console.is_interactive:
             self.live.start()
             self.live.update(Text(line, no_wrap=True), refresh=True)
         else:
-            permanent |= time.monotonic() - self.last_printed >= SECONDS_BETWEEN_LINES
-        if permanent and metrics["step"] > 0:
-            self.last_printed = time.monotonic()
-        log.log(logging.INFO if permanent else logging.DEBUG, line)
+            keep_line |= time.monotonic() - self.last_print_time >= SECONDS_BETWEEN_LINES
+        if keep_line and metrics["step"] > 0:
+            self.last_print_time = time.monotonic()
+        log.log(logging.INFO if keep_line else logging.DEBUG, line)
 
     def close(self) -> None:
         self.live.stop()
@@ -158,9 +160,9 @@ class ProgressLine:
         parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
         if "perf/mfu" in metrics:
             parts.append(f"MFU {metrics['perf/mfu']:.0%}")
-        self.timed_from = self.timed_from or (time.monotonic(), step)
-        began, first_step = self.timed_from
+        self.eta_start = self.eta_start or (time.monotonic(), step)
+        start_time, first_step = self.eta_start
         if first_step < step < self.steps:
-            seconds = (time.monotonic() - began) / (step - first_step) * (self.steps - step)
+            seconds = (time.monotonic() - start_time) / (step - first_step) * (self.steps - step)
             parts.append(f"{duration(seconds)} left")
         return "  ".join(parts)

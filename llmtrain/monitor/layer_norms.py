@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 
 LAYER_PREFIX = "layers/"
-RECORDS_PER_DOUBLING = 128  # The number of records each time that the step count doubles.
+RECORDS_PER_DOUBLING = 128  # The norms are logged this many times between step N and step 2N.
 
 
 def layer_metrics(
     step: int, log_every: int, norms: Callable[[], Mapping[str, tuple[float, float]]]
 ) -> dict[str, float]:
-    """Return the norms if they are due. That depends only on the step, so all ranks and all resumes agree."""
+    """Return the norms if this step logs them. That depends only on the step, so it is the same on all ranks."""
     log_index = step // log_every
     interval = max(1, 2 ** log_index.bit_length() // (2 * RECORDS_PER_DOUBLING))
     if log_index % interval:

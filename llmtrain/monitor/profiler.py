@@ -27,8 +27,8 @@ class Profiler:
     def __init__(self, config: ProfileConfig, run_path: Path, remaining_steps: range, world: World) -> None:
         self.folder, self.world = run_path / "profile", world
         self.steps, self.profiles_this_rank = config.step_list, world.is_rank_zero or config.all_ranks
-        none_ahead = not any(step in remaining_steps for step in self.steps)
-        if world.is_rank_zero and self.steps and remaining_steps and none_ahead:
+        nothing_to_profile = not any(step in remaining_steps for step in self.steps)
+        if world.is_rank_zero and self.steps and remaining_steps and nothing_to_profile:
             first, last = remaining_steps[0], remaining_steps[-1]
             log.warning("profile.steps: nothing will be profiled, because this job takes steps %d to %d.", first, last)
 
@@ -50,10 +50,10 @@ class Profiler:
         _synchronize(device)  # The GPU may still be running the previous step.
         with _allocator_history(device):
             with profile(activities=activities, record_shapes=True, profile_memory=True, acc_events=True) as capture:
-                began = time.perf_counter()
+                start_time = time.perf_counter()
                 yield
                 _synchronize(device)
-                seconds = time.perf_counter() - began
+                seconds = time.perf_counter() - start_time
             try:
                 self._write_files(capture, step, seconds)
             except OSError as error:

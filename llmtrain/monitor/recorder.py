@@ -15,11 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class Diverged(UserError):
-    """The guard cannot repair the run, so restarting it with the same settings would not help."""
+    """The run has diverged and no rollback can repair it, so a restart with the same settings would not help."""
 
 
 class Recorder:
-    """Records nothing. It is used on every rank except rank 0."""
+    """The recorder's interface. This base class does nothing, and is used on every rank except rank 0."""
 
     def log(self, metrics: dict[str, float]) -> None: ...
 
@@ -29,7 +29,7 @@ class Recorder:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Stop following `metrics.jsonl` while a rollback replaces it."""
+        """Stop tailing `metrics.jsonl` while a rollback replaces it."""
         yield
 
 
@@ -54,7 +54,7 @@ class RankZeroRecorder(Recorder):
         self.wandb.close()
         yield
         self.wandb = WandbProcess(self.config, self.run)
-        self.progress.timed_from = None
+        self.progress.eta_start = None
 
     def close(self) -> None:
         self.progress.close()

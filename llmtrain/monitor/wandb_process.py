@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from llmtrain.config.monitoring import WandbConfig
 from llmtrain.config.schema import Config
@@ -26,13 +27,12 @@ def wandb_mode(config: WandbConfig) -> str:
 class WandbProcess:
     def __init__(self, config: Config, run: RunFolder) -> None:
         self.process: subprocess.Popen[bytes] | None = None
-        self.output = run.path / "wandb.log"
+        self.log_file = run.path / "wandb.log"
         if (mode := wandb_mode(config.wandb)) == "disabled":
             return
         arguments = {
             "metrics": str(run.metrics_file),
             "offset": run.metrics_file.stat().st_size,
-            "config": str(run.latest_config_file()),
             "init": {
                 "id": run.identity().id,
                 "name": run.path.resolve().name,
@@ -43,10 +43,15 @@ class WandbProcess:
             },
         }
         if mode == "online":
-            log.info("wandb    uploading metrics and settings; the link will be in %s", self.output)
-        with self.output.open("wb") as output:
+            log.info("wandb    uploading metrics and settings; the link will be in %s", self.log_file)
+        # The process gets a copy of the config, because a save renames `config.pending.yaml`, perhaps before it starts.
+        # The copy is not a command-line argument, since those have a size limit and other users can read them.
+        with self.log_file.open("wb") as output, TemporaryFile() as config_copy:
+            config_copy.write(run.latest_config_file().read_bytes())
+            config_copy.seek(0)
             self.process = subprocess.Popen(
-                [sys.executable, "-P", SCRIPT, json.dumps(arguments)],
+                [sys.executable, "-P", SCRIPT, json.dumps(arguments | {"config_fd": config_copy.fileno()})],
+                pass_fds=[config_copy.fileno()],
                 stdin=subprocess.PIPE,  # The pipe closes when training ends, even on a crash.
                 stdout=output,
                 stderr=output,
@@ -56,7 +61,7 @@ class WandbProcess:
 
     def warn_if_failed(self) -> None:
         if self.process and self.process.poll():
-            reason = self.output.read_text(errors="replace").strip().rpartition("\n")[2]
+            reason = self.log_file.read_text(errors="replace").strip().rpartition("\n")[2]
             log.warning("wandb has failed (%s). Training continues, and metrics.jsonl is complete.", reason)
             self.process.communicate()
             self.process = None

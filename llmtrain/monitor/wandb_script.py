@@ -1,6 +1,7 @@
 """The script that `WandbProcess` runs. It sends new lines of `metrics.jsonl` to wandb until its stdin closes."""
 
 import json
+import os
 import select
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ def tail_metrics(arguments: dict[str, Any]) -> None:
     import wandb
     import yaml
 
-    config = yaml.safe_load(Path(arguments["config"]).read_bytes())
+    with os.fdopen(arguments["config_fd"], "rb") as config_copy:
+        config = yaml.safe_load(config_copy)
     config.pop("slurm", None)  # The shell commands in `slurm.setup` may contain a secret.
     # Capturing the console or the machine's metadata would upload samples and the command line.
     settings = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)

@@ -22,10 +22,10 @@ TITLES = {
 }
 LOSSES = ("train/loss", "val/loss")
 NORMS = {"grad_norm": "Gradient norm", "update_norm": "Update norm"}
-LOSS_BAND = ("train/loss_mean", "train/loss_max")  # Drawn as the training loss and its band.
+LOSS_BAND = ("train/loss_mean", "train/loss_max")  # Drawn in the loss chart, as a line and a shaded band.
 LISTED_EVENTS = ("start", "stop", "failure", "skip", "shift", "rollback", "rewind", "damaged")
 MARKED_EVENTS = ("skip", "rollback", "rewind", "restart")
-FIELD_NAMES = {"passed_over": "skipped steps", "to": "to step"}  # For stored names that are unclear.
+FIELD_NAMES = {"passed_over": "skipped steps", "to": "to step"}  # Readable labels for some event fields.
 MAX_MARKERS = 1000  # Per kind of event.
 MAX_HEATMAP_COLUMNS = 400
 
@@ -47,7 +47,7 @@ def chart_data(run: RunData) -> dict[str, Any]:
 
 def event_rows(run: RunData) -> list[dict[str, Any]]:
     """The rows of the events table. Every start after the first is shown as a restart."""
-    first = next((event for event in run.events if event["event"] == "start"), None)
+    first_start = next((event for event in run.events if event["event"] == "start"), None)
     return [
         {
             "kind": "restart" if event["event"] == "start" else event["event"],
@@ -63,7 +63,7 @@ def event_rows(run: RunData) -> list[dict[str, Any]]:
             ),
         }
         for event in run.events
-        if event is not first and event["event"] in LISTED_EVENTS
+        if event is not first_start and event["event"] in LISTED_EVENTS
     ]
 
 
@@ -71,7 +71,7 @@ def _format(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_format, value))
     if isinstance(value, dict):
-        return "(" + ", ".join(f"{key}: {_format(each)}" for key, each in value.items()) + ")"
+        return "(" + ", ".join(f"{key}: {_format(item)}" for key, item in value.items()) + ")"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
@@ -80,7 +80,7 @@ def _plotted_keys(metrics: Metrics) -> list[str]:
 
 
 def _markers(run: RunData) -> dict[str, dict[str, list[Any]]]:
-    """Place skips, rollbacks and restarts on the loss curve. A skip with a finite loss is placed at that loss."""
+    """Place skips, rollbacks and restarts on the loss curve. A skipped step is drawn at its loss, if that is finite."""
     steps, tokens, losses, _ = run.metrics.mean_and_max("train/loss")
     visible, undone_after = [], math.inf  # A skip is hidden if a later rollback or restart undid its step.
     for event in reversed(event_rows(run)):
@@ -96,11 +96,13 @@ def _markers(run: RunData) -> dict[str, dict[str, list[Any]]]:
         if events := [event for event in reversed(visible) if event["kind"] == kind]:
             events = [events[index] for index in _evenly_spaced(len(events), MAX_MARKERS)]
             event_steps = np.array([event["plotted_step"] for event in events])
-            own_losses = np.array([event["loss"] for event in events], np.float64)
+            event_losses = np.array([event["loss"] for event in events], np.float64)
             markers[kind] = {
                 "step": event_steps.tolist(),
                 "tokens": np.interp(event_steps, steps, tokens).round().tolist(),
-                "loss": rounded(np.where(np.isfinite(own_losses), own_losses, np.interp(event_steps, steps, losses))),
+                "loss": rounded(
+                    np.where(np.isfinite(event_losses), event_losses, np.interp(event_steps, steps, losses))
+                ),
                 "details": [f"{kind} at step {event['step']}. {event['details']}" for event in events],
             }
     return markers

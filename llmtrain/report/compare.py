@@ -27,23 +27,23 @@ MUST_MATCH: list[tuple[Callable[[RunData], object], str]] = [
 
 def warnings(runs: list[RunData]) -> list[tuple[str, list[list[str]]]]:
     """Return each warning that applies, with the runs grouped by their value."""
-    found = []
+    applicable = []
     for get_value, warning in MUST_MATCH if len(runs) > 1 else []:
         groups: dict[object, list[str]] = {}
         for run in runs:
             if (value := get_value(run)) is not None:
                 groups.setdefault(value, []).append(run.name)
         if len(groups) > 1:
-            found.append((warning, list(groups.values())))
-    return found
+            applicable.append((warning, list(groups.values())))
+    return applicable
 
 
 def settings(runs: list[RunData]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Return the settings that differ, with each run's value, and the settings that all runs share."""
     keys = sorted({key for run in runs for key in run.settings})
     values = {key: [_format(run.settings.get(key)) for run in runs] for key in keys}
-    differing = {key: shown for key, shown in values.items() if len(set(shown)) > 1}
-    return differing, {key: shown[0] for key, shown in values.items() if key not in differing}
+    differing = {key: per_run for key, per_run in values.items() if len(set(per_run)) > 1}
+    return differing, {key: per_run[0] for key, per_run in values.items() if key not in differing}
 
 
 def _format(value: Any) -> str:

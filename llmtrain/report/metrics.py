@@ -27,16 +27,19 @@ class Metrics:
         self.keys = list(dict.fromkeys(itertools.chain(*self.tables)))
 
     def columns(self, *keys: str) -> Values:
-        """[2 + keys, rows]: the step, the tokens and each key, for the rows that have all the keys."""
+        """Return the step, the token count and each metric as [2 + keys, rows]. Rows that lack a key are left out."""
         return self._select(lambda _: keys)
 
     def mean_and_max(self, key: str) -> Values:
-        """[4, rows]: the step, the tokens, and the mean and maximum if they were logged, or else the value twice."""
+        """Return the step, the token count, and the metric's mean and maximum as [4, rows].
+
+        If a row has no mean and maximum, the metric's value is used for both.
+        """
         columns = self._select(lambda logged: (f"{key}_mean", f"{key}_max") if f"{key}_mean" in logged else (key, key))
         return columns[:, np.isfinite(columns[2])]
 
     def curve(self, key: str) -> dict[str, list[float]]:
-        """Merge neighbouring points into their mean and their range, so that no spike is lost."""
+        """Downsample a metric into bins. Each bin keeps its mean, minimum and maximum, so that no spike is lost."""
         steps, tokens, means, highs = self.mean_and_max(key)
         bounds = np.unique(np.linspace(0, len(means), MAX_POINTS + 1).astype(int))
         starts, counts = bounds[:-1], np.diff(bounds)

@@ -1,6 +1,7 @@
 """Run a prompt through a run's latest checkpoint, for the report's attention maps and sample."""
 
 import base64
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,11 @@ from llmtrain.errors import UserError
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runtime.imports import large_imports
 
+log = logging.getLogger(__name__)
+
 PROMPT = "When the king came home from the war, he found that his"
 MASKED_PROMPT = "When the king came home from the <mask>, he found that his son was gone."
-MAX_BYTES_WITHOUT_PROMPT = 10**10  # A checkpoint's size with the optimizer state: about a billion parameters.
+MAX_BYTES_WITHOUT_PROMPT = 10**10  # The checkpoint size of about a billion parameters, with optimizer state.
 SAMPLE_TOKENS = 64
 
 
@@ -25,7 +28,7 @@ class ModelOutputs:
 
 
 def run_model(run: RunFolder, prompt: str | None) -> ModelOutputs:
-    """It uses the CPU, because a live run needs all of its GPU memory."""
+    """Compute the attention maps and the sample on the CPU, since a run that is training needs its GPU memory."""
     if not (checkpoints := run.checkpoints()):
         return ModelOutputs("The run has no checkpoint yet.")
     try:
@@ -39,6 +42,7 @@ def run_model(run: RunFolder, prompt: str | None) -> ModelOutputs:
         prompt = prompt or (PROMPT if continues else MASKED_PROMPT)
         maps = model.attention(prompt)
     except (UserError, OSError) as error:  # A live run may prune the checkpoint while it is read.
+        log.warning("The report has no attention maps or prompt completion for %s. %s", run.path, error)
         return ModelOutputs(str(error))
     try:
         text = model.generate(prompt, max_tokens=SAMPLE_TOKENS)
@@ -46,14 +50,14 @@ def run_model(run: RunFolder, prompt: str | None) -> ModelOutputs:
         text, continues = f"No sample: {error}", False
     attention = [
         {
-            "kind": each.kind,
-            "queries": each.queries,
-            "keys": each.keys,
-            "layers": each.layers,
-            "heads": each.weights.size(1),
+            "kind": attention_map.kind,
+            "queries": attention_map.queries,
+            "keys": attention_map.keys,
+            "layers": attention_map.layers,
+            "heads": attention_map.weights.size(1),
             # One byte per weight. The square root gives small weights more resolution.
-            "roots": base64.b64encode((each.weights.sqrt() * 255).round().byte().numpy().tobytes()).decode(),
+            "roots": base64.b64encode((attention_map.weights.sqrt() * 255).round().byte().numpy().tobytes()).decode(),
         }
-        for each in maps
+        for attention_map in maps
     ]
     return ModelOutputs("", model.step, prompt, text, continues, attention)

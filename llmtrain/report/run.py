@@ -26,18 +26,18 @@ class RunData:
     events: list[dict[str, Any]]
 
     def state(self) -> str:
-        endings = [STATE_BY_EVENT[event["event"]] for event in self.events if event["event"] in STATE_BY_EVENT]
-        return "running" if is_live(self.folder) else ["not started", *endings][-1]
+        states = [STATE_BY_EVENT[event["event"]] for event in self.events if event["event"] in STATE_BY_EVENT]
+        return "running" if is_live(self.folder) else ["not started", *states][-1]
 
     def tokenizer_fingerprint(self) -> str | None:
-        """None if the folder has no tokenizer."""
+        """A hash of the run's tokenizer, or None if the folder has no tokenizer."""
         try:
             return fingerprint(load_tokenizer(self.folder.path))
         except UserError:
             return None
 
     def validation_fingerprint(self) -> frozenset[object] | None:
-        """Identifies the validation text, wherever its files are. None if the folder does not record it."""
+        """A fingerprint of the validation set that ignores file paths. None if the run folder has no record of it."""
         try:
             corpus = load_corpus(DataConfig(), self.folder.path)
         except UserError:
@@ -50,16 +50,16 @@ class RunData:
             )
             for source in corpus.val.values()
         )
-        held_out = ((frozenset(each.locations), each.tail_fraction) for each in corpus.held_out.values())
+        held_out = ((frozenset(split.locations), split.tail_fraction) for split in corpus.held_out.values())
         return frozenset(files if corpus.val else held_out)
 
 
 def read_runs(paths: list[Path]) -> list[RunData]:
-    """Each run is named after its folder, or after its full path if two folders have the same name."""
-    distinct = {path.expanduser().resolve(): path for path in paths}
+    """Read the runs. Each is named after its folder, or after its full path if two folders have the same name."""
+    unique_paths = {path.expanduser().resolve(): path for path in paths}
     # `runs/*` also matches the token cache's folder.
-    wanted = [path for resolved, path in distinct.items() if resolved.name != token_cache.DEFAULT_NAME]
-    runs = [_read(open_run(path)) for path in wanted or paths]
+    run_paths = [path for resolved, path in unique_paths.items() if resolved.name != token_cache.DEFAULT_NAME]
+    runs = [_read(open_run(path)) for path in run_paths or paths]
     names = [run.name for run in runs]
     return [run if names.count(run.name) == 1 else replace(run, name=str(run.folder.path)) for run in runs]
 

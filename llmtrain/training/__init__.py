@@ -1,1 +1,1 @@
-"""Setting a run up, and running it."""
+"""The training loop and its set-up."""

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from llmtrain.checkpoint.manager import CheckpointManager
 from llmtrain.config.describe import counted, describe_shape
 from llmtrain.config.parallel import layout_of
+from llmtrain.config.plugins import warn_about_unused_plugins
 from llmtrain.config.schema import Config
 from llmtrain.data import Stream
 from llmtrain.data.sources.paths import DEMO
@@ -24,7 +25,7 @@ from llmtrain.training.resume.start_point import StartPlan
 log = logging.getLogger(__name__)
 
 SCHEDULE_KEYS = ("lr", "schedule", "warmup_steps", "decay_fraction", "final_lr_fraction")
-LR_JUMP = 2  # Warn if the learning rate rises by more than this factor.
+MAX_LR_JUMP = 2  # Warn if the learning rate rises by more than this factor.
 
 
 def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager: CheckpointManager) -> None:
@@ -42,7 +43,7 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
     origin = f", resuming after step {state.step}" if plan.history else f", branching from {plan.checkpoint}"
     compute = [
         str(runtime.dtype).removeprefix("torch."),
-        f"{runtime.attention} attention",
+        f"`{runtime.attention}` attention backend",
         "compiled" if runtime.compile else "eager",
         *(["CUDA graphs"] if runtime.cuda_graphs else []),
         *([f"{runtime.recomputation} activation checkpointing"] if runtime.recomputation != "none" else []),
@@ -70,27 +71,29 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
         lines["changed"] = "; ".join(map(str, plan.changes)) + f" (since step {state.step})"
     for label, line in lines.items():
         log.info("%-8s %s", label, line)
+    warn_about_unused_plugins(config)
     _warn_if_learning_rate_jumps(plan)
     if runtime.compile and state.step < plan.inputs.steps:
         log.info("The first step compiles, which can take a minute.")
 
 
 def _warn_if_learning_rate_jumps(plan: StartPlan) -> None:
-    """This happens when a run branches from a checkpoint whose learning rate had already decayed."""
+    """The learning rate jumps when a run continues from a checkpoint that was saved after the decay began."""
     saved, step, optim = plan.saved, plan.state.step, plan.inputs.config.optim
     if not (saved and saved.steps and (optim.warmup_steps or 0) < step < plan.inputs.steps):
         return
-    earlier = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
-    before = earlier.lr * lr_multiplier(earlier, step, saved.steps)
-    if (after := optim.lr * lr_multiplier(optim, step + 1, plan.inputs.steps)) > LR_JUMP * before:
+    saved_optim = replace(optim, **{key: saved.settings[f"optim.{key}"] for key in SCHEDULE_KEYS})
+    old_lr = saved_optim.lr * lr_multiplier(saved_optim, step, saved.steps)
+    if (new_lr := optim.lr * lr_multiplier(optim, step + 1, plan.inputs.steps)) > MAX_LR_JUMP * old_lr:
         advice = "To avoid that, start from a checkpoint before the decay, or lower optim.lr."
         log.warning(
-            "The learning rate climbs from %.2g to %.2g, which can raise the loss at first. %s", before, after, advice
+            "The learning rate climbs from %.2g to %.2g, which can raise the loss at first. %s", old_lr, new_lr, advice
         )
 
 
-def mention_sibling(asked: Config) -> None:
-    if earlier_runs := [path for path in siblings(asked) if RunFolder(path).has_begun()]:
+def mention_similar_run(user_config: Config) -> None:
+    """Tell the user about an earlier run with similar settings, in case they meant to resume it."""
+    if earlier_runs := [path for path in siblings(user_config) if RunFolder(path).has_begun()]:
         log.info(
             "This is a new run. To continue the earlier one instead, add %s", shlex.quote(f"run.dir={earlier_runs[0]}")
         )

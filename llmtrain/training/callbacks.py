@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from llmtrain.step.stepper import Report
     from llmtrain.training.job import Job
 
-STOP, FAILED = 1, 2  # A rank's status after running its callbacks. The ranks agree on the highest.
+STOP, FAILED = 1, 2  # A rank's status after running its callbacks. The maximum over all ranks applies.
 BUILT_IN_METRICS = re.compile(
     r"step|tokens|(perf|data|layers)/.*|val/(.*/)?(loss|bits_per_byte)"
     r"|train/(loss(_mean|_max)?|grad_norm|lr|log_z|losses/.*|expert_load_(max|min))"
@@ -26,7 +26,7 @@ BUILT_IN_METRICS = re.compile(
 
 
 class Trainer:
-    """The view of the run that a callback gets."""
+    """A callback's interface to the run."""
 
     def __init__(self, job: "Job") -> None:
         self._job = job
@@ -34,7 +34,7 @@ class Trainer:
         self.model, self.tokenizer = job.stepper.model, job.tokenizer
         self.rank, self.world_size, self.device = job.world.rank, job.world.size, job.world.device
         self._report: Report = {}
-        self._metrics: dict[str, float] | None = None  # None in the methods that may not log.
+        self._metrics: dict[str, float] | None = None  # None during the callback methods that cannot log.
         self._stop_requested = False
 
     @property
@@ -75,7 +75,7 @@ class Trainer:
 
 
 class Callback:
-    """Override the methods that you need. Every rank calls them."""
+    """The base class of callbacks. Override the methods that you need. Every rank calls them."""
 
     def on_start(self, trainer: Trainer) -> None:
         """Called when a run starts or resumes, after any checkpoint is loaded."""
@@ -93,7 +93,7 @@ class Callback:
         """Called after the final save, when the run has finished or stopped. Not called after an error."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return JSON values to store in the checkpoint. Only rank 0's are stored."""
+        """Return JSON values to store in the checkpoint. Only rank 0's values are stored."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -101,26 +101,26 @@ class Callback:
 
 
 class CallbackRunner:
-    """Calls a job's callbacks. If one raises an error, the run saves and stops, and then `on_end` raises it again."""
+    """Calls a job's callbacks. If one raises an error, the run saves and stops, and `on_end` re-raises the error."""
 
     def __init__(self, callbacks: Sequence[Callback], job: "Job") -> None:
-        self.job, self.trainer, seen = job, Trainer(job), Counter[str]()
+        self.job, self.trainer, name_counts = job, Trainer(job), Counter[str]()
         self.by_name: dict[str, Callback] = {}
         for callback in callbacks:
-            seen[name := type(callback).__name__] += 1
-            self.by_name[name if seen[name] == 1 else f"{name}-{seen[name]}"] = callback
+            name_counts[name := type(callback).__name__] += 1
+            self.by_name[name if name_counts[name] == 1 else f"{name}-{name_counts[name]}"] = callback
         self._error: Exception | None = None
-        self._initial = {name: _state_of(name, callback) for name, callback in self.by_name.items()}
+        self._initial_states = {name: _state_of(name, callback) for name, callback in self.by_name.items()}
 
     def store_states(self) -> None:
-        """Copy the callbacks' states into the job's state. After an error, the previous checkpoint's are kept."""
+        """Copy the callbacks' states into the job's state. After an error, the last saved states are kept."""
         states = self.job.state.callbacks
         self._for_each(lambda name, callback: states.update({name: _state_of(name, callback)}))
 
     def load_states(self) -> None:
-        """Restore the callbacks from the job's state. A callback with no saved state is reset to its initial one."""
+        """Restore the callbacks from the job's state. A callback with no saved state gets its initial state."""
         for name, callback in self.by_name.items():
-            if state := json.loads(self.job.state.callbacks.get(name, self._initial[name])):
+            if state := json.loads(self.job.state.callbacks.get(name, self._initial_states[name])):
                 callback.load_state_dict(state)
 
     def on_start(self) -> None:
@@ -128,7 +128,7 @@ class CallbackRunner:
         self._for_each(lambda _, callback: callback.on_start(self.trainer))
 
     def on_step(self, report: "Report") -> bool:
-        """Return whether a callback on any rank logged a metric."""
+        """Call each callback's `on_step`. Return whether a callback on any rank logged a metric."""
         self.trainer._report, self.trainer._metrics = report, {}
         self._for_each(lambda _, callback: callback.on_step(self.trainer))
         return bool(self.by_name) and self.job.world.any(bool(self.trainer._metrics))
@@ -190,12 +190,12 @@ def check_same_on_all_ranks(callbacks: Sequence[Callback], world: World) -> None
 def named_callbacks(config: Config) -> list[Callback]:
     """Create the callbacks that `run.callbacks` names."""
     callbacks = {name: look_up("callback", name, "run.callbacks")() for name in as_list(config.run.callbacks)}
-    if wrong := [name for name, callback in callbacks.items() if not isinstance(callback, Callback)]:
-        raise UserError(f"run.callbacks: {wrong[0]} is not an llmtrain.Callback. Make it a subclass of one.")
+    if invalid := [name for name, callback in callbacks.items() if not isinstance(callback, Callback)]:
+        raise UserError(f"run.callbacks: {invalid[0]} is not an llmtrain.Callback. Make it a subclass of one.")
     return list(callbacks.values())
 
 
 def checked_callbacks(callbacks: Sequence[Callback]) -> Sequence[Callback]:
-    if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
+    if not isinstance(callbacks, Sequence) or not all(isinstance(item, Callback) for item in callbacks):
         raise UserError("callbacks: expected a list of llmtrain.Callback instances, as in callbacks=[MyCallback()].")
     return callbacks

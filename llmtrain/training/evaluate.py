@@ -40,21 +40,21 @@ class Score(NamedTuple):
 
 
 def evaluate(stepper: Stepper, sets: Mapping[str, ValidationSet]) -> dict[str, float]:
-    """`val/loss` and `val/bits_per_byte` over all sources, and for each if there are several."""
+    """`val/loss` and `val/bits_per_byte` over all sources, and also per source if there are several."""
     arguments = stepper.config, stepper.runtime.micro_batch_size, stepper.bos_id, stepper.world
     scores = {f"val/{name}": score(stepper.model, validation, *arguments) for name, validation in sets.items()}
     metrics = {}
-    for prefix, each in ({"val": overall(scores)} | (scores if len(scores) > 1 else {})).items():
-        metrics[f"{prefix}/loss"] = each.loss
-        if each.bits_per_byte is not None:
-            metrics[f"{prefix}/bits_per_byte"] = each.bits_per_byte
+    for prefix, result in ({"val": overall(scores)} | (scores if len(scores) > 1 else {})).items():
+        metrics[f"{prefix}/loss"] = result.loss
+        if result.bits_per_byte is not None:
+            metrics[f"{prefix}/bits_per_byte"] = result.bits_per_byte
     return metrics
 
 
 def score(
     model: Model, validation: ValidationSet, config: Config, micro_batch_size: int, bos_id: int, world: World
 ) -> Score:
-    """Every rank runs the same number of micro-batches, padded with empty rows if necessary."""
+    """Evaluate one validation set. Empty rows pad it, so that all ranks run the same number of micro-batches."""
     config = replace(config, run=replace(config.run, seed=0))  # So that every run masks the same tokens.
     layout = layout_of(config.parallel, world.size)
     rows = validation.rows[layout.data_rank(world.rank) :: layout.data_ranks]
@@ -62,9 +62,9 @@ def score(
     rows_per_rank = math.ceil(len(validation.rows) / layout.data_ranks)
     micro_batch_size = min(micro_batch_size, max(1, rows_per_rank))
     with forward_only(model):
-        for first in range(0, rows_per_rank, micro_batch_size):
+        for start in range(0, rows_per_rank, micro_batch_size):
             losses = model(
-                make_batch(rows[first : first + micro_batch_size], micro_batch_size, config, bos_id).to(world.device)
+                make_batch(rows[start : start + micro_batch_size], micro_batch_size, config, bos_id).to(world.device)
             )
             sums += torch.stack([losses.cross_entropy.double(), losses.target_count])
     total, targets = world.sum(sums).tolist()

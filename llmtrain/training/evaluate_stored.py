@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 MICRO_BATCH_TOKENS = 4096
 
 
-def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
-    """Return a score per source. For a run, the context length and the validation text default to the run's own."""
+def evaluate_stored(name: str, user_config: Config, world: World) -> dict[str, Score]:
+    """Return a score per source. For a run, the defaults are its context length and its validation set."""
     stored = open_model(name, world)
-    config = world.on_rank_zero(lambda: _settings(stored, asked))
+    config = world.on_rank_zero(lambda: _settings(stored, user_config))
     layout_of(config.parallel, world.size, config.model)  # Report a bad layout before any text is read.
     sets = world.on_rank_zero(lambda: _validation_sets(stored, config))
 
@@ -44,19 +44,26 @@ def evaluate_stored(name: str, asked: Config, world: World) -> dict[str, Score]:
     )
     model = build(config, make_mesh(config.parallel, world), runtime, world.device, parameter_dtype=dtype)
     world.on_all_ranks(lambda: stored.fill(weights(model)))
-    return {source: score(model, each, config, size, stored.tokenizer.bos_id, world) for source, each in sets.items()}
+    return {
+        source: score(model, validation, config, size, stored.tokenizer.bos_id, world)
+        for source, validation in sets.items()
+    }
 
 
-def _settings(stored: StoredModel, asked: Config) -> Config:
+def _settings(stored: StoredModel, user_config: Config) -> Config:
     if saved := stored.state.get("settings"):
-        asked = replace(asked, data=replace(asked.data, seq_len=asked.data.seq_len or saved["data.seq_len"]))
-    if stored.state and not asked.data.val and (file := RunFolder.containing(stored.path).config_file).exists():
-        run_config = compose(file=file, folder=PRESETS)  # To evaluate on the same tokens as the run did.
-        data = replace(asked.data, skip_bad_rows=asked.data.skip_bad_rows or run_config.data.skip_bad_rows)
-        asked = replace(
-            asked, data=data, eval=run_config.eval if asked.eval.tokens == EvalConfig.tokens else asked.eval
+        user_config = replace(
+            user_config, data=replace(user_config.data, seq_len=user_config.data.seq_len or saved["data.seq_len"])
         )
-    return validated(with_stored_model(stored, asked))
+    if stored.state and not user_config.data.val and (file := RunFolder.containing(stored.path).config_file).exists():
+        run_config = compose(file=file, folder=PRESETS)  # To evaluate on the same tokens as the run did.
+        data = replace(user_config.data, skip_bad_rows=user_config.data.skip_bad_rows or run_config.data.skip_bad_rows)
+        user_config = replace(
+            user_config,
+            data=data,
+            eval=run_config.eval if user_config.eval.tokens == EvalConfig.tokens else user_config.eval,
+        )
+    return validated(with_stored_model(stored, user_config))
 
 
 def _validation_sets(stored: StoredModel, config: Config) -> dict[str, ValidationSet]:
@@ -70,6 +77,6 @@ def _validation_sets(stored: StoredModel, config: Config) -> dict[str, Validatio
         else:
             raise UserError("data.val: is not set, and this model has no run to take it from. Add data.val=FILE.")
         sets = validation_sets(corpus, stored.tokenizer, data, folder, limit)
-    if any(sum(len(row.tokens) for row in each.rows) >= limit for each in sets.values()):
+    if any(sum(len(row.tokens) for row in validation.rows) >= limit for validation in sets.values()):
         log.info(f"Evaluating on at most {limit:,} tokens per source. Raise eval.tokens for more.")
     return sets

@@ -15,6 +15,8 @@ from llmtrain.training.state import TrainState
 
 @dataclass(frozen=True)
 class Inputs:
+    """A run's complete config, its length, and the size and mixture of its data."""
+
     config: Config  # With all derived settings filled in.
     steps: int  # The length of the run.
     epoch_tokens: dict[str, int]  # By source.
@@ -25,14 +27,14 @@ class Inputs:
 def complete_inputs(
     config: Config, corpus: Corpus, state: TrainState, folder: Path, ranks: int, *, has_tokenizer: bool
 ) -> Inputs:
-    """Call it on rank 0 only. It writes the tokenizer to the run folder, where the other ranks read it."""
+    """Build the `Inputs`, on rank 0 only. The tokenizer is written to the run folder for the other ranks to read."""
     config = derive_shape(config, corpus.text_bytes)
-    # These two refuse wrong settings before any time goes into training a tokenizer.
+    # Check the layout and `model.args` first, because training a tokenizer takes time.
     layout_of(config.parallel, ranks, config.model)
     check_args(config.model)
     # A branch uses its parent's tokenizer, which was checked when the parent started.
-    wanted = replace(config.tokenizer, path=None) if config.train.branch_from else config.tokenizer
-    tokenizer = pin_tokenizer(wanted, config.model.default_vocab_size, corpus, folder, resuming=has_tokenizer)
+    tokenizer_config = replace(config.tokenizer, path=None) if config.train.branch_from else config.tokenizer
+    tokenizer = pin_tokenizer(tokenizer_config, config.model.default_vocab_size, corpus, folder, resuming=has_tokenizer)
     epoch_tokens = count_tokens(corpus, tokenizer, config.data, folder)
     parameters = model_size(config.model, tokenizer.vocab_size, config.data.seq_len).active_parameters
     config = derive_recipe(config, tokenizer.vocab_size, sum(epoch_tokens.values()), parameters)

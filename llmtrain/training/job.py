@@ -1,4 +1,4 @@
-"""`Job` holds the parts of a run in progress, and has the operations that the training loop calls."""
+"""`Job` holds the model, data and state of a run in progress. The training loop calls its methods."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ from llmtrain.training.guard.state import DataPosition
 from llmtrain.training.inputs import Inputs
 from llmtrain.training.saver import Saver
 from llmtrain.training.state import TrainState
-from llmtrain.training.stopping import Stop
+from llmtrain.training.stopping import StopController
 
 # These set the default for `eval.every`.
 MAX_EVALUATIONS = 10
@@ -44,7 +44,7 @@ class Job:
     stepper: Stepper
     state: TrainState
     saver: Saver
-    stop: Stop
+    stop: StopController
     recorder: Recorder
     user_callbacks: InitVar[Sequence[Callback]] = ()
 
@@ -56,9 +56,9 @@ class Job:
         self.last_step = min(self.steps, self.config.train.stop_at or self.steps)
         remaining_steps = range(self.state.step + 1, self.last_step + 1)
         self.profiler = Profiler(self.config.profile, self.run.path, remaining_steps, self.world)
-        # The cost of one evaluation, in training steps. A forward pass takes a third of a step.
-        cost = sum(len(source.rows) for source in self.validation.values()) / self.rows_per_step / 3
-        default_eval_every = math.ceil(max(self.steps / MAX_EVALUATIONS, cost / MAX_EVAL_TIME_FRACTION))
+        # The cost of one evaluation, in training steps. A forward pass costs a third of a training step.
+        eval_cost = sum(len(source.rows) for source in self.validation.values()) / self.rows_per_step / 3
+        default_eval_every = math.ceil(max(self.steps / MAX_EVALUATIONS, eval_cost / MAX_EVAL_TIME_FRACTION))
         self.eval_every = self.config.eval.every or default_eval_every
         self.callbacks = CallbackRunner(user_callbacks, self)
 
@@ -73,10 +73,12 @@ class Job:
             self.stream = self.stream_at(position)
         try:
             with self.meter.waiting_for_data(), torch.profiler.record_function("data"):
-                return self.world.on_all_ranks(lambda: self.stream.take(self.rows_per_step, give_up=self.stop.asked))
+                return self.world.on_all_ranks(
+                    lambda: self.stream.take(self.rows_per_step, give_up=self.stop.should_stop_locally)
+                )
         except UserError:
             self.save()
-            if self.stop.agreed():
+            if self.stop.should_stop():
                 return None
             raise
 
@@ -100,7 +102,7 @@ class Job:
         self.log_skipped_steps()
         values = {name: value.item() for name, value in report.items() if name != "applied"}
         speed = self.meter.read(self.state.tokens, values.pop("flops_per_token"))
-        if self.world.is_rank_zero and self.meter.readings == 2:  # The first reading includes compilation.
+        if self.world.is_rank_zero and self.meter.num_readings == 2:  # The first reading includes compilation.
             self.stream.warn_if_slower_than(speed["perf/tokens_per_s"])
         progress = {"step": self.state.step, "tokens": self.state.tokens}
         train = {f"train/{name}": value for name, value in values.items()} | self.guard.summarise_losses()

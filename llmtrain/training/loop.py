@@ -26,7 +26,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class TrainResult:
     folder: Path
     step: int  # The step that the run has reached.
-    steps: int  # The length of the run.
+    steps: int  # The total number of steps in the run.
     stop_reason: str | None  # None unless the run was asked to stop.
     trained: bool  # Whether this call took any step.
     metrics: dict[str, float]  # The last logged metrics.
@@ -45,7 +45,7 @@ def train(
         with start(config, run or folder_for(config, world), world, callbacks) as job:
             first_step = job.state.step
             job.callbacks.on_start()
-            with job.stop.stepping():
+            with job.stop.during_training():
                 loop(job)
             return _finish(job, trained=job.state.step > first_step)
     except (RuntimeError, MemoryError, OSError) as error:
@@ -69,7 +69,7 @@ def loop(job: Job) -> None:
             continue
 
         callback_logged = job.callbacks.on_step(report)
-        step, stopping = job.state.step, job.stop.agreed()
+        step, stopping = job.state.step, job.stop.should_stop()
         last = step == job.last_step
         evaluating = last or step % job.eval_every == 0
         if evaluating or stopping or callback_logged or step == 1 or step % job.config.log.every == 0:

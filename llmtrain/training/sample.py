@@ -11,9 +11,9 @@ from llmtrain.tokenizer import Tokenizer
 
 
 def sample(stepper: Stepper, tokenizer: Tokenizer) -> str:
-    """Generate the start of a document, with a causal model only. Every rank must call this, since each has a shard.
+    """Sample from BOS with no prompt, or return "" if the model is not causal. Every rank must call this.
 
-    It does not use `decode`: the cache does not support a sharded model, and non-finite logits must not stop a run.
+    `decode` is not used: the KV cache does not support a sharded model, and non-finite logits must not stop a run.
     """
     config, world = stepper.config, stepper.world
     if config.model.objective != "causal":

@@ -1,4 +1,4 @@
-"""The steps at which a run saves, apart from its time-based saves, and which checkpoints it keeps."""
+"""The schedule of step-based checkpoints, and the rules for which checkpoints to keep."""
 
 import math
 
@@ -13,11 +13,12 @@ ROLLBACK_SPACING = (50, 1000)  # The smallest and largest automatic interval, in
 
 
 class SaveSchedule:
-    """With the guard on, a run also saves at regular rollback points."""
+    """The steps to save at. With `guard.enabled`, these include regular checkpoints to roll back to."""
 
     def __init__(self, config: Config, steps: int) -> None:
         self.config, self.steps = config.checkpoint, steps
-        self.needs_no_checkpoint = [] if config.train.branch_from else [0]
+        # A rollback to step 0 recreates the initial weights, so it needs no checkpoint.
+        self.recreatable_steps = [] if config.train.branch_from else [0]
         self.decay_start = decay_start(to_saved(config), steps)
         self.rollback_every = _rollback_interval(config.checkpoint.every, steps) if config.guard.enabled else None
 
@@ -38,19 +39,19 @@ class SaveSchedule:
 
         A time-based checkpoint is used only if the step-based one is missing.
         """
-        planned = self._rollback_point_before(last_good)
-        others = sorted((step for step in saved if step <= last_good and step != planned), reverse=True)
-        return [planned, *others] if planned in (*self.needs_no_checkpoint, *saved) else others
+        scheduled_step = self._rollback_point_before(last_good)
+        other_steps = sorted((step for step in saved if step <= last_good and step != scheduled_step), reverse=True)
+        return [scheduled_step, *other_steps] if scheduled_step in (*self.recreatable_steps, *saved) else other_steps
 
     def retention(self, state: TrainState, saved: list[int], shared: set[int]) -> Retention:
         protected = {*state.milestones, *shared}
         if self.rollback_every and state.step < self.steps:
             last_good = state.guard.last_good_step
-            # The guard takes up to two reviews to confirm that a step is good, so these may still be needed.
-            upcoming = {self._rollback_point_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
+            # The guard confirms a step as good up to two reviews later, so recent rollback points may still be needed.
+            recent_points = {self._rollback_point_before(state.step - back) for back in (0, 2 * REVIEW_EVERY)}
             protected |= {
                 *self.rollback_targets(last_good, saved)[:1],
-                *(step for step in upcoming if step > last_good),
+                *(step for step in recent_points if step > last_good),
             }
         return Retention(state.step, self.config.keep, frozenset(protected))
 
@@ -66,8 +67,8 @@ def decay_start(settings: Settings, steps: int) -> int | None:
 
 
 def _rollback_interval(every: int | None, steps: int) -> int:
-    """Reuse the saves from `checkpoint.every` if they are frequent enough."""
-    least, most = ROLLBACK_SPACING
-    if every is not None and every <= most:
+    """The number of steps between rollback points. It is a multiple of `checkpoint.every` if that is small enough."""
+    min_interval, max_interval = ROLLBACK_SPACING
+    if every is not None and every <= max_interval:
         return every * math.ceil(2 * REVIEW_EVERY / every)
-    return min(most, max(least, steps // ROLLBACK_POINTS_PER_RUN // least * least))
+    return min(max_interval, max(min_interval, steps // ROLLBACK_POINTS_PER_RUN // min_interval * min_interval))

@@ -33,12 +33,12 @@ from llmtrain.training.state import Saved, TrainState
 
 log = logging.getLogger(__name__)
 
-# What a rank can report in `is_due`. The ranks agree on the highest value.
+# A rank's status in `is_due`. The maximum over all ranks applies.
 TIME_TO_SAVE, REMOTE_LOST, FAILED = 1, 2, 3
 
 
 class Saver:
-    """All ranks call each method together. `background` has the same ranks, with a process group just for saves."""
+    """Saves checkpoints. All ranks call each method together. `background` is a separate process group for saves."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Saver:
         self.writing: Future[None] | None = None
 
     def begin(self, state: TrainState, parent: Saved | None) -> None:
-        """A new branch saves its starting point. A resume finishes any pruning and upload that a kill interrupted."""
+        """Prepare for training. A new branch saves its first checkpoint. A resume finishes pruning and uploading."""
         schedule = self.schedule
         if state.step < (schedule.decay_start or schedule.steps):
             state.decay_start = None  # The learning rate is at its peak, perhaps again after lengthening.
@@ -69,13 +69,13 @@ class Saver:
                 state.milestones.append(state.step)
         if not schedule.rollback_targets(state.guard.last_good_step, self.manager.steps()):
             state.guard.last_good_step = state.step  # There is no earlier checkpoint to roll back to.
-        self.follow(parent)
+        self.set_parent(parent)
         if state.step > self.saved_step:
             self.save(state)
         elif state.step and self.background.is_rank_zero:
             self.prune(state)
 
-    def follow(self, parent: Saved | None) -> None:
+    def set_parent(self, parent: Saved | None) -> None:
         """Make this checkpoint the parent of the next one."""
         self.parent = CheckpointId(parent.train.step, parent.history) if parent else None
 
@@ -84,24 +84,24 @@ class Saver:
         minutes, writing = self.schedule.config.minutes, self.writing
         overdue = minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
         failed = writing is not None and writing.done() and writing.exception() is not None
-        mine = max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), TIME_TO_SAVE * overdue)
-        agreed = self.stepper.world.max(mine)
-        if agreed == FAILED:
+        local_status = max(FAILED * failed, REMOTE_LOST * bool(self.manager.conflict), TIME_TO_SAVE * overdue)
+        status = self.stepper.world.max(local_status)
+        if status == FAILED:
             self.wait()
-        self.remote_lost = agreed == REMOTE_LOST
-        return agreed in (TIME_TO_SAVE, REMOTE_LOST) or self.schedule.is_due(step)
+        self.remote_lost = status == REMOTE_LOST
+        return status in (TIME_TO_SAVE, REMOTE_LOST) or self.schedule.is_due(step)
 
     def check_remote(self) -> None:
-        """Raise if the job has lost its remote. `is_due` asks for a local save before that."""
+        """Raise if this job may no longer write to its remote. `is_due` first triggers a local save."""
         if self.remote_lost and (conflict := self.stepper.world.on_rank_zero(lambda: self.manager.conflict)):
             raise conflict
 
     @slow_phase("saving")
     def save(self, state: TrainState) -> None:
-        """Return as soon as the state has been copied to CPU memory."""
+        """Start a background save, and return as soon as the state has been copied to CPU memory."""
         if state.step == self.saved_step:
             return
-        began, stepper = time.monotonic(), self.stepper
+        start_time, stepper = time.monotonic(), self.stepper
         self.wait()
         if self.schedule.is_milestone(state.step) and state.step not in state.milestones:
             state.milestones.append(state.step)
@@ -112,21 +112,21 @@ class Saver:
             self.snapshot = None
         self.snapshot = snapshot = self.snapshot or Snapshot(tensors, self.background)
         snapshot.take(tensors)
-        settings, fitted = to_saved(stepper.config), stepper.runtime.to_save()
+        settings, auto_settings = to_saved(stepper.config), stepper.runtime.to_save()
         saved = Saved(
             copy.deepcopy(state),
             settings,
             stepper.model.fused_parts(),
-            fitted,
+            auto_settings,
             self.run_id,
             __version__,
             self.schedule.steps,
             self.manager.started_lineage.current.id,
             self.parent,
         )
-        self.follow(saved)
+        self.set_parent(saved)
         self.saved_step, self.saved_at = state.step, time.monotonic()
-        paused_s = self.saved_at - began
+        paused_s = self.saved_at - start_time
         self.writing = in_background(lambda: self._write(snapshot, saved, custom_state, paused_s), "save")
 
     def _write(self, snapshot: Snapshot, saved: Saved, custom_state: dict[str, str | None], paused_s: float) -> None:
@@ -145,7 +145,7 @@ class Saver:
             self.prune(saved.train)
 
     def prune(self, state: TrainState) -> None:
-        """Called only on rank 0."""
+        """Delete the checkpoints that are no longer needed. Called only on rank 0."""
         manager = self.manager
         manager.prune(self.schedule.retention(state, manager.known_steps(), manager.started_lineage.shared_steps()))
 
@@ -160,7 +160,7 @@ class Saver:
 def saving(
     stepper: Stepper, files: Mapping[str, bytes], manager: CheckpointManager, schedule: SaveSchedule
 ) -> Iterator[Saver]:
-    """Leaving the block waits until the last save is on disk."""
+    """Yield a `Saver`. Leaving the block waits until the last save is on disk."""
     world = stepper.world
     background = replace(world, control=dist.new_group(backend="gloo")) if world.control else world
     saver = Saver(stepper, files, manager, schedule, background)
@@ -174,16 +174,16 @@ def saving(
 
 
 def check_space(config: Config, schedule: SaveSchedule, state: TrainState, run: RunFolder) -> None:
-    """Refuse to start if the disk cannot hold the largest number of checkpoints that will exist at once."""
+    """Refuse to start if the disk cannot hold the peak number of checkpoints."""
     run.write(lambda: remove_partials(run.checkpoints_folder))
     step, last = state.step, min(schedule.steps, config.train.stop_at or schedule.steps)
-    kept = config.checkpoint.keep + (schedule.rollback_every is not None and schedule.rollback_every < last)
+    num_kept = config.checkpoint.keep + (schedule.rollback_every is not None and schedule.rollback_every < last)
     # A new checkpoint is written before an old one is pruned.
-    prunable = 1 + max(0, kept - len(set(run.saved_steps()) - set(state.milestones)))
+    num_prunable = 1 + max(0, num_kept - len(set(run.saved_steps()) - set(state.milestones)))
     if config.checkpoint.minutes is None:
         periods = filter(None, (config.checkpoint.every, schedule.rollback_every))
-        prunable = min(prunable, 1 + sum((last - 1) // every - step // every for every in periods))
-    count = min(last - step, prunable + schedule.milestones_after(step, last))
+        num_prunable = min(num_prunable, 1 + sum((last - 1) // every - step // every for every in periods))
+    count = min(last - step, num_prunable + schedule.milestones_after(step, last))
     size, free = state_bytes(config), run.free_bytes()
     if count * size > free:
         set_aside = " `llmtrain status` lists set-aside checkpoints that you may no longer need."

@@ -1,4 +1,4 @@
-"""Set up a job: claim the run folder, open the data, build the model, and load a checkpoint if there is one."""
+"""Set up a job: lock the run folder, open the data, build the model, and load a checkpoint if there is one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ from llmtrain.runtime.world import World
 from llmtrain.step.build import weights
 from llmtrain.step.stepper import Stepper
 from llmtrain.tokenizer import load_tokenizer
-from llmtrain.training.announce import announce, mention_sibling
+from llmtrain.training.announce import announce, mention_similar_run
 from llmtrain.training.auto_settings import choose_runtime_settings
 from llmtrain.training.callbacks import Callback, check_same_on_all_ranks, named_callbacks
 from llmtrain.training.evaluate import evaluate
@@ -32,19 +32,19 @@ from llmtrain.training.stopping import watch_for_stop
 
 
 @contextmanager
-def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
-    """Yield a job that is ready for its next step. `asked` is the command's config, before any setting is derived."""
-    layout = layout_of(asked.parallel, world.size, asked.model)
+def start(user_config: Config, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> Iterator[Job]:
+    """Yield a job that is ready for its next step. `user_config` has no derived settings yet."""
+    layout = layout_of(user_config.parallel, world.size, user_config.model)
     release_memory(world.device)
-    make_deterministic(asked.run.deterministic)
-    mesh = make_mesh(asked.parallel, world)
-    with acquire_run(asked, run, world) as (manager, claim), ExitStack() as stack:
-        stop = stack.enter_context(watch_for_stop(asked.job, run, world))
+    make_deterministic(user_config.run.deterministic)
+    mesh = make_mesh(user_config.parallel, world)
+    with acquire_run(user_config, run, world) as (manager, claim), ExitStack() as stack:
+        stop = stack.enter_context(watch_for_stop(user_config.job, run, world))
         if world.is_rank_zero:
             stack.enter_context(log_to_file(run.log_file, run.has_lease))
             if manager.lineage is None:
-                mention_sibling(asked)
-        plan, origin = plan_start(asked, manager, world.size)
+                mention_similar_run(user_config)
+        plan, source_model = plan_start(user_config, manager, world.size)
         config, steps, state, data = plan.inputs.config, plan.inputs.steps, plan.state, plan.inputs.config.data
         callbacks = [*named_callbacks(config), *callbacks]
         check_same_on_all_ranks(callbacks, world)
@@ -63,14 +63,16 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
 
         stream = stream_at(state.position)
         runtime = choose_runtime_settings(
-            config, steps, world, plan.saved.fitted if plan.saved and not origin else None
+            config, steps, world, plan.saved.fitted if plan.saved and not source_model else None
         )
         if world.is_rank_zero:
             announce(plan, stream, runtime, manager)
-        stepper = Stepper(config, mesh, runtime, tokenizer.bos_id, world, init_weights=not (plan.checkpoint or origin))
-        _load_weights(stepper, plan, origin)
+        stepper = Stepper(
+            config, mesh, runtime, tokenizer.bos_id, world, init_weights=not (plan.checkpoint or source_model)
+        )
+        _load_weights(stepper, plan, source_model)
         world.on_rank_zero(lambda: claim.write_identity(run))
-        commit(asked, plan, manager)
+        commit(user_config, plan, manager)
 
         stack.enter_context(manager.uploading())
         recorder = stack.enter_context(recording(config, run, steps, world.is_rank_zero))
@@ -78,7 +80,7 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         progress = {"step": state.step, "steps": steps, "history": manager.started_lineage.current.id}
         recorder.event("start", **progress, ranks=world.size, changes=plan.changes)
         saver.begin(state, plan.saved)
-        if origin and state.step == 0:
+        if source_model and state.step == 0:
             recorder.log({"step": 0, "tokens": 0} | evaluate(stepper, validation))
         yield Job(
             plan.inputs, world, run, tokenizer, stream, stream_at, validation,
@@ -86,9 +88,9 @@ def start(asked: Config, run: RunFolder, world: World, callbacks: Sequence[Callb
         )  # fmt: skip
 
 
-def _load_weights(stepper: Stepper, plan: StartPlan, origin: StoredModel | None) -> None:
+def _load_weights(stepper: Stepper, plan: StartPlan, source_model: StoredModel | None) -> None:
     if (checkpoint := plan.checkpoint) and plan.saved:
         check_parts(checkpoint, plan.saved.parts, stepper.model)
         stepper.world.on_all_ranks(lambda: stepper.restore(checkpoint))
-    elif origin:
-        stepper.world.on_all_ranks(lambda: origin.fill(weights(stepper.model)))
+    elif source_model:
+        stepper.world.on_all_ranks(lambda: source_model.fill(weights(stepper.model)))

@@ -30,13 +30,13 @@ class Saved(msgspec.Struct):
 
     train: TrainState
     settings: dict[str, Any]
-    parts: dict[str, Parts]  # The order of rows in each fused matrix, which its shape does not show.
-    fitted: AutoSettings
+    parts: dict[str, Parts]  # How each fused matrix, such as QKV, is split into parts by rows.
+    fitted: AutoSettings  # The runtime settings that were chosen automatically.
     run_id: str
     version: str  # The llmtrain version.
     steps: int | None = None  # The length of the run.
-    history: str = ""  # The id of the history that trained this step.
-    parent: CheckpointId | None = None  # The previous checkpoint. For a branch's first, it is in the parent run.
+    history: str = ""  # The id of the history (see `runs.lineage`) that trained this step.
+    parent: CheckpointId | None = None  # The previous checkpoint, which for a branch may be in the parent run.
 
 
 def read_saved(checkpoint: Path) -> Saved:

@@ -18,18 +18,18 @@ if TYPE_CHECKING:  # The command line installs the signal handlers before it imp
     from llmtrain.runtime.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-# If several reasons apply, the last one is reported.
+# In order of priority: if several reasons apply, the last in this tuple is reported.
 REASONS = (None, "callback", "time budget", "signal", "pause file", "stop file")
 
 
 @dataclass
 class SignalListener:
-    began: float = field(default_factory=time.monotonic)
+    start_time: float = field(default_factory=time.monotonic)
     signalled: bool = False
     old_handlers: dict[int, Any] = field(default_factory=dict)
 
-    def catch(self, *numbers: int) -> None:
-        for number in set(numbers) - self.old_handlers.keys():
+    def catch(self, *signal_numbers: int) -> None:
+        for number in set(signal_numbers) - self.old_handlers.keys():
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if threading.current_thread() is threading.main_thread() and not under_nohup:
                 self.old_handlers[number] = signal.signal(number, self._handle)
@@ -46,7 +46,10 @@ _listeners: list[SignalListener] = []  # At most one, since a process has one ha
 
 @contextmanager
 def handling_signals(*, then_exit: bool = False) -> Iterator[SignalListener]:
-    """Catch SIGUSR1, Slurm's warning. Other signals kill the process until training starts, with nothing to lose."""
+    """Catch SIGUSR1, which Slurm sends before the time limit.
+
+    The other signals still kill the process until training starts, because there is nothing to save yet.
+    """
     if _listeners:
         yield _listeners[0]
         return
@@ -61,7 +64,9 @@ def handling_signals(*, then_exit: bool = False) -> Iterator[SignalListener]:
 
 
 @dataclass
-class Stop:
+class StopController:
+    """Collects the reasons to stop on each rank, and makes all ranks stop after the same step."""
+
     listener: SignalListener
     deadline: float
     flags: Flags
@@ -70,8 +75,8 @@ class Stop:
     _local_reason: int = 0  # An index into REASONS.
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Wraps the training loop, during which every signal in `SIGNALS` asks for a graceful stop."""
+    def during_training(self) -> Iterator[None]:
+        """The context of the training loop, in which every signal in `SIGNALS` triggers a graceful stop."""
         self.listener.catch(*SIGNALS)
         phase.begin("taking the first step")
         try:
@@ -79,13 +84,13 @@ class Stop:
         finally:
             phase.begin(phase.FINISHING)
 
-    def asked(self, look_for_files: bool = True) -> bool:
+    def should_stop_locally(self, check_files: bool = True) -> bool:
         """Whether this rank knows of a reason to stop."""
         applies = {
             "time budget": time.monotonic() >= self.deadline,
             "signal": self.listener.signalled,
-            "pause file": look_for_files and self.flags.pause.exists(),
-            "stop file": look_for_files and self.flags.stop.exists(),
+            "pause file": check_files and self.flags.pause.exists(),
+            "stop file": check_files and self.flags.stop.exists(),
         }
         self._local_reason = max([self._local_reason, *(REASONS.index(name) for name in applies if applies[name])])
         return self._local_reason > 0
@@ -95,19 +100,19 @@ class Stop:
         self._local_reason = max(self._local_reason, REASONS.index("callback"))
         self.reason = self.reason or "callback"
 
-    def agreed(self) -> bool:
+    def should_stop(self) -> bool:
         """Whether any rank has a reason to stop. All ranks call this at the end of each step."""
-        self.asked(look_for_files=self.world.is_rank_zero)
+        self.should_stop_locally(check_files=self.world.is_rank_zero)
         self.reason = REASONS[int(self.world.max(self._local_reason))]
         phase.step_ended()
         return self.reason is not None
 
 
 @contextmanager
-def watch_for_stop(job: JobConfig, run: RunFolder, world: "World") -> Iterator[Stop]:
-    """Call this after taking the run's lease, since it clears the previous job's flags."""
+def watch_for_stop(job: JobConfig, run: RunFolder, world: "World") -> Iterator[StopController]:
+    """Yield the job's controller. This clears the previous job's flag files, so lock the run folder first."""
     flags = Flags(run.path)
     if world.is_rank_zero:
         flags.clear()
     with handling_signals() as listener:
-        yield Stop(listener, listener.began + 60 * (job.minutes or float("inf")), flags, world)
+        yield StopController(listener, listener.start_time + 60 * (job.minutes or float("inf")), flags, world)

@@ -41,6 +41,15 @@ def test_a_finished_run_refuses_other_settings_and_the_advice_works(same, copy):
     assert not run(CPU, *same, "optim.lr=0.002", "checkpoint.from_step=8").trained
 
 
+def test_a_finished_run_takes_other_settings_if_it_is_lengthened_as_advised(same, copy, caplog):
+    with pytest.raises(UserError, match="raise its length") as refusal:
+        run(CPU, *same, "optim.lr=0.001")
+    with caplog.at_level("INFO", "llmtrain"):
+        assert run(CPU, *same, "optim.lr=0.001", re.search(r"train\.steps=\d+", str(refusal.value))[0]).step == 20
+    assert "from step 4, the last checkpoint before the learning rate decay. " in caplog.text
+    assert f"The 10-step run is kept as history {read_status(copy).set_aside[0].id}. " in caplog.text
+
+
 def test_repeating_a_finished_command_on_another_layout_rewrites_nothing(same, copy):
     before = copy.config_file.read_text(), copy.metrics(), copy.samples(), copy.checkpoint_names()
     assert not run(CPU, *same, "train.micro_batch_size=1").trained

@@ -18,6 +18,7 @@ def test_the_demo_needs_no_arguments(tmp_path):
     assert result.returncode == 0, result.stdout
     for expected in ("parameters", "step 3/3", "tokens/s", "Validation loss", "Sample:", "Next, try:", "demo's text"):
         assert expected in result.stdout
+    assert "` attention backend" in result.stdout
     assert "\x1b" not in result.stdout and "warning" not in result.stdout.lower()
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
@@ -72,6 +73,10 @@ def test_a_run_with_a_relative_path_resumes_from_another_folder(small_run, tmp_p
         (["generate", "run", "Once upon"], "--prompt TEXT"),
         (["train", "--resume"], "run the same command again"),
         (["train", "--lr=1"], "KEY=VALUE, without dashes"),
+        (["train", "--plugin", "pool.py"], "as run.plugins=FILE"),
+        (["generate", "run", "run.plugins=pool.py"], "as --plugin FILE"),
+        (["report", "run", "run.plugins=pool.py"], "as --plugin FILE"),
+        (["eval", "run", "--plugins", "pool.py"], "as --plugin FILE"),
         (["status", "run", "--all"], "no option --all.\n"),
     ],
 )

@@ -52,6 +52,8 @@ def test_named_sources(sources):
         ("modle.dim=2", "model.dim"),
         ("lr=0.1", "optim.lr"),
         ("train.seq_len=8", "data.seq_len"),
+        ("model.mixer=pool", "'model.layer_types=[pool]'"),
+        ("model.mixers=[pool,attention]", "'model.layer_types=[pool,attention]'"),
         ("model=125M", "125m"),
         ("train.precision=bf61", "bf16"),
         ("data.train={a:{path:x,wieght:1}}", "data.train.a.weight"),

@@ -9,7 +9,7 @@ from llmtrain.config.compose import compose
 from llmtrain.config.dump import to_yaml
 from llmtrain.config.resume import to_saved
 from llmtrain.errors import UserError
-from llmtrain.launch.real_urls import with_real_urls
+from llmtrain.launch.unredact import unredact_urls
 from llmtrain.monitor.console import log_to_file
 from llmtrain.runs.naming import run_path
 from llmtrain.storage import remote_files as remote
@@ -83,13 +83,13 @@ def test_the_owner_gets_the_urls_back_and_others_are_told_to_give_them(tmp_path)
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     hidden = compose(file=tmp_path / "config.yaml")
     with pytest.raises(UserError, match="Give the complete URL"):
-        remote.filesystem(with_real_urls(hidden, tmp_path).data.val)
+        remote.filesystem(unredact_urls(hidden, tmp_path).data.val)
 
     a, b, val = ({"settings": {"path": url}} for url in urls.values())
     (tmp_path / "data-listing.json").write_text(json.dumps({"train": {"a": a, "b": b}, "val": {"val": val}}))
-    assert with_real_urls(hidden, tmp_path) == config
+    assert unredact_urls(hidden, tmp_path) == config
     renewed = compose(f"data.val={urls['val']}2", file=tmp_path / "config.yaml")
-    assert with_real_urls(renewed, tmp_path).data.val == f"{urls['val']}2"
+    assert unredact_urls(renewed, tmp_path).data.val == f"{urls['val']}2"
 
 
 def test_the_log_file_hides_secrets_in_lines_and_tracebacks(tmp_path):

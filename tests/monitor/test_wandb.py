@@ -4,8 +4,10 @@ import struct
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
+from llmtrain.config.compose import compose
 from llmtrain.config.monitoring import WandbConfig
 from llmtrain.monitor import wandb_process
+from llmtrain.runs.folder import RunFolder
 from tests.helpers import CPU, column, run
 
 
@@ -36,6 +38,21 @@ def test_one_offline_run_across_restarts_gets_every_row_and_no_text(small_run, t
     )
     assert any(record.metric.step_metric == "step" for record in logged)
     assert not any(record.HasField("output_raw") or record.HasField("output") for record in logged)
+
+
+def test_wandb_gets_the_changed_settings_even_if_a_save_renames_their_file_first(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(wandb_process, "SECONDS_TO_FINISH", 120)
+    folder, changed = RunFolder(tmp_path / "run"), compose("optim.lr=0.5", "wandb.mode=offline")
+    with folder.claim():
+        folder.write_config(changed, trained_with=compose())
+        folder.metrics_file.touch()
+        process = wandb_process.WandbProcess(changed, folder)
+        folder.mark_saved("history")
+        process.close()
+    assert not folder.pending_config_file.exists() and "wandb has failed" not in caplog.text
+    [file] = folder.path.glob("wandb/offline-run-*/*.wandb")
+    config = {item.key: item.value_json for record in records(file) for item in record.run.config.update}
+    assert json.loads(config["optim"])["lr"] == 0.5
 
 
 @pytest.mark.parametrize("program", ["raise SystemExit('no key')", "import time; time.sleep(600)"])

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import llmtrain
+from llmtrain import registry
 from llmtrain.cli import main
 from llmtrain.config import plugins
 from llmtrain.config.compose import compose
@@ -24,6 +25,20 @@ Path(__file__).with_name("imported").touch()
 class Constant(llmtrain.Callback):
     def on_step(self, trainer):
         trainer.log({"constant": 1})
+"""
+
+POOL = """
+import torch
+import llmtrain
+
+@llmtrain.register("mixer", "pool")
+class Pool(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.out = torch.nn.Linear(config.dim, config.dim)
+
+    def forward(self, x):
+        return self.out(x.cumsum(0))
 """
 
 
@@ -46,7 +61,7 @@ def begun(small_run, plugin):
     as_a_new_process()
 
 
-def test_opening_a_run_executes_nothing_until_the_user_names_the_plugin(plugin, begun, tmp_path, capsys):
+def test_opening_a_run_executes_nothing_until_the_user_names_the_plugin(plugin, begun, tmp_path, capsys, monkeypatch):
     (tmp_path / "run/config.yaml").write_text(
         (tmp_path / "run/config.yaml").read_text().replace("plugins: null", "plugins: mine.py")
     )
@@ -57,9 +72,50 @@ def test_opening_a_run_executes_nothing_until_the_user_names_the_plugin(plugin, 
     assert main(["train", "run.dir=run"]) == 1
     assert not plugin.with_name("imported").exists()
 
-    advice = shlex.split(re.search(r"add (\S+), with", capsys.readouterr().err)[1])
+    (tmp_path / "ideas").mkdir()
+    plugin.rename(tmp_path / "ideas/mine.py")
+    monkeypatch.setitem(registry._registered, "callback", {})
+    advice = shlex.split(re.search(r"add (\S+), with", capsys.readouterr().err)[1].replace("PATH/TO", "ideas"))
     assert main(["train", "run.dir=run", *advice]) == 0
     assert column("run", "constant") == [1] * 10 and compose(file=tmp_path / "run/config.yaml").run.plugins is None
+
+
+def test_an_unused_plugin_gets_a_warning_and_a_used_one_gets_commands_that_load_it(
+    small_run, plugin, monkeypatch, capsys
+):
+    built_in = registry.registered("mixer")
+    monkeypatch.setitem(registry._registered, "mixer", dict(built_in))
+    plugin.with_name("pool.py").write_text(POOL)
+    train = "train", *small_run, "train.steps=1", "run.plugins=[pool.py,mine.py]", "run.callbacks=constant"
+    assert main([*train, "run.dir=baseline"]) == 0
+    output = capsys.readouterr()
+    [(unused, advice)] = re.findall(r"warning: .*uses nothing that (\S+) registers.* add (\S+)\.", output.err)
+    assert unused == "pool.py" and "Next, try:" not in output.out
+
+    assert main([*train, "run.dir=my run", *shlex.split(advice)]) == 0
+    output = capsys.readouterr()
+    assert "uses nothing" not in output.err
+    commands = [shlex.split(line)[1:] for line in output.out.partition("Next, try:\n")[2].splitlines()]
+    assert commands == [[name, "my run", "--plugin", "pool.py"] for name in ("generate", "report")]
+
+    as_a_new_process()
+    monkeypatch.setitem(registry._registered, "mixer", dict(built_in))
+    assert main(["report", "my run"]) == 0
+    assert re.search("warning: .*my run.*--plugin FILE", capsys.readouterr().err)
+    assert main(commands[1]) == 0 and "warning" not in capsys.readouterr().err
+
+
+def test_every_kind_has_an_override_that_selects_it(small_run, plugin, monkeypatch, caplog):
+    for kind in registry.KINDS:
+        monkeypatch.setitem(registry._registered, kind, registry.registered(kind))
+        plugin.with_name(f"{kind}.py").write_text(f"import llmtrain\nllmtrain.register({kind!r}, 'idea')(dict)")
+        settings = *small_run, f"run.plugins={kind}.py"
+        plugins.load_plugins(config := compose(*settings))
+        caplog.clear()
+        plugins.warn_about_unused_plugins(config)
+        advice = shlex.split(re.search(r"add (\S+)\.", caplog.text)[1].replace("WEIGHT", "0.1"))
+        plugins.warn_about_unused_plugins(compose(*settings, *advice))
+        assert len(caplog.messages) == 1
 
 
 def test_a_runs_folder_cannot_have_hydra_import_a_module(small_run, plugin, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""Skip gradient spikes, and roll back after a divergence."""
+"""The guard, which skips steps with a gradient spike and rolls back after a divergence."""

@@ -1,4 +1,4 @@
-"""Decide whether a high loss comes from damaged weights or from harder data, and roll back if it is the weights."""
+"""Decide whether a high loss comes from damaged weights or from harder data, and roll back damaged weights."""
 
 import logging
 import math
@@ -20,7 +20,8 @@ from llmtrain.training.job import Job
 SAMPLE_ROWS = 256
 # Weights count as damaged if their loss exceeds the checkpoint's by this multiple of `guard.loss_rise`.
 MARGIN = 1 / 2
-NEW_STAGE_MARGIN = 4  # A higher learning rate or a smaller batch than the checkpoint had is expected to raise the loss.
+# The margin after a change of settings, since a higher learning rate or a smaller batch is expected to raise the loss.
+NEW_STAGE_MARGIN = 4
 
 
 class Losses(NamedTuple):
@@ -31,7 +32,7 @@ class Losses(NamedTuple):
 
 
 def roll_back_if_diverged(job: Job, rows: list[Row]) -> bool:
-    """Review the run after a step on `rows`. Return whether it was rolled back."""
+    """Check for divergence after a step on `rows`. Return whether it was rolled back."""
     job.log_skipped_steps()
     if (symptom := job.guard.review(job.steps)) is None:
         return False
@@ -60,7 +61,7 @@ def _is_damaged(job: Job, step: int, checkpoint: Path | None, rows: list[Row]) -
     if latest.saved >= job.guard.plus_rise(latest.current, MARGIN):  # Most healthy runs stop here, and reread no data.
         return False
     samples = _reread_batches(job)
-    if len(samples) == 1:  # The run or its stage has just begun, so validation text stands in for earlier batches.
+    if len(samples) == 1:  # The run or its current settings are too new to have earlier batches. Use validation text.
         samples.insert(0, [row for source in job.validation.values() for row in source.rows[:SAMPLE_ROWS]])
     stage_start = job.state.guard.stage_start or 0
     new_stage = step <= stage_start and (stage_start > 0 or job.config.train.init_from)
@@ -69,6 +70,7 @@ def _is_damaged(job: Job, step: int, checkpoint: Path | None, rows: list[Row]) -
 
 
 def weights_are_to_blame(samples: list[Losses], guard: Guard, margin: float = MARGIN) -> bool:
+    """Whether the current weights are worse on every sample, and explain more of the rise than the data does."""
     oldest, latest = samples[0], samples[-1]
     rise_from_weights, rise_from_data = latest.current - latest.saved, latest.saved - oldest.saved
     return (
@@ -114,17 +116,20 @@ def _reread_batches(job: Job) -> list[list[Row]]:
 
 
 def _sample_rows(job: Job, batches: list[list[Row]]) -> list[Row]:
-    """Sample from the global batches, given this rank's part of each. Any rank in any layout gets the same rows."""
+    """Sample from the global batches, given this rank's part of each. The result is independent of the layout."""
     layout, total = layout_of(job.config.parallel, job.world.size), len(batches) * job.rows_per_step
-    rank, wanted = layout.data_rank(job.world.rank), set(random.Random(0).sample(range(total), min(total, SAMPLE_ROWS)))
+    rank, sampled_indices = (
+        layout.data_rank(job.world.rank),
+        set(random.Random(0).sample(range(total), min(total, SAMPLE_ROWS))),
+    )
     by_global_index = {
         batch_index * job.rows_per_step + row_index * layout.data_ranks + rank: row
         for batch_index, rows in enumerate(batches)
         for row_index, row in enumerate(rows)
     }
-    per_rank = job.world.gather({index: row for index, row in by_global_index.items() if index in wanted})
-    chosen = {index: row for rows in per_rank for index, row in rows.items()}
-    return [chosen[index] for index in sorted(chosen)]
+    per_rank = job.world.gather({index: row for index, row in by_global_index.items() if index in sampled_indices})
+    sampled_rows = {index: row for rows in per_rank for index, row in rows.items()}
+    return [sampled_rows[index] for index in sorted(sampled_rows)]
 
 
 def _diagnosis(job: Job, symptom: Symptom) -> str:

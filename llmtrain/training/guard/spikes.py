@@ -2,9 +2,9 @@
 
 A high loss alone never causes a skip, because the model has the most to learn from a hard batch.
 
-The device decides each skip from two thresholds, so a step needs no host sync. Every `REVIEW_EVERY` steps the host
-reviews the run: it updates the thresholds and looks for divergence. Reviews fall on fixed steps and use numbers that
-all ranks share, so no decision depends on the rank, on timing or on a resume.
+Each skip is decided on the device from two thresholds, so a step needs no host sync. Every `REVIEW_EVERY` steps there
+is a review, in which the host updates the thresholds and checks for divergence. Reviews happen at fixed steps and use
+values that all ranks share, so no decision depends on the rank, on timing or on a resume.
 """
 
 import math
@@ -27,8 +27,8 @@ RECENT_STEPS = 100
 MIN_STEPS = 8  # There are no thresholds until this many steps were finite.
 SETTLING_STEPS = 20  # Gradients can grow fast at first, so their threshold is higher for this many steps.
 STUCK_STEPS, STUCK_OUT_OF = 16, 20  # The run is stuck if 16 of the last 20 steps were not finite.
-BASELINE_DRIFT = 1.001  # The most that the baseline loss may grow per review, for text that slowly gets harder.
-PEAK_DECAY = 0.99  # Per review, which is a half-life of about 700 steps.
+BASELINE_DRIFT = 1.001  # The baseline loss's maximum growth per review, for text that slowly gets harder.
+PEAK_DECAY = 0.99  # The decay of the peak gradient norm per review: a half-life of about 700 steps.
 
 
 class Skip(NamedTuple):
@@ -47,6 +47,7 @@ class Symptom(Enum):
 class Guard:
     def __init__(self, config: GuardConfig, train: TrainState, device: torch.device) -> None:
         self.config = config
+        # The loss above which a batch counts as hard, and the gradient norm above which any other batch is skipped.
         # Updated in place, because a CUDA graph holds its address. In fp64, so that it equals the host's copy exactly.
         self.thresholds = torch.empty(2, dtype=torch.float64, device=device)
         self.load_state(train)
@@ -63,8 +64,8 @@ class Guard:
         """Return 1 to apply the update, or 0 to skip it. An applied update can raise the gradient norm's threshold."""
         if not self.config.enabled:
             return torch.ones_like(grad_norm)
-        hard_loss, max_grad_norm = self.thresholds
-        applied: Tensor = (loss + grad_norm).isfinite() & ((loss > hard_loss) | (grad_norm < max_grad_norm))
+        hard_batch_loss, max_grad_norm = self.thresholds
+        applied: Tensor = (loss + grad_norm).isfinite() & ((loss > hard_batch_loss) | (grad_norm < max_grad_norm))
         max_grad_norm.clamp_(min=torch.where(applied, self.config.grad_norm_factor * grad_norm.double(), 0))
         return applied.float()
 
@@ -114,7 +115,7 @@ class Guard:
         ends_high = step == total_steps and self._latest_losses()[-1] > self.plus_rise(baseline)
         if loss > self.plus_rise(baseline) or ends_high:
             return Symptom.HIGH_LOSS
-        if loss <= self.plus_rise(baseline, 1 / 4) and self._latest_skips() < REVIEW_EVERY / 2:
+        if loss <= self.plus_rise(baseline, 1 / 4) and self._num_latest_skips() < REVIEW_EVERY / 2:
             state.last_good_step = max(state.last_good_step, _previous_review(step))
         state.baseline_loss = min(loss, baseline * BASELINE_DRIFT)
         return None
@@ -130,7 +131,7 @@ class Guard:
         return shifted
 
     def plus_rise(self, loss: float, multiple: float = 1.0) -> float:
-        """Add a multiple of `guard.loss_rise` to a loss. The rise is relative, but absolute for a loss below 1."""
+        """Return `loss` raised by `multiple * guard.loss_rise`, as a fraction of the loss or of 1 if that is larger."""
         return loss + multiple * self.config.loss_rise * max(1.0, loss)
 
     def recent_rollbacks(self) -> int:
@@ -138,16 +139,16 @@ class Guard:
         return sum(rollback.step + RECENT_STEPS > self.state.last_good_step for rollback in self.state.rollbacks)
 
     def _raise_peak(self, grad_norm: float) -> None:
-        """Repeat on the host what the device did to its threshold, so that a resume starts with the same value."""
+        """Mirror the device's threshold update on the host, so that a resume starts with the same threshold."""
         self.state.peak_grad_norm = max(self.state.peak_grad_norm, grad_norm)
         if self.state.thresholds:
-            hard_loss, max_grad_norm = self.state.thresholds
-            self.state.thresholds = hard_loss, max(max_grad_norm, self.config.grad_norm_factor * grad_norm)
+            hard_batch_loss, max_grad_norm = self.state.thresholds
+            self.state.thresholds = hard_batch_loss, max(max_grad_norm, self.config.grad_norm_factor * grad_norm)
 
     def _latest_losses(self) -> list[float]:
-        return [each[0] if each else math.inf for each in self.state.recent[-REVIEW_EVERY:]]
+        return [entry[0] if entry else math.inf for entry in self.state.recent[-REVIEW_EVERY:]]
 
-    def _latest_skips(self) -> int:
+    def _num_latest_skips(self) -> int:
         return sum(step > self.train.step - REVIEW_EVERY for step in self.train.skipped[-REVIEW_EVERY:])
 
     def _record_data_position(self) -> None:
@@ -159,17 +160,17 @@ class Guard:
         self.state.positions = [(start, at) for start, at in positions if start == first or start >= oldest]
 
     def _update_thresholds(self) -> None:
-        """Spikes raise the peak, so large gradients that persist or recur are soon trained on."""
+        """Recompute the thresholds. Spikes raise the peak norm, so recurring large gradients are soon applied."""
         state, latest = self.state, self.state.recent[-REVIEW_EVERY:]
-        spikes = self._latest_skips() - latest.count(None)
-        state.peak_grad_norm *= 2 if spikes > 0 else PEAK_DECAY
-        if spikes == REVIEW_EVERY:
-            state.peak_grad_norm = max(state.peak_grad_norm, statistics.median(each[1] for each in latest if each))
-        losses = [each[0] for each in state.recent if each]
+        num_spikes = self._num_latest_skips() - latest.count(None)
+        state.peak_grad_norm *= 2 if num_spikes > 0 else PEAK_DECAY
+        if num_spikes == REVIEW_EVERY:
+            state.peak_grad_norm = max(state.peak_grad_norm, statistics.median(entry[1] for entry in latest if entry))
+        losses = [entry[0] for entry in state.recent if entry]
         if len(losses) >= MIN_STEPS:
-            hard_loss = min(max(losses), self.plus_rise(statistics.median(losses)))
+            hard_batch_loss = min(max(losses), self.plus_rise(statistics.median(losses)))
             factor = self.config.grad_norm_factor * max(1, SETTLING_STEPS / len(losses)) ** 2
-            state.thresholds = hard_loss, max(factor * state.peak_grad_norm, sys.float_info.epsilon)
+            state.thresholds = hard_batch_loss, max(factor * state.peak_grad_norm, sys.float_info.epsilon)
             self._copy_thresholds_to_device()
 
     def _copy_thresholds_to_device(self) -> None:

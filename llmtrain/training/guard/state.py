@@ -38,13 +38,12 @@ class GuardState(msgspec.Struct):
     recent: list[tuple[float, float] | None] = []
     # A step is a gradient spike if its loss is below the first threshold and its gradient norm is above the second.
     thresholds: tuple[float, float] | None = msgspec.field(default=None, name="limits")
-    baseline_loss: float | None = msgspec.field(default=None, name="level")  # A rise is measured from this.
+    baseline_loss: float | None = msgspec.field(default=None, name="level")  # The reference for `guard.loss_rise`.
     last_good_step: int = msgspec.field(default=0, name="sound")  # The weights are known to be good up to this step.
     rollbacks: list[Rollback] = []
-    peak_grad_norm: float = 0.0  # The largest norm of a step that was not skipped. It decays slowly.
-    positions: list[
-        tuple[int, DataPosition | None]
-    ] = []  # The data position after a few past steps, to reread batches.
+    peak_grad_norm: float = 0.0  # The largest gradient norm of an applied step. It decays slowly.
+    # The data position after each of a few past steps, so that their batches can be read again.
+    positions: list[tuple[int, DataPosition | None]] = []
     stage_start: int | None = None  # The step after which the current settings apply. `Guard` fills it in.
     unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The losses since the last logged step.
 

@@ -1,1 +1,1 @@
-"""Where a run starts from: scratch, a model, another run, or its own checkpoint."""
+"""Start a run from scratch, from a pretrained model, from another run, or from its latest checkpoint."""

@@ -1,4 +1,7 @@
-"""Record a start or a rollback in the run's lineage, and set aside the steps that it replaces. Run on all ranks."""
+"""Record a start or a rollback in the run's lineage, which is the tree of its histories. All ranks call this.
+
+A history is a sequence of steps with one set of settings (see `runs.lineage`). A replaced history stays on disk.
+"""
 
 import logging
 import shlex
@@ -21,9 +24,9 @@ from llmtrain.training.state import TrainState
 log = logging.getLogger(__name__)
 
 
-def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
+def commit(user_config: Config, plan: StartPlan, manager: CheckpointManager) -> None:
     """Make the planned history the run's current one. Call this only after every check has passed."""
-    run, world, inputs, step = manager.run, manager.world, plan.inputs, plan.state.step
+    run, world, inputs = manager.run, manager.world, plan.inputs
     manager.set_aside_damaged()
     if plan.history is None:
         root = History(id=root_id(world.on_rank_zero(run.identity).id), settings=to_saved(inputs.config))
@@ -31,14 +34,16 @@ def commit(asked: Config, plan: StartPlan, manager: CheckpointManager) -> None:
     else:
         manager.write_lineage(manager.started_lineage)  # The lineage may have been rebuilt in memory.
         if plan.history.id != manager.started_lineage.current.id:
-            _switch_history(manager, plan.history, step, Reason.RETURNED)
+            _switch_history(manager, plan.history, plan, Reason.RETURNED)
         if plan.fork_reason:
-            _switch_history(manager, fork(manager, plan.state, inputs), step, plan.fork_reason)
+            _switch_history(manager, fork(manager, plan.state, inputs), plan, plan.fork_reason)
 
     lineage = manager.started_lineage
-    commands = tuple(dict.fromkeys([*lineage.current.commands, automatic_name(asked)]))
+    commands = tuple(dict.fromkeys([*lineage.current.commands, automatic_name(user_config)]))
     lineage = lineage.updated(replace(_with_inputs(lineage.current, inputs), commands=commands))
-    manager.write_lineage(replace(lineage, last_request=Request(asked.checkpoint.from_step, asked.checkpoint.history)))
+    manager.write_lineage(
+        replace(lineage, last_request=Request(user_config.checkpoint.from_step, user_config.checkpoint.history))
+    )
     world.on_rank_zero(partial(_write_files, plan, manager))
 
 
@@ -51,7 +56,7 @@ def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
             config, with_saved_values(config, plan.saved.settings) if plan.history and plan.saved else None
         )
     elif with_remembered_settings(config, stored_settings(run), given=()) != config:
-        # A finished run takes only new saving and logging settings.
+        # For a finished run, update only the settings for saving and logging.
         run.write_config(
             with_remembered_settings(compose(file=run.config_file, folder=PRESETS), asdict(config), given=())
         )
@@ -71,20 +76,22 @@ def _with_inputs(history: History, inputs: Inputs) -> History:
     return replace(history, settings=to_saved(inputs.config), steps=inputs.steps, amendments=len(inputs.amendments))
 
 
-def _switch_history(manager: CheckpointManager, to: History, step: int, reason: Reason) -> None:
-    """Switch to another history at `step`, and tell the user how to return to the old one."""
-    left, run = manager.started_lineage.current.id, manager.run
+def _switch_history(manager: CheckpointManager, to: History, plan: StartPlan, reason: Reason) -> None:
+    """Switch to another history at the planned step, and tell the user how to return to the old one."""
+    old, run, step = manager.started_lineage.current, manager.run, plan.state.step
     set_aside = manager.switch(to, reason)
     if not (set_aside and manager.world.is_rank_zero and reason in USER_REASONS):
         return
-    run.record("rewind", step=set_aside.last_step, to=step, reason=reason, history=to.id, set_aside=left)
+    run.record("rewind", step=set_aside.last_step, to=step, reason=reason, history=to.id, set_aside=old.id)
+    why_this_step = ", the last checkpoint before the learning rate decay" if plan.rewinds_decay else ""
     opening = {
-        Reason.LENGTHENED: f"The run is longer now, and resumes from step {step}",
+        Reason.LENGTHENED: f"The run is longer now, and resumes from step {step}{why_this_step}",
         Reason.WENT_BACK: f"Going back to step {step}",
         Reason.RETURNED: f"Returning to history {to.id}, at step {step}",
     }
-    command = shlex.join([f"run.dir={run.path}", f"checkpoint.history={left}"])
+    command = shlex.join([f"run.dir={run.path}", f"checkpoint.history={old.id}"])
+    old_run = f"The {old.steps:,}-step run" if old.steps else "The earlier run"
+    progress = "" if set_aside.last_step == old.steps else f", as it was at step {set_aside.last_step}"
     log.info(
-        f"{opening[reason]}. History {left} is kept as it was at step {set_aside.last_step}. "
-        f"To return to it: llmtrain train {command}"
+        f"{opening[reason]}. {old_run} is kept as history {old.id}{progress}. To return to it: llmtrain train {command}"
     )

@@ -1,4 +1,4 @@
-"""Take the leases on a run's folder and its remote, and bring the folder up to date."""
+"""Take the leases (locks with a heartbeat) on a run's folder and its remote, and bring the folder up to date."""
 
 import logging
 import uuid
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Claim:
-    """What to write to `run.json` once this start has passed its checks."""
+    """The run's location and remote. They are written to `run.json` once the start-up checks have passed."""
 
     place: Location
     remote: str | None
@@ -47,22 +47,24 @@ class Claim:
 
 @contextmanager
 def acquire_run(
-    asked: Config, run: RunFolder, world: World, *, verify_tensors: bool = True
+    user_config: Config, run: RunFolder, world: World, *, verify_tensors: bool = True
 ) -> Iterator[tuple[CheckpointManager, Claim]]:
     with ExitStack() as stack:
         world.on_rank_zero(lambda: stack.enter_context(run.claim()))
         _check_shared(run, world)
-        claim = world.on_rank_zero(lambda: _claim(asked.checkpoint.remote, run))
+        claim = world.on_rank_zero(lambda: _claim(user_config.checkpoint.remote, run))
         manager = CheckpointManager(run, world, verify_tensors=verify_tensors)
         manager.recover()
         if claim.remote:
             url = remote_folder(claim.remote, run.path)
-            stack.enter_context(manager.connected(url, claim.place, Command(asked, partial(resumed_settings, asked))))
+            stack.enter_context(
+                manager.connected(url, claim.place, Command(user_config, partial(resumed_settings, user_config)))
+            )
         yield manager, claim
 
 
-def _claim(asked: str | None, run: RunFolder) -> Claim:
-    """A run remembers its remote, so that omitting the setting does not end the uploads. A copy forgets it."""
+def _claim(requested_remote: str | None, run: RunFolder) -> Claim:
+    """Detect a copied run, and choose the remote. The default is the run's previous remote, or none for a copy."""
     identity = run.identity()
     assert identity.place
     place, original = Location.of(run.path, identity.place), RunFolder(Path(identity.place.path))
@@ -78,12 +80,12 @@ def _claim(asked: str | None, run: RunFolder) -> Claim:
             f"run.dir: {run.path} is a copy of {original.path}, and their checkpoints/ link to the same folder. "
             "Copy the run again with `cp -rL`."
         )
-    if is_copy and identity.remote and not asked:
+    if is_copy and identity.remote and not requested_remote:
         log.warning(
             f"{run.path} is a copy of {original.path}, so it will not upload to that run's remote. "
             f"If it replaces the original, add checkpoint.remote={identity.remote}"
         )
-    remote = asked or (None if is_copy else identity.remote)
+    remote = requested_remote or (None if is_copy else identity.remote)
     if remote and is_redacted(remote):
         raise UserError(f"checkpoint.remote: this run uploads to {remote}. Give the complete URL, or {NO_REMOTE}.")
     remote = absolute_remote(remote) if remote and remote != NO_REMOTE else None
@@ -94,13 +96,13 @@ def _claim(asked: str | None, run: RunFolder) -> Claim:
 def _check_shared(run: RunFolder, world: World) -> None:
     """Check that every rank sees the same folder. Use a new file, since a node may have an old copy of the run."""
 
-    def make() -> Path:
+    def create_marker() -> Path:
         (path := run.path / f".shared-{uuid.uuid4().hex}").touch()
         return path
 
-    marker = world.on_rank_zero(make)
-    unseen = world.any(not marker.exists())
+    marker = world.on_rank_zero(create_marker)
+    missing_on_a_rank = world.any(not marker.exists())
     if world.is_rank_zero:
         marker.unlink()
-    if unseen:
+    if missing_on_a_rank:
         raise UserError(f"run.dir: not every node sees the same {run.path}. Put it on a shared filesystem.")

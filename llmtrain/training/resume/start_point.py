@@ -1,9 +1,10 @@
 """Decide where a job starts: from scratch, from a model (`train.init_from`), as a branch, or from a checkpoint.
 
-`plan_start` makes the decision, or refuses the start. It changes no history: `history.commit` does that afterwards.
+`plan_start` makes the decision, or refuses the start. `history.commit` then records it in the run's lineage.
+A history is a sequence of steps trained with one set of settings (see `runs.lineage`).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from llmtrain.config.resume import (
     to_saved,
     with_remembered_settings,
 )
-from llmtrain.config.schema import Config
+from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.data import pin_corpus
 from llmtrain.data.corpus.branch import pin_branch, position_for_branch
 from llmtrain.data.tokenizer_setup import check_tokenizer
@@ -51,10 +52,11 @@ class StartPlan:
     inputs: Inputs
     state: TrainState
     checkpoint: Path | None = None  # The run's own checkpoint, or the parent's at a branch's first start.
-    saved: Saved | None = None  # What that checkpoint holds.
-    changes: tuple[Change, ...] = ()  # What has changed since that checkpoint.
+    saved: Saved | None = None  # That checkpoint's metadata.
+    changes: tuple[Change, ...] = ()  # The changes to settings and data files since that checkpoint.
     history: History | None = None  # The history to resume. None at the first start.
     fork_reason: Reason | None = None  # Why this start begins a new history, if it does.
+    rewinds_decay: bool = False  # Whether a lengthened run goes back to the checkpoint before its learning rate decay.
 
     @property
     def is_finished(self) -> bool:
@@ -65,36 +67,36 @@ class StartPlan:
         return self.is_finished and not self.fork_reason and not (self.history and self.history.set_aside)
 
 
-def plan_start(asked: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
-    """Run on all ranks. Also return the model to take the initial weights from, if the run has no checkpoint yet."""
+def plan_start(user_config: Config, manager: CheckpointManager, ranks: int) -> tuple[StartPlan, StoredModel | None]:
+    """Return the plan, and the model to load initial weights from, if there is one. All ranks call this."""
     run, world = manager.run, manager.world
     if manager.lineage is None:
-        if asked.checkpoint.from_step or asked.checkpoint.history:
-            key = "from_step" if asked.checkpoint.from_step else "history"
+        if user_config.checkpoint.from_step or user_config.checkpoint.history:
+            key = "from_step" if user_config.checkpoint.from_step else "history"
             raise UserError(f"checkpoint.{key}: {run.path} has no checkpoint. Set run.dir to the run that has it.")
-        origin = open_parent(asked, world) or open_init_model(asked, world)
-        return world.on_rank_zero(partial(_first_start, asked, origin, run, ranks)), origin
-    plan = _resume(asked, manager, manager.lineage, ranks)
-    return plan, None if plan.checkpoint else open_init_model(asked, world)
+        source_model = open_parent(user_config, world) or open_init_model(user_config, world)
+        return world.on_rank_zero(partial(_first_start, user_config, source_model, run, ranks)), source_model
+    plan = _resume(user_config, manager, manager.lineage, ranks)
+    return plan, None if plan.checkpoint else open_init_model(user_config, world)
 
 
-def _first_start(asked: Config, origin: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:
-    submitted = Flags(run.path).is_pinned(asked)  # `llmtrain submit` has listed the data and made the tokenizer.
-    if origin:
-        save_tokenizer(origin.tokenizer, run.path)  # A resume then does not need the original model.
-    if origin and asked.train.branch_from:
-        return _branch(asked, origin, run, ranks, submitted)
-    config, state = continue_from(origin, asked) if origin else asked, TrainState()
+def _first_start(user_config: Config, source_model: StoredModel | None, run: RunFolder, ranks: int) -> StartPlan:
+    submitted = Flags(run.path).is_pinned(user_config)  # `llmtrain submit` has listed the data and made the tokenizer.
+    if source_model:
+        save_tokenizer(source_model.tokenizer, run.path)  # A resume then does not need the original model.
+    if source_model and user_config.train.branch_from:
+        return _branch(user_config, source_model, run, ranks, submitted)
+    config, state = continue_from(source_model, user_config) if source_model else user_config, TrainState()
     corpus = pin_corpus(config.data, run.path, resuming=submitted)
-    if origin and not submitted:
-        check_tokenizer(config.tokenizer, origin.tokenizer, corpus)
-    has_tokenizer = submitted or origin is not None
+    if source_model and not submitted:
+        check_tokenizer(config.tokenizer, source_model.tokenizer, corpus)
+    has_tokenizer = submitted or source_model is not None
     return StartPlan(complete_inputs(config, corpus, state, run.path, ranks, has_tokenizer=has_tokenizer), state)
 
 
-def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, submitted: bool) -> StartPlan:
+def _branch(user_config: Config, parent: StoredModel, run: RunFolder, ranks: int, submitted: bool) -> StartPlan:
     saved = read_saved(parent.path)
-    config, state, changes = branch_off(parent, saved, asked)
+    config, state, changes = branch_off(parent, saved, user_config)
     if submitted:
         corpus = pin_corpus(config.data, run.path, resuming=True)
     else:
@@ -112,30 +114,34 @@ def _branch(asked: Config, parent: StoredModel, run: RunFolder, ranks: int, subm
     return StartPlan(inputs, state, parent.path, saved, (*changes, *corpus.amendments))
 
 
-def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: int) -> StartPlan:
-    run, world, request = manager.run, manager.world, _new_request(asked, lineage)
-    history = _choose_history(asked, request, manager, lineage)
-    kept = world.on_rank_zero(lambda: with_remembered_settings(asked, stored_settings(run), asked.given_keys()))
+def _resume(user_config: Config, manager: CheckpointManager, lineage: Lineage, ranks: int) -> StartPlan:
+    run, world, request = manager.run, manager.world, _new_request(user_config, lineage)
+    history = _choose_history(user_config, request, manager, lineage)
+    config = world.on_rank_zero(
+        lambda: with_remembered_settings(user_config, stored_settings(run), user_config.given_keys())
+    )
 
-    def resumed(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
-        return world.on_rank_zero(partial(_from_checkpoint, kept, checkpoint, lineage, history, going_back, run, ranks))
+    def plan_from(checkpoint: Path | None, going_back: Reason | None = None) -> StartPlan:
+        return world.on_rank_zero(
+            partial(_from_checkpoint, config, checkpoint, lineage, history, going_back, run, ranks)
+        )
 
-    # If the history has finished, a different command with the same `from_step` must mean to go back again.
-    go_back_again = history is lineage.current and automatic_name(asked) not in history.commands
+    # `from_step` usually applies only once. It applies again if the history has finished and the command is different.
+    go_back_again = history is lineage.current and automatic_name(user_config) not in history.commands
     go_back_again = go_back_again and manager.steps()[-1:] == [history.steps]
-    if (step := asked.checkpoint.from_step if go_back_again else request.from_step) is not None:
+    if (step := user_config.checkpoint.from_step if go_back_again else request.from_step) is not None:
         if not (checkpoint := manager.get(step, history)):
             others = ", ".join(str(other) for other in manager.steps(history) if other != step) or "none"
             raise UserError(
                 f"checkpoint.from_step: {run.path} has no usable checkpoint of step {step}. It has {others}."
             )
-        return resumed(checkpoint, Reason.WENT_BACK if step < manager.steps(history)[-1] else None)
+        return plan_from(checkpoint, Reason.WENT_BACK if step < manager.steps(history)[-1] else None)
 
-    plan = resumed(_newest(manager, lineage, history))
+    plan = plan_from(_newest(manager, lineage, history))
     before_decay = plan.state.decay_start
     if plan.fork_reason is Reason.LENGTHENED and before_decay and before_decay < plan.state.step:
         if checkpoint := manager.get(before_decay, history):
-            return resumed(checkpoint, Reason.LENGTHENED)
+            return replace(plan_from(checkpoint, Reason.LENGTHENED), rewinds_decay=True)
         raise UserError(
             f"train.steps: a longer run resumes from step {before_decay}, where the decay began, and that checkpoint "
             f"is not in {run.checkpoints_folder}. Restore it, or make the run's remote reachable. To resume from step "
@@ -144,70 +150,78 @@ def _resume(asked: Config, manager: CheckpointManager, lineage: Lineage, ranks: 
     return plan
 
 
-def _new_request(asked: Config, lineage: Lineage) -> Request:
+def _new_request(user_config: Config, lineage: Lineage) -> Request:
     """`checkpoint.from_step` and `checkpoint.history`, unless the previous start has already applied them."""
-    given, last = asked.checkpoint, lineage.last_request
+    requested, last = user_config.checkpoint, lineage.last_request
     return Request(
-        None if given.from_step == last.from_step else given.from_step,
-        None if given.history == last.history else given.history,
+        None if requested.from_step == last.from_step else requested.from_step,
+        None if requested.history == last.history else requested.history,
     )
 
 
-def _choose_history(asked: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
-    """The current history, unless the command selects a set-aside one by its id or by one of its steps.
+def _choose_history(user_config: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
+    """Choose the history to resume: the current one, unless the command selects another by its id or by a step.
 
-    Rerunning a history's own command also returns to it, if it had finished or if that undoes the last change.
+    Rerunning the command of an earlier history also selects that history, provided that it had finished or that
+    returning to it undoes the last change.
     """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
-        return _named_history(asked, request.history, lineage)
+        return _named_history(user_config, request.history, lineage)
     if request.from_step:
         return next((each for each in (current, *set_aside) if request.from_step in manager.steps(each)), current)
-    left = [each for each in set_aside if each.set_aside and each.set_aside.reason in USER_REASONS]
-    for earlier in [] if manager.trained_elsewhere else left:
+    left_by_user = [history for history in set_aside if history.set_aside and history.set_aside.reason in USER_REASONS]
+    for earlier in [] if manager.trained_elsewhere else left_by_user:
         assert earlier.set_aside
         successor = lineage.successor(earlier)
         finished = earlier.set_aside.last_step == earlier.steps
-        undoes_the_last_change = earlier is left[0] and not changes_between(successor.settings, current.settings)
+        undoes_the_last_change = earlier is left_by_user[0] and not changes_between(
+            successor.settings, current.settings
+        )
         had_another_command = changes_between(earlier.settings, successor.settings)
-        if (finished or undoes_the_last_change) and had_another_command and _is_command_for(earlier, asked, current):
+        if (
+            (finished or undoes_the_last_change)
+            and had_another_command
+            and _is_command_for(earlier, user_config, current)
+        ):
             return current if _returning_is_pointless(earlier, manager, lineage) else earlier
     return current
 
 
-def _named_history(asked: Config, name: str, lineage: Lineage) -> History:
-    """If this command has already forked the named history, resume that fork instead of making another."""
-    current, named = lineage.current, lineage.histories.get(name)
-    if named is None or not (named.set_aside or named in lineage.ancestry(current)):
+def _named_history(user_config: Config, name: str, lineage: Lineage) -> History:
+    """Return the history that `checkpoint.history` names, or its fork if this command has already made one."""
+    current, named_history = lineage.current, lineage.histories.get(name)
+    if named_history is None or not (named_history.set_aside or named_history in lineage.ancestry(current)):
         choices = ", ".join(each.id for each in (current, *lineage.set_aside()))
         raise UserError(f"checkpoint.history: this run has no {name}. It has {choices}.")
 
     def would_change(history: History) -> bool:
-        return bool(changes_between(history.settings, resumed_settings(asked, history.settings)))
+        return bool(changes_between(history.settings, resumed_settings(user_config, history.settings)))
 
-    return current if not named.set_aside or (would_change(named) and not would_change(current)) else named
+    already_forked = named_history.set_aside and would_change(named_history) and not would_change(current)
+    return current if already_forked or not named_history.set_aside else named_history
 
 
-def _is_command_for(earlier: History, asked: Config, current: History) -> bool:
+def _is_command_for(earlier: History, user_config: Config, current: History) -> bool:
     """Whether the command would train `earlier` rather than `current`."""
     if not changes_between(earlier.settings, current.settings):
         return False
     # Compare names, since the command may omit the setting that changed.
-    if (command := automatic_name(asked)) in earlier.commands:
+    if (command := automatic_name(user_config)) in earlier.commands:
         return command not in current.commands
-    return not changes_between(earlier.settings, resumed_settings(asked, current.settings))
+    return not changes_between(earlier.settings, resumed_settings(user_config, current.settings))
 
 
 def _returning_is_pointless(earlier: History, manager: CheckpointManager, lineage: Lineage) -> bool:
-    """True if its last checkpoint is gone, or if the histories differ only in a length that has had no effect yet."""
+    """Whether `earlier` has lost its last checkpoint, or differs only in a run length that has had no effect yet."""
     assert earlier.set_aside
     last, current = earlier.set_aside.last_step, lineage.current
     if last not in manager.steps(earlier):
         return True
     if any(change.key not in LENGTH_SETTINGS for change in changes_between(earlier.settings, current.settings)):
         return False
-    at_peak = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
-    return last in lineage.shared_steps() and manager.steps()[-1] <= at_peak
+    last_peak_lr_step = min(decay_start(each.settings, each.steps or 0) or 0 for each in (earlier, current))
+    return last in lineage.shared_steps() and manager.steps()[-1] <= last_peak_lr_step
 
 
 def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> Path | None:
@@ -226,7 +240,7 @@ def _newest(manager: CheckpointManager, lineage: Lineage, history: History) -> P
 
 
 def _from_checkpoint(
-    asked: Config,
+    user_config: Config,
     checkpoint: Path | None,
     lineage: Lineage,
     history: History,
@@ -238,11 +252,11 @@ def _from_checkpoint(
     saved = read_saved(checkpoint) if checkpoint else None
     if saved:
         saved.settings = format1.migrate_settings(saved.settings, lineage)
-    state, trained_with = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
-    if asked.train.branch_from and not trained_with.get("train.branch_from"):
+    state, saved_settings = (saved.train, saved.settings) if saved else (TrainState(), history.settings)
+    if user_config.train.branch_from and not saved_settings.get("train.branch_from"):
         raise UserError(f"train.branch_from: {run.path} already holds a run. Give the branch a new run.dir.")
-    config = _reconciled(asked, trained_with | history.settings)
-    same_length = not any(change.key in LENGTH_SETTINGS for change in changes_between(trained_with, to_saved(config)))
+    config = _reconciled(user_config, saved_settings | history.settings)
+    same_length = not any(change.key in LENGTH_SETTINGS for change in changes_between(saved_settings, to_saved(config)))
     if saved and saved.steps == state.step and same_length:  # Refuse before the corpus listing is modified.
         _check_steps_remain(config, saved, state.step, run)
     if checkpoint:
@@ -261,26 +275,27 @@ def _from_checkpoint(
         fork_reason = fork_reason or (Reason.CHANGED if differs else None)
     if not going_back:
         state.guard.add_rollbacks(msgspec.convert(history.rollbacks, list[Rollback]))
-    changes = apply_changes(state, trained_with, inputs)
+    changes = apply_changes(state, saved_settings, inputs)
     return StartPlan(inputs, state, checkpoint, saved, changes, history, fork_reason)
 
 
-def apply_changes(state: TrainState, trained_with: Settings, inputs: Inputs) -> tuple[Change, ...]:
+def apply_changes(state: TrainState, saved_settings: Settings, inputs: Inputs) -> tuple[Change, ...]:
     """Update a checkpoint's state for the settings and files that have changed since, and return those changes."""
-    settings, files = changes_between(trained_with, to_saved(inputs.config)), inputs.amendments[state.amendments :]
+    settings, files = changes_between(saved_settings, to_saved(inputs.config)), inputs.amendments[state.amendments :]
     state.amendments = len(inputs.amendments)
-    other_data = bool(files or (state.position and state.position["shares"] != inputs.shares))
-    # Lengthening a cosine schedule raises the learning rate.
-    harmless = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH_SETTINGS))
-    if other_data or any(not change.key.startswith(harmless) for change in settings):
-        state.guard.settings_changed(data=other_data)
+    data_changed = bool(files or (state.position and state.position["shares"] != inputs.shares))
+    # These changes keep the guard's statistics valid. Lengthening a cosine schedule raises the learning rate.
+    harmless_keys = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH_SETTINGS))
+    if data_changed or any(not change.key.startswith(harmless_keys) for change in settings):
+        state.guard.settings_changed(data=data_changed)
     return (*settings, *files)
 
 
 def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder) -> None:
     step, earlier = saved.train.step, [each for each in run.saved_steps() if each < min(steps, saved.train.step)]
-    back = earlier[-1] if earlier else None
-    going_back = f" To train this run again from step {back}, add checkpoint.from_step={back}." if back else ""
+    earlier_step = earlier[-1] if earlier else None
+    advice = f" To train this run again from step {earlier_step}, add checkpoint.from_step={earlier_step}."
+    going_back = advice if earlier_step else ""
     if steps < step:
         raise UserError(
             f"train.steps: the run is already at step {step}. For {steps}, use another run.dir.{going_back}"
@@ -289,14 +304,17 @@ def _check_steps_remain(config: Config, saved: Saved, steps: int, run: RunFolder
         change for change in changes_between(saved.settings, to_saved(config)) if change.key not in LENGTH_SETTINGS
     ]
     if steps == step and changes:
+        unit = next((key for key in LENGTH_KEYS if getattr(config.train, key)), "steps")
+        longer = f"train.{unit}={2 * (getattr(config.train, unit) or steps)}"
         raise UserError(
             f"run.dir: {run.path} has finished, so no step is left to train with other settings "
-            f"({'; '.join(map(str, changes))}). For a new run, use another run.dir.{going_back}"
+            f"({'; '.join(map(str, changes))}). For a new run, use another run.dir. "
+            f"To continue this run with those settings, also raise its length, as in {longer}.{going_back}"
         )
 
 
-def _reconciled(asked: Config, saved: Settings) -> Config:
-    return reconcile(inherit_on_resume(asked, saved), saved)
+def _reconciled(user_config: Config, saved: Settings) -> Config:
+    return reconcile(inherit_on_resume(user_config, saved), saved)
 
 
 def stored_settings(run: RunFolder) -> Settings:
@@ -307,6 +325,6 @@ def stored_settings(run: RunFolder) -> Settings:
         raise UserError(f"{file} is not valid YAML. Correct it, or restore it from a copy.") from None
 
 
-def resumed_settings(asked: Config, saved: Settings) -> Settings:
+def resumed_settings(user_config: Config, saved: Settings) -> Settings:
     """The settings that this command would resume a run with."""
-    return to_saved(_reconciled(asked, saved))
+    return to_saved(_reconciled(user_config, saved))

@@ -7,14 +7,14 @@ import time
 from pathlib import Path
 
 if "RANK" in os.environ:
-    from llmtrain.training.stopping import Stop
+    from llmtrain.training.stopping import StopController
 
-    agreed, steps = Stop.agreed, itertools.count(1)
+    should_stop, steps = StopController.should_stop, itertools.count(1)
 
     def disturbed(stop):
-        stopping = agreed(stop)
+        stopping = should_stop(stop)
         names = {"os": os, "signal": signal, "time": time, "stopping": stopping, "rank": stop.world.rank}
         exec(Path(os.environ["DISTURBANCE"]).read_text(), names | {"step": next(steps)})
         return stopping
 
-    Stop.agreed = disturbed
+    StopController.should_stop = disturbed
