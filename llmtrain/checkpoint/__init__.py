@@ -1,1 +1,1 @@
-"""Sharded checkpoints: safetensors and JSON files with checksums, saved atomically and loadable on any layout."""
+"""Sharded checkpoints: checksummed safetensors and JSON files, saved atomically, loadable with any parallelism."""

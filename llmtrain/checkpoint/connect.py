@@ -1,4 +1,8 @@
-"""Compare a run folder with its remote, take the remote's lease, and restore the run if the remote is ahead."""
+"""Connect a run folder to its remote, the copy of the run at `checkpoint.remote`.
+
+Connecting compares the two copies, takes the remote's lease (the right to write to it), and restores the folder if the
+remote is ahead. `runs/lineage.py` explains histories and the lineage.
+"""
 
 import shlex
 from collections.abc import Callable
@@ -33,15 +37,17 @@ from llmtrain.storage.redaction import redacted
 
 @dataclass(frozen=True)
 class Command:
-    asked: Config
+    """The settings that the user's command gives."""
+
+    config: Config
     # Maps a run's saved settings to those that this command would resume it with.
-    resolved: Callable[[Settings], Settings]
+    resolve_settings: Callable[[Settings], Settings]
 
 
 class Connection:
     """Rank 0's connection to the remote.
 
-    A job on a stale disk, an empty disk or a copied folder may resume the remote's run only with unchanged settings.
+    A job whose folder is out of date, empty or a copy may resume the remote's run only with unchanged settings.
     Otherwise an old or copied command could rewrite a run that is being trained elsewhere.
     """
 
@@ -60,99 +66,112 @@ class Connection:
         self.run.check_lease()
         self.lease.check()
 
-    def open(self, here: Progress | None, *, may_restore: bool) -> Lineage | None:
-        """Return the remote's lineage if the folder was restored from it. `here` is None for a new or empty folder."""
+    def open(self, local: Progress | None, *, may_restore: bool) -> Lineage | None:
+        """Take the remote's lease. If the folder is behind the remote, restore it and return the remote's lineage.
+
+        `local` is the folder's progress, or None for a new or empty folder.
+        """
         identity = self.remote.identity()
-        held_it_last = self.lease.wait_until_free()
-        there = self._progress(identity, here) if identity else None
-        behind = there is not None and self._is_behind(here, there)
+        held_lease_last = self.lease.wait_until_free()
+        remote_progress = self._progress(identity, local) if identity else None
+        behind = remote_progress is not None and self._is_behind(local, remote_progress)
         if behind and not may_restore:
             raise RemoteConflict(
                 f"checkpoint.remote: {self.remote.display_url} is further along than {self.run.path}, "
                 "so this job stops. "
                 "Rerun the command to resume from the remote."
             )
-        if identity and there and (behind or not identity.place or identity.place.id != self.location.id):
+        if identity and remote_progress and (behind or not identity.place or identity.place.id != self.location.id):
             self.trained_elsewhere = True
-            self._refuse_changes(there.lineage, identity, None if behind else here)
+            self._refuse_changes(remote_progress.lineage, identity, None if behind else local)
         self.lease.acquire()
-        if there and not held_it_last:
+        if remote_progress and not held_lease_last:
             self._merge_logs()
-        if identity and there and behind:
-            self._restore(identity, there.lineage)
+        if identity and remote_progress and behind:
+            self._restore(identity, remote_progress.lineage)
         self.is_open = True
-        return there.lineage if there and behind else None
+        return remote_progress.lineage if remote_progress and behind else None
 
-    def _progress(self, identity: Identity, here: Progress | None) -> Progress | None:
-        """None if the remote has no checkpoints."""
+    def _progress(self, identity: Identity, local: Progress | None) -> Progress | None:
+        """The remote's progress, or None if it has no checkpoints."""
         lineage = self.remote.lineage(identity)
         self.checkpoints = self.remote.checkpoints(lineage)
         if self.checkpoints:
-            steps = checkpoint_steps(name_of(each, lineage) for each in self.checkpoints.values())
+            steps = checkpoint_steps(name_of(checkpoint, lineage) for checkpoint in self.checkpoints.values())
             return Progress(lineage, max(steps, default=0))
-        if here is None and self.remote.has_saved():
+        if local is None and self.remote.has_saved():
             raise UserError(
                 f"checkpoint.remote: {self.remote.display_url} once held a run's checkpoints, but they are gone. "
                 "Restore one, or give another checkpoint.remote to start again."
             )
         return None
 
-    def _is_behind(self, here: Progress | None, there: Progress) -> bool:
-        run, shown = self.run, self.remote.display_url
-        if here is None:
+    def _is_behind(self, local: Progress | None, remote: Progress) -> bool:
+        """Whether the folder is behind the remote. Raise if they hold different runs, or if the run has forked."""
+        run, url = self.run, self.remote.display_url
+        if local is None:
             return True
-        if here.lineage.root.id != there.lineage.root.id:
-            raise RemoteConflict(f"checkpoint.remote: {shown} holds another run than {run.path}. Choose another.")
-        if here.descends_from(there):
+        if local.lineage.root.id != remote.lineage.root.id:
+            raise RemoteConflict(f"checkpoint.remote: {url} holds another run than {run.path}. Choose another remote.")
+        if local.descends_from(remote):
             return False
-        if there.descends_from(here):
+        if remote.descends_from(local):
             return True
         raise RemoteConflict(
-            f"checkpoint.remote: the run has forked. {run.path} is at step {here.step} of history "
-            f"{here.lineage.current.id}, {shown} is at step {there.step} of history {there.lineage.current.id}, and "
+            f"checkpoint.remote: the run has forked. {run.path} is at step {local.step} of history "
+            f"{local.lineage.current.id}, {url} is at step {remote.step} of history {remote.lineage.current.id}, and "
             f"neither continues the other. To keep training this folder, give another checkpoint.remote, or "
             f"{NO_REMOTE}. To resume the remote's run instead, rename this folder and run `llmtrain train "
-            f"{shlex.join([f'run.dir={run.path}', f'checkpoint.remote={shown}'])}`."
+            f"{shlex.join([f'run.dir={run.path}', f'checkpoint.remote={url}'])}`."
         )
 
     def _refuse_changes(self, lineage: Lineage, identity: Identity, local: Progress | None) -> None:
-        """`local` is the folder's progress, or None if the folder is about to be restored from the remote."""
-        asked, current, last = self.command.asked.checkpoint, lineage.current, lineage.last_request
-        holds = f"checkpoint.remote: {self.remote.display_url} holds a run"
-        elsewhere = f"give another checkpoint.remote, or {NO_REMOTE}"
-        if problems := missing_plugins(self.command.asked, current.settings):
+        """Raise if the command would change the remote's run without naming a history in `checkpoint.history`.
+
+        `local` is the folder's progress, or None if the folder is about to be restored from the remote.
+        """
+        requested, current, last_request = self.command.config.checkpoint, lineage.current, lineage.last_request
+        prefix = f"checkpoint.remote: {self.remote.display_url} holds a run"
+        advice = f"give another checkpoint.remote, or {NO_REMOTE}"
+        if problems := missing_plugins(self.command.config, current.settings):
             raise RemoteConflict(" ".join(problems))
         try:
-            settings = self.command.resolved(current.settings) if current.settings else {}
+            settings = self.command.resolve_settings(current.settings) if current.settings else {}
         except UserError:
-            raise RemoteConflict(f"{holds} with other fixed settings. For a new run, {elsewhere}.") from None
-        if asked.history == current.id or (asked.history in lineage.histories and asked.history != last.history):
+            raise RemoteConflict(f"{prefix} with other fixed settings. For a new run, {advice}.") from None
+        if requested.history == current.id or (
+            requested.history in lineage.histories and requested.history != last_request.history
+        ):
             return
         changes = changes_between(current.settings, settings)
         changes = changes or changes_between(current.settings, local.lineage.current.settings if local else {})
-        data = SettingChange("data.train", redacted(current.settings.get("data.train")), settings.get("data.train"))
-        if identity.name not in (None, self.run.path.resolve().name) and data.old != data.new:
-            changes = changes or [data]  # If the folder's name is the same, the corpus has probably just moved.
-        if asked.from_step not in (None, last.from_step):
-            changes.append(SettingChange("checkpoint.from_step", None, asked.from_step))
+        data_change = SettingChange(
+            "data.train", redacted(current.settings.get("data.train")), settings.get("data.train")
+        )
+        # A new data path counts only if the folder's name differs too. Otherwise the corpus has probably just moved.
+        if identity.name not in (None, self.run.path.resolve().name) and data_change.old != data_change.new:
+            changes = changes or [data_change]
+        if requested.from_step not in (None, last_request.from_step):
+            changes.append(SettingChange("checkpoint.from_step", None, requested.from_step))
         if changes:
             raise RemoteConflict(
-                f"{holds}, and this command would change it ({'; '.join(map(str, changes))}). Only the folder that "
+                f"{prefix}, and this command would change it ({'; '.join(map(str, changes))}). Only the folder that "
                 f"last trained a run can change it. To resume it, leave those settings out. For an experiment, "
-                f"{elsewhere}. To change the run itself, add checkpoint.history={current.id}."
+                f"{advice}. To change the run itself, add checkpoint.history={current.id}."
             )
 
     def _merge_logs(self) -> None:
         """Append the lines that other machines have logged."""
         for name in LOGS:
-            path, own = self.run.path / name, set(self.run.read_if_present(name).splitlines())
-            if new := [line for line in self.remote.store.read(name).splitlines() if line not in own]:
-                self.run.write(partial(append_lines, path, b"".join(line + b"\n" for line in new)))
+            path, local_lines = self.run.path / name, set(self.run.read_if_present(name).splitlines())
+            if new_lines := [line for line in self.remote.store.read(name).splitlines() if line not in local_lines]:
+                self.run.write(partial(append_lines, path, b"".join(line + b"\n" for line in new_lines)))
 
     def _restore(self, identity: Identity, lineage: Lineage) -> None:
-        """Download the metadata. The current history's files go to `superseded/` first, like any other history's.
+        """Download the run's metadata, which is everything except the checkpoints and the logs.
 
-        Writing the lineage then switches to them atomically.
+        The files of every history, including the current one, are first written to `superseded/`. Writing the lineage
+        then switches the folder to the current history atomically.
         """
         run, store, current = self.run, self.remote.store, lineage.current.id
         # Read everything before writing, so that an outage leaves the folder unchanged.

@@ -32,7 +32,8 @@ from llmtrain.tokenizer.interface import MODEL_FILE
 
 SHARD_BYTES = 4 * 10**9
 STAGING_PREFIX = ".partial-export-"
-# Without it, `transformers` mistakes a Mistral with a large vocabulary for an old one with a broken tokenizer.
+# Written to config.json. Without a version there, `transformers` mistakes a Mistral model with a large vocabulary for
+# an old Mistral release whose tokenizer is broken.
 TRANSFORMERS_VERSION = "5.0.0"
 
 
@@ -45,7 +46,7 @@ def export(
     replace: bool = False,
     allow_tokenizer_mismatch: bool = False,
 ) -> None:
-    """With `replace`, a model in `out` is overwritten. Other files there are kept."""
+    """Write the model to `out`. With `replace`, an existing model there is overwritten, and other files are kept."""
     if out.resolve() == stored.path.resolve() or (out / NAME).exists() or RunFolder(out).identity_file.exists():
         raise UserError(f"{out} holds a run, a checkpoint or this model itself. Export to a folder of its own.")
     if out.is_file():
@@ -55,7 +56,7 @@ def export(
     dtype_name = str(dtype).removeprefix("torch.")
     files = tokenizer_files(tokenizer, hf_config)
     if not allow_tokenizer_mismatch:
-        check_tokenizer_files(tokenizer, files, _run_texts(stored))
+        check_tokenizer_files(tokenizer, files, _corpus_samples(stored))
     files[CONFIG] = write_config(hf_config) | {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
@@ -69,13 +70,13 @@ def export(
         index = write_weights(staging, tensors, stored.fill, dtype, shard_bytes)
         for name, content in (files | index).items():
             (staging / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
-        if MODEL_FILE in tokenizer.files:  # For tools that read sentencepiece's own file.
+        if MODEL_FILE in tokenizer.files:  # For tools that read the SentencePiece model file.
             (staging / MODEL_FILE).write_bytes(tokenizer.files[MODEL_FILE])
         (staging / CARD).write_text(model_card(hf_config, dtype_name, _training_facts(stored)), "utf-8")
 
 
-def _run_texts(stored: StoredModel) -> list[str]:
-    """Samples of the run's corpus. They are optional, because the files may be deleted or unreadable."""
+def _corpus_samples(stored: StoredModel) -> list[str]:
+    """Text from the run's corpus, for checking the exported tokenizer. Empty if the corpus cannot be read."""
     if not stored.state:
         return []
     run = RunFolder.containing(stored.path).path
@@ -87,13 +88,16 @@ def _run_texts(stored: StoredModel) -> list[str]:
 
 @contextmanager
 def _staging_folder(out: Path, replace: bool) -> Iterator[Path]:
-    """Files move to `out` only once all are written. config.json moves last, so a partial model cannot be loaded."""
-    new = not out.exists()
+    """Yield a temporary folder, and move its files to `out` once all are written.
+
+    config.json is moved last, so that an incomplete export cannot be loaded.
+    """
+    is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
-        if not replace and (found := [path for path in out.iterdir() if not path.name.startswith(".")]):
+        if not replace and (existing := [path for path in out.iterdir() if not path.name.startswith(".")]):
             raise UserError(
-                f"{out} already holds {min(found).name}. Choose another folder, "
+                f"{out} already holds {min(existing).name}. Choose another folder, "
                 f"or add --force to replace any model, tokenizer and {CARD} there."
             )
         for leftover in out.glob(f"{STAGING_PREFIX}*"):
@@ -112,19 +116,21 @@ def _staging_folder(out: Path, replace: bool) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write to {out}: {error}.") from None
     finally:
-        if new and out.is_dir() and not any(out.iterdir()):
+        if is_new and out.is_dir() and not any(out.iterdir()):
             out.rmdir()
 
 
 def _training_facts(stored: StoredModel) -> dict[str, str]:
+    """The training length and the validation results, for the model card."""
     if not stored.state:
         return {}
     settings, tokens = stored.state["settings"], stored.state["train"]["tokens"]
-    start = ", continuing another model" if settings.get("train.init_from") else ""
-    facts = {"Training": f"{tokens:,} tokens in {counted(stored.step or 0, 'step')} of {settings['optim.name']}{start}"}
+    origin = ", continuing another model" if settings.get("train.init_from") else ""
+    steps = counted(stored.step or 0, "step")
+    facts = {"Training": f"{tokens:,} tokens in {steps} of {settings['optim.name']}{origin}"}
     rows = logs_of(stored.path).metric_rows(newest_first=True)
-    last: dict[str, Any] = next((row for row in rows if row["step"] == stored.step), {})
+    metrics: dict[str, Any] = next((row for row in rows if row["step"] == stored.step), {})
     for key, label in (("val/loss", "Validation loss"), ("val/bits_per_byte", "Bits per byte")):
-        if last.get(key) is not None:
-            facts[label] = f"{last[key]:.3f}"
+        if metrics.get(key) is not None:
+            facts[label] = f"{metrics[key]:.3f}"
     return facts

@@ -1,4 +1,8 @@
-"""Find, verify, set aside and prune a run's checkpoints, both in its folder and on its remote."""
+"""Find, verify, set aside and prune a run's checkpoints, both in its folder and on its remote.
+
+To set a checkpoint aside is to rename it, so that it is kept but a plain resume ignores it. `runs/lineage.py` explains
+histories and the lineage, and `runs/lease.py` explains leases.
+"""
 
 import errno
 import logging
@@ -30,9 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    """All ranks call each method together, unless noted. A `history` of None means the current one.
+    """Manages the checkpoints of one run.
 
-    The manager writes nothing until `recover` is called, so it can also open a live run or another user's.
+    All ranks must call each method together, unless its docstring says otherwise. A `history` of None means the current
+    history. The manager writes nothing until `recover` is called, so it can also open a live run or another user's run.
     """
 
     def __init__(self, run: RunFolder, world: World, *, verify_tensors: bool = True) -> None:
@@ -42,13 +47,13 @@ class CheckpointManager:
         self.trained_elsewhere = False  # Whether the remote's run was last trained in another folder.
         self.damaged: dict[Path, str] = {}  # What is wrong with each damaged checkpoint.
         self._damaged_at_remote: list[str] = []
-        self._connection: Connection | None = None  # This and the uploader exist only on rank 0.
+        self._connection: Connection | None = None  # The connection and the uploader exist only on rank 0.
         self._uploader: Uploader | None = None
         self._lock = threading.Lock()
 
     @property
     def started_lineage(self) -> Lineage:
-        """The lineage of a run that is known to have one."""
+        """`self.lineage`, for callers that know it is not None."""
         assert self.lineage
         return self.lineage
 
@@ -64,12 +69,13 @@ class CheckpointManager:
         if lineage is None or not (run.has_begun() or len(lineage.switches) > 1):
             return None
         superseded.restore_files(run, lineage.current.id)
-        found = identify(run.checkpoint_names(), lineage, self._state)
-        for name, target in renames(found, lineage):
+        checkpoints = identify(run.checkpoint_names(), lineage, self._state)
+        for name, target in renames(checkpoints, lineage):
             self._rename(run.checkpoints_folder / name, target)
         return lineage
 
     def _state(self, name: str) -> dict[str, Any] | None:
+        """The `state` in a checkpoint's manifest, or None if the manifest is damaged."""
         path = self.run.checkpoints_folder / name
         try:
             return retry_disk(partial(read_manifest, path)).state
@@ -86,9 +92,9 @@ class CheckpointManager:
 
         def connect() -> tuple[Lineage | None, bool]:
             self._connection = connection = Connection(url, self.run, location, command)
-            here = Progress(self.lineage, max(self.run.saved_steps(), default=0)) if self.lineage else None
+            progress = Progress(self.lineage, max(self.run.saved_steps(), default=0)) if self.lineage else None
             try:
-                restored = connection.open(here, may_restore=True)
+                restored = connection.open(progress, may_restore=True)
             except UnreachableError as error:
                 if not self.run.checkpoint_names():  # The remote may hold a run that is far ahead.
                     raise
@@ -105,7 +111,7 @@ class CheckpointManager:
                 self._connection.lease.release()
 
     def steps(self, history: History | None = None) -> list[int]:
-        """The steps of the history's checkpoints, which are not verified here."""
+        """The steps of the history's checkpoints, both local and remote. The checkpoints are not verified."""
         return self.world.on_rank_zero(partial(self.known_steps, history))
 
     def known_steps(self, history: History | None = None) -> list[int]:
@@ -114,32 +120,37 @@ class CheckpointManager:
         run.wait_until_present()
         if lineage is None:
             return run.saved_steps()
-        found = [CheckpointId(step, lineage.owner(step).id) for step in run.saved_steps()]
-        found += set_aside_checkpoints(run.checkpoint_names()).values()
-        found += self._connection.checkpoints.values() if self._connection else []
-        return sorted({step for step, owner in found if lineage.owner(step, history).id == owner})
+        checkpoints = [CheckpointId(step, lineage.owner(step).id) for step in run.saved_steps()]
+        checkpoints += set_aside_checkpoints(run.checkpoint_names()).values()
+        checkpoints += self._connection.checkpoints.values() if self._connection else []
+        return sorted({step for step, owner in checkpoints if lineage.owner(step, history).id == owner})
 
     def newest(self, history: History | None = None) -> Path | None:
         """The newest checkpoint that is complete and undamaged."""
         return next(filter(None, (self.get(step, history) for step in reversed(self.steps(history)))), None)
 
     def get(self, step: int, history: History | None = None) -> Path | None:
-        """A step's verified checkpoint, downloaded if necessary. None if there is no valid copy."""
+        """The path of a step's checkpoint, verified and, if necessary, downloaded. None if there is no valid copy."""
         world, lineage = self.world, self.lineage
-        wanted = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
-        path = self.run.checkpoints_folder / (name_of(wanted, lineage) if wanted and lineage else checkpoint_name(step))
+        checkpoint = CheckpointId(step, lineage.owner(step, history).id) if lineage else None
+        path = self.run.checkpoints_folder / (
+            name_of(checkpoint, lineage) if checkpoint and lineage else checkpoint_name(step)
+        )
         if path not in self.damaged and world.on_rank_zero(path.exists):
-            if not (found := find_damage(path, world, tensors=self.verify_tensors)):
+            if not (damage := find_damage(path, world, tensors=self.verify_tensors)):
                 return path
-            self.damaged[path] = found
+            self.damaged[path] = damage
             if world.is_rank_zero:
-                log.warning("%s is damaged: %s.", path, found)
-        name = world.on_rank_zero(lambda: self._name_at_remote(wanted))
+                log.warning("%s is damaged: %s.", path, damage)
+        name = world.on_rank_zero(lambda: self._name_at_remote(checkpoint))
         return path if self.remote and name and self._download(self.remote, name, path) else None
 
-    def _name_at_remote(self, wanted: CheckpointId | None) -> str | None:
-        there = self._connection.checkpoints if self._connection else {}
-        return next((name for name in there if there[name] == wanted and name not in self._damaged_at_remote), None)
+    def _name_at_remote(self, checkpoint: CheckpointId | None) -> str | None:
+        remote_ids = self._connection.checkpoints if self._connection else {}
+        return next(
+            (name for name in remote_ids if remote_ids[name] == checkpoint and name not in self._damaged_at_remote),
+            None,
+        )
 
     def _download(self, remote: Remote, name: str, path: Path) -> bool:
         run, world = self.run, self.world
@@ -148,16 +159,16 @@ class CheckpointManager:
         log.info("Downloading %s from %s.", name, remote.display_url)
         partial_folder = world.on_rank_zero(lambda: run.write(lambda: new_partial(path.parent)))
 
-        def download_my_share() -> None:
+        def download_this_ranks_files() -> None:
             for file in files[world.rank :: world.size]:
                 remote.download(name, file, partial_folder)
                 sync(partial_folder / file)
 
-        world.on_all_ranks(download_my_share)
-        if found := find_damage(partial_folder, world):
+        world.on_all_ranks(download_this_ranks_files)
+        if damage := find_damage(partial_folder, world):
             self._damaged_at_remote.append(name)
             if world.is_rank_zero:
-                log.warning("%s at %s is damaged: %s.", name, remote.display_url, found)
+                log.warning("%s at %s is damaged: %s.", name, remote.display_url, damage)
             return False
         world.on_rank_zero(partial(self._set_aside_damaged, path))
         world.on_rank_zero(partial(self._rename, partial_folder, path.name))
@@ -165,7 +176,11 @@ class CheckpointManager:
         return True
 
     def set_aside_damaged(self) -> None:
-        """Call this only after finding a valid checkpoint. If there is none, the run may still be being copied."""
+        """Rename the checkpoints that were found to be damaged.
+
+        Call this only after finding a valid checkpoint. If there is none, the user may still be copying the run folder,
+        and its checkpoints may only be incomplete.
+        """
 
         def set_aside() -> None:
             for path in self.damaged:
@@ -173,8 +188,8 @@ class CheckpointManager:
             for name in self._damaged_at_remote:
                 assert self._connection
                 self._connection.remote.rename(name, damaged_name(name))
-                there = self._connection.checkpoints
-                self._connection.checkpoints = {other: there[other] for other in there if other != name}
+                remote_ids = self._connection.checkpoints
+                self._connection.checkpoints = {other: remote_ids[other] for other in remote_ids if other != name}
 
         self.world.on_rank_zero(set_aside)
         self.damaged, self._damaged_at_remote = {}, []
@@ -189,19 +204,19 @@ class CheckpointManager:
         self.run.write(lambda: path.rename(path.with_name(name)))
 
     def switch(self, to: History, reason: Reason) -> SetAside | None:
-        """Make `to` the current history. The old one is set aside, unless `to` just continues it."""
-        old = self.started_lineage
+        """Make `to` the current history. The previous history is set aside, unless `to` simply continues it."""
+        old_lineage = self.started_lineage
 
         def switch() -> tuple[Lineage | None, SetAside | None]:
             run, steps = self.run, self.known_steps()
-            newest = max(steps, default=0)
-            logged = next(run.metric_rows(newest_first=True), {}).get("step", 0)
-            continues = reason is Reason.CHANGED and max(newest, logged) <= to.fork_step
+            last_saved_step = max(steps, default=0)
+            last_logged_step = next(run.metric_rows(newest_first=True), {}).get("step", 0)
+            continues = reason is Reason.CHANGED and max(last_saved_step, last_logged_step) <= to.fork_step
             set_aside = None if continues else SetAside(reason, tuple(steps))
             with self._lock:
                 if set_aside:
-                    superseded.archive_files(run, old.current.id)
-                run.write_lineage(old.switched(to, newest, set_aside))
+                    superseded.archive_files(run, old_lineage.current.id)
+                run.write_lineage(old_lineage.switched(to, last_saved_step, set_aside))
                 if reason is Reason.RETURNED:
                     run.write(partial(run.pending_config_file.unlink, missing_ok=True))
                 if self._uploader:
@@ -212,7 +227,7 @@ class CheckpointManager:
         return set_aside
 
     def write_lineage(self, lineage: Lineage) -> None:
-        """The current history must stay the same. Use `switch` to change it."""
+        """Save a lineage that has the same current history. To change the current history, use `switch`."""
         self.world.on_rank_zero(partial(self.run.write_lineage, lineage))
         self.lineage = lineage
 
@@ -228,7 +243,7 @@ class CheckpointManager:
 
     @property
     def conflict(self) -> RemoteConflict | None:
-        """Why this job may no longer write to its remote, if that is so. Known only on rank 0."""
+        """The error to raise if this job may no longer write to its remote, or else None. Set only on rank 0."""
         return self._uploader.conflict if self._uploader else None
 
     @contextmanager

@@ -41,6 +41,8 @@ class Manifest(msgspec.Struct):
 
 
 class _Envelope(msgspec.Struct):
+    """The top level of `manifest.json`: the manifest with its format version and its checksum."""
+
     format: int
     checksum: str = ""  # Covers the bytes of `manifest`.
     manifest: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
@@ -75,10 +77,12 @@ def decode_manifest(content: bytes, folder: Path | str) -> Manifest:
     if envelope.checksum != _manifest_checksum(envelope.format, bytes(envelope.manifest)):
         raise Damaged(f"{NAME} does not match its checksum")
     if envelope.format > FORMAT:
-        raise UserError(f"{folder} has format {envelope.format}, and this llmtrain reads up to {FORMAT}. Upgrade it.")
+        raise UserError(
+            f"{folder} has format {envelope.format}, but the newest supported is {FORMAT}. Upgrade llmtrain."
+        )
     return msgspec.json.decode(envelope.manifest, type=Manifest)
 
 
 def _manifest_checksum(version: int, body: bytes) -> str:
-    """This also covers the version, so that a flipped bit there is not mistaken for a newer format."""
+    """Hash the manifest and its format version, so that a corrupted version is not mistaken for a newer format."""
     return xxhash.xxh3_128_hexdigest(body, seed=version)

@@ -37,7 +37,7 @@ from llmtrain.tokenizer.load import could_be_on_the_hub
 log = logging.getLogger(__name__)
 
 SINGLE_PROCESS = World(torch.device("cpu"))
-ACCEPTED = "Give a run folder, a checkpoint, a Hugging Face folder or a Hub name."
+USAGE_HINT = "Give a run folder, a checkpoint, a Hugging Face folder or a Hub name."
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class StoredModel:
     path: Path  # The checkpoint, or the Hugging Face folder.
     config: ModelConfig
     tokenizer: Tokenizer
-    seq_len: int  # The context length. A published model's can be far too long to allocate buffers for.
-    # Loads weights into the given shards, by parameter name. It reads only the part that each shard holds.
+    seq_len: int  # The context length. For a published model, it can be too large to allocate buffers for.
+    # Loads weights into the given shards, by parameter name. Only those parts of each tensor are read.
     fill: Callable[[Mapping[str, Shard]], None]
     state: dict[str, Any] = field(default_factory=dict)  # A checkpoint's contents other than its tensors.
 
@@ -61,7 +61,10 @@ class StoredModel:
 
 
 def open_model(name: str | Path, world: World = SINGLE_PROCESS) -> StoredModel:
-    """Every rank must call this. A checkpoint is verified first, and a run gives its newest valid one."""
+    """Open a model. Every rank must call this.
+
+    A checkpoint is verified first. For a run folder, the newest valid checkpoint is used.
+    """
     path = Path(name).expanduser()
     if checkpoint := _find_checkpoint(path, world):
         return world.on_all_ranks(lambda: _from_checkpoint(checkpoint))
@@ -78,20 +81,21 @@ def _find_checkpoint(path: Path, world: World) -> Path | None:
     if world.on_rank_zero(lambda: (path / CONFIG).exists() and not run.identity_file.exists()):
         return None
     if world.on_rank_zero(lambda: (path / NAME).exists() or (path.is_dir() and bool(CHECKPOINT_NAME.match(path.name)))):
-        damaged = {path: found} if (found := find_damage(path, world)) else {}
+        damaged = {path: damage} if (damage := find_damage(path, world)) else {}
         checkpoint = None if damaged else path
     else:
         manager = CheckpointManager(run, world)
         checkpoint, damaged = manager.newest(), manager.damaged
     if damaged and not checkpoint:
-        path, found = next(iter(damaged.items()))
-        raise UserError(f"{path} is damaged: {found}. Use another checkpoint, or restore this one from a copy.")
+        path, damage = next(iter(damaged.items()))
+        raise UserError(f"{path} is damaged: {damage}. Use another checkpoint, or restore this one from a copy.")
     if not checkpoint and world.on_rank_zero(run.identity_file.exists):
         raise UserError(f"{path}: this run has no checkpoint yet.")
     return checkpoint
 
 
 def check_parts(path: Path, saved: dict[str, Parts], model: Model) -> None:
+    """Raise if the checkpoint arranges its fused matrices, such as QKV, differently from `model`."""
     if saved != model.fused_parts():
         raise UserError(f"{path} orders the rows of its fused matrices differently from this version of llmtrain.")
 
@@ -107,21 +111,24 @@ def _from_checkpoint(path: Path) -> StoredModel:
 
 
 def _require_plugins(config: ModelConfig, settings: Mapping[str, Any]) -> None:
-    """A stored model may be someone else's, so its plug-ins are never imported automatically."""
-    recorded = {
+    """Raise if the model needs a plug-in that has not been imported, and warn if a plug-in has been edited.
+
+    A stored model may come from someone else, so its plug-ins are never imported automatically.
+    """
+    saved_digests = {
         key.removeprefix(PLUGIN_PREFIX): digest for key, digest in settings.items() if key.startswith(PLUGIN_PREFIX)
     }
     try:
         needs_plugins = plugins_of(config)
     except NotRegistered as missing:
-        trained_with = f" It was trained with {', '.join(recorded)}." if recorded else ""
+        trained_with = f" It was trained with {', '.join(saved_digests)}." if saved_digests else ""
         raise UserError(
             f"This model needs the {missing.kind} {missing.name!r} from a plug-in, and llmtrain runs only code that "
             f"you name.{trained_with} If you trust it, name its file: --plugin FILE, run.plugins=FILE for a new run, "
             "or plugins=FILE in llmtrain.load."
         ) from None
-    if needs_plugins and (edited := edited_plugins(recorded)):
-        log.warning("%s has changed since this model was trained, so it may compute something else.", ", ".join(edited))
+    if needs_plugins and (edited := edited_plugins(saved_digests)):
+        log.warning("%s has changed since this model was trained, so the outputs may differ.", ", ".join(edited))
 
 
 def saved_model(settings: Mapping[str, Any]) -> ModelConfig:
@@ -141,13 +148,14 @@ def _restore(path: Path, shards: Mapping[str, Shard]) -> None:
 
 
 def _is_local(name: str) -> bool:
+    """Whether `name` is a local Hugging Face folder rather than a Hub name. Raise if it can be neither."""
     path = Path(name).expanduser()
     if path.is_file() and (path.parent / CONFIG).exists():
         raise UserError(f"it is one file of a model. Give the folder, {path.parent}.")
     if path.exists() and not (path / CONFIG).exists():
-        raise UserError(f"it is not a model. {ACCEPTED}")
+        raise UserError(f"it is not a model. {USAGE_HINT}")
     if not path.exists() and not could_be_on_the_hub(name.partition("@")[0]):
-        raise UserError(f"there is no such folder. {ACCEPTED}")
+        raise UserError(f"there is no such folder. {USAGE_HINT}")
     return path.exists()
 
 

@@ -1,4 +1,7 @@
-"""A run's copy on its remote, with the same structure as its folder. A checkpoint's manifest is uploaded last."""
+"""The remote: a copy of a run at `checkpoint.remote`, with the same structure as the run folder.
+
+A checkpoint's manifest is uploaded last, so its presence shows that the upload is complete.
+"""
 
 import atexit
 import json
@@ -37,7 +40,7 @@ from llmtrain.storage.store import Store
 
 IDENTITY, LINEAGE, HAS_SAVED = RUN_FILES.identity_file.name, RUN_FILES.lineage_file.name, RUN_FILES.has_saved_file.name
 CONFIG, PENDING_CONFIG = RUN_FILES.config_file.name, RUN_FILES.pending_config_file.name
-LOGS = RUN_FILES.events_file.name, RUN_FILES.log_file.name  # Only ever appended to.
+LOGS = RUN_FILES.events_file.name, RUN_FILES.log_file.name  # Append-only files.
 CHECKPOINTS, SUPERSEDED = RUN_FILES.checkpoints_folder.name, RUN_FILES.superseded_folder.name
 
 
@@ -47,14 +50,14 @@ class Remote:
         self.display_url = self.store.display_url
 
     def identity(self) -> Identity | None:
-        """The identity of the run stored here, if any. Refuse a folder where an upload would overwrite other files."""
+        """The stored run's identity, if any. Raise if this is not a run folder and an upload would overwrite files."""
         if IDENTITY in (names := self.store.names()):
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(self.store.read(IDENTITY), type=Identity)
         if existing := [name for name in (IDENTITY, *RESERVED_NAMES) if name in names]:
             raise UserError(
                 f"checkpoint.remote: {self.display_url} is not a run folder, "
-                f"and already holds {existing[0]}. Choose another."
+                f"and already holds {existing[0]}. Choose another remote."
             )
         return None
 
@@ -71,6 +74,7 @@ class Remote:
         return list(filter(CHECKPOINT_NAME.match, self.store.names(CHECKPOINTS)))
 
     def complete(self) -> list[str]:
+        """The folder names of the checkpoints that are fully uploaded."""
         return [name for name in self.folders() if self.files(name)]
 
     def checkpoints(self, lineage: Lineage) -> dict[str, CheckpointId]:
@@ -88,7 +92,10 @@ class Remote:
         return None
 
     def upload(self, checkpoint: Path) -> bool:
-        """Return False if the remote already has it. Manifests are compared, since a retrained step keeps its name."""
+        """Upload a checkpoint. Return False if the remote already has it.
+
+        The manifests are compared, because a step that is trained again keeps its folder name.
+        """
         folder, original = f"{CHECKPOINTS}/{checkpoint.name}", (checkpoint / MANIFEST).read_bytes()
         manifest = _manifest_without_credentials(original)
         if self.store.read(f"{folder}/{MANIFEST}") == manifest:
@@ -114,16 +121,17 @@ class Remote:
 def metadata_files(run: RunFolder) -> list[Path]:
     """The files to upload besides the checkpoints, in an order that is safe to interrupt.
 
-    A history's files are copied to `superseded/` before the lineage refers to them, and overwritten only after that.
+    When the run switches history, the old history's files must reach `superseded/` before the new lineage does. The
+    top-level files may be overwritten only after the new lineage is uploaded.
     """
     inputs = sorted(path for path in run.path.iterdir() if INPUT_FILES.fullmatch(path.name))
     set_aside = sorted(path for name in superseded.FILES for path in run.superseded_folder.glob(f"*/{name}"))
-    own = (run.path / name for name in (PENDING_CONFIG, *superseded.FILES, *LOGS))
-    return [path for path in (run.identity_file, *inputs, *set_aside, run.lineage_file, *own) if path.is_file()]
+    top_level = (run.path / name for name in (PENDING_CONFIG, *superseded.FILES, *LOGS))
+    return [path for path in (run.identity_file, *inputs, *set_aside, run.lineage_file, *top_level) if path.is_file()]
 
 
 def without_credentials(name: str, content: bytes) -> bytes:
-    """A file's content as it is uploaded. A resume gets the corpus's credentials from its own command."""
+    """Remove credentials from a file's content before upload. A job that resumes must supply them again."""
     if name in (LISTING_FILE, IDENTITY, LINEAGE):
         return json.dumps(redacted(json.loads(content))).encode()
     if name in (CONFIG, PENDING_CONFIG):  # `slurm.setup` is shell code, which may contain a token.
@@ -135,7 +143,7 @@ def without_credentials(name: str, content: bytes) -> bytes:
 
 
 def _manifest_without_credentials(content: bytes) -> bytes:
-    """Redact the settings again, in case the version that saved them hid less."""
+    """Redact the settings again, because an older llmtrain may have left some credentials in them."""
     with suppress(Damaged):
         manifest = decode_manifest(content, MANIFEST)
         if (state := redacted(manifest.state)) != manifest.state:
@@ -144,7 +152,7 @@ def _manifest_without_credentials(content: bytes) -> bytes:
 
 
 def absolute_remote(remote: str) -> str:
-    """Return a URL unchanged, or a folder's absolute path. A missing parent folder may be an unmounted disk."""
+    """Return a URL unchanged, or a folder's absolute path. Raise if the parent is missing, as when unmounted."""
     if is_url(remote) and not remote.startswith("file://"):
         return remote
     path = Path(remote.removeprefix("file://")).expanduser().absolute()
@@ -166,10 +174,10 @@ def find_run_folder(config: Config) -> Path:
 
 def download_config(remote: str, run: Path, history: str | None = None) -> Path | None:
     """Download the remote's settings to a temporary file, for a command that gives only a run and its remote."""
-    if remote == NO_REMOTE or not (copy := Remote(remote_folder(absolute_remote(remote), run))).identity():
+    if remote == NO_REMOTE or not (remote_run := Remote(remote_folder(absolute_remote(remote), run))).identity():
         return None
     names = *[f"{SUPERSEDED}/{history}/{CONFIG}"] * bool(history), PENDING_CONFIG, CONFIG
-    if not (content := next(filter(None, map(copy.store.read, names)), None)):
+    if not (content := next(filter(None, map(remote_run.store.read, names)), None)):
         return None
     atexit.register((folder := TemporaryDirectory()).cleanup)
     (path := Path(folder.name, CONFIG)).write_bytes(content)

@@ -1,7 +1,8 @@
-"""A lease that lets one job at a time write to a remote.
+"""A lease (a lock kept alive by a heartbeat) that lets one job at a time write to a remote.
 
-Object stores have no locks, so each job writes its own file, `leases/NUMBER-JOB`, numbered one higher than the last.
-The highest number holds the lease. A job that has been replaced can only rewrite its own, outdated file.
+Object stores have no locks, so each job writes a separate file, `leases/NUMBER-JOB`, numbered one higher than the
+previous file. The job with the highest number holds the lease. A job that has lost the lease can rewrite only its own
+file, which no longer has the highest number.
 """
 
 import socket
@@ -22,8 +23,10 @@ class RemoteConflict(UserError):
 
 
 class Holder(msgspec.Struct, frozen=True):
+    """The content of a lease file."""
+
     process: str = "another job"
-    place: str = ""  # The id of its run folder.
+    place: str = ""  # The `Location.id` of the job's run folder.
     time: float = 0.0
     released: bool = True
 
@@ -44,20 +47,20 @@ class RemoteLease:
             return None if holder.released else holder
 
         self._previous, holder = self._newest()
-        own = holder.place == self.location_id
-        # If the holder used this folder on this host, it is dead, since this job now has the folder's lease. On another
-        # host, it may be running on a clone of the disk.
-        gone = holder.released or (own and holder.process.partition(" ")[0] == socket.gethostname())
+        same_folder = holder.place == self.location_id
+        # A holder that used this folder on this host must be dead, since this job now has the folder's lease. A holder
+        # on another host may still be running, on a clone of the disk.
+        holder_has_ended = holder.released or (same_folder and holder.process.partition(" ")[0] == socket.gethostname())
         recent = time.time() - holder.time < lease.CLOCK_SKEW_SECONDS
-        if not gone and recent and lease.has_heartbeat(live_holder):
+        if not holder_has_ended and recent and lease.has_heartbeat(live_holder):
             raise RemoteConflict(
                 f"checkpoint.remote: {self.store.display_url} is in use by a live job ({holder.process}). "
                 "Stop that job first, or give another checkpoint.remote."
             )
-        return own
+        return same_folder
 
     def acquire(self) -> None:
-        """Call this after `wait_until_free`. It raises if another job has taken the lease since then."""
+        """Take the lease, after `wait_until_free`. Raise if another job has taken it in the meantime."""
         number = int(self._previous.partition("-")[0]) + 1 if self._previous else 1
         self.name = f"{number:08d}-{self.job}"
         if self._newest()[0] in (self._previous, self.name):

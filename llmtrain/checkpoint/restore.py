@@ -18,7 +18,7 @@ from llmtrain.storage.retry import retry_disk
 def find_damage(path: Path, world: World, *, tensors: bool = True) -> str | None:
     """Describe what is wrong with a checkpoint, or return None if it is valid. Each file is checked by one rank."""
 
-    def check_my_share() -> str | None:
+    def check_this_ranks_files() -> str | None:
         try:
             checksums = retry_disk(partial(read_manifest, path)).checksums
             for name, expected in list(checksums.items())[world.rank :: world.size]:
@@ -26,17 +26,17 @@ def find_damage(path: Path, world: World, *, tensors: bool = True) -> str | None
                     continue
                 if retry_disk(partial(checksum, path / name)) != expected:
                     return f"{name} does not match its checksum"
-        except Damaged as found:
-            return str(found)
+        except Damaged as damage:
+            return str(damage)
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except OSError as error:
             if error.errno == errno.EIO:
                 return "the disk cannot read it"
-            raise unreadable(path, error) from None  # This error does not show that the checkpoint is damaged.
+            raise unreadable(path, error) from None  # Other errors do not imply damage.
         return None
 
-    return world.first_error(world.on_all_ranks(check_my_share))
+    return world.first_error(world.on_all_ranks(check_this_ranks_files))
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
@@ -61,15 +61,15 @@ def _restore(path: Path, tensors: Mapping[str, Shard]) -> Manifest:
         for stored_shard in sharding.boxes:
             if (overlap := _overlap(stored_shard, shard)) is not None:
                 reads[stored_shard.file].append((name, *overlap))
-    for file, wanted in reads.items():
+    for file, regions in reads.items():
         with safe_open(path / file, framework="pt") as stored:
-            for name, source, destination in wanted:
+            for name, source, destination in regions:
                 tensors[name].local[destination] = stored.get_tensor(name)[source]
     return manifest
 
 
 def _overlap(stored: StoredShard, shard: Shard) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """The region that two shards have in common, as an index into each."""
+    """The intersection of two shards, as slices into `stored` and into `shard`. None if it is empty."""
     source, destination = [], []
     for offset, size, my_offset, my_size in zip(
         stored.offset, stored.size, shard.offset, shard.local.shape, strict=True

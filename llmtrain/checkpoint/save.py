@@ -21,7 +21,7 @@ from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.storage.atomic import sync, write_atomically
 
-CHUNK_ELEMENTS = 2**18  # Small enough to hash and write while it is still in the CPU cache.
+CHUNK_ELEMENTS = 2**18  # A chunk is small enough to stay in the CPU cache while it is hashed and written.
 # The safetensors name of each dtype. Other dtypes are stored as fp32, which holds their values exactly.
 STORED_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.int32: "I32", torch.int64: "I64"}
 
@@ -33,14 +33,14 @@ class Snapshot:
 
     def __init__(self, tensors: Mapping[str, Shard], world: World) -> None:
         self.world, self.file = world, f"rank-{world.rank:05d}.safetensors"
-        self.layouts, self.index, mine = _assign_writers(tensors, self.file, world)
+        self.layouts, self.index, indexes_to_write = _assign_writers(tensors, self.file, world)
         self.shapes_and_dtypes = _shapes_and_dtypes(tensors)
         self.copies = {
             name: torch.empty(
                 shard.local.shape, dtype=_stored_type(shard), device="cpu", pin_memory=shard.local.is_cuda
             )
             for name, shard in tensors.items()
-            if self.index[name] in mine
+            if self.index[name] in indexes_to_write
         }
 
     def matches(self, tensors: Mapping[str, Shard]) -> bool:
@@ -59,7 +59,7 @@ class Snapshot:
         """Each rank writes one file into a hidden folder. Rank 0 then adds the manifest and renames the folder."""
         world = self.world
 
-        def writing(action: Callable[[], T]) -> T:
+        def with_retries(action: Callable[[], T]) -> T:
             try:
                 return run.write(action) if world.is_rank_zero else run.retry(action)
             except OSError as error:
@@ -72,7 +72,9 @@ class Snapshot:
             return {self.file: _write_safetensors(partial / self.file, self.copies)} if self.copies else {}
 
         def add_manifest() -> None:
-            checksums = {name: digest for each in written for name, digest in each.items()}
+            checksums = {
+                name: digest for rank_checksums in checksums_by_rank for name, digest in rank_checksums.items()
+            }
             for name in checksums:  # Raises if another node's file has not arrived.
                 (partial / name).stat()
             for name, content in files.items():
@@ -87,11 +89,11 @@ class Snapshot:
                 path.rename(path.with_name(damaged_name(path.name)))
             partial.rename(path)
 
-        partial = world.on_rank_zero(lambda: writing(lambda: new_partial(path.parent)))
+        partial = world.on_rank_zero(lambda: with_retries(lambda: new_partial(path.parent)))
         try:
-            written = _gather_on_rank_zero(world.on_all_ranks(lambda: writing(write)), world)
-            world.on_rank_zero(lambda: [writing(add_manifest), writing(publish)])
-            world.on_rank_zero(lambda: writing(lambda: sync(path.parent)))
+            checksums_by_rank = _gather_on_rank_zero(world.on_all_ranks(lambda: with_retries(write)), world)
+            world.on_rank_zero(lambda: [with_retries(add_manifest), with_retries(publish)])
+            world.on_rank_zero(lambda: with_retries(lambda: sync(path.parent)))
         except UserError:
             if world.is_rank_zero:  # On a full disk, this frees the space to log the error.
                 shutil.rmtree(partial, ignore_errors=True)
@@ -107,7 +109,7 @@ def _shapes_and_dtypes(tensors: Mapping[str, Shard]) -> dict[str, tuple[tuple[in
 
 
 def _write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Write the file and return its checksum. The library's writer cannot hash the bytes as it writes them."""
+    """Write the file and return its checksum. The safetensors library cannot hash the bytes as it writes them."""
     entries, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
@@ -135,25 +137,30 @@ def _assign_writers(
 ) -> tuple[list[Sharding], dict[str, int], set[int]]:
     """Decide which rank writes each shard. A replicated shard is written by the lowest rank that holds it.
 
-    Return the shardings (complete only on rank 0), each tensor's index into them, and the indexes this rank writes.
+    Return the distinct shardings (complete only on rank 0), each tensor's index into that list, and the indexes of the
+    shardings for which this rank writes a shard.
     """
-    # Ranks send one entry per distinct sharding, which is far less than one per tensor.
+    # Ranks send one entry per distinct sharding, because there are far fewer shardings than tensors.
     keys = {name: (shard.shape, shard.placement) for name, shard in tensors.items()}
     shards = {keys[name]: StoredShard(file, shard.offset, tuple(shard.local.shape)) for name, shard in tensors.items()}
     writers: list[dict[tuple[int, ...], StoredShard]] = [{} for _ in shards]
     assigned = [
-        {n for n, shard in enumerate(held) if all(shard.size) and writers[n].setdefault(shard.offset, shard) is shard}
-        for held in _gather_on_rank_zero(list(shards.values()), world)
+        {
+            n
+            for n, shard in enumerate(rank_shards)
+            if all(shard.size) and writers[n].setdefault(shard.offset, shard) is shard
+        }
+        for rank_shards in _gather_on_rank_zero(list(shards.values()), world)
     ]
-    mine = assigned[:1] or [set()]
+    received = assigned[:1] or [set()]
     if world.control is not None:
-        dist.scatter_object_list(mine, assigned if world.is_rank_zero else None, 0, world.control)
+        dist.scatter_object_list(received, assigned if world.is_rank_zero else None, 0, world.control)
     shardings = [Sharding(shape, tuple(parts.values())) for (shape, _), parts in zip(shards, writers, strict=True)]
-    return shardings, {name: list(shards).index(key) for name, key in keys.items()}, mine[0]
+    return shardings, {name: list(shards).index(key) for name, key in keys.items()}, received[0]
 
 
 def _gather_on_rank_zero(value: T, world: World) -> list[T]:
-    """Other ranks get an empty list, so that their memory use does not grow with the number of ranks."""
+    """Gather every rank's value on rank 0. Other ranks get an empty list, so their memory use stays constant."""
     values = [value] * world.size if world.is_rank_zero else []
     if world.control is not None:
         dist.gather_object(value, values or None, 0, world.control)

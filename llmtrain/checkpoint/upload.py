@@ -21,7 +21,11 @@ RETRY_INTERVAL_S = 60.0
 
 
 class Uploader:
-    """Each sync uploads only the newest checkpoint and the protected ones, so a slow link skips the others."""
+    """Uploads a run's metadata and checkpoints in the background.
+
+    Of the current history, each sync uploads only the newest checkpoint and those in `Retention.protected`. On a slow
+    connection, intermediate checkpoints are therefore skipped.
+    """
 
     def __init__(self, connection: Connection, lock: threading.Lock) -> None:
         """Any code that deletes or renames local checkpoints, or changes the lineage, must hold `lock`."""
@@ -31,7 +35,7 @@ class Uploader:
         self._retention: Retention | None = None
         self._sent_files: dict[Path, tuple[int, int, int]] = {}  # Each file's inode, size and modification time.
         self._sent: set[CheckpointId] = set()
-        self._synced_lineage: Lineage | None = None  # The lineage that the remote's checkpoint names match.
+        self._synced_lineage: Lineage | None = None  # The lineage when the remote's checkpoints were last renamed.
         self._wake, self._stopping = threading.Event(), False
         # A daemon thread, so that a hung server cannot block the exit after a crash.
         self._thread = threading.Thread(target=self._work, name="upload", daemon=True)
@@ -51,7 +55,7 @@ class Uploader:
         self._wake.set()
 
     def finish(self) -> None:
-        """Wait until the remote has everything."""
+        """Stop the thread, and upload whatever the remote still lacks."""
         self.stop()
         self._thread.join()
         if self.conflict:
@@ -78,7 +82,7 @@ class Uploader:
                 self._conflict = conflict
                 return
             except (UserError, OSError) as error:
-                # A rollback renames checkpoints in mid-upload, which needs no warning.
+                # Do not warn if the history changed: a rollback can rename a checkpoint during its upload.
                 if not failed and switches == self._switch_count():
                     reason = str(error).removesuffix(" Run again when it is back.")
                     log.warning("%s Training continues, and the upload will be retried.", reason)
@@ -94,8 +98,8 @@ class Uploader:
         run.wait_until_present()  # A folder that has disappeared would look empty.
         with self._lock:
             retention, lineage, steps = self._retention, run.lineage(), run.saved_steps()
-            wanted = {retention.newest, *retention.protected} if retention else steps[-1:]
-            self.uploading_steps = sorted(set(steps).intersection(wanted), reverse=True)
+            steps_to_upload = {retention.newest, *retention.protected} if retention else steps[-1:]
+            self.uploading_steps = sorted(set(steps).intersection(steps_to_upload), reverse=True)
             changed = self._changed_files()
         assert lineage
         try:
@@ -103,9 +107,9 @@ class Uploader:
                 connection.open(Progress(lineage, max(steps, default=0)), may_restore=False)
                 self._wake.set()  # Sync again, to upload the logs that `open` has merged.
             self._send_files(changed, lineage)  # The metadata goes first, so that it is never older than a checkpoint.
-            self._rename(lineage)
+            self._rename_checkpoints(lineage)
             for step in self.uploading_steps:
-                if self._send(checkpoint_name(step), CheckpointId(step, lineage.owner(step).id), lineage):
+                if self._send_checkpoint(checkpoint_name(step), CheckpointId(step, lineage.owner(step).id), lineage):
                     run.record("upload", step=step)
         finally:
             self.uploading_steps = []
@@ -114,7 +118,7 @@ class Uploader:
         for name, checkpoint in set_aside_checkpoints(reversed(run.checkpoint_names())).items():
             is_new = checkpoint.history in lineage.histories and name not in connection.checkpoints
             if is_new and (self._stopping or not self._wake.is_set()):  # A new checkpoint takes priority.
-                self._send(name, checkpoint, lineage)
+                self._send_checkpoint(name, checkpoint, lineage)
 
     def _changed_files(self) -> dict[Path, tuple[tuple[int, int, int], bytes]]:
         versions = {path: path.stat() for path in metadata_files(self.run)}
@@ -137,13 +141,13 @@ class Uploader:
         if lineage != self._synced_lineage:
             store.remove_folder(f"{SUPERSEDED}/{lineage.current.id}")
 
-    def _rename(self, lineage: Lineage) -> None:
+    def _rename_checkpoints(self, lineage: Lineage) -> None:
         if lineage != self._synced_lineage:
             for name, target in renames(self.remote.checkpoints(lineage), lineage):
                 self.remote.rename(name, target)
             self.connection.checkpoints, self._synced_lineage = self.remote.checkpoints(lineage), lineage
 
-    def _send(self, name: str, checkpoint: CheckpointId, lineage: Lineage) -> bool:
+    def _send_checkpoint(self, name: str, checkpoint: CheckpointId, lineage: Lineage) -> bool:
         path = self.run.checkpoints_folder / name
         with self._lock:
             if checkpoint in self._sent or self.run.lineage() != lineage or not (path / MANIFEST).exists():
@@ -155,11 +159,13 @@ class Uploader:
         return sent
 
     def _prune(self, retention: Retention) -> None:
-        there = self.connection.checkpoints
-        if checkpoint_name(retention.newest) not in there:
+        remote_ids = self.connection.checkpoints
+        if checkpoint_name(retention.newest) not in remote_ids:
             return
-        surplus = set(map(checkpoint_name, retention.to_delete(checkpoint_steps(there))))
-        self.connection.checkpoints = {name: each for name, each in there.items() if name not in surplus}
+        to_delete = set(map(checkpoint_name, retention.to_delete(checkpoint_steps(remote_ids))))
+        self.connection.checkpoints = {
+            name: checkpoint for name, checkpoint in remote_ids.items() if name not in to_delete
+        }
         for step in checkpoint_steps(self.remote.folders()):  # This includes incomplete uploads.
             if step < retention.newest and checkpoint_name(step) not in self.connection.checkpoints:
                 self.remote.delete(checkpoint_name(step))

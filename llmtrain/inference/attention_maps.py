@@ -28,17 +28,17 @@ class AttentionMaps:
 def attention_maps(
     model: Model, tokens: list[int], source: list[int], label: Callable[[int], str]
 ) -> list[AttentionMaps]:
-    """One result for each kind of attention in the model. Layers with different head counts get separate results."""
+    """Compute the attention weights, grouped by kind of attention and by number of heads."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, DotProductAttention)}
-    found = defaultdict[tuple[str, int], list[tuple[int, Tensor]]](list)
+    weights_by_group = defaultdict[tuple[str, int], list[tuple[int, Tensor]]](list)
 
     def record(name: str, layer: DotProductAttention, inputs: tuple[Any, ...]) -> None:
         q, k = inputs[0].float(), inputs[1].float()
         scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.size(1) // k.size(1), dim=1)) * q.size(2) ** -0.5
         mask = visible(len(q), len(k), 0, layer.causal, layer.window, q.device)
-        recorded = found[_kind(name, bool(source)), len(scores)]
-        index = next((int(part) for part in name.split(".") if part.isdecimal()), len(recorded))  # As in "blocks.3".
-        recorded.append((index, scores.masked_fill(~mask, -torch.inf).softmax(-1).cpu()))
+        group = weights_by_group[_kind(name, bool(source)), len(scores)]
+        index = next((int(part) for part in name.split(".") if part.isdecimal()), len(group))  # As in "blocks.3".
+        group.append((index, scores.masked_fill(~mask, -torch.inf).softmax(-1).cpu()))
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
@@ -46,8 +46,8 @@ def attention_maps(
         model.hidden_states(model.prepare(pack([tokens], [source] if source else []).to(model.embedding.device)))
 
     maps = []
-    for (kind, _), recorded in found.items():
-        indices, weights = zip(*recorded, strict=True)
+    for (kind, _), group in weights_by_group.items():
+        indices, weights = zip(*group, strict=True)
         queries, keys = {"encoder": (source, source), "cross-attention": (tokens, source)}.get(kind, (tokens, tokens))
         maps.append(AttentionMaps(kind, [*map(label, queries)], [*map(label, keys)], torch.stack(weights), [*indices]))
     return maps

@@ -18,8 +18,9 @@ from llmtrain.model.encoders.t5 import CrossDotProductAttention
 from llmtrain.model.packing import pack
 from llmtrain.runtime.device import free_memory_bytes, upload
 
-PROMPT_TOKENS_PER_BATCH = 2048  # Limits the activations' memory. A longer prompt still runs in one forward pass.
-CACHE_MEMORY_FRACTION = 0.5  # Of the device's free memory. If the cache would need more, the batch size is reduced.
+PROMPT_TOKENS_PER_BATCH = 2048  # Limits activation memory. A longer prompt still runs in one forward pass.
+# The fraction of free device memory that the KV cache may use. If it would need more, the batch size is reduced.
+CACHE_MEMORY_FRACTION = 0.5
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ class Generation:
 
     @property
     def context_range(self) -> range:
-        """The positions of the tokens in the model's context. Whenever it overflows, its older half is dropped."""
+        """The positions of the tokens in the context window. When the window overflows, its older half is dropped."""
         length, half = len(self.prompt) + len(self.output), max(1, self.context_length // 2)
         return range(max(0, (length - self.context_length + half - 1) // half * half), length)
 
@@ -62,7 +63,10 @@ class Generation:
 def decode(
     model: Model, generations: Sequence[Generation], sampling: Sampling, batch_size: int, use_cache: bool
 ) -> Iterator[None]:
-    """Yield after each step, which adds a token to every running sequence. A finished sequence frees its slot."""
+    """Generate the sequences, yielding after each step.
+
+    A step adds one token to every running sequence. When a sequence finishes, a waiting one takes its batch slot.
+    """
     cache, slots = None, batch_size
     if use_cache and model.can_use_cache:
         cache, slots = make_cache(model, generations, batch_size)
@@ -70,7 +74,7 @@ def decode(
     running: list[Generation] = []  # Indexed by cache slot.
     while running or waiting:
         # Without a cache, every step computes all the tokens of the running sequences again.
-        prefill_tokens = 0 if cache else sum(len(each.context_range) + len(each.source) for each in running)
+        prefill_tokens = 0 if cache else sum(len(sequence.context_range) + len(sequence.source) for sequence in running)
         new: list[Generation] = []
         while waiting and len(running) + len(new) < slots and prefill_tokens < PROMPT_TOKENS_PER_BATCH:
             new.append(waiting.popleft())
@@ -78,7 +82,7 @@ def decode(
 
         logits = check_finite(next_logits(model, running, new, cache), model)
         running += new
-        tokens = sampling.sample(logits, [each.next_rng_key for each in running])
+        tokens = sampling.sample(logits, [sequence.next_rng_key for sequence in running])
         for slot, (generation, token) in reversed(list(enumerate(zip(running, tokens, strict=True)))):
             start = generation.context_range.start
             generation.append(token)
@@ -94,10 +98,12 @@ def decode(
 
 def make_cache(model: Model, generations: Sequence[Generation], batch_size: int) -> tuple[Cache, int]:
     """Return a cache whose slots are long enough for any of the sequences, and its number of slots."""
-    longest = max(min(each.context_length, len(each.prompt) + each.max_tokens) for each in generations)
-    longest_source = max(len(each.source) for each in generations)
+    max_length = max(
+        min(sequence.context_length, len(sequence.prompt) + sequence.max_tokens) for sequence in generations
+    )
+    max_source_length = max(len(sequence.source) for sequence in generations)
     max_lengths = {
-        module: longest_source if isinstance(module, CrossDotProductAttention) else longest
+        module: max_source_length if isinstance(module, CrossDotProductAttention) else max_length
         for module in modules_with_cache(model)
     }
     device, bytes_per_slot = model.embedding.device, Cache(max_lengths, 1, "meta").nbytes
@@ -108,15 +114,15 @@ def make_cache(model: Model, generations: Sequence[Generation], batch_size: int)
 
 @torch.no_grad()
 def next_logits(model: Model, running: Sequence[Generation], new: Sequence[Generation], cache: Cache | None) -> Tensor:
-    """The logits of each sequence's next token. With a cache, a running sequence computes only its last token."""
-    inputs = [each.output[-1:] if cache else each.context_tokens() for each in running]
-    inputs += [each.context_tokens() for each in new]
-    sources = [each.source for each in (*running, *new) if each.source]
+    """The logits of each sequence's next token. With a cache, only the last token of a running sequence is input."""
+    inputs = [sequence.output[-1:] if cache else sequence.context_tokens() for sequence in running]
+    inputs += [sequence.context_tokens() for sequence in new]
+    sources = [sequence.source for sequence in (*running, *new) if sequence.source]
     if cache:
-        cache.begin_pass([len(each.context_range) - 1 for each in running], len(new))
-    device, last = model.embedding.device, torch.tensor([*accumulate(map(len, inputs))]) - 1
+        cache.begin_pass([len(sequence.context_range) - 1 for sequence in running], len(new))
+    device, last_positions = model.embedding.device, torch.tensor([*accumulate(map(len, inputs))]) - 1
     with sdpa_kernel([*sdpa.KERNELS, SDPBackend.MATH]):
-        logits: Tensor = model(pack(inputs, sources, cache).to(device), upload(last, device))
+        logits: Tensor = model(pack(inputs, sources, cache).to(device), upload(last_positions, device))
     return logits
 
 

@@ -1,4 +1,4 @@
-"""Weights as torchao's INT8 tensors, with a scale for each row. Activations keep the model's precision."""
+"""INT8 weight-only quantisation with torchao, using one scale per row. Activations keep the model's precision."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,8 @@ from torchao.quantization import Int8Tensor, PerRow
 
 from llmtrain.model import Model
 
-HEAD_CHUNK_ROWS = 4096  # torchao upcasts a matrix to multiply by it. The whole output layer would take much memory.
+# torchao upcasts a weight for each matmul, so the large output layer is multiplied in chunks to save memory.
+HEAD_CHUNK_ROWS = 4096
 
 
 def quantise(weight: Tensor) -> Tensor:
@@ -39,11 +40,11 @@ def _embed_tokens(table: Any, tokens: Tensor) -> Tensor:
     return rows.to(table.dtype)
 
 
-def _logits(head: Sequence[Tensor], vocab_size: int, x: Tensor, at: slice | Tensor) -> Tensor:
-    hidden = x[at]
+def _logits(head: Sequence[Tensor], vocab_size: int, x: Tensor, positions: slice | Tensor) -> Tensor:
+    hidden = x[positions]
     return torch.cat([F.linear(hidden, part) for part in head], dim=1)[:, :vocab_size].float()
 
 
-def _expert_matmuls(experts: Sequence[Tensor], x: Tensor, ends: Tensor) -> Tensor:
-    groups = zip(x.tensor_split(ends[:-1].tolist()), experts, strict=True)
+def _expert_matmuls(experts: Sequence[Tensor], x: Tensor, offsets: Tensor) -> Tensor:
+    groups = zip(x.tensor_split(offsets[:-1].tolist()), experts, strict=True)
     return torch.cat([F.linear(tokens, weight) for tokens, weight in groups if len(tokens)])

@@ -47,7 +47,7 @@ class Completion:
 
 
 class LanguageModel:
-    """A model with its tokenizer, which is not thread-safe. The `**sampling` options are the fields of `Sampling`."""
+    """A model and its tokenizer. Not thread-safe. The `**sampling` options are the fields of `Sampling`."""
 
     def __init__(self, stored: StoredModel, transformer: Model) -> None:
         self.transformer, self.tokenizer, self.config = transformer, stored.tokenizer, stored.config
@@ -59,16 +59,16 @@ class LanguageModel:
         return sum(map(tensor_bytes, self.transformer.parameters()))
 
     def encode(self, text: str) -> list[int]:
-        """The token ids of a text, after a start token if the model's prompts have one."""
+        """The token ids of a text, preceded by BOS if the tokenizer adds one to prompts."""
         try:
             return [*self.tokenizer.prefix_ids, *encode(self.tokenizer, text)]
         except UserError as error:
             raise UserError(f"The text {error}") from None
 
     def __call__(self, ids: Ids, *, encoder_ids: Ids | None = None) -> Tensor:
-        """fp32 logits: [length, vocab] for [length] ids, and [batch, length, vocab] for [batch, length].
+        """Return fp32 logits: [length, vocab] for [length] ids, or [batch, length, vocab] for [batch, length] ids.
 
-        An encoder-decoder takes its decoder's input as `ids`, and its encoder's as `encoder_ids`.
+        For an encoder-decoder, `ids` is the decoder's input and `encoder_ids` is the encoder's input.
         """
         if self.config.objective == "span" and encoder_ids is None:
             raise UserError("An encoder-decoder also needs its encoder's input: call `model(ids, encoder_ids=...)`.")
@@ -91,7 +91,7 @@ class LanguageModel:
         return self.log_likelihoods([(context, continuation)])[0]
 
     def log_likelihoods(self, pairs: Iterable[tuple[str | Ids, str | Ids]]) -> list[LogLikelihood]:
-        """`log_likelihood` for each (context, continuation), in batches. All are checked before any is scored."""
+        """Score many (context, continuation) pairs in batches. All pairs are validated before any is scored."""
         if self.config.objective != "causal":
             raise UserError(
                 f"A log-likelihood needs a model that predicts the next token, and this one has "
@@ -123,7 +123,7 @@ class LanguageModel:
         use_cache: bool = True,
         **sampling: Any,
     ) -> Iterator[Completion]:
-        """Yield the results in the order of the prompts, each as soon as it is ready."""
+        """Yield a `Completion` for each prompt, in order, as soon as it is ready."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if batch_size < 1:
             raise UserError(f"The batch size must be at least 1, not {batch_size}.")
@@ -143,20 +143,20 @@ class LanguageModel:
     ) -> Iterator[str]:
         """Yield the text of `generate` in chunks. The bytes of an incomplete character are held back."""
         (generation,) = self._start_all([prompt], [max_tokens])
-        yielded = 0
+        chars_yielded = 0
         for _ in self.task.run([generation], Sampling.from_options(sampling), 1, use_cache):
             if generation.done or self.continues(prompt):
                 text = self.task.text(generation, prompt)
-                if chunk := (text if generation.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[yielded:]:
-                    yielded += len(chunk)
+                if chunk := (text if generation.done else text.rstrip("\N{REPLACEMENT CHARACTER}"))[chars_yielded:]:
+                    chars_yielded += len(chunk)
                     yield chunk
 
     def continues(self, prompt: str) -> bool:
-        """Whether the result continues this prompt. If not, it is the prompt with its masks filled."""
+        """Whether the output for `prompt` is a continuation. Otherwise it is the prompt with its masks filled."""
         return self.config.objective == "causal" or MASK not in prompt
 
     def attention(self, prompt: str) -> list[AttentionMaps]:
-        """Attention weights over the prompt's first tokens, and over an encoder-decoder's greedy output."""
+        """Attention weights for the start of the prompt. For an encoder-decoder, also for its greedy output."""
         limit = min(ATTENTION_MAP_TOKENS, self.context)
         if self.config.objective == "masked" and MASK not in prompt:
             prompt += MASK
@@ -184,7 +184,7 @@ class LanguageModel:
         return tensor
 
     def _start_all(self, prompts: Sequence[str], max_tokens: Sequence[int]) -> list[Generation]:
-        """Check and tokenize all the prompts, so that a bad one is reported before any is generated."""
+        """Validate and tokenize all prompts, so that a bad prompt is reported before generation starts."""
         if len(max_tokens) != len(prompts):
             raise UserError(f"There are {len(prompts)} prompts, and {len(max_tokens)} values of max_tokens.")
         generations, seen = list[Generation](), Counter[str]()
@@ -195,7 +195,7 @@ class LanguageModel:
                 generation = self._start(prompt, limit)
             except UserError as error:
                 raise BadPrompt(len(generations), len(prompts), str(error)) from None
-            # A sample does not depend on the prompt's place in the list, and a repeated prompt gets a new sample.
+            # The key ignores the prompt's position in the list, but differs for each repeat of the same prompt.
             generation.rng_key = f"{xxhash.xxh3_64_hexdigest(prompt.encode())} {seen[prompt]}"
             seen[prompt] += 1
             generations.append(generation)
@@ -218,18 +218,19 @@ def load(
     device: str | torch.device | None = None,
     plugins: str | Path | Sequence[str | Path] = (),
 ) -> LanguageModel:
-    """`model` is a run folder, a checkpoint, a Hugging Face folder or a Hub name. A GPU is used if there is one.
+    """Load a model from a run folder, a checkpoint, a Hugging Face folder or a Hub name.
 
-    `plugins` are Python files or modules to import first. A model never imports any by itself.
+    By default, a GPU is used if there is one. `plugins` are Python files or modules to import first. The plug-ins that
+    a model was trained with are never imported automatically.
     """
     if dtype != "auto" and dtype not in DTYPES:
         raise UserError(f"dtype must be auto or one of {', '.join(DTYPES)}, not {dtype!r}.")
     if int8 and dtype == "fp16":
-        raise UserError("INT8 weights are scaled after their product, which overflows in fp16. Use bf16 or fp32.")
+        raise UserError("An INT8 matmul overflows in fp16, because its scales are applied last. Use bf16 or fp32.")
     try:
         target = claim_device() if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # torch asserts if it was built without that device type.
         raise UserError(f"There is no device {device!r} here: {error}") from None
-    import_plugins([str(each) for each in ([plugins] if isinstance(plugins, str | Path) else plugins)], "plugins")
+    import_plugins([str(plugin) for plugin in ([plugins] if isinstance(plugins, str | Path) else plugins)], "plugins")
     stored = open_model(model)
     return LanguageModel(stored, build_model(stored, DTYPES.get(dtype) or compute_dtype("auto", target), int8, target))

@@ -21,7 +21,7 @@ LOGITS_PER_CHUNK = 2**24  # 64 MiB in fp32, whatever the vocabulary's size.
 @dataclass(frozen=True)
 class LogLikelihood:
     logprob: float  # In nats, summed over the continuation's tokens.
-    is_greedy: bool  # Whether each of them is the most likely token at its position.
+    is_greedy: bool  # Whether greedy decoding would produce the continuation.
     tokens: int
 
 
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 def make_request(pair: object, tokenizer: Tokenizer, max_length: int) -> Request:
-    """An error's message has no subject. The caller adds one."""
+    """Tokenize a (context, continuation) pair. The caller prefixes error messages with "Pair N"."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UserError("must be a (context, continuation) tuple.")
     context, continuation = pair
@@ -60,7 +60,7 @@ def _id_list(ids: Ids, tokenizer: Tokenizer) -> list[int]:
 
 @torch.no_grad()
 def log_likelihoods(model: Model, requests: Sequence[Request]) -> list[LogLikelihood]:
-    """Requests with the same input, such as the one-token answers to a question, share a forward pass."""
+    """Score the requests. Those with the same input, such as one-token answers to a question, share a forward pass."""
     by_input = defaultdict[tuple[int, ...], list[int]](list)
     for index, request in enumerate(requests):
         if request.targets:
@@ -99,8 +99,8 @@ def _score(model: Model, hidden: Tensor, positions: list[int], targets: list[int
     """Each target's log-probability at its position, and whether it is the most likely token there."""
     logprobs, greedy = [], []
     pairs = torch.tensor([positions, targets], device=hidden.device)
-    for at, target_ids in pairs.split(max(1, LOGITS_PER_CHUNK // model.vocab_size), dim=1):
-        logits = check_finite(model.logits(hidden, at), model)
+    for chunk_positions, target_ids in pairs.split(max(1, LOGITS_PER_CHUNK // model.vocab_size), dim=1):
+        logits = check_finite(model.logits(hidden, chunk_positions), model)
         logprobs.append(logits.log_softmax(1).gather(1, target_ids[:, None])[:, 0])
         greedy.append(logits.argmax(1) == target_ids)
     return torch.cat(logprobs).cpu().double(), torch.cat(greedy).cpu()

@@ -1,4 +1,4 @@
-"""Read a file of prompts: plain text with one per line, or JSON."""
+"""Read a file of prompts: plain text with one prompt per line, JSON or JSONL."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import msgspec
 
 from llmtrain.errors import UserError
 
-ACCEPTED = 'Give one prompt per line, or a .jsonl file of {"prompt": "...", "max_tokens": 50}.'
+USAGE_HINT = 'Give one prompt per line, or a .jsonl file of {"prompt": "...", "max_tokens": 50}.'
 UNSUPPORTED_FIELDS = ("temperature", "top_k", "top_p", "seed", "max_new_tokens", "stop")
 MAX_CHARACTERS = 250_000_000
 
@@ -18,10 +18,10 @@ class Request(msgspec.Struct):
 
 
 def read_prompts(path: Path) -> dict[str, Request]:
-    """The keys say where each prompt is in the file, for error messages."""
+    """Return the prompts, keyed by their location in the file (for error messages)."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
-        raise UserError(f"--prompts: {path} is a table. {ACCEPTED}")
+        raise UserError(f"--prompts: {path} is a table. {USAGE_HINT}")
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -43,7 +43,7 @@ def read_prompts(path: Path) -> dict[str, Request]:
     else:
         requests = {where: _request(where, _parse_json(where, line)) for where, line in lines.items()}
     if not requests:
-        raise UserError(f"--prompts: {path} is empty. {ACCEPTED}")
+        raise UserError(f"--prompts: {path} is empty. {USAGE_HINT}")
     return requests
 
 
@@ -51,19 +51,22 @@ def _parse_json(where: str, text: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError as error:
-        raise UserError(f"--prompts: {where}: {error}. {ACCEPTED}") from None
+        raise UserError(f"--prompts: {where}: {error}. {USAGE_HINT}") from None
     except RecursionError:
-        raise UserError(f"--prompts: {where}: is nested too deeply. {ACCEPTED}") from None
+        raise UserError(f"--prompts: {where}: is nested too deeply. {USAGE_HINT}") from None
 
 
 def _request(where: str, item: Any) -> Request:
-    """Extra fields, such as an id, are ignored. A sampling option is refused, since the user expects it to apply."""
+    """Parse one JSON item. Extra fields, such as an id, are ignored.
+
+    A sampling option is an error, because ignoring it would mislead the user.
+    """
     if isinstance(item, str):
         return Request(item)
     try:
         request = msgspec.convert(item, Request, strict=False)
     except msgspec.ValidationError as error:
-        raise UserError(f"--prompts: {where}: {error}. {ACCEPTED}") from None
-    if found := [name for name in UNSUPPORTED_FIELDS if name in item]:
-        raise UserError(f"--prompts: {where}: a prompt cannot have its own {found[0]}, only its own max_tokens.")
+        raise UserError(f"--prompts: {where}: {error}. {USAGE_HINT}") from None
+    if unsupported := [name for name in UNSUPPORTED_FIELDS if name in item]:
+        raise UserError(f"--prompts: {where}: a prompt cannot have its own {unsupported[0]}, only its own max_tokens.")
     return request

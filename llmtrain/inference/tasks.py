@@ -1,4 +1,4 @@
-"""How a model of each objective turns a prompt into tokens, generates from them, and turns the result into text."""
+"""Generation for each training objective: tokenize a prompt, run the model, and decode the result."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,15 +36,15 @@ class CausalTask:
 
 
 class SpanTask(CausalTask):
-    """Fills each mask with any number of tokens. A prompt with no mask gets one at its end."""
+    """Fills each mask with any number of tokens. If the prompt has no mask, one is appended."""
 
     def start(self, prompt: str, max_tokens: int) -> Generation:
         parts = split_at_masks(self.tokenizer, prompt if MASK in prompt else prompt + MASK)
-        sentinels, masks = range(self.tokenizer.vocab_size, self.model.vocab_size), len(parts) - 1
-        if masks >= len(sentinels):
-            raise UserError(f"has {masks} masks, and this model can fill at most {len(sentinels) - 1}.")
-        decoder_prompt, source = [self.tokenizer.bos_id, sentinels[0]], _join(parts, sentinels[:masks])
-        return Generation(decoder_prompt, max_tokens, sentinels[masks:], self.context_length, source=source)
+        sentinels, num_masks = range(self.tokenizer.vocab_size, self.model.vocab_size), len(parts) - 1
+        if num_masks >= len(sentinels):
+            raise UserError(f"has {num_masks} masks, and this model can fill at most {len(sentinels) - 1}.")
+        decoder_prompt, source = [self.tokenizer.bos_id, sentinels[0]], _join(parts, sentinels[:num_masks])
+        return Generation(decoder_prompt, max_tokens, sentinels[num_masks:], self.context_length, source=source)
 
     def text(self, generation: Generation, prompt: str) -> str:
         first_sentinel = self.tokenizer.vocab_size
@@ -78,10 +78,12 @@ class MaskedTask(CausalTask):
         mask_id, device = self.tokenizer.vocab_size, self.model.embedding.device
         for start in range(0, len(generations), batch_size):
             group = generations[start : start + batch_size]
-            batch = pack([each.prompt for each in group]).to(device)
+            batch = pack([sequence.prompt for sequence in group]).to(device)
             with torch.no_grad():
                 logits = check_finite(self.model(batch, batch.tokens == mask_id)[:, :mask_id], self.model)
-            masks = [(each, f"{each.rng_key} {index}") for each in group for index in range(each.max_tokens)]
+            masks = [
+                (sequence, f"{sequence.rng_key} {index}") for sequence in group for index in range(sequence.max_tokens)
+            ]
             for (generation, _), token in zip(masks, sampling.sample(logits, [key for _, key in masks]), strict=True):
                 generation.append(token)
                 generation.stopped = generation.done

@@ -1,6 +1,6 @@
-"""Convert a user's text or token ids to checked tokens, and tokens back to text.
+"""Convert a user's text or token ids to validated tokens, and tokens back to text.
 
-An error's message has no subject. The caller adds one, such as "Prompt 2".
+Error messages here start with a verb. The caller prefixes them with a subject, such as "Prompt 2".
 """
 
 import re
@@ -63,11 +63,11 @@ def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[
         return encode(tokenizer, context), []
     joined = encode(tokenizer, context + continuation)
     context = context.rstrip(" ")  # A space belongs to the next word, whether or not they share a token.
-    alone, split = encode(tokenizer, context), 0
-    while split < min(len(alone), len(joined)) and alone[split] == joined[split]:
+    context_ids, split = encode(tokenizer, context), 0
+    while split < min(len(context_ids), len(joined)) and context_ids[split] == joined[split]:
         split += 1
     # The continuation may have changed how the context's last word is tokenized.
-    while split < len(joined) - 1 and joined[:split] != alone:
+    while split < len(joined) - 1 and joined[:split] != context_ids:
         if not context.startswith(tokenizer.decode(joined[: split + 1])):
             break
         split += 1
@@ -75,10 +75,10 @@ def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[
 
 
 def decode_continuation(tokenizer: Tokenizer, prompt: list[int], output: list[int]) -> str:
-    """Decode together with the prompt, because the first token would lose its leading space if decoded alone."""
-    before, joined = tokenizer.decode(prompt), tokenizer.decode(prompt + output)
-    if joined.startswith(before):
-        return joined[len(before) :]
+    """Decode `output` together with the prompt, because on its own its first token would lose a leading space."""
+    prompt_text, joined = tokenizer.decode(prompt), tokenizer.decode(prompt + output)
+    if joined.startswith(prompt_text):
+        return joined[len(prompt_text) :]
     return tokenizer.decode(output)  # Invalid bytes in the output changed the prompt's last character.
 
 

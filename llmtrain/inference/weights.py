@@ -19,7 +19,7 @@ MAX_TOKENS_FOR_SPLIT_MATMUL = 64
 
 
 def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: torch.device) -> Model:
-    """Load and quantise one block at a time, so that only the INT8 weights have to fit in memory."""
+    """Load the model one block at a time. With `int8`, only the quantised model then has to fit in memory."""
     model = meta_model(stored.config, stored.vocab_size, stored.seq_len, dtype).requires_grad_(False)
     adapt_to_plugins(model, device)
     if int8:
@@ -27,7 +27,7 @@ def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
         from llmtrain.inference import int8 as quantisation
 
     names = {parameter: name for name, parameter in model.named_parameters()}
-    by_block = [[names.pop(each) for each in block.parameters() if each in names] for block in model.all_blocks()]
+    by_block = [[names.pop(weight) for weight in block.parameters() if weight in names] for block in model.all_blocks()]
     to_quantise = {"embedding", "head", *model.linears()} if int8 else set()
     dtypes = dict.fromkeys(model.fp32_parameters(), torch.float32)
     loaded: dict[str, Tensor] = {}
@@ -41,7 +41,7 @@ def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
     with buffers_moved_to(model, device):
         replace_parameters(model, lambda name, _: loaded[name])
     if buffers := persistent_buffers(model):
-        stored.fill({name: shard_of(each) for name, each in stored_tensors(model).items() if name in buffers})
+        stored.fill({name: shard_of(buffer) for name, buffer in stored_tensors(model).items() if name in buffers})
 
     if int8:
         quantisation.patch_model(model)
@@ -53,14 +53,18 @@ def build_model(stored: StoredModel, dtype: torch.dtype, int8: bool, device: tor
 
 
 def tensor_bytes(tensor: Tensor) -> int:
-    """For a quantised tensor, this counts the integers and the scales that it wraps."""
+    """A tensor's size in bytes. For a quantised tensor, this includes both the integers and the scales."""
     if hasattr(tensor, "__tensor_flatten__"):
         return sum(tensor_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return tensor.nbytes
 
 
 def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """MKL uses one thread for a matmul of few tokens, but all threads for a batched one. So split the weight."""
+    """`F.linear` on all CPU threads.
+
+    With few tokens, MKL runs a matmul on one thread but a batched matmul on all threads. So the weight is split into a
+    batch of smaller matrices.
+    """
     parts = math.gcd(weight.size(0), torch.get_num_threads())
     if parts == 1 or x.size(0) > MAX_TOKENS_FOR_SPLIT_MATMUL:
         return F.linear(x, weight, bias)
@@ -68,5 +72,5 @@ def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return y if bias is None else y + bias
 
 
-def _threaded_logits(head: Tensor, vocab_size: int, x: Tensor, at: slice | Tensor) -> Tensor:
-    return _threaded_linear(x[at], head)[:, :vocab_size]
+def _threaded_logits(head: Tensor, vocab_size: int, x: Tensor, positions: slice | Tensor) -> Tensor:
+    return _threaded_linear(x[positions], head)[:, :vocab_size]

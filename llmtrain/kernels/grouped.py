@@ -1,4 +1,7 @@
-"""The matmuls of all experts in one kernel. It is a custom operator because torch traces its own only in bf16."""
+"""Grouped matmul: the matmuls of all experts in one kernel.
+
+It is wrapped in a custom operator because torch.compile can trace `F.grouped_mm` only in bf16.
+"""
 
 from typing import Any
 
@@ -8,17 +11,18 @@ from torch import Tensor
 
 
 @torch.library.custom_op("llmtrain::grouped_product", mutates_args=())
-def grouped_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """[tokens, m] times [groups, m, n] gives [tokens, n]. `ends` says where each group's tokens end.
+def grouped_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """Multiply each group of tokens by that group's matrix. `offsets` holds the end index of each group.
 
-    [m, tokens] times [tokens, n] gives [groups, m, n], which is the gradient of the weights.
+    [tokens, m] times [groups, m, n] gives [tokens, n]. For the weight gradient, [m, tokens] times [tokens, n] gives
+    [groups, m, n].
     """
-    return F.grouped_mm(a, b, offs=ends)
+    return F.grouped_mm(a, b, offs=offsets)
 
 
 @grouped_product.register_fake
-def _fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return a.new_empty(*(ends.shape if b.ndim == 2 else ()), a.size(0), b.size(-1))
+def _fake(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return a.new_empty(*(offsets.shape if b.ndim == 2 else ()), a.size(0), b.size(-1))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -26,8 +30,8 @@ def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-    (a, b, ends), grad = ctx.saved_tensors, grad.contiguous()
-    return grouped_product(grad, b.mT, ends), grouped_product(grad.T, a, ends).mT, None
+    (a, b, offsets), grad = ctx.saved_tensors, grad.contiguous()
+    return grouped_product(grad, b.mT, offsets), grouped_product(grad.T, a, offsets).mT, None
 
 
 grouped_product.register_autograd(_backward, setup_context=_setup_context)

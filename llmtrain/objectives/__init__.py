@@ -1,4 +1,4 @@
-"""Training objectives: they turn rows of tokens into a batch of inputs and targets."""
+"""Training objectives, which turn rows of packed tokens into a batch of inputs and targets."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ __all__ = ["causal_batch", "make_batch", "make_batches"]
 
 
 def make_batch(rows: Sequence[Row], size: int, config: Config, bos_id: int) -> Batch:
-    """The batch is padded to `size` full rows."""
+    """Build one micro-batch, padded to `size` rows of full length."""
     model, seq_len = config.model, config.data.seq_len
     if model.objective == "causal":
         return causal_batch(rows, size, seq_len, bos_id)
@@ -23,5 +23,5 @@ def make_batch(rows: Sequence[Row], size: int, config: Config, bos_id: int) -> B
 
 
 def make_batches(rows: Sequence[Row], count: int, size: int, config: Config, bos_id: int) -> list[Batch]:
-    """Always `count` micro-batches, even with no rows, because under FSDP all ranks must run the same number."""
+    """Build exactly `count` micro-batches, even if `rows` is empty. FSDP needs the same number on every rank."""
     return [make_batch(rows[index * size : (index + 1) * size], size, config, bos_id) for index in range(count)]

@@ -15,7 +15,10 @@ Ids = NDArray[np.integer[Any]]
 
 
 class BatchBuilder:
-    """Starts as all padding. A row's padding counts as a separate document, so no real token attends to it."""
+    """Builds a batch row by row. Anything that is not written remains padding.
+
+    A row's padding counts as a separate document, so no real token attends to it.
+    """
 
     def __init__(self, rows: int, width: int, padding_id: int) -> None:
         self.width = width
@@ -37,7 +40,10 @@ class BatchBuilder:
 
 
 def spans(queries: Sequence[int], keys: Sequence[int], max_queries: int, max_keys: int) -> Spans:
-    """From lengths. Empty documents pad the offsets to a power of two, so that few CUDA graphs cover all batches."""
+    """Build `Spans` from document lengths.
+
+    The offsets are padded to a power-of-two length with empty documents, so that a few CUDA graphs cover all batches.
+    """
     empty = [0] * (2 ** (len(queries) + 1).bit_length() - len(queries) - 1)
     q_offsets, k_offsets = (np.cumsum([0, *lengths, *empty]).tolist() for lengths in (queries, keys))
     return Spans.of(q_offsets, k_offsets, max_queries, max_keys)

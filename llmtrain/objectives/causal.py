@@ -1,4 +1,4 @@
-"""Predict every token from those before it in its document."""
+"""The causal objective: predict each token from the earlier tokens in its document."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def causal_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int) -> B
 
 
 def preceding(row: Row, bos_id: int) -> Ids:
-    """For each token, the one before it in its document."""
+    """The inputs for a row of targets: the tokens shifted right by one, with BOS at the start of each document."""
     tokens = np.roll(row.tokens, 1)
     tokens[row.lengths.cumsum()[:-1]] = bos_id
     tokens[0] = bos_id if row.before is None else row.before

@@ -19,5 +19,5 @@ class Noise:
         return np.random.default_rng([self.seed, xxhash.xxh3_64_intdigest(row.tokens.astype("<i4").tobytes())])
 
     def masked_count(self, tokens: float) -> int:
-        """How many of `tokens` to mask. At least one, so that every step and every validation set has a target."""
+        """The number of tokens to mask. It is at least one, so that every step and validation set has a target."""
         return max(1, round(self.config.fraction * tokens))

@@ -1,6 +1,7 @@
-"""T5's objective: the encoder reads a document with spans cut out, and the decoder writes the spans.
+"""T5's span corruption: the encoder reads a document with spans removed, and the decoder predicts those spans.
 
-From `a b c d e f`, with sentinels X, Y and Z, the encoder may read `a X d e Y` and the decoder write `X b c Y f Z`.
+For example, with the document `a b c d e f` and the sentinel tokens X, Y and Z, the encoder's input could be `a X d e
+Y` and the decoder's target `X b c Y f Z`.
 """
 
 import math
@@ -19,11 +20,12 @@ from llmtrain.objectives.noise import Noise
 
 # Each document adds a sentinel or two to the decoder's targets, so the decoder's rows need spare room.
 SPARE_FRACTION, SPARE_TOKENS = 0.125, 16
-NOISE_SCALES = (1, 0.85, 0.7, 0.5, 0)  # Tried in turn on the masked fraction, until the targets fit in the row.
+# The masked fraction is multiplied by each of these in turn, until the targets fit in the decoder's row.
+NOISE_SCALES = (1, 0.85, 0.7, 0.5, 0)
 
 
 def span_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise: Noise) -> Batch:
-    """The shapes do not depend on the rows, so memory use is constant and nothing is recompiled."""
+    """Build an encoder-decoder batch. Its shapes are fixed, so memory use is constant and nothing is recompiled."""
     width = 8 * math.ceil((noise.config.target_share * seq_len * (1 + SPARE_FRACTION) + SPARE_TOKENS) / 8)
     encoder, decoder = BatchBuilder(size, seq_len, bos_id), BatchBuilder(size, width, bos_id)
     queries, keys = [[width]] * size, [[seq_len]] * size
@@ -39,28 +41,32 @@ def span_batch(rows: Sequence[Row], size: int, seq_len: int, bos_id: int, noise:
 
 
 def _corrupt_row(row: Row, width: int, noise: Noise) -> tuple[Row, Row]:
-    """Return the encoder's and the decoder's row. If masking less does not make them fit, drop the last documents."""
+    """Return the encoder's inputs and the decoder's targets.
+
+    If the targets do not fit in `width` even with the least masking, the last documents are dropped.
+    """
     rng, texts = noise.generator(row), np.split(row.tokens, row.lengths.cumsum()[:-1])
     for scale in NOISE_SCALES:
         documents = [_corrupt(text, noise.masked_count(scale * len(text)), noise, rng) for text in texts]
-        ends = np.cumsum([len(targets) for _, targets in documents])
-        if ends[-1] <= width:
+        offsets = np.cumsum([len(targets) for _, targets in documents])
+        if offsets[-1] <= width:
             break
     inputs, targets = (
         Row(np.concatenate(side).astype(np.int32), np.array([len(part) for part in side], np.int32), None)
-        for side in zip(*documents[: (ends <= width).sum()], strict=True)
+        for side in zip(*documents[: (offsets <= width).sum()], strict=True)
     )
     return inputs, targets
 
 
-def _corrupt(tokens: Ids, masked: int, noise: Noise, rng: np.random.Generator) -> tuple[Ids, Ids]:
-    kept = len(tokens) - masked
-    # With fewer spans than kept tokens, the decoder writes no more than the document's length.
-    count = max(1, min(round(masked / noise.config.span), kept - 1, noise.config.sentinels - 1))
+def _corrupt(tokens: Ids, num_masked: int, noise: Noise, rng: np.random.Generator) -> tuple[Ids, Ids]:
+    """Replace spans of one document with sentinels. Return the encoder's input and the decoder's target."""
+    num_kept = len(tokens) - num_masked
+    # With fewer spans than kept tokens, the target is no longer than the document.
+    num_spans = max(1, min(round(num_masked / noise.config.span), num_kept - 1, noise.config.sentinels - 1))
     # Each span goes into a different gap between kept tokens, and has at least one masked token.
-    gaps = np.sort(rng.choice(kept + 1, count, replace=False))
-    starts = np.append(0, np.sort(rng.choice(masked - 1, count - 1, replace=False)) + 1)
-    indices = np.arange(masked) + np.repeat(gaps, np.diff(starts, append=masked))
-    sentinels = noise.first_id + np.arange(count + 1)
+    gaps = np.sort(rng.choice(num_kept + 1, num_spans, replace=False))
+    starts = np.append(0, np.sort(rng.choice(num_masked - 1, num_spans - 1, replace=False)) + 1)
+    indices = np.arange(num_masked) + np.repeat(gaps, np.diff(starts, append=num_masked))
+    sentinels = noise.first_id + np.arange(num_spans + 1)
     inputs = np.insert(np.delete(tokens, indices), gaps, sentinels[:-1])
-    return inputs, np.insert(tokens[indices], [*starts, masked], sentinels)
+    return inputs, np.insert(tokens[indices], [*starts, num_masked], sentinels)

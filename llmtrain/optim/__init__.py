@@ -1,1 +1,1 @@
-"""Muon or another optimizer for the blocks' matrices, AdamW for the rest, and their schedule."""
+"""Optimizers and schedules. Muon or another optimizer updates the blocks' matrices, and AdamW updates the rest."""

@@ -16,12 +16,16 @@ from llmtrain.runtime.shards import Shard
 
 
 class CustomOptimizer:
-    """The optimizer is constructed at its first step, because it may read weights that are loaded later."""
+    """Wraps a user's optimizer.
+
+    The optimizer is not constructed until the first step or `load`, because its constructor may read the weights, which
+    are loaded after this wrapper is created.
+    """
 
     def __init__(
         self, config: OptimConfig, weights: Mapping[str, Shard], seed: int, on_mixing: Callable[[str], None] | None
     ) -> None:
-        """`on_mixing` is called with the name of each operator that combines different elements of a tensor."""
+        """`on_mixing` is called with the name of each non-elementwise op that the optimizer runs."""
         self.config, self.weights, self.seed, self.on_mixing = config, weights, seed, on_mixing
         self.local_weights = [weight.local for weight in weights.values()]
         self.parameters = [nn.Parameter(weight) for weight in self.local_weights]  # These share the shards' memory.
@@ -37,7 +41,7 @@ class CustomOptimizer:
         for parameter, grad in zip(self.parameters, grads, strict=True):
             parameter.grad = grad
         torch._foreach_mul_(self.local_weights, 1 - lr * self.config.weight_decay)
-        before = [weight.clone() for weight in self.local_weights]
+        old_weights = [weight.clone() for weight in self.local_weights]
 
         device = self.local_weights[0].device
         detector = MixingDetector(self.on_mixing) if self.on_mixing else nullcontext()
@@ -47,22 +51,22 @@ class CustomOptimizer:
                 optimizer.step()
 
         for parameter, weight in zip(self.parameters, self.local_weights, strict=True):
-            weight.copy_(parameter)  # Nothing to do, unless the optimizer has assigned to `parameter.data`.
+            weight.copy_(parameter)  # A no-op, unless the optimizer has assigned to `parameter.data`.
             parameter.data, parameter.grad = weight, None
-        torch._foreach_sub_(before, self.local_weights)
-        self.update_norms = torch.stack(torch._foreach_norm(before))
+        torch._foreach_sub_(old_weights, self.local_weights)
+        self.update_norms = torch.stack(torch._foreach_norm(old_weights))
 
     def state(self) -> tuple[str | None, dict[str, Shard]]:
-        """The state dict as JSON, and views of the tensors that it names. Both are empty before the first step."""
+        """The state dict as JSON, and views of its tensors by name. Before the first step, this is `(None, {})`."""
         if self.optimizer is None:
             return None, {}
         try:
-            return state_dicts.encode(self.optimizer.state_dict(), self._in_order(self.optimizer))
+            return state_dicts.encode(self.optimizer.state_dict(), self._weights_in_optimizer_order(self.optimizer))
         except TypeError as error:
             raise UserError(f"optim.name: {self.config.name} cannot be checkpointed: {error}") from None
 
     def load(self, text: str | None, fill: Callable[[dict[str, Shard]], object]) -> None:
-        """Replace all state. `fill` loads the values of the tensors that `text` names."""
+        """Replace the state with `text`, the JSON from `state`. `fill` must load values into the given tensors."""
         self.optimizer = None
         if text is None:
             return
@@ -83,8 +87,7 @@ class CustomOptimizer:
                 group["weight_decay"] = 0.0
         return optimizer
 
-    def _in_order(self, optimizer: torch.optim.Optimizer) -> dict[str, Shard]:
-        """The weights, in the order in which the optimizer's state dict numbers them."""
+    def _weights_in_optimizer_order(self, optimizer: torch.optim.Optimizer) -> dict[str, Shard]:
         names: dict[Any, str] = dict(zip(self.parameters, self.weights, strict=True))
         ordered = (names[parameter] for group in optimizer.param_groups for parameter in group["params"])
         return {name: self.weights[name] for name in ordered}

@@ -1,4 +1,7 @@
-"""Muon: Nesterov momentum, orthogonalised. Each matrix in a fused weight is orthogonalised separately."""
+"""Muon: SGD with Nesterov momentum and orthogonalised updates.
+
+Each matrix in a fused weight, such as QKV, is orthogonalised separately.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +19,7 @@ from llmtrain.parallel.offload import on_device
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-STACK_ELEMENTS = 2**27  # The most that a rank orthogonalises at once. It limits the update's peak memory.
+STACK_ELEMENTS = 2**27  # Maximum elements per rank in one Newton-Schulz batch. This limits peak memory.
 
 
 class Stack:
@@ -31,12 +34,12 @@ class Stack:
         self.momentum = self.local_weights[0].new_zeros(len(layers), *self.local_weights[0].shape)
         self.update_norms = self.local_weights[0].new_zeros(len(layers))
 
-    def directions(self, beta: Tensor, scale: Tensor, applied: Tensor, dtype: torch.dtype) -> Tensor:
+    def directions(self, beta: Tensor, grad_scale: Tensor, applied: Tensor, dtype: torch.dtype) -> Tensor:
         """Update the momentum. Return the Nesterov directions of the matrices that this rank owns, unsharded."""
         grads = [local(weight.grad) for weight in self.weights.values()]  # type: ignore[arg-type]
-        stacked = torch.stack([grad.to(scale.device, non_blocking=True) for grad in grads])
-        stacked.mul_(scale).nan_to_num_(0, 0, 0)
-        with on_device([self.momentum], scale.device, self.offload) as [momentum]:
+        stacked = torch.stack([grad.to(grad_scale.device, non_blocking=True) for grad in grads])
+        stacked.mul_(grad_scale).nan_to_num_(0, 0, 0)
+        with on_device([self.momentum], grad_scale.device, self.offload) as [momentum]:
             momentum.lerp_(stacked, (1 - beta) * applied)
             directions = stacked.lerp_(momentum, beta).to(dtype)
         return self.owners.gather(directions) if self.owners else directions
@@ -58,26 +61,32 @@ class Stack:
 
 
 class Muon:
-    """Stacks are updated in rounds. The stacks in one round are owned by different ranks, which work in parallel."""
+    """Distributed Muon. Each matrix is orthogonalised on one rank, its owner.
+
+    Stacks with different owners run in parallel, as one round.
+    """
 
     def __init__(self, layers: Mapping[str, Matrix], dtype: torch.dtype, mesh: Mesh | None, offload: bool) -> None:
         self.dtype, self.rounds = dtype, list[list[Stack]]()
-        replicas, ranks = (mesh.layout.replicate, mesh.replica.size()) if mesh else (1, 1)
-        busy_ranks = ranks
-        for same_shape in _stacks(layers, ranks):
-            owners = math.ceil(len(same_shape) / replicas)
-            if busy_ranks + owners > ranks:
+        num_replicas, ranks_per_replica = (mesh.layout.replicate, mesh.replica.size()) if mesh else (1, 1)
+        busy_ranks = ranks_per_replica
+        for same_shape in _stacks(layers, ranks_per_replica):
+            num_owners = math.ceil(len(same_shape) / num_replicas)
+            if busy_ranks + num_owners > ranks_per_replica:
                 self.rounds.append([])
                 busy_ranks = 0
             self.rounds[-1].append(Stack(same_shape, busy_ranks, mesh, offload))
-            busy_ranks += owners
+            busy_ranks += num_owners
         self.stacks = [stack for stacks in self.rounds for stack in stacks]
 
-    def step(self, lr: Tensor, beta: Tensor, weight_decay: float, scale: Tensor, applied: Tensor) -> None:
-        """Gradients are multiplied by `scale`. If `applied` is 0, nothing changes, even if they are NaN."""
+    def step(self, lr: Tensor, beta: Tensor, weight_decay: float, grad_scale: Tensor, applied: Tensor) -> None:
+        """Update the matrices, after multiplying their gradients by `grad_scale`.
+
+        `applied` is 1, or 0 to skip the step. A skipped step changes nothing, even if the gradients are NaN.
+        """
         for stacks in self.rounds:
-            matrices = [stack.directions(beta, scale, applied, self.dtype) for stack in stacks]
-            matrices = [stack.orthogonalised(each) for stack, each in zip(stacks, matrices, strict=True)]
+            matrices = [stack.directions(beta, grad_scale, applied, self.dtype) for stack in stacks]
+            matrices = [stack.orthogonalised(directions) for stack, directions in zip(stacks, matrices, strict=True)]
             for stack in stacks:
                 stack.apply(matrices.pop(0), lr * applied, weight_decay)
 
@@ -94,13 +103,17 @@ class Muon:
         }
 
 
-def _stacks(layers: Mapping[str, Matrix], ranks: int) -> list[dict[str, Matrix]]:
-    """Largest first. A round is as slow as its largest matrix, and rank 0 then has the highest peak memory."""
+def _stacks(layers: Mapping[str, Matrix], ranks_per_replica: int) -> list[dict[str, Matrix]]:
+    """Group the matrices into stacks of the same shape, largest first.
+
+    A round is as slow as its largest matrix, so similar sizes should share a round. With this order, rank 0 also has
+    the highest peak memory.
+    """
     same_shape = defaultdict(list)
-    for name, layer in sorted(layers.items(), key=lambda named: -named[1].weight.numel()):
+    for name, layer in sorted(layers.items(), key=lambda item: -item[1].weight.numel()):
         same_shape[layer.weight.shape, layer.parts, layer.experts, split_dimension(layer.weight)].append((name, layer))
     stacks = []
-    for (shape, *_), named in same_shape.items():
-        size = max(1, STACK_ELEMENTS // shape.numel()) * ranks
-        stacks += [dict(named[start : start + size]) for start in range(0, len(named), size)]
+    for (shape, *_), items in same_shape.items():
+        size = max(1, STACK_ELEMENTS // shape.numel()) * ranks_per_replica
+        stacks += [dict(items[start : start + size]) for start in range(0, len(items), size)]
     return stacks

@@ -1,4 +1,4 @@
-"""The learning rate and momentum as functions of the step, so they have no state to save. Steps count from 1."""
+"""Learning rate and momentum schedules. They are functions of the step (counted from 1), with no state to save."""
 
 import math
 
@@ -9,7 +9,7 @@ MOMENTUM_WARMUP_STEPS = 300
 
 
 def lr_multiplier(optim: OptimConfig, step: int, steps: int) -> float:
-    """The fraction of the peak learning rate at a step. The decay would reach its end one step after the last."""
+    """The fraction of the peak learning rate at `step`. The decay reaches its final value at step `steps + 1`."""
     if optim.schedule == "cosine":
         progress = max(0, step - 1 - optim.warmup_steps) / max(1, steps - optim.warmup_steps)
         decay = (1 + math.cos(math.pi * progress)) / 2

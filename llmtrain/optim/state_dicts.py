@@ -16,79 +16,86 @@ DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtyp
 
 
 def encode(state_dict: dict[str, Any], weights: Mapping[str, Shard]) -> tuple[str, dict[str, Shard]]:
-    """`weights` are in the optimizer's order. A tensor with its weight's shape is sharded like that weight."""
+    """Return the state dict as JSON, and its tensors by name. `weights` must be in the optimizer's order.
+
+    A state tensor with the same shape as its weight is assumed to be sharded like that weight.
+    """
     tensors: dict[str, Shard] = {}
     names, device = list(weights), next(iter(weights.values())).local.device
 
-    def tensor(value: Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
+    def encode_tensor(value: Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
         is_per_weight = path[0] == "state" and len(path) > 2 and path[1] in range(len(names))
-        owner = names[path[1]] if is_per_weight else None
-        name = ".".join(map(str, (owner, *path[2:]) if owner else ("custom", *path)))
+        weight_name = names[path[1]] if is_per_weight else None
+        name = ".".join(map(str, (weight_name, *path[2:]) if weight_name else ("custom", *path)))
         if name in tensors:
             raise TypeError(f"two tensors of its state are both called {name}. Rename one.")
-        like = owner if owner and value.shape == weights[owner].local.shape else None
-        tensors[name] = replace(weights[like], local=value.detach()) if like else shard_of(value)
+        sharded_like = weight_name if weight_name and value.shape == weights[weight_name].local.shape else None
+        tensors[name] = replace(weights[sharded_like], local=value.detach()) if sharded_like else shard_of(value)
         return {
             "name": name,
-            "like": like,
+            "like": sharded_like,
             "shape": tensors[name].shape,
             "dtype": str(value.dtype),
-            # A transposed matrix rounds differently in a matmul. A shard's strides may differ by rank.
+            # The memory layout affects rounding in a matmul. It is not saved for shards, where it may vary by rank.
             "order": value.dim_order() if value.shape == tensors[name].shape and not value.is_contiguous() else None,
             "on_host": value.is_cpu and (value.ndim == 0 or device.type != "cpu"),
         }
 
-    def tagged(value: Any, path: tuple[Any, ...]) -> Any:
+    def encode_value(value: Any, path: tuple[Any, ...]) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if type(value) in (Tensor, torch.nn.Parameter) and not (value.is_complex() or value.is_sparse):
-            return {"tensor": tensor(value, path)}
+            return {"tensor": encode_tensor(value, path)}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value)}
         if isinstance(value, dict):
-            return {"dict": [[tagged(key, path), tagged(item, (*path, key))] for key, item in value.items()]}
+            return {
+                "dict": [[encode_value(key, path), encode_value(item, (*path, key))] for key, item in value.items()]
+            }
         if type(value) in (deque, *SEQUENCES.values()):
-            items = [tagged(item, (*path, index)) for index, item in enumerate(value)]
+            items = [encode_value(item, (*path, index)) for index, item in enumerate(value)]
             return {type(value).__name__.lower(): [items, value.maxlen] if type(value) is deque else items}
         raise TypeError(
             f"its state holds a {type(value).__name__} under {path[-1]!r}. "
             "Keep only real tensors, numbers, strings, and lists, tuples and dicts of those."
         )
 
-    return json.dumps(tagged(state_dict, ())), tensors
+    return json.dumps(encode_value(state_dict, ())), tensors
 
 
 def decode(text: str, weights: Mapping[str, Shard]) -> tuple[dict[str, Any], dict[str, Shard]]:
-    """The state dict for this rank's shards, and views of its tensors, which the caller must fill."""
+    """Rebuild the state dict for this rank's shards. Also return its uninitialised tensors, for the caller to fill."""
     tensors: dict[str, Shard] = {}
     device = next(iter(weights.values())).local.device
 
-    def tensor(name: str, like: str | None, shape: list[int], dtype: str, order: Any, on_host: bool) -> Tensor:
+    def allocate_tensor(name: str, like: str | None, shape: list[int], dtype: str, order: Any, on_host: bool) -> Tensor:
         size = weights[like].local.shape if like else shape
-        place = "cpu" if on_host else device
-        value = torch.empty_permuted(size, order or list(range(len(size))), dtype=DTYPES[dtype], device=place)
+        tensor_device = "cpu" if on_host else device
+        value = torch.empty_permuted(size, order or list(range(len(size))), dtype=DTYPES[dtype], device=tensor_device)
         tensors[name] = replace(weights[like], local=value) if like else shard_of(value)
         return value
 
-    def untagged(value: Any) -> Any:
+    def decode_value(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         [(tag, content)] = value.items()
         if tag == "tensor":
-            return tensor(**content)
+            return allocate_tensor(**content)
         if tag == "dtype":
             return DTYPES[content]
         if tag == "dict":
-            return {untagged(key): untagged(item) for key, item in content}
+            return {decode_value(key): decode_value(item) for key, item in content}
         return (
-            deque(map(untagged, content[0]), content[1]) if tag == "deque" else SEQUENCES[tag](map(untagged, content))
+            deque(map(decode_value, content[0]), content[1])
+            if tag == "deque"
+            else SEQUENCES[tag](map(decode_value, content))
         )
 
-    return untagged(json.loads(text)), tensors
+    return decode_value(json.loads(text)), tensors
 
 
 def load_exactly(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-    """Unlike plain `load_state_dict`, this neither casts tensors to their parameter's dtype nor garbles strings."""
+    """Load a state dict. Plain `load_state_dict` would cast tensors to the parameter's dtype and corrupt strings."""
     state: dict[Any, Any] = {}
 
     def restore_state(_: object) -> None:
@@ -96,7 +103,7 @@ def load_exactly(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -
         optimizer.state.update({parameters.get(key, key): value for key, value in state.items()})
 
     with (
-        optimizer.register_load_state_dict_pre_hook(lambda _, given: state.update(given["state"])),
+        optimizer.register_load_state_dict_pre_hook(lambda _, loaded: state.update(loaded["state"])),
         optimizer.register_load_state_dict_post_hook(restore_state, prepend=True),
     ):
         optimizer.load_state_dict(state_dict)

@@ -1,4 +1,4 @@
-"""Try a user's optimizer on two small matrices: to check that it runs and resumes, and whether it can be sharded."""
+"""Test a user's optimizer on two small matrices: whether it runs, resumes exactly and can be sharded."""
 
 import traceback
 from collections.abc import Callable
@@ -16,20 +16,20 @@ from llmtrain.runtime.shards import Shard
 
 SHAPES = ((192, 128), (128, 128))
 GRADIENT_STDS = (1e-2, 1e-4, 1, 1e-3, 1e-2, 1e-1, 1e-3, 1e-2)  # One for each step.
-RESUMED_AFTER = 3
+RESUME_STEP = 3
 LR = 0.01
 FULL = (slice(0, None), slice(0, None))
-CORNER = (slice(32, 96), slice(64, 128))
+SHARD = (slice(32, 96), slice(64, 128))  # A block of each matrix, which stands in for one rank's shard.
 
 
 @dataclass(frozen=True)
 class Findings:
     why_not_sharded: str | None
-    state_copies: float  # The size of its state, relative to the size of the weights.
+    state_copies: float  # The size of the optimizer's state, as a multiple of the size of the weights.
 
 
 def try_optimizer(config: OptimConfig, device: torch.device | str) -> Findings:
-    """Raise if the optimizer would be wrong even without sharding."""
+    """Test the optimizer. Raise if it would fail or train incorrectly even without sharding."""
     optimizer_class(config.name)
     try:
         return _findings(replace(config, lr=LR, weight_decay=0.0), device)
@@ -43,25 +43,27 @@ def try_optimizer(config: OptimConfig, device: torch.device | str) -> Findings:
 
 
 def _findings(config: OptimConfig, device: torch.device | str) -> Findings:
-    mixing: list[str] = []
+    reasons_not_to_shard: list[str] = []
 
     def on_mixing(operator: str) -> None:
         if operator.startswith(COLLECTIVES):
             raise UserError(f"optim.name: {config.name} communicates between ranks. Use its single-device version.")
-        mixing.append(f"it calls {operator}")
+        reasons_not_to_shard.append(f"it calls {operator}")
 
     full = _train(config, device, FULL, on_mixing)
     resumed = _train(config, device, FULL, on_mixing, resume=True)
     if not all(_close(a, b, 0) for a, b in zip(full.local_weights, resumed.local_weights, strict=True)):
         raise UserError(
             f"optim.name: {config.name} would not resume exactly: in a trial, it took different steps after its state "
-            "dict was loaded. Keep all that changes in self.state or self.param_groups, and draw random numbers "
+            "dict was loaded. Keep all mutable state in self.state or self.param_groups, and draw random numbers "
             "from torch's default generator."
         )
-    if not mixing and not _matches_corner(_train(config, device, CORNER, on_mixing), full):
-        mixing.append("its update or its state depends on a matrix's shape")
+    if not reasons_not_to_shard and not _shard_matches_full(_train(config, device, SHARD, on_mixing), full):
+        reasons_not_to_shard.append("its update or its state depends on a matrix's shape")
     state_bytes = sum(shard.local.nbytes for shard in full.state()[1].values())
-    return Findings(next(iter(mixing), None), state_bytes / sum(weight.nbytes for weight in full.local_weights))
+    return Findings(
+        next(iter(reasons_not_to_shard), None), state_bytes / sum(weight.nbytes for weight in full.local_weights)
+    )
 
 
 def _train(
@@ -76,12 +78,12 @@ def _train(
     def random_matrices(std: float) -> list[Tensor]:
         return [(std * torch.randn(shape, generator=generator))[part].contiguous().to(device) for shape in SHAPES]
 
-    offset = tuple(each.start for each in part)
+    offset = tuple(dim_slice.start for dim_slice in part)
     weights = {str(index): Shard(weight, offset, SHAPES[index]) for index, weight in enumerate(random_matrices(0.02))}
     optimizer = CustomOptimizer(config, weights, 0, on_mixing)
     for step, std in enumerate(GRADIENT_STDS, start=1):
         optimizer.step(random_matrices(std), LR, step)
-        if resume and step == RESUMED_AFTER:
+        if resume and step == RESUME_STEP:
             optimizer = _resumed(optimizer)
     return optimizer
 
@@ -93,14 +95,14 @@ def _resumed(old: CustomOptimizer) -> CustomOptimizer:
     return new
 
 
-def _matches_corner(corner: CustomOptimizer, full: CustomOptimizer) -> bool:
-    (text, ours), (full_text, theirs) = corner.state(), full.state()
+def _shard_matches_full(sharded: CustomOptimizer, full: CustomOptimizer) -> bool:
+    (text, shard_tensors), (full_text, full_tensors) = sharded.state(), full.state()
     if text != full_text:
         return False
-    ours, theirs = {**corner.weights, **ours}, {**full.weights, **theirs}
+    shard_tensors, full_tensors = {**sharded.weights, **shard_tensors}, {**full.weights, **full_tensors}
     return all(
-        _close(shard.local, theirs[name].local[CORNER] if any(shard.offset) else theirs[name].local, 1e-5)
-        for name, shard in ours.items()
+        _close(shard.local, full_tensors[name].local[SHARD] if any(shard.offset) else full_tensors[name].local, 1e-5)
+        for name, shard in shard_tensors.items()
     )
 
 

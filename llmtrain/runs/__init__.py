@@ -1,1 +1,1 @@
-"""The run folder: its name, its files, its lease and its lineage."""
+"""The run folder: its name, its files, its write lock (`lease.py`) and its training histories (`lineage.py`)."""

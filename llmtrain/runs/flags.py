@@ -15,7 +15,7 @@ class Flags:
         self.stop = folder / "stop"  # Save and stop.
         self.pause = folder / "pause"  # Like `stop`, but a Slurm job then requeues itself.
         self.done = folder / "done"  # The run reached its last step, or `train.stop_at`.
-        self.diverged = folder / "diverged"  # A restart would fail in the same way.
+        self.diverged = folder / "diverged"  # The run diverged, and would diverge again if restarted.
         self._pinned = folder / "pinned"
 
     def clear(self) -> None:
@@ -23,13 +23,16 @@ class Flags:
         for flag in (self.stop, self.pause, self.done, self.diverged):
             flag.unlink(missing_ok=True)
 
-    def pin(self, asked: Config) -> None:
-        """Tell a first start with these settings to reuse the corpus listing and the tokenizer in the folder."""
-        write_atomically(self._pinned, _digest(asked))
+    def pin(self, config: Config) -> None:
+        """Mark the folder's corpus listing and tokenizer as prepared for `config`, so the first job reuses them."""
+        write_atomically(self._pinned, _digest(config))
 
-    def is_pinned(self, asked: Config) -> bool:
-        """A start with other settings will overwrite the pinned files, so this then removes the pin."""
-        if self._pinned.exists() and self._pinned.read_bytes() != _digest(asked):
+    def is_pinned(self, config: Config) -> bool:
+        """Whether `pin` was called with these settings.
+
+        If it was called with other settings, remove the marker, because this job will overwrite the prepared files.
+        """
+        if self._pinned.exists() and self._pinned.read_bytes() != _digest(config):
             self._pinned.unlink()
         return self._pinned.exists()
 

@@ -1,4 +1,4 @@
-"""The files in a run folder, and lease-checked writes to them."""
+"""The files in a run folder. A job may write to them only while it holds the folder's lease (see `lease.py`)."""
 
 import os
 import re
@@ -28,7 +28,7 @@ from llmtrain.storage.retry import retry_disk
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 SET_ASIDE_NAME = re.compile(r"step-(\d{8,})\.superseded-(\w+)")
 LISTING_FILE = "data-listing.json"
-# What a run stores about its data and its tokenizer. These are uploaded to the remote. The held-out text is not.
+# The files that describe a run's data and tokenizer. They are uploaded to the remote, unlike the held-out text.
 INPUT_FILES = re.compile(
     r"data-(listing|tokens|origins|checksums|held-out-locations|failure-\w+)\.json"
     r"|tokenizer(\.model|\.json|\.origin|_config\.json)"
@@ -42,14 +42,14 @@ T = TypeVar("T")
 
 class RunFolder:
     def __init__(self, path: Path, job: str | None = None) -> None:
-        """With a `job`, every write first checks that this job still has the lease."""
+        """`job` is a job's id. If it is given, every write first checks that this job still holds the lease."""
         self.path, self.job = path, job
         self.identity_file = path / IDENTITY_FILE
         self.lease_file = path / "lease"
         self.lineage_file = path / "lineage.json"
         self.has_saved_file = path / "has-saved"  # Holds the id of the history that saved last.
         self.config_file = path / "config.yaml"
-        # Changed settings that no checkpoint has been trained with yet.
+        # Holds changed settings until the first checkpoint that uses them is saved.
         self.pending_config_file = path / "config.pending.yaml"
         self.log_file = path / "train.log"
         self.metrics_file = path / "metrics.jsonl"
@@ -65,15 +65,18 @@ class RunFolder:
 
         The path is tried as written before links are resolved, because `checkpoints/` may be a link to another disk.
         """
-        spellings = Path(os.path.abspath(path.expanduser())), path.expanduser().resolve()  # noqa: PTH100
-        nearby = (each for spelling in spellings for each in (spelling, *spelling.parents[:2]))
-        return cls(next((each for each in nearby if cls(each).identity_file.exists()), spellings[1]))
+        path_forms = Path(os.path.abspath(path.expanduser())), path.expanduser().resolve()  # noqa: PTH100
+        candidates = (folder for form in path_forms for folder in (form, *form.parents[:2]))
+        return cls(next((folder for folder in candidates if cls(folder).identity_file.exists()), path_forms[1]))
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Create the folder if needed, and hold its lease. A new folder is removed again if the start is refused."""
+        """Create the folder if needed, and hold its lease.
+
+        A newly created folder is removed again if a `UserError` occurs before the config is written.
+        """
         self.job = self.job or new_id()
-        new = not self.path.exists()
+        is_new = not self.path.exists()
         self._check_can_be_used()
         with lease.hold(self.lease_file, self.job):
             if not self.identity_file.exists():
@@ -81,7 +84,7 @@ class RunFolder:
             try:
                 yield
             except UserError:
-                if new and not self.config_file.exists() and self.has_lease():
+                if is_new and not self.config_file.exists() and self.has_lease():
                     shutil.rmtree(self.path, ignore_errors=True)
                 raise
 
@@ -96,7 +99,7 @@ class RunFolder:
                 )
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UserError(f"run.dir: cannot use {self.path}: {error.strerror}. Choose another.") from None
+            raise UserError(f"run.dir: cannot use {self.path}: {error.strerror}. Choose another folder.") from None
         if self.checkpoints_folder.is_symlink() and not self.checkpoints_folder.exists():
             target = self.checkpoints_folder.readlink()
             raise UserError(f"run.dir: {self.checkpoints_folder} is a link to {target}, which is missing. Mount it.")
@@ -109,7 +112,7 @@ class RunFolder:
                 )
 
     def has_lease(self) -> bool:
-        """False only if another job has taken over. Unlike `check_lease`, this never waits or retries."""
+        """Whether this job still holds the lease. Unlike `check_lease`, this never waits, and ignores I/O errors."""
         try:
             with suppress(OSError):
                 self._check_holder()
@@ -125,7 +128,7 @@ class RunFolder:
             lease.check(self.lease_file, self.job)
 
     def write(self, action: Callable[[], T]) -> T:
-        """Run `action` with retries, unless another job has taken over. Only for rank 0, which holds the lease."""
+        """Run `action` with retries, checking the lease before each attempt. Call this only on rank 0."""
 
         def checked() -> T:
             self._check_holder()
@@ -172,7 +175,7 @@ class RunFolder:
         return format1.migrate_identity(identity, self.path)
 
     def made_by_this_user(self) -> bool:
-        """Whether the current user created or trained the run in this same folder. A copy may come from anyone."""
+        """Whether the current user created or trained the run in this very folder. A copied run is not trusted."""
         with suppress(OSError, UserError):
             place, status = self.identity().place, self.path.stat()
             return status.st_uid == os.getuid() and place is not None and place.inode == status.st_ino
@@ -182,7 +185,7 @@ class RunFolder:
         self.replace_file(self.identity_file, msgspec.json.encode(identity))
 
     def lineage(self) -> Lineage | None:
-        """None if `lineage.json` is missing or damaged."""
+        """The run's lineage (see `lineage.py`), or None if `lineage.json` is missing or damaged."""
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(self.lineage_file.read_bytes(), type=Lineage)
         return None
@@ -195,7 +198,10 @@ class RunFolder:
         return self.pending_config_file if self.pending_config_file.exists() else self.config_file
 
     def write_config(self, config: Config, trained_with: Config | None = None) -> None:
-        """`config.yaml` describes the newest checkpoint. If `config` differs from that, it is written as pending."""
+        """Write the settings. `config.yaml` always describes the newest checkpoint.
+
+        If `config` differs from `trained_with`, that checkpoint's settings, it is written to `config.pending.yaml`.
+        """
         if trained_with and trained_with != config:
             self.replace_file(self.pending_config_file, _config_text(config))
             self.replace_file(self.config_file, _config_text(trained_with))
@@ -223,7 +229,7 @@ class RunFolder:
         return checkpoint_steps(self.checkpoint_names())
 
     def checkpoint_names(self) -> list[str]:
-        """All checkpoint folders, including set-aside and damaged ones."""
+        """The names of all checkpoint folders, including superseded and damaged ones."""
         with suppress(FileNotFoundError, NotADirectoryError):  # `glob` would hide a permission error.
             return sorted(path.name for path in self.checkpoints_folder.iterdir() if CHECKPOINT_NAME.match(path.name))
         return []
@@ -286,13 +292,13 @@ def checkpoint_name(step: int, set_aside_from: str | None = None) -> str:
 
 
 def checkpoint_steps(names: Iterable[str]) -> list[int]:
-    """The sorted steps of the folder names of the form `step-N`, which belong to the current history."""
-    found = ((name, int(match[1])) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
-    return sorted(step for name, step in found if name == checkpoint_name(step))
+    """The sorted steps of the folders named exactly `step-N`. These are the current history's checkpoints."""
+    matches = ((name, int(match[1])) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
+    return sorted(step for name, step in matches if name == checkpoint_name(step))
 
 
 def set_aside_checkpoints(names: Iterable[str]) -> dict[str, CheckpointId]:
-    """The checkpoint that each folder name of the form `step-N.superseded-ID` refers to."""
+    """Map each folder name of the form `step-N.superseded-ID` to its step and history."""
     matches = filter(None, map(SET_ASIDE_NAME.fullmatch, names))
     return {match[0]: CheckpointId(int(match[1]), match[2]) for match in matches}
 
@@ -302,7 +308,7 @@ def _scrubbed(event: Row) -> Row:
 
 
 def _config_text(config: Config) -> bytes:
-    """Leave out the settings that are specific to this run or start, so that `--config` can reuse the file."""
+    """The config as YAML, without the settings specific to this run or job, so that `--config` can reuse the file."""
     config = replace(config, run=replace(config.run, dir=None, plugins=None), train=replace(config.train, stop_at=None))
     config = replace(config, checkpoint=replace(config.checkpoint, from_step=None, history=None, remote=None))
     return to_yaml(config).encode()

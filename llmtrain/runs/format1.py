@@ -1,7 +1,7 @@
-"""Everything specific to run folders of format 1, which versions up to 0.3.1 wrote.
+"""Support for run folders in format 1, which llmtrain wrote up to version 0.3.1.
 
-Each function turns a part of such a run into today's form in memory, and leaves a newer run unchanged. The first
-start that trains writes the result back as format 2.
+Each function converts one part of such a run to the current format in memory, and leaves a newer run unchanged. The
+first job that trains the run writes the result back as format 2. `lineage.py` explains histories.
 """
 
 import json
@@ -38,7 +38,7 @@ class _Journal(msgspec.Struct):
 
 
 def migrate_identity(identity: Identity, folder: Path) -> Identity:
-    """Format 1 did not record the run's location, only the name of the folder that last uploaded it."""
+    """Add a location. Format 1 recorded only the name of the folder that last uploaded the run."""
     if identity.format > 1:
         return identity
     location = Location("", str(folder.resolve().parent / (identity.name or folder.resolve().name)), 0)
@@ -46,7 +46,7 @@ def migrate_identity(identity: Identity, folder: Path) -> Identity:
 
 
 def migrate_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what the `state` of an old manifest lacks: its history, and the guard's last known good step."""
+    """Add the history id, and the divergence guard's last good step, to the `state` of an old manifest."""
     train = {"history": {"sound": state["train"]["step"]}} | state["train"]
     return {"history": root_id(state["run_id"])} | state | {"train": train}
 
@@ -57,24 +57,26 @@ def migrate_settings(saved: Settings, lineage: Lineage) -> Settings:
 
 
 def rebuild_lineage(run_id: str, newest: dict[str, Any] | None, read: ReadFile) -> Lineage:
-    """A lineage that ends at the newest checkpoint, whose manifest's `state` is `newest`.
+    """Build a lineage for a run that has no `lineage.json`, because it is in format 1 or has lost the file.
 
-    `read` must return empty bytes for a missing file. This also recovers a newer run that has lost its `lineage.json`.
+    `newest` is the `state` in the newest checkpoint's manifest. `read` must return empty bytes for a missing file.
     """
     journal = _Journal()
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         journal = msgspec.json.decode(read("journal.json"), type=_Journal)
     state = newest or {"settings": {}, "train": {"step": 0}}
-    step, completed = state["train"]["step"], state["train"].get("history", {}).get("rollbacks", [])
+    step, completed_rollbacks = state["train"]["step"], state["train"].get("history", {}).get("rollbacks", [])
     settings = state["settings"] and _unrecorded_in_yaml(read("config.yaml")) | state["settings"]
     root = History(id=root_id(run_id), settings=settings, steps=state.get("steps"))
-    later = replace(root, rollbacks=tuple(journal.rollbacks), amendments=state["train"].get("amendments", 0))
-    back_to = min((rollback["to"] for rollback in journal.rollbacks[len(completed) :]), default=step)
-    if back_to >= step:
-        return replace(Lineage.starting_with(later), last_request=Request(journal.from_step))
-    # The job was killed after it journalled a rollback, but before it deleted the later checkpoints.
-    later = replace(later, id=root_id(run_id[::-1]), parent=root.id if back_to else None, fork_step=back_to)
-    lineage = Lineage.starting_with(root).switched(later, step, SetAside(Reason.ROLLED_BACK, (step,)))
+    current = replace(root, rollbacks=tuple(journal.rollbacks), amendments=state["train"].get("amendments", 0))
+    rollback_step = min((rollback["to"] for rollback in journal.rollbacks[len(completed_rollbacks) :]), default=step)
+    if rollback_step >= step:
+        return replace(Lineage.starting_with(current), last_request=Request(journal.from_step))
+    # The job was killed after it recorded a rollback, but before it deleted the later checkpoints.
+    current = replace(
+        current, id=root_id(run_id[::-1]), parent=root.id if rollback_step else None, fork_step=rollback_step
+    )
+    lineage = Lineage.starting_with(root).switched(current, step, SetAside(Reason.ROLLED_BACK, (step,)))
     return replace(lineage, last_request=Request(journal.from_step))
 
 
@@ -95,19 +97,19 @@ def run_length(folder: Path, step: int, tokens: int) -> int | None:
 
 
 def restore_held_out_text(text: bytes, folder: Path) -> None:
-    """`text` is the remote's `HELD_OUT_TEXT`, which is empty unless the remote is in format 1."""
+    """Save the held-out text downloaded from a remote. `text` is empty unless the remote is in format 1."""
     if text:
         write_atomically(folder / HELD_OUT_TEXT, text, private=True)
 
 
 def obsolete_at_remote(names: Collection[str]) -> list[str]:
-    """Which of a remote's files can be deleted, because their format 2 replacements have been uploaded."""
+    """The files on a remote that can be deleted, because their format 2 replacements have been uploaded."""
     return [HELD_OUT_TEXT] if HELD_OUT_TEXT in names and HELD_OUT_LOCATIONS in names else []
 
 
 @dataclass(frozen=True)
 class OldName:
-    """Finds the run that a command named automatically in format 1, when the name also hashed llmtrain's code."""
+    """Finds a run by its automatic name in format 1, which also included a hash of llmtrain's source code."""
 
     config: Config
     prefix: str  # The name without its last hash.
@@ -124,14 +126,16 @@ class OldName:
     def find_among(self, names: Iterable[str], read: ReadFile) -> str | None:
         if self.config.run.plugins:
             return None
-        hashed = {key: value for key, value in self.changeable.items() if not key.startswith(UNRECORDED_SETTINGS)}
-        others = _unrecorded(to_saved(self.config))
+        hashed_settings = {
+            key: value for key, value in self.changeable.items() if not key.startswith(UNRECORDED_SETTINGS)
+        }
+        unrecorded = _unrecorded(to_saved(self.config))
         for name in (name for name in names if name.startswith(self.prefix)):
             with suppress(OSError, ValueError, KeyError):
                 identity = json.loads(read(f"{name}/{IDENTITY_FILE}"))
-                digest = short_digest([hashed, identity.get("named_with") or identity["source"]])
+                digest = short_digest([hashed_settings, identity.get("named_with") or identity["source"]])
                 same_name = Path(name).parts[0] == f"{self.prefix}-{digest}"
-                if same_name and others == others | _unrecorded_in_yaml(read(f"{name}/config.yaml")):
+                if same_name and unrecorded == unrecorded | _unrecorded_in_yaml(read(f"{name}/config.yaml")):
                     return name
         return None
 

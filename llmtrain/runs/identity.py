@@ -20,7 +20,7 @@ class Location(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, folder: Path, previous: "Location | None" = None) -> "Location":
-        """Keep the id of `previous` if this is the same folder."""
+        """The location of `folder`. It keeps the id of `previous` if the inode is the same."""
         inode = folder.stat().st_ino
         return cls(previous.id if previous and previous.inode == inode else new_id(), str(folder.resolve()), inode)
 

@@ -10,11 +10,11 @@ import msgspec
 
 Row = dict[str, Any]
 
-_appending = threading.Lock()  # The save and upload threads also record events.
+_append_lock = threading.Lock()  # The save and upload threads also record events.
 
 
 def append_lines(path: Path, lines: bytes) -> None:
-    with _appending, path.open("a+b") as file:
+    with _append_lock, path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         last_line_incomplete = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * last_line_incomplete + lines)
@@ -25,7 +25,7 @@ def append_row(path: Path, row: Row) -> None:
 
 
 def read_rows(path: Path, newest_first: bool = False) -> Iterator[Row]:
-    """Skip any line that is not a valid JSON object."""
+    """Yield the file's rows, skipping any line that is not a valid JSON object."""
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in reversed(lines.readlines()) if newest_first else lines:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):

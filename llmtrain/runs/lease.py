@@ -1,7 +1,8 @@
-"""A lease that lets one job at a time write to a run folder, and lets a job notice that it has been replaced.
+"""The lease: a lock, kept alive by a heartbeat, that lets one job at a time write to a run folder.
 
-The lease file names its holder, which rewrites it as a heartbeat. A new holder replaces the file instead of writing
-into it. So if a frozen job wakes up in the middle of a heartbeat, it writes only to the old file.
+The lease file names the job that holds it, so a job can notice that another has taken over. The holder rewrites the
+file periodically as its heartbeat. A new holder replaces the file instead of writing into it, so a frozen job that
+wakes up in the middle of a heartbeat writes only to the old file.
 """
 
 import fcntl
@@ -29,7 +30,7 @@ class LeaseLost(UserError):
 
 @contextmanager
 def hold(path: Path, job: str) -> Iterator[None]:
-    """Hold the lease. On one host, `flock` is enough. It often does not work across hosts, which use the heartbeat."""
+    """Hold the lease. A live holder is detected by `flock` on the same host, and by its heartbeat on other hosts."""
 
     def rewrite(text: str) -> None:
         with suppress(OSError), path.open("r+") as file:
@@ -112,12 +113,15 @@ def heartbeat(beat: Callable[[], None]) -> Iterator[None]:
 
 
 def has_heartbeat(read: Callable[[], object]) -> bool:
-    """Whether the value of `read` changes, which avoids comparing two hosts' clocks. It is None once released."""
-    seen = read()
+    """Poll `read`, and return whether its value changes. `read` must return None once the lease is released.
+
+    Watching for a change avoids comparing the clocks of two hosts.
+    """
+    initial = read()
     for _ in range(5 * MISSED_HEARTBEATS):
         time.sleep(HEARTBEAT_SECONDS / 5)
-        if (now := read()) != seen or now is None:
-            return now is not None
+        if (latest := read()) != initial or latest is None:
+            return latest is not None
     return False
 
 
@@ -140,5 +144,8 @@ def _lock(file: IO[str], kind: int) -> bool | None:
 
 
 def _needs_heartbeat_check(holder: list[str], locked: bool | None) -> bool:
-    """Another host's lock may be invisible here, and on NFS it may outlive that host."""
+    """Whether `flock` cannot be trusted: the filesystem has no locks, or the holder is on another host.
+
+    Another host's lock may be invisible here, and on NFS it may remain after that host has died.
+    """
     return bool(holder) and (locked is None or holder[0] != socket.gethostname())

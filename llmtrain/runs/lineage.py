@@ -1,8 +1,11 @@
-"""`lineage.json`: the tree of a run's histories, and which of them is the current one.
+"""The lineage (`lineage.json`): the tree of a run's histories, with one marked as current.
 
-A history is a sequence of steps trained with one set of settings. It continues its parent from the step where it forks.
-A plain resume stays in the same history. Changing a setting, lengthening, going back and rolling back each start a new
-one. A checkpoint is identified by its history and its step, which is enough to find its ancestors.
+A history is a sequence of steps trained with one set of settings. Like a git branch, it forks from its parent at some
+step. A plain resume stays in the same history. A new history starts when the user changes a setting, extends the run or
+goes back to an earlier step, and when the divergence guard rolls back. A history that the run abandons is "set aside":
+its checkpoints and logs are kept under other names (see `superseded.py`).
+
+A checkpoint is identified by its history and its step, which is enough to find its ancestors.
 """
 
 import uuid
@@ -31,13 +34,14 @@ class Reason(StrEnum):
     CHANGED = "settings changed"
 
 
-# The user's own command left these histories, perhaps by mistake, so rerunning the earlier command returns to them.
+# The reasons that come from a user's command. That command may have been a mistake, so rerunning the earlier command
+# returns to the history that was set aside.
 USER_REASONS = (Reason.LENGTHENED, Reason.WENT_BACK, Reason.RETURNED)
 
 
 class SetAside(Struct, frozen=True):
     reason: Reason
-    saved_steps: tuple[int, ...]  # The steps of its checkpoints when it was set aside, in order.
+    saved_steps: tuple[int, ...]  # The sorted steps of the history's checkpoints when it was set aside.
 
     @property
     def last_step(self) -> int:
@@ -50,8 +54,8 @@ class History(Struct, frozen=True, kw_only=True):
     fork_step: int = 0  # The steps up to and including this one belong to the parent.
     settings: dict[str, Any]  # In the same form as in a checkpoint.
     steps: int | None = None  # The length of the run under these settings.
-    commands: tuple[str, ...] = ()  # The automatic names of the commands that have trained it.
-    rollbacks: tuple[Any, ...] = ()  # The guard's rollbacks, including any made after the checkpoint at `fork_step`.
+    commands: tuple[str, ...] = ()  # The `naming.automatic_name` of each command that has trained this history.
+    rollbacks: tuple[Any, ...] = ()  # The divergence guard's rollbacks, even those after the `fork_step` checkpoint.
     amendments: int = 0  # The number of changes to the data files before this history.
     set_aside: SetAside | None = None
 
@@ -62,7 +66,10 @@ class Switch(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """The settings that take effect only once. They are recorded, because a requeued job repeats them."""
+    """The last values of `checkpoint.from_step` and `checkpoint.history`.
+
+    These settings must take effect only once. They are recorded because a requeued job passes them again.
+    """
 
     from_step: int | None = None
     history: str | None = None
@@ -70,7 +77,7 @@ class Request(Struct, frozen=True):
 
 class Lineage(Struct, frozen=True):
     histories: dict[str, History]
-    switches: tuple[Switch, ...]  # Only ever appended to.
+    switches: tuple[Switch, ...]  # Append-only.
     last_request: Request = Request()
 
     @classmethod
@@ -92,7 +99,11 @@ class Lineage(Struct, frozen=True):
 
     def owner(self, step: int, history: History | None = None) -> History:
         """The history that trained `step`: `history` (by default the current one) or one of its ancestors."""
-        return next(each for each in self.ancestry(history or self.current) if step > each.fork_step or not each.parent)
+        return next(
+            ancestor
+            for ancestor in self.ancestry(history or self.current)
+            if step > ancestor.fork_step or not ancestor.parent
+        )
 
     def set_aside(self) -> list[History]:
         """The set-aside histories, most recently left first."""
@@ -105,13 +116,16 @@ class Lineage(Struct, frozen=True):
         return self.histories[names[names.index(history.id) - 1]]
 
     def shared_steps(self) -> set[int]:
-        """The current history's checkpoints that also belong to a history that the user left. They are never pruned."""
+        """The checkpoint steps that the current history shares with any history that a user's command set aside.
+
+        These checkpoints are never pruned.
+        """
         return {
             step
-            for each in self.histories.values()
-            if each.set_aside and each.set_aside.reason in USER_REASONS
-            for step in each.set_aside.saved_steps
-            if self.owner(step, each) is self.owner(step)
+            for history in self.histories.values()
+            if history.set_aside and history.set_aside.reason in USER_REASONS
+            for step in history.set_aside.saved_steps
+            if self.owner(step, history) is self.owner(step)
         }
 
     def new_history(self, step: int, settings: dict[str, Any]) -> History:
@@ -123,7 +137,7 @@ class Lineage(Struct, frozen=True):
         return replace(self, histories=self.histories | {history.id: history})
 
     def switched(self, to: History, left_at: int, set_aside: SetAside | None) -> "Lineage":
-        """The lineage with `to` as its current history. `set_aside` is None if `to` just continues the old one."""
+        """A copy of the lineage with `to` as current. `set_aside` is None if `to` continues the previous history."""
         lineage = self.updated(replace(self.current, set_aside=set_aside)).updated(replace(to, set_aside=None))
         return replace(lineage, switches=(*self.switches, Switch(to.id, left_at)))
 
@@ -132,13 +146,13 @@ class Progress(Struct, frozen=True):
     """How far one copy of a run has trained. The copy is a local folder or a remote."""
 
     lineage: Lineage
-    step: int  # The step of its newest checkpoint in the current history.
+    step: int  # The step of this copy's newest checkpoint in the current history.
 
     def descends_from(self, other: "Progress") -> bool:
         """Whether this copy is equal to `other` or continues it. If neither continues the other, the run has forked."""
-        mine, theirs = self.lineage.switches, other.lineage.switches
-        reached = mine[len(theirs)].left_at if len(mine) > len(theirs) else self.step
-        return mine[: len(theirs)] == theirs and reached >= other.step
+        switches, other_switches = self.lineage.switches, other.lineage.switches
+        reached_step = switches[len(other_switches)].left_at if len(switches) > len(other_switches) else self.step
+        return switches[: len(other_switches)] == other_switches and reached_step >= other.step
 
 
 def root_id(run_id: str) -> str:

@@ -1,4 +1,7 @@
-"""Automatic run names. With no `run.dir`, the same command finds the same folder, and another gets a new one."""
+"""Automatic run names. Without `run.dir`, the folder's name is derived from the command's settings.
+
+Fixed settings cannot change when a run is resumed, and changeable settings can (see `config/fields.py`).
+"""
 
 import os
 import re
@@ -29,7 +32,10 @@ def run_path(config: Config) -> Path:
 
 
 def automatic_name(config: Config) -> str:
-    """The name covers the plug-ins and every setting that affects the results, before any default is derived."""
+    """The run's name, which hashes the plug-ins and every setting that affects the results.
+
+    The settings are hashed before any derived default is filled in.
+    """
     return f"{_name_prefix(config)}-{short_digest(_non_default_settings(config, CHANGEABLE) | plugin_digests(config))}"
 
 
@@ -45,54 +51,65 @@ def remote_folder(remote: str, run: Path) -> str:
 
 
 def separate_sweep_jobs(jobs: dict[str, Config]) -> dict[str, Config]:
-    """Give each job of a sweep a subfolder if any share a folder or a remote. Otherwise one would resume another."""
-    folders = {swept: run_path(config) for swept, config in jobs.items()}
-    given = {swept: config.checkpoint.remote for swept, config in jobs.items()}
-    remotes = {swept: remote_folder(url, folders[swept]) for swept, url in given.items() if url and url != NO_REMOTE}
+    """Give each job of a sweep a subfolder if any jobs share a folder or a remote, so none resumes another's run."""
+    folders = {overrides: run_path(config) for overrides, config in jobs.items()}
+    remote_urls = {overrides: config.checkpoint.remote for overrides, config in jobs.items()}
+    remotes = {
+        overrides: remote_folder(url, folders[overrides])
+        for overrides, url in remote_urls.items()
+        if url and url != NO_REMOTE
+    }
 
-    def separated(swept: str, config: Config) -> Config:
-        name = swept if scrub(swept) == swept else f"{scrub(swept)}-{short_digest(url_identity(swept))}"
+    def with_subfolder(overrides: str, config: Config) -> Config:
+        name = (
+            overrides
+            if scrub(overrides) == overrides
+            else f"{scrub(overrides)}-{short_digest(url_identity(overrides))}"
+        )
         name = name.replace("/", "_")
         if len(set(folders.values())) < len(folders):
-            config = replace(config, run=replace(config.run, dir=str(folders[swept] / name)))
-        if swept in remotes and len(set(remotes.values())) < len(remotes):
-            config = replace(config, checkpoint=replace(config.checkpoint, remote=f"{remotes[swept]}/{name}"))
+            config = replace(config, run=replace(config.run, dir=str(folders[overrides] / name)))
+        if overrides in remotes and len(set(remotes.values())) < len(remotes):
+            config = replace(config, checkpoint=replace(config.checkpoint, remote=f"{remotes[overrides]}/{name}"))
         return config
 
-    return {swept: separated(swept, config) for swept, config in jobs.items()}
+    return {overrides: with_subfolder(overrides, config) for overrides, config in jobs.items()}
 
 
 def siblings(config: Config) -> list[Path]:
     """Other automatically named runs with the same fixed settings, newest first."""
     if config.run.dir:
         return []
-    own = run_path(config)
-    others = (path for path in RUNS.glob(f"{_name_prefix(config)}-*") if path != own)
+    this_run = run_path(config)
+    others = (path for path in RUNS.glob(f"{_name_prefix(config)}-*") if path != this_run)
     return sorted(others, key=lambda path: path.stat().st_mtime, reverse=True)
 
 
 def _name_prefix(config: Config, *, with_query: bool = False) -> str:
-    """`<data>-<hash of the fixed settings>`. `with_query` keeps a URL's query in the first part."""
+    """`<data>-<hash of the fixed settings>`. With `with_query`, `<data>` may include a URL's query string."""
     sources = config.data.train or "run"
     path = _normalised(paths_of(sources)[0])
-    first = Path(path if with_query or "://" not in path else path.partition("?")[0]).name.partition(".")[0]
-    label = "-".join(re.findall(r"\w+", "-".join(sources) if isinstance(sources, dict) else first))[:32] or "run"
+    stem = Path(path if with_query or "://" not in path else path.partition("?")[0]).name.partition(".")[0]
+    label = "-".join(re.findall(r"\w+", "-".join(sources) if isinstance(sources, dict) else stem))[:32] or "run"
     return f"{label}-{short_digest(_non_default_settings(config, FIXED))}"
 
 
 def _non_default_settings(section: Any, kind: Kind) -> dict[str, Any]:
-    """Defaults are left out of the hash, so that adding a setting to llmtrain does not rename existing runs."""
-    found: dict[str, Any] = {}
-    for key, declared, value in walk(section):
+    """The settings of one kind that differ from their defaults.
+
+    Defaults are left out of the hash, so that adding a setting to llmtrain does not rename existing runs.
+    """
+    settings: dict[str, Any] = {}
+    for key, field, value in walk(section):
         if isinstance(value, dict) and key in ("data.train", "data.val"):
-            found[key] = {name: _non_default_settings(source, kind) for name, source in value.items()}
-        elif declared.metadata["kind"] is not kind or value == declared.default:
+            settings[key] = {name: _non_default_settings(source, kind) for name, source in value.items()}
+        elif field.metadata["kind"] is not kind or value == field.default:
             continue
         elif key in PATH_KEYS:
-            found[key] = list(map(_normalised, value)) if isinstance(value, list) else _normalised(value)
+            settings[key] = list(map(_normalised, value)) if isinstance(value, list) else _normalised(value)
         else:
-            found[key] = value
-    return found
+            settings[key] = value
+    return settings
 
 
 def _normalised(path: str) -> str:

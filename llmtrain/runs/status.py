@@ -14,7 +14,7 @@ from llmtrain.runs.lease import is_held
 from llmtrain.runs.superseded import Superseded, list_superseded
 
 RECENT_ROWS = 20
-# The state of a run with no live job, by the last of these events in its log.
+# If a run has no live job, the last of these events in its log determines its state.
 STATE_BY_EVENT = {"finish": "finished", "stop": "stopped", "failure": "failed", "start": "interrupted"}
 
 
@@ -37,8 +37,8 @@ class Status:
 def open_run(path: Path) -> RunFolder:
     run = RunFolder(path.expanduser())
     if not run.identity_file.is_file():
-        near = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.containing(path).path.glob("run.json")]
-        suggestion = f" Did you mean {' or '.join(str(file.parent) for file in near)}?" if near else ""
+        candidates = [*sorted(run.path.glob("*/run.json"))[:5], *RunFolder.containing(path).path.glob("run.json")]
+        suggestion = f" Did you mean {' or '.join(str(file.parent) for file in candidates)}?" if candidates else ""
         raise UserError(f"{path} is not a run folder.{suggestion}")
     return run
 
@@ -51,19 +51,21 @@ def read_status(run: RunFolder) -> Status:
     live, events, checkpoints = is_live(run), run.events(), run.checkpoints()
     older_rows = run.metric_rows(newest_first=True)
     rows = list(islice(older_rows, RECENT_ROWS + 1))[::-1]  # One extra row, to compute differences from.
-    ending: dict[str, Any] = next((event for event in reversed(events) if event["event"] in STATE_BY_EVENT), {})
+    last_event: dict[str, Any] = next((event for event in reversed(events) if event["event"] in STATE_BY_EVENT), {})
     if live:
         state, reason = "stopping" if Flags(run.path).stop.exists() else "running", None
     else:
-        state, reason = STATE_BY_EVENT.get(ending.get("event", ""), "not started"), ending.get("reason")
+        state, reason = STATE_BY_EVENT.get(last_event.get("event", ""), "not started"), last_event.get("reason")
     step, tokens = _last(rows, "step") or 0, _last(rows, "tokens") or 0
     starts = [event for event in events if event["event"] == "start"]
     steps = _last(starts, "steps") or format1.run_length(run.path, step, tokens)
     # The first row after each start includes compile time, so it is left out of the speed.
-    firsts = {next((row["step"] for row in rows if row["step"] > start["step"]), 0) for start in starts[-RECENT_ROWS:]}
-    timed = [row for row in rows[-RECENT_ROWS:] if row["step"] > 0]  # Step 0 is only an evaluation.
-    recent = [row for row in timed if row["step"] not in firsts] or timed[-1:]
-    speed = harmonic_mean([row["perf/tokens_per_s"] for row in recent]) if recent else None
+    first_steps = {
+        next((row["step"] for row in rows if row["step"] > start["step"]), 0) for start in starts[-RECENT_ROWS:]
+    }
+    training_rows = [row for row in rows[-RECENT_ROWS:] if row["step"] > 0]  # Step 0 is only an evaluation.
+    speed_rows = [row for row in training_rows if row["step"] not in first_steps] or training_rows[-1:]
+    speed = harmonic_mean([row["perf/tokens_per_s"] for row in speed_rows]) if speed_rows else None
     seconds_left = max(0, steps - step) * _tokens_per_step(rows) / speed if steps and speed else None
     return Status(
         state=state,

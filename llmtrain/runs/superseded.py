@@ -1,6 +1,7 @@
-"""Set-aside histories. Each keeps its settings, metrics and samples in `superseded/ID/`.
+"""The files of histories that the run has set aside (see `lineage.py`).
 
-Its checkpoints stay in `checkpoints/`, which may be on another disk, and are named `step-N.superseded-ID`.
+Each such history keeps its settings, metrics and samples in `superseded/ID/`. Its checkpoints stay in `checkpoints/`,
+which may be on another disk, and are named `step-N.superseded-ID`.
 """
 
 import shutil
@@ -18,6 +19,8 @@ FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl")
 
 @dataclass(frozen=True)
 class Superseded:
+    """A summary of a set-aside history, for `llmtrain status`."""
+
     id: str
     reason: str | None  # None for checkpoints whose history is not in the lineage.
     steps: int | None  # The run's total length in that history.
@@ -42,7 +45,7 @@ def archive_files(run: RunFolder, history: str) -> None:
 
 
 def restore_files(run: RunFolder, history: str) -> None:
-    """Move a history's files back into the run folder. Every start calls this, so it is safe to interrupt."""
+    """Move a history's files back into the run folder. If this is interrupted, the next job finishes it."""
 
     def move() -> None:
         for name in FILES:
@@ -59,12 +62,12 @@ def restore_files(run: RunFolder, history: str) -> None:
 def logs_of(checkpoint: Path) -> RunFolder:
     """The folder with the settings and metrics that belong to a checkpoint."""
     run = RunFolder.containing(checkpoint)
-    if not (found := set_aside_checkpoints([checkpoint.name])):
+    if not (parsed := set_aside_checkpoints([checkpoint.name])):
         return run
-    (step, owner), lineage = found[checkpoint.name], run.lineage()
+    (step, owner), lineage = parsed[checkpoint.name], run.lineage()
     set_aside = lineage.set_aside() if lineage else []
-    holders = (each.id for each in set_aside if lineage and lineage.owner(step, each).id == owner)
-    files = files_of(run, next(holders, owner))
+    history_ids = (history.id for history in set_aside if lineage and lineage.owner(step, history).id == owner)
+    files = files_of(run, next(history_ids, owner))
     return files if files.path.exists() or (lineage and owner in lineage.histories) else run
 
 
@@ -76,20 +79,24 @@ def list_superseded(run: RunFolder) -> list[Superseded]:
 
     def claim(lineage: Lineage, history: History) -> list[Path]:
         """Take this history's checkpoints out of `unclaimed`, so that a shared checkpoint is listed only once."""
-        taken = []
+        claimed = []
         for owner in lineage.ancestry(history):
-            taken += [each for each in unclaimed[owner.id] if lineage.owner(each[0], history) is owner]
-            unclaimed[owner.id] = [each for each in unclaimed[owner.id] if each not in taken]
-        return [path for _, path in sorted(taken)]
+            claimed += [entry for entry in unclaimed[owner.id] if lineage.owner(entry[0], history) is owner]
+            unclaimed[owner.id] = [entry for entry in unclaimed[owner.id] if entry not in claimed]
+        return [path for _, path in sorted(claimed)]
 
     def describe(history: str, reason: str | None, steps: int | None, checkpoints: list[Path]) -> Superseded:
         folders = [*checkpoints, *([run.superseded_folder / history] if reason else [])]
         size = sum(file.stat().st_size for folder in folders for file in folder.glob("*"))
         return Superseded(history, reason, steps, list(map(str, checkpoints)), size)
 
-    found = []
+    summaries = []
     for history in lineage.set_aside() if lineage else []:
         assert lineage and history.set_aside
         if (checkpoints := claim(lineage, history)) or files_of(run, history.id).path.exists():
-            found.append(describe(history.id, history.set_aside.reason, history.steps, checkpoints))
-    return found + [describe(name, None, None, [path for _, path in left]) for name, left in unclaimed.items() if left]
+            summaries.append(describe(history.id, history.set_aside.reason, history.steps, checkpoints))
+    return summaries + [
+        describe(name, None, None, [path for _, path in remaining])
+        for name, remaining in unclaimed.items()
+        if remaining
+    ]

@@ -1,6 +1,7 @@
 """Run functions on daemon threads.
 
-A `ThreadPoolExecutor` joins its threads at exit, so a server or a disk that hangs would keep the process alive.
+`ThreadPoolExecutor` is not used because it joins its threads at exit, so a hung server or disk would keep the process
+alive.
 """
 
 import threading

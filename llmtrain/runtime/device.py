@@ -17,7 +17,7 @@ from llmtrain.config.planning import GPUS
 from llmtrain.errors import UserError
 from llmtrain.runtime.host import free_host_bytes, host_bytes
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # Parameters of glibc's `mallopt`.
 
 _emulated_type: ContextVar[str] = ContextVar("emulated_type", default="cpu")
 
@@ -26,33 +26,33 @@ def claim_device() -> torch.device:
     if not torch.cuda.is_available():
         _keep_freed_memory()
         return torch.device("cpu")
-    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= present:
-        raise UserError(f"This machine has {present} GPUs, too few for its ranks. Use --nproc-per-node {present}.")
+    index, num_gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= num_gpus:
+        raise UserError(f"This machine has {num_gpus} GPUs, too few for its ranks. Use --nproc-per-node {num_gpus}.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def _keep_freed_memory() -> None:
-    """By default, glibc returns each large tensor's memory to the kernel, so every step page-faults it in again."""
+    """Stop glibc from returning freed tensors' memory to the kernel, which would cause page faults in every step."""
     if platform.libc_ver()[0] == "glibc":
         for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 2**30)
 
 
 def release_memory(device: torch.device) -> None:
-    """Free what the previous run of a sweep left in reference cycles, and reset the peak memory counter."""
+    """Free the memory left by the previous run of a sweep, and reset the peak memory counter."""
     gc.collect()
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def make_deterministic(wanted: bool) -> None:
-    if wanted:
+def make_deterministic(enabled: bool) -> None:
+    if enabled:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if wanted != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(wanted)
+    if enabled != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(enabled)
 
 
 def is_cpu(device: torch.device) -> bool:
@@ -87,7 +87,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def peak_flops(name: str, dtype: torch.dtype) -> float | None:
-    """None if the peak is unknown, in which case no MFU is reported."""
+    """The named GPU's peak FLOP/s. None if it is unknown, in which case no MFU is reported."""
     return next((gpu.tflops * 1e12 for gpu in GPUS.values() if gpu.name == name and dtype == torch.bfloat16), None)
 
 

@@ -1,4 +1,4 @@
-"""Fake tensors and a fake process group, which run the real code at any scale with no memory or other ranks."""
+"""Fake tensors and a fake process group, to run the real code at any scale in one process with no tensor data."""
 
 import sys
 from collections.abc import Iterator
@@ -15,16 +15,16 @@ from llmtrain.runtime.world import World
 
 
 class FakeTensors(FakeTensorMode):
-    """Makes tensors fake from the moment a model leaves the meta device.
+    """A `FakeTensorMode` that starts faking tensors only when the model is moved off the meta device.
 
-    Until then they must be real, because FSDP reads the values of its device mesh, and faking its per-rank view of each
-    weight is slow.
+    Earlier tensors must be real, because FSDP reads the values in its device mesh, and because faking FSDP's per-rank
+    view of each weight is slow.
     """
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.is_faking = False
-        # The memo holds weak references, and `to_empty` refuses to replace a parameter that has one.
+        # Turn off the memo: it holds weak references, and `to_empty` cannot replace a weakly referenced parameter.
         self.fake_tensor_converter.set_tensor_memo = lambda *_: None  # type: ignore[method-assign]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,4 +46,4 @@ def fake_world(ranks: int, rank: int = 0) -> Iterator[World]:
     finally:
         dist.destroy_process_group()
         sys.excepthook = hook
-        _clear_sharding_prop_cache()  # Otherwise a later world with an equal mesh would get this one's groups.
+        _clear_sharding_prop_cache()  # Otherwise a later world with an equal mesh would reuse the old groups.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 PROCESS = Path("/proc/self")
 CGROUPS = Path("/sys/fs/cgroup")
-# By cgroup controller. In cgroup v2 its name is empty.
+# The file that holds the memory limit, by cgroup controller name. In cgroup v2 the controller name is empty.
 LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
@@ -15,7 +15,7 @@ def host_bytes() -> int:
 
 
 def free_host_bytes() -> int:
-    """This rank's share minus what it already uses. Only Linux reports the usage and the limits."""
+    """This rank's share of host memory, minus its current usage. Usage and cgroup limits are known only on Linux."""
     if not (PROCESS / "cgroup").exists():
         return host_bytes()
     resident, shared = map(int, (PROCESS / "statm").read_text().split()[1:3])  # Shared pages can be evicted.

@@ -10,13 +10,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def large_imports() -> Iterator[None]:
-    """Skip garbage collection of the imported objects. They are never freed, and scanning torch's takes a second."""
-    before = len(sys.modules)
+    """Exempt the objects imported in this block from garbage collection.
+
+    They are never freed, and scanning torch's objects takes a second.
+    """
+    num_modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > before:
+        if len(sys.modules) > num_modules:
             gc.freeze()
         gc.enable()
 

@@ -5,12 +5,12 @@ import re
 import subprocess
 from contextlib import suppress
 
-FIRST_PORT, PORTS = 20000, 10000  # Below Linux's range of ephemeral ports.
+FIRST_PORT, NUM_PORTS = 20000, 10000  # Below Linux's range of ephemeral ports.
 
 
 def set_env_from_srun() -> None:
     env = os.environ
-    # A batch script is not a job step. A shell from `srun --pty` is one, but its commands run as a single process.
+    # Do nothing under torchrun, in a batch script, in a single-task step, or in an interactive `srun --pty` shell.
     if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     sees_one_gpu = len(env.get("CUDA_VISIBLE_DEVICES", "all,").split(",")) == 1  # As with --gpus-per-task=1.
@@ -21,7 +21,7 @@ def set_env_from_srun() -> None:
         LOCAL_WORLD_SIZE=str(_tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]),
     )
     env.setdefault(
-        "MASTER_PORT", str(FIRST_PORT + (int(env["SLURM_JOB_ID"]) + 101 * int(env["SLURM_STEP_ID"])) % PORTS)
+        "MASTER_PORT", str(FIRST_PORT + (int(env["SLURM_JOB_ID"]) + 101 * int(env["SLURM_STEP_ID"])) % NUM_PORTS)
     )
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = _address(_first_node(env["SLURM_STEP_NODELIST"]))
@@ -38,9 +38,9 @@ def _first_node(nodes: str) -> str:
 
 
 def _address(node: str) -> str:
-    """Ask Slurm, since a node's name may not resolve. Fall back to the name in a container with no scontrol."""
+    """A node's address according to Slurm, since its name may not resolve. Without scontrol, return the name."""
     with suppress(OSError):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True).stdout
-        if match := re.search(r"\bNodeAddr=(\S+)", shown):
+        output = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True).stdout
+        if match := re.search(r"\bNodeAddr=(\S+)", output):
             return match[1]
     return node

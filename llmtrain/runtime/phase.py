@@ -14,7 +14,7 @@ class Phase:
 
     slow: str | None  # The name of the slow operation, such as "saving". None during an ordinary step.
     expected_s: float
-    began: float
+    start_time: float
 
 
 current = Phase("setting up", 0.0, time.monotonic())
@@ -27,15 +27,15 @@ def begin(slow: str | None, expected_s: float = 0.0, spent_s: float = 0.0) -> No
 
 def step_ended() -> None:
     """Begin the next step, which is expected to take as long as this one did."""
-    begin(None, time.monotonic() - current.began)
+    begin(None, time.monotonic() - current.start_time)
 
 
 @contextmanager
 def slow_phase(name: str) -> Iterator[None]:
-    """Allow this block `job.slow_timeout_s`. Every rank must enter it, including those that only wait."""
-    before, spent_s = current, time.monotonic() - current.began
+    """Mark a slow operation, whose timeout is `job.slow_timeout_s`. All ranks must enter, even if they only wait."""
+    previous, spent_s = current, time.monotonic() - current.start_time
     begin(name)
     try:
         yield
     finally:
-        begin(before.slow, before.expected_s, spent_s)
+        begin(previous.slow, previous.expected_s, spent_s)

@@ -1,4 +1,4 @@
-"""Random numbers that depend only on a name, so that they are the same on every rank and after a resume."""
+"""Seed random number generators from a string key, so that results are the same on every rank and after a resume."""
 
 import random
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ def seed_from(key: str) -> int:
 
 
 def seed_everything(key: str) -> None:
-    """Seed the global generators of torch, on every device, and those of NumPy and Python."""
+    """Seed the global generators of torch (on every device), NumPy and Python."""
     torch.manual_seed(seed_from(key))
     _seed_numpy_and_python(seed_from(key))
 
 
 @contextmanager
 def seeded(key: str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators of the CPU, and of `device` if it is a GPU. Restore them afterwards."""
+    """Seed torch's CPU generator, NumPy, Python and, if it is a GPU, `device`. Restore their states afterwards."""
     seed, gpus = seed_from(key), [device.index or 0] if device and device.type == "cuda" else []
     numpy_state, python_state = np.random.get_state(), random.getstate()
     with torch.random.fork_rng(gpus):

@@ -19,7 +19,7 @@ class Shard:
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
-    """Avoid importing `DTensor`, which would add a second to exporting and generating."""
+    """Whether `tensor` is a `DTensor`. Importing that class would add a second to export and generation."""
     return hasattr(tensor, "_local_tensor")
 
 
@@ -32,8 +32,8 @@ def shard_of(tensor: Tensor) -> Shard:
     if not _is_sharded(tensor):
         return Shard(local(tensor), (0,) * tensor.ndim, tuple(tensor.shape))
     mesh, offset, size = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
-    # Tensor parallelism shards first, and FSDP shards the result. torch's own function for this builds an index of
-    # every row, and needs real tensors.
+    # Tensor parallelism shards first, and FSDP shards the result. torch's function for these offsets is not used,
+    # because it builds an index of every row and does not work on fake tensors.
     for axis, placement in reversed(list(enumerate(tensor.placements))):
         if (dim := getattr(placement, "dim", None)) is not None:
             chunk = math.ceil(size[dim] / mesh.size(axis))

@@ -1,9 +1,11 @@
 """End the job and report the cause when a rank is dead, unresponsive or stuck.
 
-Every second, each rank writes a heartbeat to the store and reads only its neighbour's, so the work per rank is
-constant. The first cause of failure that any rank finds is written to the store too, and every rank exits with it.
-Time is counted in ticks instead of read from a clock, so that suspending the entire job does not count as a hang.
-While any rank is stopped in a debugger, all ranks keep their counts at zero.
+Every second (one tick), each rank writes a heartbeat to the `torch.distributed` store and reads only the next rank's
+heartbeat, so the work per rank is constant. The first cause of failure that any rank finds is also written to the
+store, and every rank exits with that message.
+
+Timeouts count ticks instead of wall-clock time, so that suspending the entire job does not look like a hang. While any
+rank is stopped in a debugger, all ranks keep their tick counts at zero.
 """
 
 import faulthandler
@@ -32,13 +34,13 @@ from llmtrain.storage.redaction import scrub
 
 TICK_S = 1.0
 CONFIRM_TICKS = 3  # How long to watch every rank's heartbeat before naming the silent ones.
-GRACE_TICKS = 10  # How long a rank has to exit by its own exception after another has failed.
+GRACE_TICKS = 10  # After one rank fails, how long the others get to exit normally before the watchdog ends them.
 JOIN_MARGIN_S = 300.0  # Extra time for ranks to join, since imports can be slow on some nodes.
 PACKAGE = Path(__file__).resolve().parents[1]
 IN_A_COLLECTIVE = "waiting for other ranks"
 # The file and function where a thread waits at a breakpoint: in pdb and its subclasses, and in debugpy and PyCharm.
 # `sys.gettrace` cannot detect a debugger, because coverage tools set it too.
-DEBUGGER_WAITS = {("pdb.py", "interaction"), ("pydevd.py", "do_wait_suspend")}
+DEBUGGER_FRAMES = {("pdb.py", "interaction"), ("pydevd.py", "do_wait_suspend")}
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
@@ -79,7 +81,7 @@ def watch_job(job: JobConfig, world: World, record: Callable[[str], None]) -> It
     watchdog = Watchdog(job, world, record)
     try:
         yield
-        world.any(False)  # A barrier, or a rank that finished early would look dead.
+        world.any(False)  # A barrier. Without it, a rank that finished early would look dead.
     except Exception as error:
         if cause := watchdog.explain(error):
             raise UserError(cause) from error
@@ -92,29 +94,31 @@ def watch_job(job: JobConfig, world: World, record: Callable[[str], None]) -> It
 class Watchdog:
     def __init__(self, job: JobConfig, world: World, record: Callable[[str], None]) -> None:
         self.job, self.world, self.record = job, world, record
-        # A separate connection, because the main thread may be blocked on its own.
-        own = world.store.clone() if world.store else dist.HashStore()  # type: ignore[attr-defined]
-        self.store = dist.PrefixStore("watchdog", own)
+        # Use a separate connection to the store, because the main thread may be blocking the original one.
+        connection = world.store.clone() if world.store else dist.HashStore()  # type: ignore[attr-defined]
+        self.store = dist.PrefixStore("watchdog", connection)
         self.main_thread = threading.get_ident()
         self.closed = threading.Event()
         self.ticks_without_store = 0
-        self.debugger_ticks = 0  # The sum over all ranks, when it was last read.
+        self.debugger_ticks = 0  # The last value read of the total ticks that all ranks have spent in a debugger.
         self._beat()
         world.any(False)
-        self.watching = _start_thread(self._watch, "watchdog")
-        _start_thread(self._watch_the_store, "store watchdog")
+        self.thread = _start_thread(self._watch, "watchdog")
+        _start_thread(self._watch_store, "store watchdog")
 
     def close(self) -> None:
         self.closed.set()
-        self.watching.join(GRACE_TICKS * TICK_S)
+        self.thread.join(GRACE_TICKS * TICK_S)
 
     def explain(self, error: Exception) -> str | None:
-        """Return the cause if `error` is a broken connection. Tell the other ranks about any other error."""
+        """If `error` is a broken connection, return the underlying cause. Otherwise report it to the other ranks."""
         if self.world.size == 1:
             return None
-        broken = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
+        is_connection_error = isinstance(error, dist.DistError) or (
+            isinstance(error, RuntimeError) and "/gloo/" in str(error)
+        )
         try:
-            if not broken:
+            if not is_connection_error:
                 kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
                 message = f"{self._describe_ranks([self.world.rank])} failed: {kind}{error}"
                 self.store.compare_set("cause", "", scrub(message))
@@ -123,39 +127,47 @@ class Watchdog:
                 return None
             return self._agree_on_cause(cause)
         except dist.DistError:
-            return self._recorded(self._describe_lost_store()) if broken else None
+            return self._record_cause(self._describe_lost_store()) if is_connection_error else None
 
     def _watch(self) -> None:
         neighbour = (self.world.rank + 1) % self.world.size
-        heartbeat, current = None, phase.current
-        silent = stuck = since_failure = 0  # Counts of ticks.
-        with suppress(dist.DistError):  # `_watch_the_store` handles this.
+        heartbeat, current_phase = None, phase.current
+        silent_ticks = stuck_ticks = ticks_since_failure = 0
+        with suppress(dist.DistError):  # `_watch_store` handles this.
             while not self.closed.wait(TICK_S):
                 self._beat()
-                before, heartbeat = heartbeat, self._heartbeats([neighbour])[0]
-                silent = silent + 1 if heartbeat == before else 0
-                previous, current = current, phase.current
-                stuck = stuck + 1 if current is previous else 0
+                previous_heartbeat, heartbeat = heartbeat, self._heartbeats([neighbour])[0]
+                silent_ticks = silent_ticks + 1 if heartbeat == previous_heartbeat else 0
+                previous_phase, current_phase = current_phase, phase.current
+                stuck_ticks = stuck_ticks + 1 if current_phase is previous_phase else 0
                 # A rank that is finishing may still need to complete a save.
-                since_failure += current.slow != phase.FINISHING and self._known_cause() is not None
+                ticks_since_failure += current_phase.slow != phase.FINISHING and self._known_cause() is not None
                 self.ticks_without_store = 0
                 if self._being_debugged():
-                    silent = stuck = since_failure = 0
-                limit = self.job.slow_timeout_s if current.slow else self.job.timeout_s + current.expected_s
-                if silent * TICK_S >= self.job.timeout_s or stuck * TICK_S >= limit or since_failure > GRACE_TICKS:
-                    cause = self._known_cause() or self._find_silent_ranks() or self._describe_hang(current, stuck)
+                    silent_ticks = stuck_ticks = ticks_since_failure = 0
+                limit = self.job.slow_timeout_s if current_phase.slow else self.job.timeout_s + current_phase.expected_s
+                if (
+                    silent_ticks * TICK_S >= self.job.timeout_s
+                    or stuck_ticks * TICK_S >= limit
+                    or ticks_since_failure > GRACE_TICKS
+                ):
+                    cause = (
+                        self._known_cause()
+                        or self._find_silent_ranks()
+                        or self._describe_hang(current_phase, stuck_ticks)
+                    )
                     # While that check ran, a rank may have reached a breakpoint or made progress.
                     if self._being_debugged():
-                        silent = stuck = since_failure = 0
-                    elif phase.current is current or silent:
-                        self._end(self._agree_on_cause(cause))
+                        silent_ticks = stuck_ticks = ticks_since_failure = 0
+                    elif phase.current is current_phase or silent_ticks:
+                        self._abort(self._agree_on_cause(cause))
 
-    def _watch_the_store(self) -> None:
-        """A second thread is needed, because calls to the store block while the network is down."""
+    def _watch_store(self) -> None:
+        """Abort if the store is unreachable. This has a separate thread, as store calls block on a dead network."""
         while not self.closed.wait(TICK_S):
             self.ticks_without_store = 0 if _stopped_in_debugger() else self.ticks_without_store + 1
             if (self.ticks_without_store - CONFIRM_TICKS) * TICK_S > self.job.timeout_s:
-                self._end(self._recorded(self._describe_lost_store()))
+                self._abort(self._record_cause(self._describe_lost_store()))
 
     def _beat(self) -> None:
         heartbeat = Heartbeat(socket.gethostname(), _code_location(self.main_thread), time.time())
@@ -169,20 +181,20 @@ class Watchdog:
         return self.debugger_ticks != before
 
     def _heartbeats(self, ranks: list[int]) -> list[Heartbeat]:
-        return [msgspec.json.decode(each, type=Heartbeat) for each in self.store.multi_get(list(map(str, ranks)))]
+        return [msgspec.json.decode(value, type=Heartbeat) for value in self.store.multi_get(list(map(str, ranks)))]
 
     def _known_cause(self) -> str | None:
         return self.store.get("cause").decode() if self.store.check(["cause"]) else None
 
     def _find_silent_ranks(self) -> str | None:
         """Describe the ranks whose heartbeats have stopped, if there are any."""
-        everyone = list(range(self.world.size))
-        before = self._heartbeats(everyone)
+        all_ranks = list(range(self.world.size))
+        before = self._heartbeats(all_ranks)
         for _ in range(CONFIRM_TICKS):
             time.sleep(TICK_S)
             self._beat()
             self.ticks_without_store = 0
-        if silent := [rank for rank, heartbeat in enumerate(self._heartbeats(everyone)) if heartbeat == before[rank]]:
+        if silent := [rank for rank, heartbeat in enumerate(self._heartbeats(all_ranks)) if heartbeat == before[rank]]:
             return (
                 f"{self._describe_ranks(silent)} stopped responding: killed (out of memory?), frozen or cut off. "
                 "Rerun the command to resume from the last checkpoint. To wait longer, raise job.timeout_s."
@@ -190,7 +202,10 @@ class Watchdog:
         return None
 
     def _describe_hang(self, current: phase.Phase, ticks: int) -> str:
-        """Group the ranks by line of code. Small groups that are not in a collective come first, as likely causes."""
+        """Describe a hang, grouping the ranks by the line of code that they are at.
+
+        Small groups that are not in a collective are listed first, because they are the likely cause.
+        """
         ranks = defaultdict(list)
         for rank, heartbeat in enumerate(self._heartbeats(list(range(self.world.size)))):
             ranks[heartbeat.location].append(rank)
@@ -215,20 +230,20 @@ class Watchdog:
         return f"Rank{'s' * (len(ranks) > 1)} {', '.join(names)}" + f" and {len(ranks) - 4} more" * (len(ranks) > 4)
 
     def _agree_on_cause(self, cause: str) -> str:
-        """Publish `cause` unless another rank already has published one. Return whichever came first."""
+        """Publish `cause` unless another rank has already published one. Return the first published cause."""
         first = self.store.compare_set("cause", "", cause).decode()
         if self.store.add("recorders", 1) == 1 or self.world.is_rank_zero:
-            self._recorded(first)
+            self._record_cause(first)
         time.sleep(2 * TICK_S)  # Let the other ranks read it before the launcher or the store exits.
         return first
 
-    def _recorded(self, cause: str) -> str:
+    def _record_cause(self, cause: str) -> str:
         """Log the cause, and return it."""
         # Use a thread, because the filesystem may be what is hanging.
         wait([in_background(lambda: self.record(cause), "record failure")], GRACE_TICKS * TICK_S)
         return cause
 
-    def _end(self, cause: str) -> NoReturn:
+    def _abort(self, cause: str) -> NoReturn:
         with suppress(OSError):
             if not _code_location(self.main_thread).startswith(IN_A_COLLECTIVE):
                 faulthandler.dump_traceback(2)
@@ -236,7 +251,7 @@ class Watchdog:
 
 
 def _start_thread(target: Callable[[], None], name: str) -> threading.Thread:
-    """Without these attributes, debugpy would suspend the thread at a breakpoint, and the rank would look dead."""
+    """Start a daemon thread that debugpy does not suspend at a breakpoint, so that the rank does not look dead."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
     thread.start()
@@ -244,9 +259,9 @@ def _start_thread(target: Callable[[], None], name: str) -> threading.Thread:
 
 
 def _stopped_in_debugger() -> bool:
-    """Check every thread, since the main thread may be waiting for the one that is stopped."""
+    """Whether any thread is stopped in a debugger. The main thread may only be waiting for the stopped thread."""
     return any(
-        (frame.f_code.co_filename.rpartition(os.sep)[2], frame.f_code.co_name) in DEBUGGER_WAITS
+        (frame.f_code.co_filename.rpartition(os.sep)[2], frame.f_code.co_name) in DEBUGGER_FRAMES
         for innermost in sys._current_frames().values()
         for frame, _ in traceback.walk_stack(innermost)
     )
@@ -260,11 +275,15 @@ def _exit_with(cause: str) -> NoReturn:
 
 
 def _code_location(thread: int) -> str:
-    """The thread's innermost stack frame, and its innermost frame in llmtrain."""
+    """Describe where a thread is: its innermost stack frame, and its innermost frame in llmtrain."""
     frames = [
         (Path(frame.f_code.co_filename), line, frame.f_code.co_name)
         for frame, line in traceback.walk_stack(sys._current_frames()[thread])
     ]
-    ours = next((each for each in frames if each[0].is_relative_to(PACKAGE) and each[0].stem != "world"), frames[0])
-    lines = [f"in {function} ({file.name}:{line})" for file, line, function in dict.fromkeys([frames[0], ours])]
+    llmtrain_frame = next(
+        (entry for entry in frames if entry[0].is_relative_to(PACKAGE) and entry[0].stem != "world"), frames[0]
+    )
+    lines = [
+        f"in {function} ({file.name}:{line})" for file, line, function in dict.fromkeys([frames[0], llmtrain_frame])
+    ]
     return f"{IN_A_COLLECTIVE} {lines[-1]}" if "distributed" in frames[0][0].parts else ", ".join(lines)

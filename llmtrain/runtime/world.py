@@ -27,7 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    # A gloo group for decisions, so that they never wait for a GPU. None in a single process.
+    # A gloo group for control messages, which must not wait for the GPU. None in a single process.
     control: dist.ProcessGroup | None = None
     store: dist.Store | None = None
 
@@ -60,9 +60,9 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
-    def first_error(self, mine: str | None) -> str | None:
+    def first_error(self, message: str | None) -> str | None:
         """The error message of the lowest rank that has one."""
-        return next(filter(None, self.gather(mine))) if self.any(bool(mine)) else None
+        return next(filter(None, self.gather(message))) if self.any(bool(message)) else None
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it raises a `UserError` on any rank, raise one on all of them."""
@@ -71,8 +71,8 @@ class World:
         except UserError as error:
             self.first_error(str(error))
             raise
-        if theirs := self.first_error(None):
-            raise UserError(theirs)
+        if other_ranks_error := self.first_error(None):
+            raise UserError(other_ranks_error)
         return result
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
@@ -96,22 +96,23 @@ def join_world(timeout: timedelta = TIMEOUT) -> Iterator[World]:
 
 
 def _new_key_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """Agree on a new prefix for store keys. After a restart, the store still has the dead ranks' addresses.
+    """Agree on a new prefix for store keys, because after a restart the store still has the dead ranks' addresses.
 
-    torchrun's restart count cannot be used, because each node counts only the restarts that it caused.
+    Each rank posts a random id, and rank 0 answers that id with the prefix. torchrun's restart count cannot serve as
+    the prefix, because each node counts only the restarts that it caused.
     """
-    mine = uuid.uuid4().hex
+    random_id = uuid.uuid4().hex
     if rank > 0:
-        store.set(f"asking/{rank}", mine)
-        name = store.get(f"answer/{mine}").decode()
-        store.add(f"{name}/answered", 1)
-        return name
-    while store.add(f"{mine}/answered", 0) < size - 1:  # Some requests may be from dead ranks.
-        asking = store.multi_get([f"asking/{other}" for other in range(1, size)])
-        keys = [f"answer/{each.decode()}" for each in asking]
-        store.multi_set(keys, [mine] * len(keys))  # type: ignore[attr-defined]
+        store.set(f"asking/{rank}", random_id)
+        prefix = store.get(f"answer/{random_id}").decode()
+        store.add(f"{prefix}/answered", 1)
+        return prefix
+    while store.add(f"{random_id}/answered", 0) < size - 1:  # Some requests may be from dead ranks.
+        requests = store.multi_get([f"asking/{other}" for other in range(1, size)])
+        keys = [f"answer/{request.decode()}" for request in requests]
+        store.multi_set(keys, [random_id] * len(keys))  # type: ignore[attr-defined]
         time.sleep(0.05)
-    return mine
+    return random_id
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Submission:
         self.id_file = self.folder / "job-id"
 
     def submit(self, script: str, config: Config) -> str:
-        """Return the job's id."""
+        """Write the script and the config, submit the script with sbatch, and return the job's id."""
         self.folder.mkdir(exist_ok=True)
         write_atomically(self.config_file, to_yaml(config, with_secrets=True).encode(), private=True)
         write_atomically(self.script_file, script.encode(errors="surrogateescape"))

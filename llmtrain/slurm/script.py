@@ -16,7 +16,7 @@ from llmtrain.config.launching import SlurmConfig
 from llmtrain.config.schema import Config
 from llmtrain.data.token_cache import cache_root
 from llmtrain.errors import UserError
-from llmtrain.runtime.launcher import FIRST_PORT, PORTS
+from llmtrain.runtime.launcher import FIRST_PORT, NUM_PORTS
 
 CPUS_PER_GPU = 8
 MAX_GPUS_ON_SHARED_NODE = 4
@@ -37,12 +37,12 @@ def write_script(config: Config, folder: Path) -> str:
         container=_container(config, folder),
         python=_expand_home(slurm.python or "") or ("python" if slurm.container else sys.executable),
         first_port=FIRST_PORT,
-        ports=PORTS,
+        num_ports=NUM_PORTS,
     )
 
 
 def _options(slurm: SlurmConfig, folder: Path) -> list[list[str]]:
-    """The user's directives come last, because sbatch uses the last value of a repeated option."""
+    """The `#SBATCH` options. The user's come last, because sbatch uses the last value of a repeated option."""
     shares_a_node = slurm.nodes == 1 and 0 < slurm.gpus_per_node <= MAX_GPUS_ON_SHARED_NODE
     cpus = slurm.cpus_per_node or (CPUS_PER_GPU * slurm.gpus_per_node if shares_a_node else None)
     values = {
@@ -69,7 +69,7 @@ def _options(slurm: SlurmConfig, folder: Path) -> list[list[str]]:
 
 
 def _sbatch_quote(word: str) -> str:
-    """`#SBATCH` lines have slightly different quoting rules from the shell."""
+    """Quote a word for an `#SBATCH` line, whose quoting rules differ slightly from the shell's."""
     if re.fullmatch(r"[\w@%+=:,./-]+", word):
         return word
     name, value = re.split(r"(?<==)", word, maxsplit=1) if re.match(r"--[\w-]+=", word) else ("", word)
@@ -77,13 +77,17 @@ def _sbatch_quote(word: str) -> str:
 
 
 def _container(config: Config, folder: Path) -> list[str]:
-    """The arguments that go between srun's options and the command, to run it in a container."""
+    """The arguments to put between srun's options and the command, so that the command runs in a container."""
     image, cwd = _expand_home(config.slurm.container or ""), Path.cwd()
     if not image:
         return []
-    needed = {cwd, folder, *map(_nearest_folder, [str(cache_root(config.data, folder)), *_local_paths(config)])}
-    needed -= {Path("/")}
-    outermost = [str(path) for path in sorted(needed) if needed.isdisjoint(path.parents)]
+    folders_to_mount = {
+        cwd,
+        folder,
+        *map(_nearest_folder, [str(cache_root(config.data, folder)), *_local_paths(config)]),
+    }
+    folders_to_mount -= {Path("/")}
+    outermost = [str(path) for path in sorted(folders_to_mount) if folders_to_mount.isdisjoint(path.parents)]
     if unmountable := [path for path in outermost if re.search("[,:]", path)]:
         raise UserError(
             f"slurm.container: {unmountable[0]} cannot be mounted, because of its comma or colon. Rename it."
@@ -109,6 +113,9 @@ def _local_paths(config: Config) -> list[str]:
 
 
 def _nearest_folder(path: str) -> Path:
-    """The deepest existing folder on the path of a file, a glob or a new folder. For a Hub name, the current one."""
+    """The deepest existing folder in `path`, which may be a file, a glob or a folder that is not yet created.
+
+    For a Hub name, this is the current directory.
+    """
     absolute = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
     return list(takewhile(Path.is_dir, [*reversed(absolute.parents), absolute]))[-1]
