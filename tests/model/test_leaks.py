@@ -24,9 +24,9 @@ def documents(offsets):
 
 
 @pytest.mark.parametrize("backend", ["blocked", "sdpa"])
-@pytest.mark.parametrize("preset", ["tiny", *PRESETS])
-def test_a_token_affects_exactly_the_tokens_that_may_attend_to_it(preset, backend):
-    model, config, batch = randomised_model(f"model={preset}", f"model.attention={backend}")
+@pytest.mark.parametrize("model", ["model.style=speedrun", *(f"model={preset}" for preset in ("tiny", *PRESETS))])
+def test_a_token_affects_exactly_the_tokens_that_may_attend_to_it(model, backend):
+    model, config, batch = randomised_model(model, f"model.attention={backend}")
     indices, document = torch.arange(len(batch.tokens)), documents(batch.spans.queries)
     for index in indices[batch.mask][1::6].tolist():
         allowed = (document == document[index]) & ((indices >= index) | (not config.model.causal))

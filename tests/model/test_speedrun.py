@@ -33,7 +33,7 @@ def test_an_ngram_embedding_depends_on_exactly_its_last_n_tokens():
 def test_bigrams_fill_the_table_as_evenly_as_random_rows_would():
     ngrams = make_stepper(settings(SPEEDRUN)).model.ngrams
     ngrams.table.weight.data[:, 0] = torch.arange(ngrams.rows)
-    rows = ngrams(pack([[a, b] for a in range(0, 60) for b in range(0, 40)]))[1::2, 0]
+    rows = ngrams(pack([[a, b] for a in range(60) for b in range(40)]))[1::2, 0]
     assert len(rows.unique()) > 0.9 * ngrams.rows * (1 - (1 - 1 / ngrams.rows) ** len(rows))
 
 
