@@ -20,9 +20,18 @@ def setting(default: Any, kind: Kind, doc: str, **bounds: float) -> Any:
     return field(default=default, metadata={"kind": kind, "doc": doc, "bounds": bounds, "derived": False})
 
 
-def derived(kind: Kind, doc: str, **bounds: float) -> Any:
-    """Declare a setting whose default `llmtrain.recipe` computes. Until then it is None, despite its annotation."""
-    return field(default=None, metadata={"kind": kind, "doc": doc, "bounds": bounds, "derived": True})
+def derived(kind: Kind, doc: str, *, formerly: Any = None, **bounds: float) -> Any:
+    """Declare a setting whose default `llmtrain.recipe` computes. Until then it is None, despite its annotation.
+
+    `formerly` is the value for a checkpoint that was written before the setting existed.
+    """
+    metadata = {"kind": kind, "doc": doc, "bounds": bounds, "derived": True, "formerly": formerly}
+    return field(default=None, metadata=metadata)
+
+
+def former_value(declared: Field[Any]) -> Any:
+    """The value of a setting that an older checkpoint does not record."""
+    return declared.metadata.get("formerly", declared.default)
 
 
 def as_list(value: str | list[str] | None) -> list[str]:

@@ -18,6 +18,7 @@ class RopeConfig:
     fraction: float = derived(
         FIXED,
         "The fraction of each head that is rotated, from the highest frequency down. Default: by `style`.",
+        formerly=1.0,
         gt=0,
         le=1,
     )
@@ -114,12 +115,20 @@ class ModelConfig:
     )
     full_every: int | None = setting(None, FIXED, "With a `window`, every Nth layer uses full attention.", ge=2)
     conv_kernel: int = setting(3, FIXED, "The kernel size of `conv` layers.", ge=2, le=64)
-    attention_gate: bool = derived(FIXED, "A sigmoid gate on each attention head's output. Default: by `style`.")
+    attention_gate: bool = derived(
+        FIXED, "A sigmoid gate on each attention head's output. Default: by `style`.", formerly=False
+    )
     value_embeddings: bool = derived(
-        FIXED, "An embedding of the token is added to each attention layer's values. Default: by `style`."
+        FIXED,
+        "An embedding of the token is added to each attention layer's values. Default: by `style`.",
+        formerly=False,
     )
     max_ngram: int = derived(
-        FIXED, "Add hashed embeddings of the n-grams up to this length. 1 is off. Default: by `style`.", ge=1, le=8
+        FIXED,
+        "Add hashed embeddings of the n-grams up to this length. 1 is off. Default: by `style`.",
+        formerly=1,
+        ge=1,
+        le=8,
     )
     ngram_table_size: int = setting(
         8, FIXED, "The rows of the n-gram table, as a multiple of the vocabulary size.", ge=1, le=1024

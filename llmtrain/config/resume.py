@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from llmtrain.config.changes import SettingChange, as_json
-from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, walk
+from llmtrain.config.fields import CHANGEABLE, FIXED, OPERATIONAL, former_value, walk
 from llmtrain.config.plugins import plugin_digests
 from llmtrain.config.schema import LENGTH_KEYS, Config
 from llmtrain.config.validate import SETTINGS, to_config
@@ -52,8 +52,7 @@ def reconcile(user_config: Config, saved: Settings, *, branching: bool = False) 
         restored = {key: old for key, old in _mixture_weights(saved).items() if key in user_weights}
     not_inherited = {f"model.{key}" for key in user_config.model.not_inherited or ()}
     for key, declared, new in walk(user_config):
-        # A checkpoint may be older than a setting, so a new setting's default must preserve the old behaviour.
-        old = saved.get(key, declared.default)
+        old = saved.get(key, former_value(declared))
         if key in CHECKED_BY_CONTENT or _same(old, new):
             continue
         fixed = declared.metadata["kind"] is FIXED

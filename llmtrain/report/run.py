@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from llmtrain.config.data import DataConfig
+from llmtrain.config.fields import former_value
 from llmtrain.config.validate import SETTINGS
 from llmtrain.data import load_corpus, token_cache
 from llmtrain.errors import UserError
@@ -80,7 +81,7 @@ def _settings(saved: Any) -> dict[str, Any]:
     """Fill in the defaults that an older run lacks. Omit `slurm.*`, which may contain a secret or an email address."""
     stored = _flattened(saved)
     groups = {key[:index] for key in stored for index, char in enumerate(key) if char == "."}
-    defaults = {key: declared.default for key, declared in SETTINGS.items() if key not in groups}
+    defaults = {key: former_value(declared) for key, declared in SETTINGS.items() if key not in groups}
     return {key: value for key, value in (defaults | stored).items() if not key.startswith("slurm.")}
 
 
