@@ -75,3 +75,9 @@ def test_a_rollback_interrupted_by_a_kill_is_completed():
     assert main(["train", "run.dir=run", "train.stop_at=1"]) == 0
     assert starts("run") == [0, 0] and column("run", "data/train/tokens") == [5 * 64]
     assert RunFolder(Path("run")).checkpoint_names()[-1].startswith("step-00000004.supers")
+
+
+def test_a_setting_that_is_newer_than_the_run_has_the_value_that_the_run_trained_with(capsys):
+    assert main(["train", "run.dir=run", "model.attention_gate=false", "model.max_ngram=1", "train.stop_at=5"]) == 0
+    assert main(["train", "run.dir=run", "model.attention_gate=true"]) == 1
+    assert "began with false" in capsys.readouterr().err
