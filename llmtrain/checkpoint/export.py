@@ -21,9 +21,9 @@ from llmtrain.errors import UserError
 from llmtrain.hf.card import model_card
 from llmtrain.hf.config import HFConfig, family_of, write_config
 from llmtrain.hf.export_tokenizer import check_tokenizer_files, tokenizer_files
-from llmtrain.hf.folder import CARD, CONFIG, SMALL_FILES, WEIGHTS
+from llmtrain.hf.folder import CARD, CONFIG, MODELING_CODE, SMALL_FILES, WEIGHTS
 from llmtrain.hf.tensor_map import parameters
-from llmtrain.hf.writing import write_weights
+from llmtrain.hf.writing import write_modeling_code, write_weights
 from llmtrain.model.meta import meta_model
 from llmtrain.runs.folder import RunFolder
 from llmtrain.runs.superseded import logs_of
@@ -72,6 +72,8 @@ def export(
             (staging / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
         if MODEL_FILE in tokenizer.files:  # For tools that read the SentencePiece model file.
             (staging / MODEL_FILE).write_bytes(tokenizer.files[MODEL_FILE])
+        if family.auto_map:
+            write_modeling_code(staging)
         (staging / CARD).write_text(model_card(hf_config, dtype_name, _training_facts(stored)), "utf-8")
 
 
@@ -108,7 +110,8 @@ def _staging_folder(out: Path, replace: bool) -> Iterator[Path]:
             for path in written:
                 shutil.copymode(staging / CONFIG, path)  # safetensors ignores the umask.
                 sync(path)
-            for old in [*(out / name for name in (*SMALL_FILES, WEIGHTS)), *out.glob("model-*-of-*.safetensors")]:
+            model_files = [out / name for name in (*SMALL_FILES, WEIGHTS, MODELING_CODE)]
+            for old in [*model_files, *out.glob("model-*-of-*.safetensors")]:
                 old.unlink(missing_ok=True)
             for path in written:
                 path.replace(out / path.name)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from llmtrain import __version__
 from llmtrain.hf.config import HFConfig
+from llmtrain.hf.folder import MODELING_CODE
 from llmtrain.model.plugins import plugins_of
 from llmtrain.model.size import model_size
 
@@ -14,9 +15,13 @@ PIPELINES = {
 WITH_TRANSFORMERS = """```python
 from transformers import pipeline
 
-model = pipeline("{task}", model="THIS_FOLDER")
+model = pipeline("{task}", model="THIS_FOLDER"{options})
 print(model({text}))
 ```"""
+WITH_CUSTOM_CODE = f"""This model's class is in `{MODELING_CODE}`, so loading it needs `trust_remote_code=True`.
+It also needs a version of `transformers` that has LFM3, such as 5.27.
+
+"""
 WITH_LLMTRAIN = """{why}
 
 ```sh
@@ -38,7 +43,12 @@ def model_card(hf_config: HFConfig, dtype: str, training: Mapping[str, str]) -> 
     if architecture:
         task, text = PIPELINES[model.objective]
         header = f"library_name: transformers\npipeline_tag: {task}"
-        usage = WITH_TRANSFORMERS.format(task=task, text=text)
+        if hf_config.family.auto_map:
+            usage = WITH_CUSTOM_CODE + WITH_TRANSFORMERS.format(
+                task=task, text=text, options=", trust_remote_code=True"
+            )
+        else:
+            usage = WITH_TRANSFORMERS.format(task=task, text=text, options="")
     elif plugins := " and ".join(plugins_of(model)):
         why = f"Only llmtrain loads this model. It needs plug-in code for {plugins}, which is not in this folder:"
         usage = WITH_LLMTRAIN.format(why=why, options=" --plugin PLUGIN_FILE")

@@ -15,6 +15,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 CARD = "README.md"
+MODELING_CODE = "modeling_speedrun.py"  # It is copied from this package. An imported folder's copy is never read.
 TOKENIZER_FILES = (JSON_FILE, MODEL_FILE, CONFIG_FILE, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES)
 

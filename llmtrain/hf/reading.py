@@ -16,6 +16,7 @@ from llmtrain.runtime.shards import Shard
 from llmtrain.tokenizer.load import LFS_POINTER
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+GATE_NAMES = ".self_attn.gate_proj.", ".self_attn.g_proj."  # `transformers` loads LFM3's gate under either name.
 FLOATS = ("F64", "F32", "F16", "BF16")
 VALUES_PER_CHUNK = 1 << 24
 
@@ -24,19 +25,18 @@ class Weights:
     def __init__(self, folder: Path, parameters: Mapping[str, ParameterMap]) -> None:
         """Check that the files hold exactly these parameters."""
         self.parameters = parameters
+        expected = {hf_tensor.name for parameter in parameters.values() for hf_tensor in parameter.hf_tensors}
+        aliases = {name.replace(*GATE_NAMES): name for name in expected}
         self.locations: dict[str, tuple[Path, str]] = {}
         for file in weight_files(folder):
             with _open(folder / file) as stored:
-                found = {name: (folder / file, name) for name in stored.keys()}  # noqa: SIM118
+                found = {aliases.get(name, name): (folder / file, name) for name in stored.keys()}  # noqa: SIM118
             for name in sorted(found.keys() & self.locations.keys()):
                 if not _are_equal(first := self.locations[name], found[name]):
                     raise UserError(f"{first[0].name} and {file} hold different {name}. Copy the model again.")
             self.locations |= found
         if "head" not in parameters and HEAD in self.locations:
             self._tie()
-        expected = {
-            hf_tensor.name: hf_tensor for parameter in parameters.values() for hf_tensor in parameter.hf_tensors
-        }
         for parameter in parameters.values():
             for hf_tensor in parameter.hf_tensors:
                 self._check(hf_tensor, is_buffer=parameter.dtype is not None)
@@ -54,11 +54,14 @@ class Weights:
 
     def _read(self, hf_tensor: HFTensor, shard: Shard) -> None:
         rows, *columns = (slice(start, start + n) for start, n in zip(shard.offset, shard.local.shape, strict=True))
-        first, last = torch.searchsorted(hf_tensor.rows, torch.tensor([rows.start, rows.stop])).tolist()
-        if first < last and shard.local.numel():
-            with self._slice(hf_tensor.name) as stored:
-                values = stored[(slice(first, last), *columns)]
-                shard.local[hf_tensor.rows[first:last] - rows.start] = values.to(shard.local)
+        part_start = 0
+        for part_rows in hf_tensor.part_rows:
+            first, last = torch.searchsorted(part_rows, torch.tensor([rows.start, rows.stop])).tolist()
+            if first < last and shard.local.numel():
+                with self._slice(hf_tensor.name) as stored:
+                    values = stored[(slice(part_start + first, part_start + last), *columns)]
+                    shard.local[part_rows[first:last] - rows.start] = values.to(shard.local)
+            part_start += len(part_rows)
 
     def _tie(self) -> None:
         """A tied matrix may be stored under either name, or under both."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llmtrain.hf.families import Family
 from llmtrain.model import Model
+from llmtrain.model.conv import ShortConv
 from llmtrain.model.linear import Linear, Parts
 from llmtrain.model.tensors import persistent_buffers, stored_tensors
 
@@ -17,7 +18,12 @@ from llmtrain.model.tensors import persistent_buffers, stored_tensors
 class HFTensor:
     name: str
     shape: tuple[int, ...]
-    rows: Tensor  # The rows of llmtrain's parameter that hold it, in ascending order.
+    # For each matrix that is concatenated in it (usually one), the rows of llmtrain's parameter, in ascending order.
+    part_rows: list[Tensor]
+
+    @property
+    def rows(self) -> Tensor:
+        return torch.cat(self.part_rows)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
     """The keys are llmtrain's names of the parameters and buffers."""
     found = {}
     keep_dtype = {*persistent_buffers(model), *model.fp32_parameters()}
+    conv_prefixes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, ShortConv))
     for name, parameter in stored_tensors(model).items():
         if isinstance(layer := model.get_submodule(name.rpartition(".")[0]), Linear):
             owner, _, kind = name.rsplit(".", 2)
@@ -38,8 +45,12 @@ def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
             unfused = {f"{owner}.{matrix}.{kind}": rows for matrix, rows in matrices.items()}
         else:
             unfused = {name: torch.arange(model.vocab_size if name in ("embedding", "head") else len(parameter))}
+        part_rows: dict[str, list[Tensor]] = {}
+        for key, rows in unfused.items():
+            key = _renamed(key, family.conv_names) if name.startswith(conv_prefixes) else key
+            part_rows.setdefault(_renamed(key, family.names), []).append(rows)
         columns = parameter.shape[1:]
-        hf_tensors = [HFTensor(_hf_name(key, family), (len(rows), *columns), rows) for key, rows in unfused.items()]
+        hf_tensors = [HFTensor(key, (sum(map(len, parts)), *columns), parts) for key, parts in part_rows.items()]
         found[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in keep_dtype else None)
     return found
 
@@ -54,7 +65,7 @@ def _rows_of_matrices(parts: Parts, experts: int, rows: int) -> dict[str, Tensor
     }
 
 
-def _hf_name(name: str, family: Family) -> str:
-    for pattern, replacement in family.names.items():
+def _renamed(name: str, substitutions: dict[str, str]) -> str:
+    for pattern, replacement in substitutions.items():
         name = re.sub(pattern, replacement, name)
     return name

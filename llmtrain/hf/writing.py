@@ -1,4 +1,4 @@
-"""Write a model's safetensors files. At most one file and one more parameter are in memory at a time."""
+"""Write a model's weights and modelling code. At most one file and one more parameter are in memory at a time."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from llmtrain.errors import UserError
-from llmtrain.hf.folder import INDEX, WEIGHTS
+from llmtrain.hf.folder import INDEX, MODELING_CODE, WEIGHTS
 from llmtrain.hf.tensor_map import ParameterMap
 from llmtrain.runtime.shards import Shard, shard_of
 
@@ -41,6 +41,10 @@ def write_weights(
     )
 
 
+def write_modeling_code(folder: Path) -> None:
+    (folder / MODELING_CODE).write_bytes(Path(__file__).with_name(MODELING_CODE).read_bytes())
+
+
 def _group_into_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     groups, room = list[list[str]](), 0
     for name, size in sizes.items():
@@ -55,6 +59,7 @@ def _group_into_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 def _split_parameter(name: str, parameter: ParameterMap, tensor: Tensor) -> dict[str, Tensor]:
     if parameter.dtype is None and not all(extreme.isfinite() for extreme in tensor.aminmax()):
         raise UserError(f"{name} is not finite in {tensor.dtype}. If its values are only too large, use --dtype bf16.")
-    if len(parameter.hf_tensors) == 1:  # No copy, since the embedding can be most of a file.
-        return {hf_tensor.name: tensor[: len(hf_tensor.rows)] for hf_tensor in parameter.hf_tensors}
+    first, *others = parameter.hf_tensors
+    if not others and len(first.part_rows) == 1:  # No copy, since the embedding can be most of a file.
+        return {first.name: tensor[: first.shape[0]]}
     return {hf_tensor.name: tensor[hf_tensor.rows] for hf_tensor in parameter.hf_tensors}

@@ -10,7 +10,7 @@ from llmtrain.config.model import ExpertsConfig, ModelConfig, RopeConfig
 from llmtrain.config.validate import raise_problems, to_config
 from llmtrain.recipe import derive_shape
 
-# These affect how a model is initialised or trained, but not what it computes.
+# These affect a model's defaults, initialisation or training, but not what it computes.
 TRAINING_ONLY = ("style", "init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
 # If these change, the weights still have the right shapes, and training can adapt them.
 ADAPTABLE = ("rope.", "window", "full_every")
@@ -28,7 +28,7 @@ def inherit(asked: ModelConfig, stored: ModelConfig) -> ModelConfig:
             problems.append(f"model.{key}: the model's positions are {stored.positions}, not RoPE. Leave the key out.")
         elif key == "layer_types" and _mixers(replace(stored, layer_types=given)) == _mixers(stored):
             continue  # Only the windows differ.
-        elif key in computation(stored) and not key.startswith(ADAPTABLE):
+        elif key == "style" or (key in computation(stored) and not key.startswith(ADAPTABLE)):
             shown, wanted = as_json(own), as_json(given)
             problems.append(f"model.{key}: the model has {shown}, not {wanted}. Leave out the key, or its preset.")
     raise_problems(problems)

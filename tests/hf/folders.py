@@ -73,6 +73,16 @@ def logits_of(model, ids):
     return model(pack([ids.tolist()]), logits_at=slice(None))
 
 
+def assert_generates_like(ours, reference, **options):
+    """At each step of generation from a left-padded batch, the logits are ours for that sequence alone."""
+    prompts = torch.arange(3, 24).view(3, 7)
+    mask = torch.arange(7) >= torch.tensor([[0], [2], [6]])
+    options |= {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    output = reference.generate(prompts, attention_mask=mask.long(), **options)
+    for ids, length, logits in zip(output.sequences, mask.sum(1), torch.stack(output.logits, 1), strict=True):
+        torch.testing.assert_close(logits, logits_of(ours, ids[7 - length : -1])[-6:], atol=2e-5, rtol=1e-5)
+
+
 @contextmanager
 def no_warning():
     """Assert that there is no Python warning, and none in the log of `transformers`."""

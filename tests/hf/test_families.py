@@ -10,10 +10,12 @@ from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import StoredModel, open_model
 from llmtrain.config.plugins import import_plugins
 from llmtrain.hf.config import exports_as
+from llmtrain.hf.families import LLMTRAIN_FAMILY
+from llmtrain.hf.rope import LLAMA3_KEYS
 from llmtrain.model.inherit import computation
 from llmtrain.tokenizer import SentencePieceTokenizer, train_tokenizer
 from tests.helpers import ROOT, VOCAB, assert_same_bits, make_stepper, settings
-from tests.hf.folders import load, logits_of, no_warning, randomise
+from tests.hf.folders import assert_generates_like, edit, load, logits_of, no_warning, randomise
 from tests.tokenizer.test_load import stock_sentencepiece
 from tests.tokenizer.texts import scenes
 
@@ -34,6 +36,11 @@ TRANSFORMERS_CLASSES = {
     f"{EXPERTS} experts.top_k=1": "Qwen3MoeForCausalLM",
     f"{PLAIN} objective=masked": "EuroBertForMaskedLM",
     f"{PLAIN} objective=masked tie_embeddings=true {SCALED}": "EuroBertForMaskedLM",
+    "layer_types=[conv,attention] conv_kernel=4 norm_eps=0.01 tie_embeddings=true": "Lfm3ForCausalLM",
+    "layer_types=[conv]": "Lfm3ForCausalLM",
+    f"attention_gate=true window=5 full_every=2 head_dim=12 {SCALED}": "Lfm3ForCausalLM",
+    "rope.fraction=0.4 rope.base=50 head_dim=12": "Lfm3ForCausalLM",
+    "style=speedrun value_embeddings=false max_ngram=1 layers=4 window=5 full_every=4": "Lfm3ForCausalLM",
 }
 LLMTRAIN_ONLY = (
     "norm=layer bias=true feed_forward=gelu positions=learned tie_embeddings=true",
@@ -46,6 +53,12 @@ LLMTRAIN_ONLY = (
     "objective=masked",
     f"{PLAIN} objective=masked window=5",
     f"objective=span noise.sentinels=7 encoder_layers=3 window=5 full_every=3 {EXPERTS} {SCALED}",
+    f"{PLAIN} rope.fraction=0.5",
+    f"{PLAIN} attention_gate=true",
+    f"{PLAIN} objective=masked value_embeddings=true",
+    f"rope.fraction=0.5 {SCALED}",
+    "layer_types=[conv,attention] bias=true",
+    f"style=speedrun {EXPERTS} conv_kernel=2 max_ngram=3 ngram_table_size=2",
 )
 
 
@@ -103,6 +116,26 @@ def test_any_export_imports_as_the_same_model(tmp_path, variant):
     assert_same_bits(dict(again.named_parameters()), dict(ours.named_parameters()))
 
 
+@pytest.mark.parametrize("variant", [variant for variant, name in TRANSFORMERS_CLASSES.items() if "Lfm3" in name])
+def test_lfm3_generates_with_its_cache_from_our_logits(tmp_path, variant):
+    ours = random_model(variant)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(exported(ours, torch.Tensor.detach, tmp_path))
+    assert_generates_like(ours, reference)
+
+
+def test_llmtrains_own_format_stores_every_setting_that_changes_the_outputs():
+    stored = {*LLMTRAIN_FAMILY.keys.values(), "rope.base", *(f"rope.{name}" for name in LLAMA3_KEYS.values())}
+    assert computation(settings().model).keys() <= stored
+
+
+def test_llmtrains_own_format_loads_without_the_settings_added_since_0_3_1(tmp_path):
+    ours = random_model(f"norm_place=post {SCALED}")
+    added = ("name", "style", "layer_types", "conv_kernel", "attention_gate", "value_embeddings", "rope.fraction")
+    config_file = exported(ours, torch.Tensor.detach, tmp_path) / "config.json"
+    edit(config_file, drop=(*added, "max_ngram", "ngram_table_size", "args", "check_plugins"))
+    assert computation(load(tmp_path).config) == computation(ours.config)
+
+
 def with_a_dummy_prefix():
     return SentencePieceTokenizer(stock_sentencepiece(model_type="bpe", vocab_size=VOCAB))
 
@@ -124,10 +157,13 @@ def test_a_typed_mask_stands_for_one_token_also_after_a_second_export(tmp_path, 
             ]
 
 
-def test_the_message_says_if_only_qk_norm_rules_out_a_transformers_class():
+def test_the_message_says_if_only_one_setting_rules_out_a_transformers_class():
     assert exports_as(settings("model.objective=masked").model).endswith(
         "qk_norm=false it would be EuroBertForMaskedLM"
     )
+    for override, advice in (("qk_norm=false", "qk_norm=true"), ("rope.factor=2", "rope.factor=1")):
+        model = settings("model.rope.fraction=0.5", f"model.{override}").model
+        assert exports_as(model).endswith(f"{advice} it would be Lfm3ForCausalLM")
     assert exports_as(settings("model.norm_place=post").model).endswith("no class of transformers fits")
 
 

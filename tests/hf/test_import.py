@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from llmtrain.checkpoint.export import export
 from llmtrain.checkpoint.models import open_model
 from llmtrain.errors import UserError
-from llmtrain.hf.config import SUPPORTED_VALUES
+from llmtrain.hf.config import SUPPORTED_VALUES, read_config
 from llmtrain.hf.families import TRANSFORMERS_FAMILIES
 from llmtrain.hf.reading import Weights
 from llmtrain.runtime.shards import Shard
@@ -21,12 +21,16 @@ from tests.hf.folders import TOKENS, edit, load, logits_of, tensors_in, write_hf
 from tests.tokenizer.texts import scenes
 
 LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0, "original_max_position_embeddings": 16}
+HALF_ROPE = {"rope_type": "proportional", "rope_theta": 70.0, "partial_rotary_factor": 0.5}
+LFM3 = {"num_hidden_layers": 5, "head_dim": 8, "sliding_window": 5, "use_sandwich_norm": False, "pad_token_id": None}
+LFM3 |= {"rope_parameters": {"full_attention": HALF_ROPE, "sliding_attention": HALF_ROPE}}
 MODELS = {
     "llama": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "llama3", "rope_theta": 70.0, **LLAMA3}},
     "mistral": {"sliding_window": 5, "shard": "20kB"},
     "qwen3": {"head_dim": 12, "vocab_size": TOKENS + 40},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "lfm3": LFM3,
 }
 IDS = torch.arange(3, 290, 7)
 
@@ -40,6 +44,17 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def original_lfm3(tmp_path_factory):
+    write_hf_model(folder := tmp_path_factory.mktemp("lfm3"), "lfm3", **LFM3)
+    return folder
+
+
+@pytest.fixture
+def lfm3(original_lfm3, tmp_path):
+    return shutil.copytree(original_lfm3, tmp_path / "lfm3")
 
 
 def assert_same_logits(folder):
@@ -94,6 +109,8 @@ def test_rope_keys_and_missing_keys_are_read_as_in_transformers(folder, spelling
         ("rope_scaling.*linear", {"rope_scaling": {"type": "linear", "factor": 4}}),
         ("partial_rotary_factor", {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}),
         ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
+        ("proportional", {"rope_parameters": HALF_ROPE}),
+        ("layer_types.*conv", {"model_type": "qwen3", "layer_types": ["conv", "full_attention"]}),
         ("is_causal=false", {"is_causal": False}),
         ("rope_interleaved", {"rope_interleaved": True}),
         ("sliding_window", {"sliding_window": 8}),
@@ -115,6 +132,49 @@ def test_an_unsupported_or_inconsistent_config_is_refused_by_name(folder, named,
     edit(folder / "config.json", **changes)
     with pytest.raises(UserError, match=f"{re.escape(str(folder))}: .*{named}"):
         open_model(folder)
+
+
+def test_lfm3s_missing_keys_have_the_defaults_of_the_class():
+    given = {
+        "use_sandwich_norm": False,
+        "num_hidden_layers": 4,
+    }  # Sliding layers, with another RoPE, start at the fifth.
+    assert read_config({"model_type": "lfm3", **given}) == read_config(transformers.Lfm3Config(**given).to_dict())
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rms_norm_eps": 0.1},
+        {"rope_parameters": {"full_attention": {}, "sliding_attention": {}}},
+        {"rope_theta": 70, "rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 70}}},
+    ],
+)
+def test_lfm3s_other_spellings_are_read_as_in_transformers(lfm3, changes):
+    edit(lfm3 / "config.json", drop=("layer_types", "norm_eps", "sliding_window"), **changes)
+    tensors = {name.replace("gate_proj", "g_proj"): tensor for name, tensor in tensors_in(lfm3).items()}
+    save_file(tensors, lfm3 / "model.safetensors")
+    assert_same_logits(lfm3)
+
+
+@pytest.mark.parametrize(
+    ("named", "changes"),
+    [
+        ("use_sandwich_norm=true", {"use_sandwich_norm": True}),
+        ("use_sandwich_norm=true", {"drop": ("use_sandwich_norm",)}),
+        ("rope_parameters.*different RoPE", {"drop": ("rope_parameters",)}),
+        ("rope_parameters.sliding_attention=null", {"rope_parameters": {"full_attention": HALF_ROPE}}),
+        ("rope_parameters.full_attention.*factor", {"rope_parameters": {"full_attention": HALF_ROPE | {"factor": 2}}}),
+        ("conv_bias=true", {"conv_bias": True}),
+        ("attention_bias=true", {"attention_bias": True}),
+        ("sliding_window=null", {"sliding_window": None}),
+        ("layer_types.*linear_attention", {"layer_types": ["linear_attention"] * 5}),
+    ],
+)
+def test_an_lfm3_that_llmtrain_does_not_compute_is_refused_by_name(lfm3, named, changes):
+    edit(lfm3 / "config.json", **changes)
+    with pytest.raises(UserError, match=named):
+        open_model(lfm3)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +281,9 @@ def test_an_index_with_outside_files_or_conflicting_tensors_is_refused(folder):
             open_model(folder)
 
 
-def test_a_shard_reads_only_its_own_part(original, monkeypatch):
+@pytest.mark.parametrize("fixture", ["original", "original_lfm3"])
+def test_a_shard_reads_only_its_own_part(request, fixture, monkeypatch):
+    original = request.getfixturevalue(fixture)
     stored, full, read = open_model(original), load(original).state_dict(), []
     opened = Weights._slice
 
@@ -241,7 +303,9 @@ def test_a_shard_reads_only_its_own_part(original, monkeypatch):
     monkeypatch.setattr(Weights, "_slice", counted)
     for name, tensor in full.items():
         for rows in torch.arange(len(tensor)).chunk(7):
-            box = (slice(int(rows[0]), int(rows[-1]) + 1), slice(3, 20))[: tensor.ndim]
+            box = (slice(int(rows[0]), int(rows[-1]) + 1), slice(3 * (tensor.ndim < 3), 20), slice(0, None))[
+                : tensor.ndim
+            ]
             local = torch.full_like(tensor[box], torch.nan, dtype=torch.bfloat16)
             read.clear()
             stored.fill({name: Shard(local, tuple(side.start for side in box), tuple(tensor.shape))})

@@ -22,6 +22,7 @@ VARIANTS = {
     "scaled rope": (LLAMA, "model.rope.base=50", "model.rope.factor=8", "model.rope.original_context=32"),
     "qk-norm": (),
     "window": ("model.window=5",),
+    "convolution": ("model.layer_types=[conv,attention]", "model.attention_gate=true", "model.rope.fraction=0.5"),
     "sdpa": (LLAMA, "model.attention=sdpa"),
     "selective": (LLAMA, "parallel.activation_checkpointing=selective"),
     "full": (LLAMA, "parallel.activation_checkpointing=full"),
