@@ -81,10 +81,11 @@ def _launchers(plan: "RunPlan") -> str:
 
 
 def _layout(plan: "LayoutPlan") -> str:
+    zero_stage = f", ZeRO stage {plan.zero_stage}" if plan.zero_stage else ""
     return (
-        f"{plan.layout}, micro-batch {plan.micro_batch_size}, {plan.recomputation.replace('none', 'no')} "
-        f"activation checkpointing: a peak of {plan.peak_gib:.2f} GiB per GPU"
-        + ("" if plan.fits else ", which does not fit")
+        f"{plan.layout}{zero_stage}, micro-batch {plan.micro_batch_size}, "
+        f"{plan.recomputation.replace('none', 'no')} activation checkpointing: "
+        f"a peak of {plan.peak_gib:.2f} GiB per GPU" + ("" if plan.fits else ", which does not fit")
     )
 
 

@@ -9,6 +9,7 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.errors import UserError
 
 ActivationCheckpointing = Literal["none", "selective", "full"]
+ZeroStage = Literal[1, 2, 3]
 
 SUGGESTIONS = 3
 
@@ -22,6 +23,12 @@ class ParallelConfig:
     context: int = setting(1, OPERATIONAL, "The context parallel degree. It must divide `model.heads / tensor`.", ge=1)
     activation_checkpointing: Literal["auto", "none", "selective", "full"] = setting(
         "auto", OPERATIONAL, "`selective` recomputes the feed-forward layers, and `full` recomputes entire blocks."
+    )
+    zero_stage: Literal["auto", 1, 2, 3] = setting(
+        "auto",
+        OPERATIONAL,
+        "3 all-gathers weights and reduces gradients in every micro-batch. 2 keeps the weights gathered for a step. "
+        "1 also reduces gradients only once per step. `auto`: the lowest that fits in memory.",
     )
     offload: bool = setting(False, OPERATIONAL, "Keep weights, gradients and optimizer state in CPU memory.")
     fp8: bool = setting(False, CHANGEABLE, "Run the blocks' matmuls in FP8. A CPU emulates it.")

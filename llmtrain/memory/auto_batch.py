@@ -1,4 +1,4 @@
-"""Choose the least activation checkpointing and the largest micro-batch size that fit in memory."""
+"""Choose the least activation checkpointing, the largest micro-batch and the lowest ZeRO stage that fit in memory."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from typing import NamedTuple, get_args
 import dill
 import torch
 
-from llmtrain.config.parallel import ActivationCheckpointing, layout_of
+from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
 from llmtrain.model.plugins import SETTINGS, has_plugins, plugins_of
@@ -49,23 +49,33 @@ class Choice(NamedTuple):
     checkpointing: ActivationCheckpointing
     micro_batch_size: int
     peak: int  # Bytes.
+    zero_stage: ZeroStage = 3
 
 
 class EstimateFailed(UserError):
     """The memory estimate could not be made. The message says why."""
 
 
-def choose_micro_batch(config: Config, machine: Machine) -> tuple[ActivationCheckpointing, int]:
+def choose_micro_batch(config: Config, machine: Machine) -> Choice:
+    """If there is no estimate, the result's `peak` is only an upper bound."""
     modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
-    if _user_set_both(config) or upper_bound(config, sizes[-1]) <= machine.usable:
-        return modes[0], sizes[-1]
+    stages, bound = zero_stages(config, machine.ranks), math.ceil(upper_bound(config, sizes[-1]))
+    if bound <= machine.usable or (_user_set_both(config) and len(stages) == 1):
+        return Choice(modes[0], sizes[-1], bound, stages[0])
     try:
-        mode, size, peak = search_in_subprocess(config, machine)
+        choice = search_in_subprocess(config, machine)
     except EstimateFailed as error:
-        if not has_plugins(config):
-            raise UserError(f"{error} To skip the estimate, {SET_BOTH}.") from None
-        log.warning("%s Using %s. To choose for yourself, %s.", error, describe_choice(modes[0], sizes[0]), SET_BOTH)
-        return modes[0], sizes[0]
+        if _user_set_both(config):
+            log.info("%s Using ZeRO stage %d.", error, stages[-1])
+        elif has_plugins(config):
+            using = describe_choice(modes[0], sizes[0])
+            log.warning("%s Using %s. To choose for yourself, %s.", error, using, SET_BOTH)
+        else:
+            raise UserError(f"{error} To train without the estimate, {SET_BOTH}.") from None
+        return Choice(modes[0], sizes[0], bound, stages[-1])
+    if _user_set_both(config):  # The estimate only chose the ZeRO stage.
+        return choice
+    mode, size, peak, _ = choice
     needs = f"{describe_choice(mode, size)} needs {peak / GIB:.3g} of {machine.memory / GIB:.3g} GiB per rank"
     if peak > machine.memory:
         raise UserError(
@@ -76,7 +86,7 @@ def choose_micro_batch(config: Config, machine: Machine) -> tuple[ActivationChec
         log.warning("Memory is tight: %s. `llmtrain plan` may find a better layout.", needs)
     else:
         log.info("Memory estimate: %s.", needs)
-    return mode, size
+    return choice
 
 
 def describe_choice(mode: str, size: int) -> str:
@@ -105,6 +115,18 @@ def checkpointing_modes(config: Config) -> tuple[ActivationCheckpointing, ...]:
     """The modes to try, fastest first."""
     asked = config.parallel.activation_checkpointing
     return get_args(ActivationCheckpointing) if asked == "auto" else (asked,)
+
+
+def uses_fsdp(config: Config, ranks: int) -> bool:
+    return ranks > 1 or config.parallel.offload
+
+
+def zero_stages(config: Config, ranks: int) -> tuple[ZeroStage, ...]:
+    """The stages to try, fastest first."""
+    if not uses_fsdp(config, ranks):
+        return (3,)  # The stage has no effect.
+    asked = config.parallel.zero_stage
+    return get_args(ZeroStage) if asked == "auto" else (asked,)
 
 
 def micro_batch_sizes(config: Config, machine: Machine) -> list[int]:
@@ -157,6 +179,35 @@ def search(
             guess = low.micro_batch_size + fraction * (high.micro_batch_size - low.micro_batch_size)
             size = max((each for each in untried if each <= guess), default=untried[0])
     return low
+
+
+def search_with_zero_stages(
+    config: Config, machine: Machine, peak: Callable[[ActivationCheckpointing, int, ZeroStage], int]
+) -> Choice:
+    """Search at the stage that needs the least memory, and then take the lowest stage that also fits.
+
+    Stage 1 may halve the micro-batch to fit, because it communicates as much for any number of them. Stage 2 may not,
+    because twice as many micro-batches would undo its saving.
+    """
+    modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
+    stages = zero_stages(config, machine.ranks)
+
+    def at(stage: ZeroStage, modes: Sequence[ActivationCheckpointing], sizes: Sequence[int]) -> Choice:
+        return search(modes, sizes, machine.usable, lambda mode, size: peak(mode, size, stage))._replace(
+            zero_stage=stage
+        )
+
+    fastest = at(stages[0], modes[:1], sizes[-1:])
+    if fastest.peak <= machine.usable:
+        return fastest
+    found = at(stages[-1], modes, sizes)
+    for stage in stages[:-1] if found.peak <= machine.usable else ():
+        largest = found.micro_batch_size
+        smallest = largest / 2 if stage == 1 else largest
+        choice = at(stage, [found.checkpointing], [size for size in sizes if smallest <= size <= largest])
+        if choice.peak <= machine.usable:
+            return choice
+    return found
 
 
 def search_in_subprocess(config: Config, machine: Machine) -> Choice:

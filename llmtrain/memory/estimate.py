@@ -13,7 +13,7 @@ import dill
 import torch
 from torch import Tensor, nn
 
-from llmtrain.config.parallel import ActivationCheckpointing
+from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage
 from llmtrain.config.plugins import load_plugins
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
@@ -21,11 +21,9 @@ from llmtrain.kernels.attention.interface import Attend
 from llmtrain.memory.auto_batch import (
     EstimateFailed,
     Machine,
-    checkpointing_modes,
-    micro_batch_sizes,
     optimizer_state_copies,
     rows_per_rank,
-    search,
+    search_with_zero_stages,
 )
 from llmtrain.memory.tracker import HOST, PEAK, MemoryTracker, Usage, max_usage, tensors_in
 from llmtrain.model import DotProductAttention
@@ -47,11 +45,11 @@ ATTENTION = {"cuda": "varlen", "cpu": "blocked"}  # All fused backends of a devi
 
 
 class MemoryEstimator:
-    """Estimates for one model and one parallel layout, at any activation checkpointing and micro-batch size."""
+    """Estimates for one model and one parallel layout, at any activation checkpointing, micro-batch and ZeRO stage."""
 
     def __init__(self, config: Config, machine: Machine, state_copies: float | None = None) -> None:
         self.config, self.machine = config, machine
-        self.cache: dict[tuple[ActivationCheckpointing, int], Usage] = {}
+        self.cache: dict[tuple[ActivationCheckpointing, int, ZeroStage], Usage] = {}
         # A custom optimizer may not run on fake tensors. So AdamW runs instead, and these bytes correct the result.
         self.extra_state = self.extra_temporary = 0
         if config.optim.is_custom:
@@ -60,36 +58,36 @@ class MemoryEstimator:
             self.extra_state = round((copies - ADAMW_STATE_COPIES) * matrices)
             self.extra_temporary = TEMPORARY_COPIES * matrices
 
-    def usage(self, mode: ActivationCheckpointing, size: int) -> Usage:
-        return max_usage(self.forward_backward(mode, size), self.optimizer_step)
+    def usage(self, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3) -> Usage:
+        return max_usage(self.forward_backward(mode, size, zero_stage), self.optimizer_step)
 
-    def peak(self, mode: ActivationCheckpointing, size: int) -> int:
+    def peak(self, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3) -> int:
         """To save time, this leaves out the optimizer step if the forward and backward passes already do not fit."""
-        peak = self.forward_backward(mode, size)[PEAK]
+        peak = self.forward_backward(mode, size, zero_stage)[PEAK]
         return peak if peak > self.machine.usable else max(peak, self.optimizer_step[PEAK])
 
-    def forward_backward(self, mode: ActivationCheckpointing, size: int) -> Usage:
+    def forward_backward(self, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3) -> Usage:
         """A deep model is simulated at two small depths, and the memory of each phase is extrapolated linearly."""
 
         def simulate(depths: dict[str, int]) -> dict[Hashable, Usage]:
-            return simulate_forward_backward(_with_depths(self.config, depths), self.machine, mode, size)
+            return simulate_forward_backward(_with_depths(self.config, depths), self.machine, mode, size, zero_stage)
 
-        if (mode, size) not in self.cache:
+        if (key := (mode, size, zero_stage)) not in self.cache:
             period, depths = _period(self.config), _small_depths(self.config)
             base = simulate(depths)
             full = {phase: dict(usage) for phase, usage in base.items()}
-            for key, depth in depths.items():
-                periods = (getattr(self.config.model, key) - depth) // period
-                for phase, usage in simulate(depths | {key: depth + period}).items():
+            for stack, depth in depths.items():
+                periods = (getattr(self.config.model, stack) - depth) // period
+                for phase, usage in simulate(depths | {stack: depth + period}).items():
                     for category, used in usage.items():
                         full[phase][category] += periods * (used - base[phase][category])
-            self.cache[mode, size] = self._add_to_optimizer(reduce(max_usage, full.values()), self.extra_state)
-        return self.cache[mode, size]
+            self.cache[key] = self._add_to_optimizer(reduce(max_usage, full.values()), self.extra_state)
+        return self.cache[key]
 
     @cached_property
     def optimizer_step(self) -> Usage:
         """Simulated at full depth, because its memory is not linear in the depth."""
-        with _fake_stepper(self.config, self.machine, "none", 1) as (stepper, tracker):
+        with _fake_stepper(self.config, self.machine, "none", 1, 3) as (stepper, tracker):
             for weight in stepper.optimizer.weights.values():
                 weight.grad = torch.empty_like(weight)
             _begin_optimizer_step(stepper, tracker, self.machine, "optimizer")
@@ -130,14 +128,14 @@ def _with_depths(config: Config, depths: dict[str, Any]) -> Config:
 
 
 def simulate_forward_backward(
-    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int
+    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3
 ) -> dict[Hashable, Usage]:
     """The memory in each phase of a step.
 
     A phase is the forward or the backward pass of a block. It is named by the block's index from the nearer end of its
     stack, so that models of different depths have the same phases.
     """
-    with _fake_stepper(config, machine, mode, size) as (stepper, tracker):
+    with _fake_stepper(config, machine, mode, size, zero_stage) as (stepper, tracker):
         model, ends, micro_batch = stepper.model, _end_blocks(config), -1
 
         def begin_micro_batch(*_: Any) -> None:
@@ -179,11 +177,13 @@ def _is_offloaded(config: Config, machine: Machine) -> bool:
 
 @contextmanager
 def _fake_stepper(
-    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int
+    config: Config, machine: Machine, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage
 ) -> Iterator[tuple[Stepper, MemoryTracker]]:
-    micro_batches = 1 if size >= rows_per_rank(config, machine.ranks) else 2  # Later ones are the same as the second.
+    micro_batches = 1 if size >= rows_per_rank(config, machine.ranks) else 2  # Later ones peak like the second.
     attention, model, tracker = ATTENTION[machine.device_type], config.model, MemoryTracker()
-    runtime = RuntimeSettings("", attention, mode, size, machine.dtype, False, micro_batches, False)
+    runtime = RuntimeSettings(
+        "", attention, mode, size, machine.dtype, False, micro_batches, False, zero_stage=zero_stage
+    )
     fp32_on_gpu = machine.device_type == "cuda" and machine.dtype == torch.float32
     needs_sdpa = fp32_on_gpu or model.attention_dropout or model.attention == "sdpa"
     config = replace(config, model=replace(model, attention_dropout=0.0))
@@ -235,9 +235,8 @@ def main() -> None:
         for (kind, name), plugin in dill.loads(plugins).items():
             if name not in registered(kind):
                 register(kind, name)(plugin)
-        modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
         try:
-            choice = search(modes, sizes, machine.usable, MemoryEstimator(config, machine, state_copies).peak)
+            choice = search_with_zero_stages(config, machine, MemoryEstimator(config, machine, state_copies).peak)
         except UserError as error:
             sys.exit(str(error))
     pickle.dump(choice, sys.stdout.buffer)

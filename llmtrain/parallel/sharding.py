@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from llmtrain.config.parallel import ZeroStage
 from llmtrain.errors import UserError
 from llmtrain.model import Model
 from llmtrain.parallel.mesh import Mesh
 
 
-def shard(model: Model, mesh: Mesh, offload: bool) -> None:
+def shard(model: Model, mesh: Mesh, offload: bool, zero_stage: ZeroStage) -> None:
     offloading = CPUOffloadPolicy(pin_memory=mesh.data.device_type == "cuda") if offload else OffloadPolicy()
     blocks, in_fp32 = model.all_blocks(), {model.get_parameter(name) for name in model.fp32_parameters()}
     in_blocks = [weight for block in blocks for weight in block.parameters()]
@@ -38,7 +39,8 @@ def shard(model: Model, mesh: Mesh, offload: bool) -> None:
 
     for block in blocks:
         # The backward pass starts with the last block, which would otherwise be gathered again at once.
-        apply(block, not in_fp32.isdisjoint(block.parameters()), reshard_after_forward=block is not blocks[-1])
+        reshard = zero_stage == 3 and block is not blocks[-1]
+        apply(block, not in_fp32.isdisjoint(block.parameters()), reshard_after_forward=reshard)
     apply(model, bool(in_fp32 - set(in_blocks)), reshard_after_forward=False)
     for unit in _units(model):
         # Gradients are summed here, and divided later by the number of target tokens.
@@ -46,10 +48,18 @@ def shard(model: Model, mesh: Mesh, offload: bool) -> None:
         unit.set_force_sum_reduction_for_comms(True)
 
 
-def set_replica_sync(model: nn.Module, enabled: bool) -> None:
-    """Whether backward all-reduces gradients across replicas. That is needed only in a step's last micro-batch."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(enabled)
+def prepare_backward(model: nn.Module, zero_stage: ZeroStage, offload: bool, *, is_last: bool) -> None:
+    """Tell FSDP what the next backward pass may leave to the step's last one. Call it after the forward pass."""
+    if not isinstance(model, FSDPModule):
+        return
+    model.set_reshard_after_backward(is_last or zero_stage == 3)
+    # Until they are reduced, FSDP accumulates the unsharded gradients in `reduce_dtype`, which is fp32.
+    model.set_requires_gradient_sync(is_last or zero_stage > 1)
+    # A gradient stays on the GPU until the replicas have summed it, which would defeat CPU offload.
+    model.set_requires_all_reduce(is_last or offload)
+    if zero_stage == 1 and not is_last:
+        for unit in _units(model):
+            unit.unshard()  # FSDP cannot accumulate for a block that it never gathered. For the others, a no-op.
 
 
 def broadcast_from_rank_zero(buffers: Iterable[Tensor]) -> None:

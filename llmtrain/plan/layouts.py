@@ -4,10 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
-from llmtrain.config.parallel import ActivationCheckpointing, ParallelConfig, layout_of, valid_layouts
+from llmtrain.config.parallel import ActivationCheckpointing, ParallelConfig, ZeroStage, layout_of, valid_layouts
 from llmtrain.config.schema import Config
-from llmtrain.memory.auto_batch import Machine, checkpointing_modes, micro_batch_sizes, rows_per_rank, search
+from llmtrain.memory.auto_batch import (
+    Machine,
+    checkpointing_modes,
+    micro_batch_sizes,
+    rows_per_rank,
+    search,
+    search_with_zero_stages,
+    zero_stages,
+)
 from llmtrain.memory.estimate import MemoryEstimator
 from llmtrain.memory.tracker import PEAK, Usage
 from llmtrain.model.plugins import has_plugins
@@ -26,17 +36,16 @@ class Candidate:
     config: Config
     checkpointing: ActivationCheckpointing
     micro_batch_size: int
+    zero_stage: ZeroStage
     usage: Usage
     fits: bool
 
 
 def best_for_layout(config: Config, machine: Machine) -> Candidate:
-    """The activation checkpointing and the micro-batch size that `train` would choose with this config's layout."""
+    """The settings that `train` would choose with this config's layout."""
     estimator = MemoryEstimator(config, machine)
-    mode, size, peak = search(
-        checkpointing_modes(config), micro_batch_sizes(config, machine), machine.usable, estimator.peak
-    )
-    return Candidate(config, mode, size, estimator.usage(mode, size), peak <= machine.usable)
+    mode, size, peak, stage = search_with_zero_stages(config, machine, estimator.peak)
+    return Candidate(config, mode, size, stage, estimator.usage(mode, size, stage), peak <= machine.usable)
 
 
 def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()) -> Candidate:
@@ -72,20 +81,22 @@ def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelCon
     for config in configs:
         estimator, sizes = MemoryEstimator(config, machine), micro_batch_sizes(config, machine)
         bonus = CLEARLY_FASTER if config.parallel == asked else 1  # The user's own layout wins a near tie.
-        for mode in checkpointing_modes(config):
-            seconds = {size: bonus * step_seconds(config, machine.ranks, mode, size) for size in sizes}
-            options.append((estimator, mode, seconds))
+        for mode, stage in product(checkpointing_modes(config), zero_stages(config, machine.ranks)):
+            seconds = {size: bonus * step_seconds(config, machine.ranks, mode, size, stage) for size in sizes}
+            options.append((estimator, mode, stage, seconds))
 
     best, to_beat, bound = None, math.inf, LowerBound(machine)
-    for estimator, mode, seconds in sorted(options, key=lambda option: min(option[2].values())):
+    for estimator, mode, stage, seconds in sorted(options, key=lambda option: min(option[-1].values())):
         config = estimator.config
-        sizes = [size for size in seconds if seconds[size] < to_beat and bound(config, mode, size) <= machine.usable]
+        sizes = [
+            size for size in seconds if seconds[size] < to_beat and bound(config, mode, size, stage) <= machine.usable
+        ]
         if not sizes:
             continue
-        _, size, peak = search([mode], sizes, machine.usable, estimator.peak)
-        bound.update(config, mode, size, estimator.forward_backward(mode, size))
+        _, size, peak, _ = search([mode], sizes, machine.usable, partial(estimator.peak, zero_stage=stage))
+        bound.update(config, mode, size, stage, estimator.forward_backward(mode, size, stage))
         if peak <= machine.usable:
-            best = Candidate(config, mode, size, estimator.usage(mode, size), fits=True)
+            best = Candidate(config, mode, size, stage, estimator.usage(mode, size, stage), fits=True)
             to_beat = CLEARLY_FASTER * seconds[size]
     return best
 
@@ -102,21 +113,31 @@ class LowerBound:
         self.activations_per_row = defaultdict[ActivationCheckpointing, list[float]](list)
         self.temporary: list[float] = []  # All-gathered weights, their gradients, and the loss.
 
-    def __call__(self, config: Config, mode: ActivationCheckpointing, size: int) -> float:
+    def __call__(self, config: Config, mode: ActivationCheckpointing, size: int, stage: ZeroStage) -> float:
         parallel = config.parallel
         activations = size * min(self.activations_per_row[mode], default=0) / (parallel.tensor * parallel.context)
-        return self._sharded_state(config, size) + activations + min(self.temporary, default=0) / parallel.tensor
+        # These two overlap, because temporary memory holds some unsharded weights and gradients at any stage.
+        unsharded = max(self._unsharded(config, size, stage), min(self.temporary, default=0) / parallel.tensor)
+        return self._sharded_state(config, size, stage) + activations + unsharded
 
-    def update(self, config: Config, mode: ActivationCheckpointing, size: int, usage: Usage) -> None:
+    def update(self, config: Config, mode: ActivationCheckpointing, size: int, stage: ZeroStage, usage: Usage) -> None:
         parallel, activations = config.parallel, usage["activations"]
         self.activations_per_row[mode].append(activations * parallel.tensor * parallel.context / size)
-        temporary = usage[PEAK] - activations - self._sharded_state(config, size)
-        self.temporary.append(TEMPORARY_MARGIN * max(0, temporary) * parallel.tensor)
+        state = self._sharded_state(config, size, stage) + self._unsharded(config, size, stage)
+        self.temporary.append(TEMPORARY_MARGIN * max(0, usage[PEAK] - activations - state) * parallel.tensor)
 
-    def _sharded_state(self, config: Config, size: int) -> float:
+    def _sharded_state(self, config: Config, size: int, stage: ZeroStage) -> float:
         """A rank's shards of the weights, the optimizer state and any accumulated gradients."""
         if config.parallel.offload:
             return 0
-        accumulates = size < rows_per_rank(config, self.machine.ranks)
-        gradients = 4 * size_of(config).parameters if accumulates else 0
+        gradients = self._accumulated_gradients(config, size) if stage > 1 else 0
         return (state_bytes(config) + gradients) * config.parallel.replicate / self.machine.ranks
+
+    def _unsharded(self, config: Config, size: int, stage: ZeroStage) -> float:
+        """The weights and the gradients that a ZeRO stage keeps unsharded during a step."""
+        weights = self.machine.dtype.itemsize * size_of(config).parameters if stage < 3 else 0
+        gradients = self._accumulated_gradients(config, size) if stage == 1 else 0
+        return (weights + gradients) / config.parallel.tensor
+
+    def _accumulated_gradients(self, config: Config, size: int) -> int:
+        return 4 * size_of(config).parameters if size < rows_per_rank(config, self.machine.ranks) else 0

@@ -10,7 +10,7 @@ from llmtrain.config.describe import describe_shape
 from llmtrain.config.parallel import ParallelConfig, layout_of, valid_layouts
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
-from llmtrain.memory.auto_batch import GIB, EstimateFailed, Machine, host_bytes_per_node, rows_per_rank
+from llmtrain.memory.auto_batch import GIB, EstimateFailed, Machine, host_bytes_per_node, rows_per_rank, uses_fsdp
 from llmtrain.memory.tracker import CATEGORIES, PEAK
 from llmtrain.model.size import size_of, state_bytes
 from llmtrain.plan.inputs import complete_config
@@ -30,6 +30,7 @@ class LayoutPlan:
     overrides: list[str]
     recomputation: str  # Activation checkpointing.
     micro_batch_size: int
+    zero_stage: int | None  # None without FSDP.
     memory_gib: dict[str, float]  # Per GPU. The categories peak at different times.
     peak_gib: float
     host_gib: float  # Per node, for saving and for CPU offload.
@@ -134,6 +135,9 @@ def _describe(candidate: Candidate, asked: Config, machine: Machine) -> LayoutPl
     overrides = layout.overrides()
     if parallel.offload or asked.parallel.offload:
         overrides.append(f"parallel.offload={str(parallel.offload).lower()}")
+    zero_stage = candidate.zero_stage if uses_fsdp(candidate.config, machine.ranks) else None
+    if zero_stage:
+        overrides.append(f"parallel.zero_stage={zero_stage}")
     overrides.append(f"parallel.activation_checkpointing={candidate.checkpointing}")
     overrides.append(f"train.micro_batch_size={candidate.micro_batch_size}")
     if machine.ranks != asked.slurm.ranks:
@@ -144,6 +148,7 @@ def _describe(candidate: Candidate, asked: Config, machine: Machine) -> LayoutPl
         overrides=overrides if candidate.fits else [],
         recomputation=candidate.checkpointing,
         micro_batch_size=candidate.micro_batch_size,
+        zero_stage=zero_stage,
         memory_gib={category: usage[category] / GIB for category in CATEGORIES},
         peak_gib=usage[PEAK] / GIB,
         host_gib=host_bytes_per_node(candidate.config, machine.ranks, node_gpus) / GIB,

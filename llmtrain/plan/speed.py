@@ -2,7 +2,7 @@
 
 import math
 
-from llmtrain.config.parallel import ActivationCheckpointing, layout_of
+from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.memory.auto_batch import rows_per_rank
 from llmtrain.model.size import size_of
@@ -35,7 +35,9 @@ def gpus_per_node(config: Config, gpus: int) -> int:
     return max(count for count in range(1, largest + 1) if gpus % count == 0)
 
 
-def step_seconds(config: Config, gpus: int, mode: ActivationCheckpointing, size: int) -> float:
+def step_seconds(
+    config: Config, gpus: int, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3
+) -> float:
     """FSDP's communication overlaps with compute. That of tensor and context parallelism does not."""
     model, layout = config.model, layout_of(config.parallel, gpus)
     node_gpus = gpus_per_node(config, gpus)
@@ -60,11 +62,17 @@ def step_seconds(config: Config, gpus: int, mode: ActivationCheckpointing, size:
     repeated = {"none": 0, "selective": SELECTIVE_CHECKPOINTING_COST * linear_fraction, "full": FULL_CHECKPOINTING_COST}
     compute = (1 + repeated[mode]) * (matmuls + model.depth * (BLOCK_LAUNCH_SECONDS + tensor + context))
 
-    # Each micro-batch all-gathers the weights twice in bf16, and reduce-scatters the gradients in fp32.
     parameters, replica_gpus = size_of(config).parameters, gpus // layout.replicate
-    sharding = ring(8 * parameters / layout.tensor, layout.shard * layout.context, layout.tensor)
-    offloading = 12 * parameters / replica_gpus / HOST_BYTES_PER_SECOND * config.parallel.offload
+
+    def micro_batch(gathers: int, reductions: int) -> float:
+        """Weights are all-gathered in bf16, and gradients are reduce-scattered in fp32. Both are offloaded in fp32."""
+        volume = (2 * gathers + 4 * reductions) * parameters / layout.tensor
+        sharding = ring(volume, layout.shard * layout.context, layout.tensor)
+        offloaded = 4 * (gathers + reductions) * parameters / replica_gpus * config.parallel.offload
+        times = compute, sharding, offloaded / HOST_BYTES_PER_SECOND
+        return max(times) + OVERLAP_COST * (sum(times) - max(times))
+
+    # The all-gathers and the reductions in a step of one micro-batch, and those that each further micro-batch adds.
+    first, further = {1: ((1, 1), (0, 0)), 2: ((1, 1), (0, 1)), 3: ((2, 1), (2, 1))}[zero_stage]
     replicas = ring(8 * parameters / replica_gpus, layout.replicate, replica_gpus)
-    longest = max(compute, sharding, offloading)
-    micro_batch = longest + OVERLAP_COST * (compute + sharding + offloading - longest)
-    return math.ceil(rows_per_rank(config, gpus) / size) * micro_batch + replicas
+    return micro_batch(*first) + (math.ceil(rows_per_rank(config, gpus) / size) - 1) * micro_batch(*further) + replicas

@@ -52,7 +52,7 @@ def build(
         compile_model(model)
     with buffers_moved_to(model, device):  # FSDP offloads only parameters.
         if mesh is not None:
-            shard(model, mesh, config.parallel.offload)
+            shard(model, mesh, config.parallel.offload, runtime.zero_stage)
             model.to_empty(device="cpu" if config.parallel.offload else device)
         else:
             replace_parameters(model, lambda _, old: torch.empty_like(old, device=device))

@@ -1,10 +1,10 @@
 """How a step runs on this machine. These are the settings left on `auto`, once they are decided."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 
-from llmtrain.config.parallel import ActivationCheckpointing
+from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class AutoSettings:
     attention: str
     recomputation: ActivationCheckpointing  # Checkpoints store it under this name.
     micro_batch_size: int
+    zero_stage: ZeroStage = field(default=3, kw_only=True)  # A checkpoint that lacks it was trained with 3.
     memory: int | None = field(default=None, kw_only=True, compare=False)  # Bytes that were free on a rank.
 
 
@@ -26,4 +27,4 @@ class RuntimeSettings(AutoSettings):
     cuda_graphs: bool
 
     def to_save(self) -> AutoSettings:
-        return AutoSettings(self.layout, self.attention, self.recomputation, self.micro_batch_size, memory=self.memory)
+        return AutoSettings(**{each.name: getattr(self, each.name) for each in fields(AutoSettings)})

@@ -26,7 +26,7 @@ from llmtrain.model.tensors import persistent_buffers
 from llmtrain.objectives import make_batches
 from llmtrain.optim.optimizer import Optimizer
 from llmtrain.parallel.mesh import Mesh
-from llmtrain.parallel.sharding import broadcast_from_rank_zero, set_replica_sync
+from llmtrain.parallel.sharding import broadcast_from_rank_zero, prepare_backward
 from llmtrain.parallel.tensor import sum_replicated_gradients
 from llmtrain.runtime.seeding import seed_everything
 from llmtrain.runtime.shards import Shard
@@ -89,10 +89,11 @@ class Stepper:
     def _update(self, batches: list[Batch]) -> Report:
         sums = torch.zeros((), dtype=torch.float64, device=self.world.device)
         for batch in batches:
-            # A gradient stays on the GPU until the replicas have summed it, which would defeat CPU offload.
-            set_replica_sync(self.model, batch is batches[-1] or self.config.parallel.offload)
             with record_function("forward"):
                 losses = self.model(batch)
+            prepare_backward(
+                self.model, self.runtime.zero_stage, self.config.parallel.offload, is_last=batch is batches[-1]
+            )
             with record_function("backward"):
                 (
                     losses.cross_entropy if losses.auxiliary is None else losses.cross_entropy + losses.auxiliary

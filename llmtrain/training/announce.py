@@ -14,6 +14,7 @@ from llmtrain.config.schema import Config
 from llmtrain.data import Stream
 from llmtrain.data.sources.paths import DEMO
 from llmtrain.hf.config import exports_as
+from llmtrain.memory.auto_batch import uses_fsdp
 from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.schedule import lr_multiplier
 from llmtrain.runs.folder import RunFolder
@@ -58,7 +59,8 @@ def announce(plan: StartPlan, stream: Stream, runtime: RuntimeSettings, manager:
         "recipe": f"{config.optim.name} with learning rate {config.optim.lr:g}, {config.optim.schedule} schedule",
         "data": "; ".join(sources),
         "layout": f"{ranks}{device_name(world.device)}, micro-batch {runtime.micro_batch_size}, "
-        + counted(runtime.accumulation_steps, "accumulation step"),
+        + counted(runtime.accumulation_steps, "accumulation step")
+        + (f", ZeRO stage {runtime.zero_stage}" if uses_fsdp(config, world.size) else ""),
         "compute": ", ".join(compute),
         "export": exports_as(model),
         "disk": f"{decimal(state_bytes(config))} per checkpoint, {decimal(run.free_bytes())} free",

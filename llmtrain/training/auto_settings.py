@@ -47,15 +47,18 @@ def choose_runtime_settings(
     attention = choose_attention(config.model, dtype, world, earlier.attention if earlier else None)
 
     if earlier and machine.memory >= SAME_MEMORY * (earlier.memory or 0):
-        checkpointing, size, memory = earlier.recomputation, earlier.micro_batch_size, earlier.memory
+        checkpointing, size, zero_stage = earlier.recomputation, earlier.micro_batch_size, earlier.zero_stage
+        memory = earlier.memory
     else:
-        (checkpointing, size), memory = world.on_rank_zero(lambda: choose_micro_batch(config, machine)), machine.memory
+        checkpointing, size, _, zero_stage = world.on_rank_zero(lambda: choose_micro_batch(config, machine))
+        memory = machine.memory
     accumulation_steps = math.ceil(rows_per_rank(config, world.size) / size)
     is_launch_bound = accumulation_steps == 1 and checkpointing == "none" and step_flops < LAUNCH_BOUND_FLOPS
     cuda_graphs = is_launch_bound and _supports_cuda_graphs(config, world, attention)
     return RuntimeSettings(
-        layout, attention, checkpointing, size, dtype, compiled, accumulation_steps, cuda_graphs, memory=memory
-    )
+        layout, attention, checkpointing, size, dtype, compiled, accumulation_steps, cuda_graphs,
+        zero_stage=zero_stage, memory=memory,
+    )  # fmt: skip
 
 
 def _supports_cuda_graphs(config: Config, world: World, attention: str) -> bool:
@@ -86,7 +89,7 @@ def _layout_key(config: Config, machine: Machine, installed: int) -> str:
     parallel, rows = config.parallel, rows_per_rank(config, machine.ranks)
     found = machine.ranks, machine.device_type, f"{installed >> 30}GiB", machine.dtype, machine.compiled, rows
     asked = parallel.replicate, parallel.activation_checkpointing, config.train.micro_batch_size
-    optional = {key: getattr(parallel, key) for key in ("tensor", "context", "offload", "fp8")}
+    optional = {key: getattr(parallel, key) for key in ("tensor", "context", "offload", "fp8", "zero_stage")}
     used = [f"{key}={value}" for key, value in optional.items() if value != getattr(ParallelConfig, key)]
     limit = [f"memory_gib={config.plan.memory_gib}"] if config.plan.memory_gib else []
     return " ".join(map(str, (*found, *asked, *used, *limit)))

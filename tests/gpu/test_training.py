@@ -146,7 +146,13 @@ def losses_with_no_host_sync(world, *overrides):
 
 @pytest.mark.parametrize(
     ("ranks", "setting"),
-    [(1, "run.seed=0"), (2, "parallel.activation_checkpointing=selective"), (2, "parallel.replicate=2")],
+    [
+        (1, "run.seed=0"),
+        (2, "parallel.activation_checkpointing=selective"),
+        (2, "parallel.replicate=2"),
+        (2, "parallel.zero_stage=2"),
+        (2, "parallel.zero_stage=3"),
+    ],
 )
 def test_compiled_bf16_fsdp_over_nccl_equals_one_process_with_no_host_sync(ranks, setting):
     actual = on_ranks(ranks, losses_with_no_host_sync, setting, device="cuda:0")

@@ -7,7 +7,17 @@ import torch
 
 from llmtrain.errors import UserError
 from llmtrain.memory import auto_batch
-from llmtrain.memory.auto_batch import GIB, Choice, Machine, check_host_memory, micro_batch_sizes, search
+from llmtrain.memory.auto_batch import (
+    GIB,
+    Choice,
+    EstimateFailed,
+    Machine,
+    check_host_memory,
+    choose_micro_batch,
+    micro_batch_sizes,
+    search,
+    search_with_zero_stages,
+)
 from llmtrain.model.size import state_bytes
 from llmtrain.step.settings import AutoSettings
 from llmtrain.training import auto_settings
@@ -43,8 +53,41 @@ def test_the_search_finds_the_least_checkpointing_and_then_the_largest_size():
 
 def test_one_estimate_is_enough_if_the_largest_size_fits():
     tried = []
-    assert search(MODES, [1, 2, 4], 10, lambda *given: tried.append(given[:2]) or 10) == ("none", 4, 10)
+    assert search(MODES, [1, 2, 4], 10, lambda *given: tried.append(given[:2]) or 10) == Choice("none", 4, 10)
     assert tried == [("none", 4)]
+
+
+@pytest.mark.parametrize(
+    ("usable", "extra", "forced", "expected"),
+    [
+        (1000, (300, 100), "auto", ("none", 8, 1)),
+        (460, (130, 20), "auto", ("none", 4, 1)),  # Half the micro-batch.
+        (460, (300, 20), "auto", ("none", 8, 2)),
+        (460, (300, 100), "auto", ("none", 8, 3)),
+        (150, (20, 10), "auto", ("none", 1, 3)),  # Stage 1 would need activation checkpointing.
+        (150, (20, 10), 1, ("selective", 1, 1)),
+        (1000, (300, 100), 3, ("none", 8, 3)),
+        (50, (300, 100), "auto", ("full", 1, 3)),
+    ],
+)
+def test_the_zero_stage_is_the_lowest_that_costs_little_else(usable, extra, forced, expected):
+    config = settings("train.batch_tokens=512", f"parallel.zero_stage={forced}")
+    machine = Machine("cuda", 2, usable / auto_batch.USABLE_MEMORY, torch.bfloat16, True)
+    mode, size, _, stage = search_with_zero_stages(
+        config, machine, lambda mode, size, stage: made_up_peak(mode, size) + (*extra, 0)[stage - 1]
+    )
+    assert (mode, size, stage) == expected
+
+
+def test_if_the_user_set_both_the_estimate_only_chooses_the_zero_stage_and_never_refuses(monkeypatch):
+    def fail(*_):
+        raise EstimateFailed("The memory estimate failed.")
+
+    config = settings("train.micro_batch_size=2", "parallel.activation_checkpointing=none")
+    machine = Machine("cuda", 2, 1000, torch.bfloat16, True)
+    for estimate, stage in ((lambda *_: Choice("none", 2, 1, 2), 2), (lambda *_: Choice("none", 2, GIB), 3), (fail, 3)):
+        monkeypatch.setattr(auto_batch, "search_in_subprocess", estimate)
+        assert choose_micro_batch(config, machine).zero_stage == stage
 
 
 @pytest.mark.parametrize(
@@ -133,4 +176,12 @@ def test_the_choices_in_a_format_1_checkpoint_are_still_recognised(monkeypatch):
     monkeypatch.setattr(auto_settings, "memory_bytes", lambda _: int(installed.removesuffix("GiB")) * GIB)
     config = settings(f"train.batch_tokens={32 * int(ranks) * int(rows)}")
     chosen = choose_runtime_settings(config, 1, replace(CPU, size=int(ranks)), replace(earlier, recomputation="full"))
-    assert (chosen.layout, chosen.recomputation) == (earlier.layout, "full")
+    assert (chosen.layout, chosen.recomputation, chosen.zero_stage) == (earlier.layout, "full", 3)
+
+
+def test_a_resume_keeps_its_zero_stage_unless_the_user_sets_another():
+    world = replace(CPU, size=2)
+    first = choose_runtime_settings(settings(), 1, world).to_save()
+    earlier = msgspec.convert(msgspec.to_builtins(replace(first, zero_stage=2)), AutoSettings)
+    assert (first.zero_stage, choose_runtime_settings(settings(), 1, world, earlier).zero_stage) == (1, 2)
+    assert choose_runtime_settings(settings("parallel.zero_stage=3"), 1, world, earlier).zero_stage == 3

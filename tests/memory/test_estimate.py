@@ -33,16 +33,23 @@ def test_the_estimated_peak_matches_a_real_step(shape):
 
 
 @pytest.mark.parametrize(
-    "layout", ["model.layers=3", "parallel.replicate=2 parallel.tensor=2", "parallel.context=2 train.precision=bf16"]
+    ("layout", "stage"),
+    [
+        ("model.layers=3", 3),
+        ("parallel.replicate=2 parallel.tensor=2", 3),
+        ("parallel.context=2 train.precision=bf16", 3),
+        ("model.layers=9 train.micro_batch_size=1 train.precision=bf16", 1),
+        ("model.layers=3 train.micro_batch_size=1", 2),
+    ],
 )
-def test_the_estimated_peak_matches_one_of_eight_ranks(layout, monkeypatch):
+def test_the_estimated_peak_matches_one_of_eight_ranks(layout, stage, monkeypatch):
     """The tensors are real but the other ranks are fake, because the profiler misses what gloo's threads free."""
-    config = small_config(f"data.seq_len=32 train.batch_tokens=1024 {layout}")
+    config = small_config(f"data.seq_len=32 train.batch_tokens=1024 parallel.zero_stage={stage} {layout}")
     monkeypatch.setattr(torch.distributed, "all_to_all_single", lambda *_: None)  # The fake one needs equal splits.
     with fake_world(8) as world:
         real = real_peak(world, config)
     dtype = torch.bfloat16 if "bf16" in layout else torch.float32
-    assert estimated_peak(config, "cpu", dtype, ranks=8) == pytest.approx(real, rel=0.05)
+    assert estimated_peak(config, "cpu", dtype, ranks=8, zero_stage=stage) == pytest.approx(real, rel=0.05)
 
 
 @pytest.mark.parametrize(

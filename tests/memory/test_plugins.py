@@ -80,7 +80,7 @@ def test_the_subprocess_gets_plugins_from_files_and_from_imported_modules():
     load_plugins(settings(plugins))
     config = small_config(f"{plugins} model.layer_types=[min_gru] model.feed_forward=plain train.losses.second_token=1")
     machine = Machine("cuda", 2, GIB, torch.bfloat16, True)
-    assert search_in_subprocess(config, machine).peak == MemoryEstimator(config, machine).usage("none", 2)[PEAK]
+    assert search_in_subprocess(config, machine).peak == MemoryEstimator(config, machine).usage("none", 2, 1)[PEAK]
 
 
 SCRIPT = """

@@ -33,8 +33,9 @@ def stepper_for(world, *overrides):
     size = math.ceil(ROWS / layout.data_ranks / ACCUMULATION_STEPS)
     checkpointing = config.parallel.activation_checkpointing.replace("auto", "none")
     dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+    stage = 3 if config.parallel.zero_stage == "auto" else config.parallel.zero_stage
     runtime = RuntimeSettings(
-        "", "blocked", checkpointing, size, dtype, config.train.compile, ACCUMULATION_STEPS, cuda_graphs=False
+        "", "blocked", checkpointing, size, dtype, config.train.compile, ACCUMULATION_STEPS, False, zero_stage=stage
     )
     return Stepper(config, shared_mesh(layout, world), runtime, 1, world)
 

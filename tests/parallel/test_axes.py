@@ -49,6 +49,15 @@ VARIANTS = {
     "uneven vocabulary and tokens": (3, parallel(tensor=3), (*SIX_HEADS, "model.kv_heads=3", "model.ffn_dim=96")),
     "KV heads coprime with the context ranks": (3, parallel(context=3), SIX_HEADS),
     "more replicas than matrices": (3, parallel(replicate=3), ()),
+    "ZeRO-1": (3, parallel(zero_stage=1, activation_checkpointing="full"), ()),
+    "ZeRO-2": (3, parallel(zero_stage=2), ()),
+    "ZeRO-1, replicate shard": (4, parallel(zero_stage=1, replicate=2), ()),
+    "ZeRO-2, replicate shard": (4, parallel(zero_stage=2, replicate=2), ()),
+    "ZeRO-1, shard tensor": (4, parallel(zero_stage=1, tensor=2), ()),
+    "ZeRO-1, context tensor": (4, parallel(zero_stage=1, context=2, tensor=2), ()),
+    "ZeRO-1, replicate offload": (2, parallel(zero_stage=1, replicate=2, offload=True), ()),
+    "ZeRO-1, experts": (2, parallel(zero_stage=1), ("model.experts.count=3",)),
+    "ZeRO-1, encoder-decoder": (2, parallel(zero_stage=1), ("model.objective=span",)),
     "offloaded experts": (2, parallel(offload=True), ("model.experts.count=3",)),
     "offloaded encoder-decoder": (2, parallel(offload=True), ("model.objective=span",)),
 }
@@ -115,7 +124,9 @@ def in_bf16(world, *layout):
 
 
 def test_in_bf16_the_axes_add_only_rounding():
-    assert on_ranks(4, in_bf16, *parallel(tensor=2, context=2)) == pytest.approx(in_bf16(CPU), rel=0.01)
+    for stage in (1, 3):
+        layout = parallel(tensor=2, context=2, zero_stage=stage)
+        assert on_ranks(4, in_bf16, *layout) == pytest.approx(in_bf16(CPU), rel=0.01)
 
 
 def test_some_documents_cross_the_boundary_between_ranks():

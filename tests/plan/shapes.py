@@ -39,7 +39,7 @@ def real_peak(world, config):
     return peak_of_a_step(make_step, world.device)
 
 
-def estimated_peak(config, device_type, dtype, ranks=1):
+def estimated_peak(config, device_type, dtype, ranks=1, zero_stage=3):
     machine = Machine(device_type, ranks, 0, dtype, config.train.compile is not False)
     choices = config.parallel.activation_checkpointing, config.train.micro_batch_size
-    return MemoryEstimator(config, machine).usage(*choices)[PEAK]
+    return MemoryEstimator(config, machine).usage(*choices, zero_stage)[PEAK]

@@ -41,6 +41,7 @@ def test_a_preset_needs_no_data_and_its_time_follows_from_the_stated_mfu(plan):
     assert max(parts.values()) < found["peak_gib"] <= min(sum(parts.values()), found["usable_gib"])
     pasted = compose("data.train=x", *found["overrides"])
     assert (pasted.train.micro_batch_size, pasted.slurm.ranks) == (found["micro_batch_size"], 8)
+    assert pasted.parallel.zero_stage == found["zero_stage"]
     assert found["host_gib"] * 2**30 == found["checkpoint_bytes"] + 4 * found["parameters"]
 
 
@@ -62,14 +63,14 @@ def test_the_search_matches_an_exhaustive_one():
     sizes = ("data.seq_len=32768", "train.batch_tokens=65536", "train.micro_batch_size=1", "tokenizer.vocab_size=4096")
     config, *_ = complete_config(compose("data.train=x", *SHALLOW, *sizes, "plan.gpus=2", "plan.memory_gib=14"))
     machine, seconds, fitting = planned_machine(config), {}, []
-    for layout, mode in product(valid_layouts(config.model, 2), ("none", "selective", "full")):
+    for layout, mode, stage in product(valid_layouts(config.model, 2), ("none", "selective", "full"), (1, 2, 3)):
         each = replace(config, parallel=layout.applied_to(config.parallel))
-        seconds[each.parallel, mode] = step_seconds(each, 2, mode, 1)
-        if MemoryEstimator(each, machine).forward_backward(mode, 1)[PEAK] <= machine.usable:
-            fitting.append(seconds[each.parallel, mode])
+        seconds[each.parallel, mode, stage] = step_seconds(each, 2, mode, 1, stage)
+        if MemoryEstimator(each, machine).forward_backward(mode, 1, stage)[PEAK] <= machine.usable:
+            fitting.append(seconds[each.parallel, mode, stage])
     best = fastest_layout(config, machine)
     assert min(seconds.values()) < min(fitting) and best.usage[PEAK] <= machine.usable
-    assert CLEARLY_FASTER * seconds[best.config.parallel, best.checkpointing] <= min(fitting)
+    assert CLEARLY_FASTER * seconds[best.config.parallel, best.checkpointing, best.zero_stage] <= min(fitting)
 
 
 def test_cpu_offload_is_the_last_resort(plan, capsys):

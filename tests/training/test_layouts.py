@@ -33,9 +33,9 @@ LAYOUTS = [
     (1, "train.micro_batch_size=1"),
     (1, "train.micro_batch_size=3", "parallel.activation_checkpointing=full", "model.attention=sdpa"),
     (2,),
-    (2, "train.micro_batch_size=3", "parallel.activation_checkpointing=selective"),
+    (2, "train.micro_batch_size=3", "parallel.activation_checkpointing=selective", "parallel.zero_stage=2"),
     (3, "train.micro_batch_size=1", "parallel.activation_checkpointing=full"),
-    (3, "train.micro_batch_size=2"),
+    (3, "train.micro_batch_size=2", "parallel.zero_stage=3"),
     (2, "parallel.replicate=2", "train.micro_batch_size=2"),
     (4, "parallel.replicate=2", "train.micro_batch_size=1"),
 ]
