@@ -39,6 +39,7 @@ class TrainConfig:
         OPERATIONAL,
         "Use `torch.compile`. `auto`: if there is a compiler and the run is long enough to benefit.",
     )
+    cuda_graphs: bool = setting(True, OPERATIONAL, "Use CUDA graphs for a small model on one GPU, where possible.")
     stop_at: int | None = setting(
         None, OPERATIONAL, "Save and stop after this step, without changing the learning rate schedule.", ge=1
     )

@@ -1,46 +1,56 @@
-"""A full training step as one CUDA graph, for models so small that kernel launches take most of the time."""
+"""Capture a training step, or its parts, in CUDA graphs, so that the GPU does not wait for kernel launches."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from llmtrain.model.batch import Batch
 
+Scalars = dict[str, Tensor]  # All of one dtype.
+Inputs = TypeVar("Inputs", Batch, Scalars)
 
-class CapturedStep(NamedTuple):
+
+class CapturedCall(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    batch: Batch
-    results: dict[str, Tensor]
+    inputs: list[Tensor]
+    results: Scalars
 
 
-class CudaGraph:
-    """One graph per batch shape. Only the padded number of documents varies. A new shape first runs uncaptured."""
+class CudaGraphs:
+    """One graph per function and input shape. In a batch's shape, only the padded number of documents varies.
 
-    def __init__(self, update: Callable[[Batch], dict[str, Tensor]]) -> None:
-        self.update = update
-        self.seen: set[int] = set()
-        self.graphs: dict[int, CapturedStep] = {}
+    The graphs share one memory pool, and may be replayed in any order. So a function must leave nothing in the pool for
+    a later call: it may only return results, and change tensors that already exist in place.
+    """
 
-    def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        documents = len(batch.spans.queries)
-        if documents not in self.seen:  # Compiling and autotuning cannot be captured.
-            self.seen.add(documents)
+    def __init__(self) -> None:
+        self.seen: set[Hashable] = set()
+        self.graphs: dict[Hashable, CapturedCall] = {}
+
+    def __call__(self, function: Callable[[Inputs], Scalars], inputs: Inputs) -> Scalars:
+        tensors = _tensors(inputs)
+        key = function, *(tensor.shape for tensor in tensors)
+        if key not in self.seen:  # Compiling and autotuning cannot be captured.
+            self.seen.add(key)
             self.graphs.clear()  # They reserve one step's memory, and there may be no room for a second step's.
-            return self.update(batch)
-        captured = self.graphs[documents] = self.graphs.get(documents) or self._capture(batch)
-        torch._foreach_copy_(_inputs(captured.batch), _inputs(batch))
+            return function(inputs)
+        captured = self.graphs[key] = self.graphs.get(key) or self._capture(function, inputs)
+        torch._foreach_copy_(captured.inputs, tensors)
         captured.graph.replay()
         # The next replay overwrites the graph's outputs, so return a copy.
         return dict(zip(captured.results, torch.stack(list(captured.results.values())), strict=True))
 
-    def _capture(self, batch: Batch) -> CapturedStep:
+    def _capture(self, function: Callable[[Inputs], Scalars], inputs: Inputs) -> CapturedCall:
         graph, pool = torch.cuda.CUDAGraph(), next((each.graph.pool() for each in self.graphs.values()), None)
-        with torch.cuda.graph(graph, pool):
-            results = self.update(batch)
-        return CapturedStep(graph, batch, results)
+        # In the default mode, a CUDA call from another thread, such as a background save's, would abort the capture.
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            results = function(inputs)
+        return CapturedCall(graph, _tensors(inputs), results)
 
 
-def _inputs(batch: Batch) -> list[Tensor]:
-    return [value for value in (*vars(batch).values(), batch.spans.queries, batch.spans.keys) if torch.is_tensor(value)]
+def _tensors(inputs: Batch | Scalars) -> list[Tensor]:
+    if isinstance(inputs, dict):
+        return list(inputs.values())
+    return [each for each in (*vars(inputs).values(), inputs.spans.queries, inputs.spans.keys) if torch.is_tensor(each)]

@@ -17,6 +17,7 @@ class AutoSettings:
     micro_batch_size: int
     zero_stage: ZeroStage = field(default=3, kw_only=True)  # A checkpoint that lacks it was trained with 3.
     memory: int | None = field(default=None, kw_only=True, compare=False)  # Bytes that were free on a rank.
+    peak: int | None = field(default=None, kw_only=True, compare=False)  # Bytes that a step needs at most.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ The host does not wait for the GPU during a step, unless the optimizer is a cust
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -32,7 +33,7 @@ from llmtrain.runtime.seeding import seed_everything
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.step.build import build, has_real_tensors, loss_tensors, weights
-from llmtrain.step.cuda_graph import CudaGraph
+from llmtrain.step.cuda_graph import CudaGraphs, Scalars
 from llmtrain.step.initialise import initialise
 from llmtrain.step.settings import RuntimeSettings
 
@@ -68,7 +69,8 @@ class Stepper:
         # Takes the loss and the gradient norm, and returns 1 to apply the update or 0 to skip it. The guard sets it.
         self.should_apply: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()
         self.flops, self.tokens = torch.zeros(2, dtype=torch.float64, device=world.device)
-        self.cuda_graph = CudaGraph(lambda batch: self._update([batch])) if runtime.cuda_graphs else None
+        self.cuda_graph = CudaGraphs() if runtime.cuda_graphs else None
+        self.static_gradients: list[Tensor] = []  # Captured micro-batches accumulate into these.
         self.has_plugins = has_plugins(config)
         self.after_step_hooks = [each.after_step for each in self.model.modules() if hasattr(each, "after_step")]
 
@@ -84,31 +86,47 @@ class Stepper:
         if self.has_plugins or self.config.model.dropout or self.config.model.attention_dropout:
             seed_everything(f"{self.config.run.seed} {step} {self.world.rank}")  # For an exact resume.
         batches = self.batches(rows, self.runtime.accumulation_steps)
-        return self.cuda_graph(batches[0]) if self.cuda_graph else self._update(batches)
+        if self.cuda_graph is None:
+            return self._update(*batches)
+        if len(batches) == 1:
+            return self.cuda_graph(self._update, batches[0])
+        self._zero_static_gradients()
+        sums = _add_up(self.cuda_graph(self._forward_backward, batch) for batch in batches)
+        return self.cuda_graph(self._apply_gradients, sums)
 
-    def _update(self, batches: list[Batch]) -> Report:
-        sums = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        for batch in batches:
-            with record_function("forward"):
-                losses = self.model(batch)
-            prepare_backward(
-                self.model, self.runtime.zero_stage, self.config.parallel.offload, is_last=batch is batches[-1]
-            )
-            with record_function("backward"):
-                (
-                    losses.cross_entropy if losses.auxiliary is None else losses.cross_entropy + losses.auxiliary
-                ).backward()
-            summed = {"loss": losses.cross_entropy.detach(), **losses.statistics}
-            sums = sums + torch.stack([value.double() for value in (losses.target_count, *summed.values())])
+    def _update(self, *batches: Batch) -> Report:
+        return self._apply_gradients(_add_up(self._forward_backward(batch, batch is batches[-1]) for batch in batches))
+
+    def _zero_static_gradients(self) -> None:
+        """Autograd adds to an existing gradient in place, so the first micro-batch can use the others' graph."""
+        trained = self.optimizer.weights.values()
+        self.static_gradients = self.static_gradients or [torch.empty_like(weight) for weight in trained]
+        torch._foreach_zero_(self.static_gradients)
+        for weight, gradient in zip(trained, self.static_gradients, strict=True):
+            weight.grad = gradient
+
+    def _forward_backward(self, batch: Batch, is_last: bool = True) -> Scalars:
+        """Accumulate a micro-batch's gradients. Return its number of targets, and its sums over them."""
+        with record_function("forward"):
+            losses = self.model(batch)
+        prepare_backward(self.model, self.runtime.zero_stage, self.config.parallel.offload, is_last=is_last)
+        with record_function("backward"):
+            (losses.cross_entropy if losses.auxiliary is None else losses.cross_entropy + losses.auxiliary).backward()
+        sums = {"targets": losses.target_count, "loss": losses.cross_entropy.detach(), **losses.statistics}
+        return {name: value.double() for name, value in sums.items()}
+
+    def _apply_gradients(self, sums: Scalars) -> Report:
         for weight in self.optimizer.weights.values() if self.has_plugins else ():
             if weight.grad is None:  # The plug-in does not use it.
                 weight.grad = torch.zeros_like(weight)
         if self.mesh and self.mesh.tensor is not None:
             sum_replicated_gradients(self.optimizer.weights.values(), self.mesh.tensor)
 
-        per_step = torch.stack([self.optimizer.squared_gradient_norm().double(), self.flops, self.tokens])
-        squared_norm, flops, tokens, targets, *totals = self.world.sum(torch.cat([per_step, sums])).float().unbind()
-        report = {name: total / targets for name, total in zip(summed, totals, strict=True)}
+        mine = torch.stack([self.optimizer.squared_gradient_norm().double(), self.flops, self.tokens, *sums.values()])
+        squared_norm, flops, tokens, *summed = self.world.sum(mine).float().unbind()
+        totals = dict(zip(sums, summed, strict=True))
+        targets = totals.pop("targets")
+        report = {name: total / targets for name, total in totals.items()}
         grad_norm = squared_norm.sqrt() / targets
         applied = self.should_apply(report["loss"], grad_norm)
         with record_function("optimizer"):
@@ -176,3 +194,7 @@ class Stepper:
         for shard in self.optimizer.state().values():
             shard.local.zero_()
         initialise(self.model, loss_tensors(self.model), self.config.run.seed)
+
+
+def _add_up(parts: Iterable[Scalars]) -> Scalars:
+    return reduce(lambda total, part: {name: total[name] + part[name] for name in total}, parts)

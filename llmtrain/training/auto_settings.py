@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import torch
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 CPU_FLOPS_WORTH_COMPILING = 2e13  # About three minutes on two cores.
 LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster than Python can launch them.
+CUDA_GRAPH_FLOPS = 1e14  # In a larger micro-batch, the gaps between kernels are negligible.
+CUDA_GRAPH_MEMORY = 0.5  # The fraction of free memory that CUDA graphs may reserve.
 SAME_MEMORY = 0.95  # If a resume has less than this fraction of the earlier free memory, it chooses again.
 
 
@@ -47,18 +50,30 @@ def choose_runtime_settings(
     attention = choose_attention(config.model, dtype, world, earlier.attention if earlier else None)
 
     if earlier and machine.memory >= SAME_MEMORY * (earlier.memory or 0):
-        checkpointing, size, zero_stage = earlier.recomputation, earlier.micro_batch_size, earlier.zero_stage
-        memory = earlier.memory
+        chosen = replace(earlier, attention=attention)
     else:
-        checkpointing, size, _, zero_stage = world.on_rank_zero(lambda: choose_micro_batch(config, machine))
-        memory = machine.memory
-    accumulation_steps = math.ceil(rows_per_rank(config, world.size) / size)
-    is_launch_bound = accumulation_steps == 1 and checkpointing == "none" and step_flops < LAUNCH_BOUND_FLOPS
-    cuda_graphs = is_launch_bound and _supports_cuda_graphs(config, world, attention)
+        checkpointing, size, peak, stage = world.on_rank_zero(lambda: choose_micro_batch(config, machine))
+        chosen = AutoSettings(
+            layout, attention, checkpointing, size, zero_stage=stage, memory=machine.memory, peak=peak
+        )
+    accumulation_steps = math.ceil(rows_per_rank(config, world.size) / chosen.micro_batch_size)
+    cuda_graphs = _wants_cuda_graphs(config, chosen, accumulation_steps) and _supports_cuda_graphs(
+        config, world, attention
+    )
     return RuntimeSettings(
-        layout, attention, checkpointing, size, dtype, compiled, accumulation_steps, cuda_graphs,
-        zero_stage=zero_stage, memory=memory,
-    )  # fmt: skip
+        **vars(chosen), dtype=dtype, compile=compiled, accumulation_steps=accumulation_steps, cuda_graphs=cuda_graphs
+    )
+
+
+def _wants_cuda_graphs(config: Config, chosen: AutoSettings, accumulation_steps: int) -> bool:
+    if not config.train.cuda_graphs or chosen.recomputation != "none":
+        return False
+    flops = size_of(config).flops_per_token * config.train.batch_tokens / accumulation_steps
+    if accumulation_steps == 1 and flops < LAUNCH_BOUND_FLOPS:
+        return True
+    # The graphs keep a step's memory reserved, so evaluation and sampling need room beside it.
+    has_room = chosen.peak is not None and chosen.peak <= CUDA_GRAPH_MEMORY * (chosen.memory or 0)
+    return has_room and flops < CUDA_GRAPH_FLOPS
 
 
 def _supports_cuda_graphs(config: Config, world: World, attention: str) -> bool:

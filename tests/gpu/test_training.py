@@ -115,7 +115,7 @@ def losses_with_new_batch_shapes(stepper):
     return [stepper.step(each, 30, 30)["loss"].item() for each in (short, rows, short, rows, short)]
 
 
-@pytest.mark.parametrize("setting", ["run.seed=0", "train.losses.z=0.1"])
+@pytest.mark.parametrize("setting", ["run.seed=0", "train.losses.z=0.1", "train.micro_batch_size=2"])
 def test_cuda_graphs_replay_the_same_bits(setting):
     replayed, launched = on_ranks(1, with_and_without_cuda_graphs, setting)
     assert replayed == launched
