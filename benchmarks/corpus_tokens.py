@@ -2,7 +2,7 @@
 
 import json
 import os
-from itertools import cycle
+from itertools import accumulate, cycle
 
 import numpy as np
 import sentencepiece
@@ -30,22 +30,33 @@ def training_file(corpus, shape, steps, seed):
 
 
 def _token_file(corpus, split, shape, count, seed):
-    """Write documents end to end, each after a BOS. With a seed they are shuffled, and repeat if they are too few."""
+    """Write documents end to end, each after a BOS. Stop after `count` tokens."""
     path = corpus / "tokens" / f"{split}-{shape.vocab_size}-{count}-{seed}.int32"
     if path.exists():
         return path
     tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(tokenizer_file(corpus, shape.vocab_size)))
-    lines = (corpus / f"{split}.jsonl").read_bytes().splitlines()
-    starts = range(0, len(lines), DOCUMENTS_PER_CALL)
-    if seed is not None:
-        np.random.default_rng(seed).shuffle(lines)
-        starts = cycle(starts)
     path.parent.mkdir(exist_ok=True)
     with (partial := path.with_suffix(f".{os.getpid()}")).open("wb") as file:
-        for start in starts:
-            texts = [json.loads(line)["text"] for line in lines[start : start + DOCUMENTS_PER_CALL]]
+        for texts in _documents(corpus / f"{split}.jsonl", seed):
             ids = np.concatenate(tokenizer.encode(texts, add_bos=True), dtype=np.int32)[:count]
             ids.tofile(file)
             if not (count := count - len(ids)):
                 break
     return partial.replace(path)
+
+
+def _documents(path, seed):
+    """Yield lists of texts. With a seed they are shuffled, and repeat without end."""
+    with path.open("rb") as file:
+        offsets = [0, *accumulate(map(len, file))][:-1]
+        starts = range(0, len(offsets), DOCUMENTS_PER_CALL)
+        if seed is not None:
+            np.random.default_rng(seed).shuffle(offsets)
+            starts = cycle(starts)
+
+        def text_at(offset):
+            file.seek(offset)
+            return json.loads(file.readline())["text"]
+
+        for start in starts:
+            yield [text_at(offset) for offset in offsets[start : start + DOCUMENTS_PER_CALL]]

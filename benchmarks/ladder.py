@@ -10,16 +10,20 @@ kept there, and a finished run is not repeated. Times are processor seconds on a
 import argparse
 import json
 import platform
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from corpus_tokens import tokenizer_file, training_file, validation_file
 from shapes import RUNGS, SHAPES
 from sweeps import THIS_CHECKOUT, ResultCache, digest, litgpt_python, source_digest
 
-FRAMEWORKS = ("llmtrain", "nanochat", "litgpt-neox", "litgpt-muon")
+PEERS = ("nanochat", "litgpt-adamw", "litgpt-muon")
+# Threads that wait for each other spin, which would count as processor time.
+ENVIRONMENT = THIS_CHECKOUT | {"OMP_NUM_THREADS": "1"}
 
 
 class Rung:
@@ -28,15 +32,19 @@ class Rung:
     def __init__(self, args):
         self.args, self.corpus, self.shape = args, args.corpus.resolve(), SHAPES[args.rung]
         if missing := [name for name in ("train.jsonl", "val.jsonl") if not (self.corpus / name).exists()]:
-            sys.exit(f"{self.corpus} has no {missing[0]}. Build a corpus with benchmarks/make_corpus.py.")
+            sys.exit(f"{args.corpus} has no {missing[0]}. Build a corpus with benchmarks/make_corpus.py.")
 
     def run(self, framework, steps, seed, precision, lr_scale=1.0, settings=()):
         """The result of one run, from the cache if it is there."""
-        cache = ResultCache(self.corpus, rung=self.args.rung, machine=platform.node(), code=self._code(framework))
+        code = self._code(framework, settings)
+        cache = ResultCache(self.corpus, rung=self.args.rung, machine=platform.node(), code=code)
         arguments = {"steps": steps, "seed": seed, "precision": precision, "lr_scale": lr_scale}
-        return cache.result(self.run_uncached, framework=framework, **arguments, settings=list(settings))
+        return cache.result(self._run_process, framework=framework, **arguments, settings=list(settings))
 
-    def run_uncached(self, framework, steps, seed, precision, lr_scale=1.0, settings=()):
+    def _run_process(self, framework, steps, seed, precision, lr_scale, settings):
+        if steps < 2:
+            sys.exit("--steps must be at least 2, because the first step is not timed.")
+        python = self.args.litgpt_python or litgpt_python() if framework.startswith("litgpt") else sys.executable
         train_file = None
         if framework == "llmtrain":
             settings = [*self._data_settings(), *settings]
@@ -53,12 +61,12 @@ class Rung:
             "train_file": train_file,
             "val_file": validation_file(self.corpus, self.shape),
             "nanochat": self.args.nanochat,
+            "started": time.time(),
         }
-        python = self.args.litgpt_python or litgpt_python() if framework.startswith("litgpt") else sys.executable
         command = [python, Path(__file__).with_name("train_and_score.py"), json.dumps(arguments, default=str)]
         with tempfile.NamedTemporaryFile() as result, tempfile.NamedTemporaryFile(suffix=".log") as log:
             print(f"Running {framework} for {steps} steps; its output is in {log.name}.", file=sys.stderr)
-            if subprocess.run([*command, result.name], env=THIS_CHECKOUT, stdout=log, stderr=log).returncode:
+            if subprocess.run([*command, result.name], env=ENVIRONMENT, stdout=log, stderr=log).returncode:
                 sys.exit(Path(log.name).read_text()[-4000:])
             return json.load(result)
 
@@ -71,11 +79,12 @@ class Rung:
         }
         return [f"{key}={json.dumps(str(path))}" for key, path in paths.items()]
 
-    def _code(self, framework):
+    def _code(self, framework, settings):
         """A hash of the code that a result depends on."""
         shared = digest("benchmarks/train_and_score.py", "benchmarks/corpus_tokens.py", "benchmarks/shapes.py")
         if framework == "llmtrain":
-            return shared + source_digest()
+            plugins = map(Path, re.findall(r"[\w./-]+\.py\b", " ".join(settings)))
+            return shared + source_digest() + "".join(digest(path.name, root=path.parent) for path in plugins)
         if framework != "nanochat":
             return shared + digest("benchmarks/peers.py")
         if not self.args.nanochat or not (self.args.nanochat / "scripts/base_train.py").exists():
@@ -95,6 +104,15 @@ def rung_parser(description):
     return parser
 
 
+def precisions():
+    """The precisions that may be the faster one on this machine, the likelier first."""
+    import torch
+
+    if torch.cuda.is_available():
+        return ["bf16"]
+    return ["bf16", "fp32"] if torch.cpu._is_avx512_bf16_supported() else ["fp32"]
+
+
 def settings_for(framework, args):
     return {"llmtrain": args.settings, "nanochat": args.nanochat_options.split()}.get(framework, [])
 
@@ -109,21 +127,20 @@ def describe(result):
 
 def main():
     parser = rung_parser(__doc__)
-    parser.add_argument("--framework", choices=FRAMEWORKS, default="llmtrain")
+    parser.add_argument("--framework", choices=["llmtrain", *PEERS], default="llmtrain")
     parser.add_argument("--steps", type=int, help="by default, the rung's")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default bf16, if the hardware has it")
     parser.add_argument("--lr-scale", type=float, default=1.0, help="multiplies a peer's learning rates")
     args = parser.parse_intermixed_args()
     if args.framework == "llmtrain" and args.lr_scale != 1:
         parser.error("--lr-scale is for the peers. Set optim.lr instead.")
-    if (steps := args.steps or RUNGS[args.rung]) < 2:
-        parser.error("--steps must be at least 2, because the first step is not timed.")
+    steps, precision = args.steps or RUNGS[args.rung], args.precision or precisions()[0]
     settings = settings_for(args.framework, args)
-    result = Rung(args).run(args.framework, steps, args.seed, args.precision, args.lr_scale, settings)
+    result = Rung(args).run(args.framework, steps, args.seed, precision, args.lr_scale, settings)
     name = " ".join([args.framework, *settings, *([f"at {args.lr_scale:g} x lr"] if args.lr_scale != 1 else [])])
     print(
-        f"{name}, rung {args.rung}, {steps} steps, seed {args.seed}, {args.precision}: "
+        f"{name}, rung {args.rung}, {steps} steps, seed {args.seed}, {precision}: "
         f"loss {result['loss']:.4f}, {describe(result)}"
     )
 

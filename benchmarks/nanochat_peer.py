@@ -7,6 +7,7 @@ data loader are replaced, and its evaluations and checkpoints are turned off.
 import os
 import runpy
 import sys
+from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,7 +18,7 @@ UNUSED_MODULES = ("wandb", "nanochat.checkpoint_manager", "nanochat.engine", "na
 
 
 def train_nanochat(checkout, shape, timer, batches, precision, lr_scale, seed, options):
-    """Return the trained model. `options` are further command-line options for the script."""
+    """Return the trained model, and a function from token ids to logits. `options` go to the script."""
     os.environ["NANOCHAT_DTYPE"] = {"bf16": "bfloat16", "fp32": "float32"}[precision]
     sys.path.insert(0, str(checkout))
     from nanochat import flash_attention, gpt
@@ -42,7 +43,14 @@ def train_nanochat(checkout, shape, timer, batches, precision, lr_scale, seed, o
         *([] if flash_attention.USE_FA3 else ["--window-pattern=L"]),
         *options,
     ]
-    return runpy.run_path(str(script))["orig_model"]
+    variables = runpy.run_path(str(script))
+    model = variables["orig_model"]
+
+    def logits(tokens):
+        with variables["disable_fp8"](model):  # As in its own evaluation.
+            return model(tokens)
+
+    return model, logits
 
 
 def _match_flops(gpt, shape):
@@ -79,8 +87,9 @@ def _data_modules(shape, batches, seed):
         return SimpleNamespace(get_vocab_size=lambda: shape.vocab_size)
 
     def loader(*_, **__):
+        position = defaultdict(int)  # The script only prints it.
         for rows in batches:
-            yield (batch := (rows[:, :-1].contiguous(), rows[:, 1:].contiguous(), None))
+            yield (batch := (rows[:, :-1].contiguous(), rows[:, 1:].contiguous(), position))
         yield batch  # The script prefetches one more than it uses.
 
     return {

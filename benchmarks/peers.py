@@ -73,7 +73,7 @@ def litgpt(shape, qk_norm):
 class LlamaRecipe:
     """AdamW, a warm-up, and cosine decay to 10% of the peak."""
 
-    qk_norm, lr, sweep_factor, steps = False, 1.5e-3, 5 / 3, 750
+    qk_norm, lr = False, 1.5e-3
 
     def __init__(self, peer, shape, lr, dtype):
         matrices = {"embedding": peer.embedding, "head": peer.head} | peer.block_matrices()
@@ -96,7 +96,7 @@ class LlamaRecipe:
 class NeoxRecipe(LlamaRecipe):
     """The same with GPT-NeoX's initialisation, which litgpt's own script uses. It suits a narrow model better."""
 
-    lr, steps = 2.5e-3, 650
+    lr = 2.5e-3
 
     def init_std(self, name, shape):
         return (1 / shape.layers if name.endswith(OUTPUT_PROJECTIONS) else 0.4**0.5) / shape.dim**0.5
@@ -105,7 +105,7 @@ class NeoxRecipe(LlamaRecipe):
 class MuonRecipe:
     """`torch.optim.Muon`, with QK-norm, zero-initialised output projections and a linear decay."""
 
-    qk_norm, lr, sweep_factor, steps = True, 0.025, 1.4, 300
+    qk_norm, lr = True, 0.025
 
     def __init__(self, peer, shape, lr, dtype):
         torch.nn.init.normal_(peer.embedding)
@@ -130,15 +130,15 @@ class MuonRecipe:
 
 
 PEERS = {"transformers": transformers, "litgpt": litgpt}
-RECIPES = {"llama": LlamaRecipe, "neox": NeoxRecipe, "muon": MuonRecipe}
+RECIPES = {"llama": LlamaRecipe, "adamw": NeoxRecipe, "muon": MuonRecipe}
 
 
-def trainer(name, recipe_name, shape, device, dtype, lr=None):
+def trainer(name, recipe_name, shape, device, dtype, lr_scale=1.0):
     """Return the peer, and a function that takes step `step` of `steps` on rows of `seq_len + 1` tokens."""
     library, _, option = name.partition("+")
     with device:
         peer = PEERS[library](shape, RECIPES[recipe_name].qk_norm)
-    recipe = RECIPES[recipe_name](peer, shape, lr or RECIPES[recipe_name].lr, dtype)
+    recipe = RECIPES[recipe_name](peer, shape, lr_scale * RECIPES[recipe_name].lr, dtype)
 
     # Unchunked and inside the compiled graph, which is faster than litgpt's own script.
     @torch.compile(mode="reduce-overhead" if option == "graphs" else None, dynamic=False)

@@ -8,27 +8,25 @@ import tempfile
 import time
 from pathlib import Path
 
-STARTED = time.perf_counter()
+import numpy as np
+import torch
+import torch.nn.functional as F
+from shapes import SHAPES
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-import torch.nn.functional as F  # noqa: E402
-from shapes import SHAPES  # noqa: E402
-
-import llmtrain  # noqa: E402
-from llmtrain.runtime.device import claim_device, compute_dtype, device_name, peak_memory_bytes  # noqa: E402
+import llmtrain
+from llmtrain.runtime.device import claim_device, compute_dtype, device_name, peak_memory_bytes
 
 
 class Timer:
     """Counts processor seconds on a CPU, and wall-clock seconds on a GPU."""
 
-    def __init__(self, device, steps):
-        self.device, self.steps, self.step = device, steps, 0
+    def __init__(self, device, steps, started):
+        self.device, self.steps, self.started, self.step = device, steps, started, 0
 
     def now(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-            return time.perf_counter() - STARTED
+            return time.time() - self.started
         return sum(os.times()[:4])  # All threads, and the child processes that have ended.
 
     def step_done(self):
@@ -99,20 +97,20 @@ def train_llmtrain(shape, timer, folder, precision, seed, settings):
 
 
 def train_library(name, shape, timer, batches, precision, lr_scale):
-    from peers import RECIPES, trainer
+    from peers import trainer
 
     peer_name, recipe = name.split("-")
     dtype = compute_dtype(precision, timer.device)
-    peer, take_step = trainer(peer_name, recipe, shape, timer.device, dtype, lr_scale * RECIPES[recipe].lr)
+    peer, take_step = trainer(peer_name, recipe, shape, timer.device, dtype, lr_scale)
     for step in range(1, timer.steps + 1):
         take_step(torch.cat([next(batches) for _ in range(shape.rows // shape.micro_rows)]), step, timer.steps)
         timer.step_done()
     return peer.model, peer.logits
 
 
-def main(framework, rung, steps, seed, precision, lr_scale, settings, train_file, val_file, nanochat):
+def main(framework, rung, steps, seed, precision, lr_scale, settings, train_file, val_file, nanochat, started):
     shape, device = SHAPES[rung], claim_device()
-    timer, batches = Timer(device, steps), micro_batches(train_file, shape, device, seed)
+    timer, batches = Timer(device, steps, started), micro_batches(train_file, shape, device, seed)
     torch.manual_seed(seed)
     with tempfile.TemporaryDirectory() as folder:
         if framework == "llmtrain":
@@ -121,7 +119,7 @@ def main(framework, rung, steps, seed, precision, lr_scale, settings, train_file
             from nanochat_peer import train_nanochat
 
             os.environ["NANOCHAT_BASE_DIR"] = folder
-            model = logits = train_nanochat(Path(nanochat), shape, timer, batches, precision, lr_scale, seed, settings)
+            model, logits = train_nanochat(Path(nanochat), shape, timer, batches, precision, lr_scale, seed, settings)
         else:
             model, logits = train_library(framework, shape, timer, batches, precision, lr_scale)
         return timer.result() | {
