@@ -160,6 +160,7 @@ def simulate_forward_backward(
                 block.register_forward_pre_hook(partial(begin_block, names, "forward"))
                 block.register_forward_hook(partial(end_block, names))
         stepper.optimizer.step = lambda *_: _begin_optimizer_step(stepper, tracker, machine)  # type: ignore[method-assign]
+        tracker.category = "weights"  # For their bf16 copies.
         stepper.step([], 1, 1)  # It needs no rows, because a micro-batch is padded to its full size.
     return tracker.usage()
 

@@ -30,7 +30,7 @@ class CudaGraphs:
         self.graphs: dict[Hashable, CapturedCall] = {}
 
     def __call__(self, function: Callable[[Inputs], Scalars], inputs: Inputs) -> Scalars:
-        tensors = _tensors(inputs)
+        tensors: list[Tensor] = _tensors(inputs)
         key = function, *(tensor.shape for tensor in tensors)
         if key not in self.seen:  # Compiling and autotuning cannot be captured.
             self.seen.add(key)

@@ -5,7 +5,8 @@ The host does not wait for the GPU during a step, unless the optimizer is a cust
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from llmtrain.runtime.seeding import seed_everything
 from llmtrain.runtime.shards import Shard
 from llmtrain.runtime.world import World
 from llmtrain.step.build import build, has_real_tensors, loss_tensors, weights
+from llmtrain.step.cast_weights import CastWeights
 from llmtrain.step.cuda_graph import CudaGraphs, Scalars
 from llmtrain.step.initialise import initialise
 from llmtrain.step.settings import RuntimeSettings
@@ -72,6 +74,12 @@ class Stepper:
         self.cuda_graph = CudaGraphs() if runtime.cuda_graphs else None
         self.static_gradients: list[Tensor] = []  # Captured micro-batches accumulate into these.
         self.has_plugins = has_plugins(config)
+        # FSDP casts weights itself, and a plug-in may need one in fp32. Without activation checkpointing, the copies
+        # take little extra memory, because autograd would save them anyway.
+        casts_once = (
+            runtime.dtype != torch.float32 and runtime.accumulation_steps > 1 and runtime.recomputation == "none"
+        )
+        self.cast_weights = CastWeights(self.model) if casts_once and not (mesh or self.has_plugins) else None
         self.after_step_hooks = [each.after_step for each in self.model.modules() if hasattr(each, "after_step")]
 
     def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
@@ -91,11 +99,17 @@ class Stepper:
         if len(batches) == 1:
             return self.cuda_graph(self._update, batches[0])
         self._zero_static_gradients()
-        sums = _add_up(self.cuda_graph(self._forward_backward, batch) for batch in batches)
+        sums = self._accumulate(self.cuda_graph(self._forward_backward, batch) for batch in batches)
         return self.cuda_graph(self._apply_gradients, sums)
 
     def _update(self, *batches: Batch) -> Report:
-        return self._apply_gradients(_add_up(self._forward_backward(batch, batch is batches[-1]) for batch in batches))
+        sums = self._accumulate(self._forward_backward(batch, batch is batches[-1]) for batch in batches)
+        return self._apply_gradients(sums)
+
+    def _accumulate(self, micro_batches: Iterator[Scalars]) -> Scalars:
+        """Run the micro-batches, which are evaluated lazily, and add up their sums."""
+        with self.cast_weights.in_use(keep_memory=bool(self.cuda_graph)) if self.cast_weights else nullcontext():
+            return reduce(lambda total, more: {name: total[name] + more[name] for name in total}, micro_batches)
 
     def _zero_static_gradients(self) -> None:
         """Autograd adds to an existing gradient in place, so the first micro-batch can use the others' graph."""
@@ -194,7 +208,3 @@ class Stepper:
         for shard in self.optimizer.state().values():
             shard.local.zero_()
         initialise(self.model, loss_tensors(self.model), self.config.run.seed)
-
-
-def _add_up(parts: Iterable[Scalars]) -> Scalars:
-    return reduce(lambda total, part: {name: total[name] + part[name] for name in total}, parts)

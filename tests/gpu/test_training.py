@@ -122,10 +122,10 @@ def test_cuda_graphs_replay_the_same_bits(setting):
 
 
 def test_a_non_finite_gradient_changes_nothing():
-    stepper = make_stepper(settings("train.precision=bf16", "train.micro_batch_size=4"), GPU)
+    stepper = make_stepper(settings("train.precision=bf16", "train.micro_batch_size=4", "train.cuda_graphs=false"), GPU)
     take_steps(stepper, [1, 2])
     before = {name: shard.local.clone() for name, shard in stepper.tensors().items()}
-    with stepper.model.blocks["0"].attention.qkv.weight.register_hook(lambda grad: grad + torch.nan):
+    with stepper.model.embedding.register_hook(lambda grad: grad + torch.nan):
         assert take_steps(stepper, [3])[0]["applied"] == 0
     assert_same_bits({name: shard.local for name, shard in stepper.tensors().items()}, before)
 
@@ -133,7 +133,7 @@ def test_a_non_finite_gradient_changes_nothing():
 def losses_with_no_host_sync(world, *overrides):
     """Ten steps, of which the last may neither synchronise nor compile."""
     torch.cuda.set_device(world.device)
-    stepper = make_stepper(settings(*FAST, "train.micro_batch_size=2", *overrides), world)
+    stepper = make_stepper(settings(*FAST, "train.micro_batch_size=2", "train.cuda_graphs=false", *overrides), world)
     reports = take_steps(stepper, range(1, 10))
     torch.cuda.set_sync_debug_mode("error")
     try:

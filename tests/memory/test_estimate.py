@@ -32,6 +32,11 @@ def test_the_estimated_peak_matches_a_real_step(shape):
     assert upper_bound(config, config.train.micro_batch_size) > 1.2 * real
 
 
+def test_the_estimate_counts_the_weights_that_are_cast_once_per_step():
+    config = small_config(f"{SHAPES['mostly weights']} train.micro_batch_size=1 train.precision=bf16 optim=adamw")
+    assert estimated_peak(config, "cpu", torch.bfloat16) == pytest.approx(real_peak(CPU, config), rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("layout", "stage"),
     [
