@@ -2,23 +2,28 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 
 import torch
 
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.parallel import ParallelConfig
 from llmtrain.config.schema import Config
+from llmtrain.data.rows import Row
 from llmtrain.errors import UserError
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.probe import why_unusable
+from llmtrain.kernels.attention.timing import fastest, time_backend
 from llmtrain.memory.auto_batch import GIB, Machine, check_host_memory, choose_micro_batch, rows_per_rank
 from llmtrain.model.plugins import has_plugins
 from llmtrain.model.size import size_of, state_bytes
+from llmtrain.objectives import make_batch
 from llmtrain.optim.elementwise import needs_unsharded_matrices
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.parallel.compilation import why_no_compiler
-from llmtrain.runtime.device import compute_dtype, free_memory_bytes, memory_bytes
+from llmtrain.runtime.device import compute_dtype, free_memory_bytes, is_cpu, memory_bytes
 from llmtrain.runtime.world import World
 from llmtrain.step.settings import AutoSettings, RuntimeSettings
 
@@ -32,9 +37,9 @@ SAME_MEMORY = 0.95  # If a resume has less than this fraction of the earlier fre
 
 
 def choose_runtime_settings(
-    config: Config, steps: int, world: World, earlier: AutoSettings | None = None
+    config: Config, steps: int, world: World, earlier: AutoSettings | None = None, rows: Sequence[Row] = ()
 ) -> RuntimeSettings:
-    """`earlier` holds the choices in the checkpoint that the run resumes from."""
+    """`earlier` holds the choices in the checkpoint that the run resumes from. `rows` is a sample of the data."""
     if config.optim.is_custom:
         world.on_all_ranks(lambda: _check_optimizer(config, world))
     dtype = compute_dtype(config.train.precision, world.device)
@@ -56,9 +61,12 @@ def choose_runtime_settings(
         chosen = AutoSettings(
             layout, attention, checkpointing, size, zero_stage=stage, memory=machine.memory, peak=peak
         )
+    keeps_attention = config.model.attention != "auto" or (earlier and earlier.attention == attention)
+    if not (keeps_attention or config.run.deterministic or is_cpu(world.device)):
+        chosen = replace(chosen, attention=_fastest_attention(config, chosen, rows, dtype, world))
     accumulation_steps = math.ceil(rows_per_rank(config, world.size) / chosen.micro_batch_size)
     cuda_graphs = _wants_cuda_graphs(config, chosen, accumulation_steps) and _supports_cuda_graphs(
-        config, world, attention
+        config, world, chosen.attention
     )
     return RuntimeSettings(
         **vars(chosen), dtype=dtype, compile=compiled, accumulation_steps=accumulation_steps, cuda_graphs=cuda_graphs
@@ -123,6 +131,31 @@ def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World, prefe
             return name
         skipped.append(f"{name} {reason}")
     raise UserError(f"model.attention: {'; '.join(skipped)}. `llmtrain doctor` shows which backends work here.")
+
+
+def _fastest_attention(
+    config: Config, chosen: AutoSettings, rows: Sequence[Row], dtype: torch.dtype, world: World
+) -> str:
+    """Only fused backends compete. The others break up the compiled graph, which their own time would not show."""
+    model, parallel, size = config.model, config.parallel, chosen.micro_batch_size
+    fused = [name for name, backend in BACKENDS.items() if backend.fused_on is not None]
+    usable = [name for name in fused if not world.first_error(why_unusable(name, model, dtype, world.device))]
+    if len(usable) < 2:
+        return chosen.attention
+    # A rank attends over all tokens of a micro-batch, with its own share of the heads.
+    spans = make_batch(list(islice(cycle(rows), size)), size, config, bos_id=0).spans
+    kv_heads = model.kv_heads // parallel.tensor
+    share = replace(
+        model,
+        heads=model.heads // (parallel.tensor * parallel.context),
+        kv_heads=kv_heads // math.gcd(kv_heads, parallel.context),
+    )
+    seconds = {name: world.max(time_backend(name, share, spans, dtype, world.device)) for name in usable}
+    times = (
+        f"{name} {1000 * time:.3g} ms" if math.isfinite(time) else f"{name} failed" for name, time in seconds.items()
+    )
+    log.info("Attention timings: %s. Using %s.", ", ".join(times), fastest(seconds))
+    return fastest(seconds)
 
 
 def _should_compile(setting: str | bool, flops: float, world: World) -> bool:

@@ -44,7 +44,7 @@ def _attention(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     for name in BACKENDS:
         reason = world.first_error(why_unusable(name, model, dtype, world.device))
         default = default or (None if reason else name)
-        passed = "matches the reference" + (", and is the default" if default == name else "")
+        passed = "matches the reference" + (", and is preferred" if default == name else "")
         yield Finding("no" if reason else "ok", f"attention {name}", reason or passed)
     if default is None:
         yield Finding("FAIL", "attention", "no backend works: reinstall torch")

@@ -62,9 +62,9 @@ def start(user_config: Config, run: RunFolder, world: World, callbacks: Sequence
             return world.on_all_ranks(lambda: current_stream.enter_context(new_stream(position=position)))
 
         stream = stream_at(state.position)
-        runtime = choose_runtime_settings(
-            config, steps, world, plan.saved.fitted if plan.saved and not source_model else None
-        )
+        earlier = plan.saved.fitted if plan.saved and not source_model else None
+        sample = [row for rows in zip(*(each.rows for each in validation.values()), strict=False) for row in rows]
+        runtime = choose_runtime_settings(config, steps, world, earlier, sample)
         if world.is_rank_zero:
             announce(plan, stream, runtime, manager)
         stepper = Stepper(

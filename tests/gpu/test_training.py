@@ -9,6 +9,7 @@ import torch
 from llmtrain.kernels.attention.backends import BACKENDS
 from llmtrain.kernels.attention.interface import Spans
 from llmtrain.kernels.attention.probe import why_unusable
+from llmtrain.kernels.attention.timing import time_backend
 from llmtrain.runtime.device import make_deterministic
 from llmtrain.runtime.world import World
 from llmtrain.step.stepper import Stepper
@@ -71,6 +72,13 @@ def test_a_backends_memory_is_linear_in_length(name, window):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(32768) < 4.5 * peak(8192)
+
+
+@pytest.mark.parametrize("name", ON_GPU)
+def test_a_backend_can_be_timed(name):
+    installed(name)
+    model, spans = settings("model.head_dim=64").model, Spans.of_lengths([700, 324, 0], [700, 324, 0])
+    assert np.isfinite(time_backend(name, model, spans, torch.bfloat16, GPU.device))
 
 
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
