@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_same_bits,
     column,
     command,
+    events,
     make_stepper,
     on_ranks,
     random_rows,
@@ -27,6 +28,9 @@ from tests.helpers import (
     take_steps,
     whole,
 )
+from tests.plugins.test_layers import PLAIN, VARIANTS
+from tests.plugins.test_sharded import first_steps, import_examples
+from tests.training.test_spike_guard import broken_on_the_last_rank
 
 CLIP = 0.05
 LAYOUTS = [
@@ -132,6 +136,33 @@ def test_evaluating_leaves_training_unchanged(small_run, tmp_path):
         on_ranks(2, run, *small_run, f"eval.every={every}", f"run.dir={tmp_path}/{every}")
     assert len(column(tmp_path / "1", "val/loss")) == 10
     assert_same_bits(saved_tensors(tmp_path / "1"), saved_tensors(tmp_path / "100"))
+
+
+ACCUMULATING = "parallel.zero_stage=1", "train.micro_batch_size=2"
+IN_BF16 = [(PLAIN, "model.layer_types=[gru,gated]"), VARIANTS["routed"]]
+
+
+def with_plugins(world):
+    import_examples()
+    in_bf16 = [first_steps(world, *each, *ACCUMULATING, "train.precision=bf16")[1] for each in IN_BF16]
+    return {name: first_steps(world, *each, *ACCUMULATING)[1] for name, each in VARIANTS.items()}, in_bf16
+
+
+def test_plugins_that_accumulate_unsharded_gradients_equal_one_rank():
+    (actual, actual_bf16), (expected, expected_bf16) = on_ranks(2, with_plugins), with_plugins(CPU)
+    for name in VARIANTS:
+        assert actual[name] == pytest.approx(expected[name], rel=1e-4), name
+    for ours, theirs in zip(actual_bf16, expected_bf16, strict=True):
+        assert ours == pytest.approx(theirs, rel=0.03)
+
+
+def test_a_rollback_with_unsharded_gradients_equals_one_rank(small_run, tmp_path):
+    common = (*small_run, *ACCUMULATING, "train.steps=20", "model.layers=1")
+    on_ranks(2, broken_on_the_last_rank, *common, f"run.dir={tmp_path}/two")
+    broken_on_the_last_rank(CPU, *common, f"run.dir={tmp_path}/one")
+    assert any("rollback" in event.values() for event in events(tmp_path / "two"))
+    assert "ZeRO stage 1" in (tmp_path / "two/train.log").read_text()
+    assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
 def initial_weights(world, *overrides):
