@@ -25,7 +25,7 @@ SLOW = {
         "training/test_variants.py",
         "memory/test_auto_batch.py",
     ),
-    *("parallel/test_compiled.py", "parallel/test_axes.py", "parallel/test_token_shift.py"),
+    *("parallel/test_compiled.py", "parallel/test_axes.py", "parallel/test_token_shift.py", "step/test_zero_stages.py"),
     *("memory/test_estimate.py", "plan/test_recipes.py", "plan/test_command.py", "plan/test_scale.py"),
     *("data/test_in_training.py", "hf/test_hub.py", "optim/test_custom.py"),
     *("plugins/test_examples.py", "plugins/test_sharded.py", "tests/test_docs.py"),

@@ -121,12 +121,13 @@ class Uploader:
                 self._send_checkpoint(name, checkpoint, lineage)
 
     def _changed_files(self) -> dict[Path, tuple[tuple[int, int, int], bytes]]:
-        versions = {path: path.stat() for path in metadata_files(self.run)}
-        return {
-            path: (version, path.read_bytes())
-            for path, status in versions.items()
-            if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._sent_files.get(path)
-        }
+        changed = {}
+        for path in metadata_files(self.run):
+            with suppress(FileNotFoundError):  # A save may rename the pending config at any moment.
+                status = path.stat()
+                if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._sent_files.get(path):
+                    changed[path] = version, path.read_bytes()
+        return changed
 
     def _send_files(self, changed: dict[Path, tuple[tuple[int, int, int], bytes]], lineage: Lineage) -> None:
         run, store = self.run, self.remote.store

@@ -174,7 +174,9 @@ class ModelConfig:
         le=MAX_CONTEXT,
     )
     attention: AttentionName = setting(
-        "auto", OPERATIONAL, "The attention backend. `auto`: the first that passes a numerical check."
+        "auto",
+        OPERATIONAL,
+        "The attention backend. `auto`: one that passes a numerical check, and on a GPU the fastest.",
     )
     not_inherited: list[str] | None = setting(
         None, OPERATIONAL, "Model keys not to inherit from `train.init_from`. Keys on the command line are added."
@@ -221,7 +223,10 @@ class ModelConfig:
         unused = {
             "encoder_layers": (self.encoder_layers and self.objective != "span", "model.objective=span"),
             "full_every": (self.full_every and not self.window, "model.window"),
-            "window": (self.window and set(self.layer_types or ()) == {"attention"}, "`sliding` in model.layer_types"),
+            "window": (
+                self.window and self.layer_types and set(self.layer_types) <= {"attention", "conv"},
+                "`sliding` in model.layer_types",
+            ),
             "rope.factor": (self.rope.factor > 1 and self.positions != "rope", "model.positions=rope"),
             "noise": (self.noise != NoiseConfig() and self.objective == "causal", "model.objective=masked or span"),
         }
