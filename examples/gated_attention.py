@@ -11,7 +11,7 @@ from llmtrain.model import Attention
 
 @llmtrain.register("mixer", "gated")
 class GatedAttention(Attention):
-    """The attention backend, the KV cache and context parallelism come with the base class."""
+    """The base class provides the attention backend, the KV cache and context parallelism."""
 
     tensor_parallel_plan = {"qkv": "colwise", "gate": "colwise", "out": "rowwise"}  # Only for parallel.tensor.
 

@@ -10,7 +10,7 @@ import llmtrain
 
 @llmtrain.register("optimizer", "lion")
 class Lion(torch.optim.Optimizer):
-    """It needs no weight decay, clipping or schedule of its own: llmtrain applies those."""
+    """llmtrain applies weight decay, gradient clipping and the learning-rate schedule, so this class does not."""
 
     def __init__(self, params, lr, betas=(0.9, 0.99)):
         super().__init__(params, {"lr": lr, "betas": betas})

@@ -12,7 +12,7 @@ NO_TARGET = -100
 
 @llmtrain.register("loss", "second_token")
 class SecondToken(nn.Module):
-    """Its parameters are trained and checkpointed, but are no part of the exported model."""
+    """A loss with its own projection, which is trained and checkpointed but not exported."""
 
     def __init__(self, config):
         super().__init__()

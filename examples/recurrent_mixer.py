@@ -28,7 +28,7 @@ class MinGRU(nn.Module):
     def forward(self, x, batch):
         gate = self.gate(x).float().sigmoid()
         decay, update = 1 - gate, gate * self.value(x)
-        # x holds many documents end to end. No state may pass from one to the next.
+        # x holds many concatenated documents, so reset the state at the start of each.
         decay = decay * (batch.positions > 0)[:, None]
 
         cache = batch.cache_of(self)  # During generation: [documents, dim], the last state of each document.
@@ -44,7 +44,7 @@ class MinGRU(nn.Module):
 
 
 def scan(decay, update, length):
-    """All states of state[t] = decay[t] * state[t - 1] + update[t], in log2(length) parallel steps."""
+    """Compute state[t] = decay[t] * state[t - 1] + update[t] for all t, in log2(length) parallel steps."""
     for shift in (2**step for step in range((length - 1).bit_length())):
         update = update + decay * F.pad(update[:-shift], (0, 0, shift, 0))
         decay = decay * F.pad(decay[:-shift], (0, 0, shift, 0))

@@ -8,7 +8,10 @@ import llmtrain
 
 @llmtrain.register("reader", "wet")
 def read_wet(file):
-    """`file` is binary, and already decompressed. A record is a version line, headers, a blank line and a body."""
+    """Yield the text of each page.
+
+    `file` is binary, and already decompressed. A record is a version line, headers, a blank line and a body.
+    """
     while line := file.readline():
         if line.isspace():
             continue
@@ -19,7 +22,7 @@ def read_wet(file):
         body = file.read(length)
         if len(body) < length:
             raise ValueError("the last record is truncated")
-        if headers["warc-type"] == "conversion":  # The others describe the crawl.
+        if headers["warc-type"] == "conversion":  # Other record types hold crawl metadata.
             yield body.decode(errors="replace")
 
 

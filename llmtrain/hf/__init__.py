@@ -1,1 +1,1 @@
-"""Hugging Face folders, read and written without `transformers`."""
+"""Read and write Hugging Face model folders, without importing `transformers`."""

@@ -50,14 +50,16 @@ class HFConfig:
 
 
 def family_of(model: ModelConfig) -> Family:
-    """The first `transformers` class whose config.json describes the same computation after a round trip."""
+    """Return the first model family whose config.json can express this model, checked by a write-read round trip."""
 
     def fits(family: Family) -> bool:
         try:
-            again = read_config(write_config(HFConfig(family, model, 1, 1))).model
+            round_trip = read_config(write_config(HFConfig(family, model, 1, 1))).model
         except UserError:
             return False
-        return computation(again) == computation(model) and not (family.heads_divide_width and model.dim % model.heads)
+        return computation(round_trip) == computation(model) and not (
+            family.heads_divide_width and model.dim % model.heads
+        )
 
     return next(filter(fits, (*TRANSFORMERS_FAMILIES, SPEEDRUN_FAMILY)), LLMTRAIN_FAMILY)
 
@@ -88,7 +90,7 @@ def write_config(hf_config: HFConfig) -> dict[str, Any]:
     settings = {key: value for key, _, value in walk(model)} | {"experts.renormalise": model.experts.renormalised}
     config: dict[str, Any] = {"architectures": [family.architecture]} if family.architecture else {}
     config |= {"auto_map": family.auto_map} if family.auto_map else {}
-    config |= {"model_type": family.model_type, **{key: settings[ours] for key, ours in family.keys.items()}}
+    config |= {"model_type": family.model_type, **{key: settings[setting] for key, setting in family.keys.items()}}
     config |= {key: values[0] for key, values in family.supported_values.items() if key in family.defaults}
     config |= {"vocab_size": hf_config.vocab_size + model.extra_ids, "max_position_embeddings": hf_config.context}
     config |= write_rope(model.rope, family) | write_layer_types(model, family)
@@ -100,7 +102,7 @@ def write_config(hf_config: HFConfig) -> dict[str, Any]:
 
 
 def read_config(config: Mapping[str, Any]) -> HFConfig:
-    """Each key is removed as it is read, so that the remaining keys can be checked."""
+    """Parse a config.json. Keys are removed as they are read, and any left over that affects the outputs is refused."""
     family = next((each for each in FAMILIES if each.model_type == config.get("model_type")), None)
     if family is None:
         known = ", ".join(each.model_type for each in TRANSFORMERS_FAMILIES)
@@ -109,7 +111,7 @@ def read_config(config: Mapping[str, Any]) -> HFConfig:
         )
     unread = family.defaults | dict(config)
     del unread["model_type"]
-    sizes = [key for key, ours in family.keys.items() if ours in ("dim", "layers", "heads", "ffn_dim")]
+    sizes = [key for key, setting in family.keys.items() if setting in ("dim", "layers", "heads", "ffn_dim")]
     for key in ("vocab_size", "max_position_embeddings", *sizes):
         if type(unread.get(key)) is not int or unread[key] < 1:
             raise UserError(f"{key} in config.json must be a whole number above 0, not {as_text(unread.get(key))}.")
@@ -157,9 +159,9 @@ def _changes_outputs(key: str, value: Any, family: Family, model: ModelConfig, c
 
 
 def _read_keys(unread: dict[str, Any], family: Family) -> dict[str, Any]:
-    given = {key: value for key in family.keys if (value := unread.pop(key, None)) is not None}
+    values = {key: value for key in family.keys if (value := unread.pop(key, None)) is not None}
     settings: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in values.items():
         if settings.setdefault(family.keys[key], value) != value:
-            raise unsupported({other: given[other] for other in given if family.keys[other] == family.keys[key]})
+            raise unsupported({other: values[other] for other in values if family.keys[other] == family.keys[key]})
     return settings

@@ -17,8 +17,9 @@ from llmtrain.tokenizer.convert import from_sentencepiece, read_proto
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, SPACE
 from llmtrain.tokenizer.json_model import JsonTokenizer
 
-# With `split_special_tokens`, trainers that append the end token as text would never teach the model to stop.
-# The other keys only record how one version of `transformers` loaded the original.
+# Keys of an imported tokenizer config that are not exported. With `split_special_tokens`, a trainer that appends EOS as
+# text would never teach the model to stop. The other keys only record how one version of `transformers` loaded the
+# original.
 DROPPED_KEYS = (
     "split_special_tokens",
     "backend",
@@ -30,7 +31,7 @@ DROPPED_KEYS = (
 
 
 def tokenizer_files(tokenizer: Tokenizer, hf_config: HFConfig) -> dict[str, Any]:
-    """The contents, by file name, of the JSON files that make `AutoTokenizer` and `generate` match training."""
+    """Return {file name: contents} for the JSON files that make `AutoTokenizer` and `generate` match training."""
     assert isinstance(tokenizer, SentencePieceTokenizer | JsonTokenizer)
     inherited, converted = tokenizer.inherited, isinstance(tokenizer, SentencePieceTokenizer)
     hf_tokenizer = tokenizer.definition() if isinstance(tokenizer, JsonTokenizer) else _convert(tokenizer)
@@ -43,12 +44,12 @@ def tokenizer_files(tokenizer: Tokenizer, hf_config: HFConfig) -> dict[str, Any]
         config["padding_side"] = "left" if hf_config.model.causal else "right"
     if not inherited or hf_tokenizer.post_processor is None:
         _set_template(hf_tokenizer, tokenizer.prefix_ids)
-    if hf_config.model.objective == "masked":  # It has no BOS token, and its mask must be recognised in text.
+    # A masked model has no BOS token, and its mask token must be recognised in text.
+    if hf_config.model.objective == "masked":
         config["mask_token"] = _add_mask(hf_tokenizer, hf_config.vocab_size)
         _set_template(hf_tokenizer, (), (tokenizer.eos_id,))
-    if isinstance(
-        hf_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel
-    ):  # `transformers` 4 overwrites it with this key.
+    if isinstance(hf_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        # `transformers` 4 overwrites the pre-tokenizer's setting with this key.
         config["add_prefix_space"] = hf_tokenizer.pre_tokenizer.add_prefix_space
     elif converted:  # For llama.cpp, which otherwise puts a space before each prompt.
         config["add_prefix_space"] = read_proto(tokenizer.files[MODEL_FILE]).normalizer_spec.add_dummy_prefix
@@ -72,7 +73,7 @@ def tokenizer_files(tokenizer: Tokenizer, hf_config: HFConfig) -> dict[str, Any]
 
 def check_tokenizer_files(tokenizer: Tokenizer, files: dict[str, Any], corpus_texts: list[str]) -> None:
     exported = tokenizers.Tokenizer.from_str(json.dumps(files[JSON_FILE]))
-    found = [
+    mismatches = [
         f"{mismatch} {what}"
         for what, texts in (
             ("samples of the run's text", corpus_texts),
@@ -80,10 +81,10 @@ def check_tokenizer_files(tokenizer: Tokenizer, files: dict[str, Any], corpus_te
         )
         if (mismatch := compare(tokenizer, exported, texts))
     ]
-    if found:
+    if mismatches:
         raise UserError(
             f"A {JSON_FILE} cannot express this model's tokenizer: it gives different ids than training did for "
-            f"{' and '.join(found)}. To export anyway, add --allow-tokenizer-mismatch, "
+            f"{' and '.join(mismatches)}. To export anyway, add --allow-tokenizer-mismatch, "
             f"and tokenize with the export's {MODEL_FILE} where the ids must be exact."
         )
 
@@ -104,22 +105,22 @@ def _unused_token(hf_tokenizer: tokenizers.Tokenizer) -> str | None:
 
 
 def _inherited_config(config: dict[str, Any], hf_tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
-    """An imported model's tokenizer config, without tokens that training lacked, which `transformers` would add."""
+    """Return an imported tokenizer config without tokens outside the vocabulary, which `transformers` would add."""
 
     def known(token: Any) -> str | None:
         return name if (name := name_of(token)) and hf_tokenizer.token_to_id(name) is not None else None
 
-    kept, listed = dict[str, Any](), list[str]()
+    kept, extra_tokens = dict[str, Any](), list[str]()
     for key, value in config.items():
         if key in TOKEN_LISTS and isinstance(value, list):  # `transformers` 4 fails on a list under version 5's key.
-            listed += filter(None, map(known, value))
+            extra_tokens += filter(None, map(known, value))
         elif key in TOKEN_LISTS and isinstance(value, dict):
             kept[key] = {role: name for role, token in value.items() if (name := known(token))}
         elif key.endswith("_token") and name_of(value):
             kept |= {key: name} if (name := known(value)) else {}
         elif key not in (*DROPPED_KEYS, *TOKEN_LISTS, "pad_token"):  # A null pad_token would prevent batching.
             kept[key] = value
-    return kept | ({"additional_special_tokens": list(dict.fromkeys(listed))} if listed else {})
+    return kept | ({"additional_special_tokens": list(dict.fromkeys(extra_tokens))} if extra_tokens else {})
 
 
 def _set_template(hf_tokenizer: tokenizers.Tokenizer, before: tuple[int, ...], after: tuple[int, ...] = ()) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from llmtrain.config.fields import OPERATIONAL, walk
 from llmtrain.config.model import ModelConfig
 
-# From a key in config.json to a setting under `model.`. Keys that map to the same setting must have the same value.
+# Maps a key in config.json to a setting under `model.`. Keys that map to the same setting must be equal.
 KEYS = {
     "hidden_size": "dim",
     "num_hidden_layers": "layers",
@@ -51,6 +51,7 @@ LFM3_CONV_NAMES = {
     r"\.attention\.": ".conv.",
 }
 
+# The `transformers` defaults for keys that are missing from config.json.
 MISTRAL = {"rms_norm_eps": 1e-6, "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 QWEN = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
 LFM3 = {
@@ -73,9 +74,12 @@ LFM3 = {
 
 @dataclass(frozen=True)
 class Family:
+    """A model class, with the mapping between its config keys and tensor names and llmtrain's."""
+
     model_type: str
     architecture: str | None
-    implied: dict[str, Any]  # The llmtrain settings that the class fixes. The other unmapped ones keep their defaults.
+    # llmtrain settings that the class hard-codes. Other settings with no config key keep their defaults.
+    implied: dict[str, Any]
     defaults: dict[str, Any]  # The class's defaults for keys that are missing from config.json.
     keys: dict[str, str] = field(default_factory=lambda: KEYS)
     names: dict[str, str] = field(default_factory=lambda: NAMES)
@@ -83,7 +87,7 @@ class Family:
     # Keys that only this class reads, with the values that llmtrain supports. Those in `defaults` are also exported.
     supported_values: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     window: Literal["none", "everywhere", "by_layer"] = "none"
-    heads_divide_width: bool = False  # The class requires this, even if `head_dim` is set.
+    heads_divide_width: bool = False  # Whether the class needs `dim % heads == 0`, even if `head_dim` is set.
     is_lfm3: bool = False  # `layer_types` may have convolutions, and each type of attention has its own RoPE.
     auto_map: dict[str, str] = field(default_factory=dict)  # The classes in the export's own modelling code, if any.
 
@@ -133,7 +137,7 @@ TRANSFORMERS_FAMILIES = (
         "Qwen3MoeForCausalLM",
         implied={"qk_norm": True},
         defaults=QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
-        keys={key: ours for key, ours in EXPERT_KEYS.items() if key != "intermediate_size"}
+        keys={key: setting for key, setting in EXPERT_KEYS.items() if key != "intermediate_size"}
         | {"moe_intermediate_size": "ffn_dim", "num_experts": "experts.count", "norm_topk_prob": "experts.renormalise"},
         supported_values={"attention_bias": (False,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
         window="everywhere",

@@ -15,7 +15,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 CARD = "README.md"
-MODELING_CODE = "modeling_speedrun.py"  # It is copied from this package. An imported folder's copy is never read.
+# Exports copy this file from the package. An imported folder's copy is never read.
+MODELING_CODE = "modeling_speedrun.py"
 TOKENIZER_FILES = (JSON_FILE, MODEL_FILE, CONFIG_FILE, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES)
 
@@ -35,7 +36,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def download(name: str, revision: str | None) -> Path:
-    """Return the folder in the Hub cache, named after the commit. Weights are downloaded only for a supported model."""
+    """Download a model, and return its snapshot folder in the Hub cache. An unsupported model's weights are skipped."""
     folder = _snapshot(name, revision, list(SMALL_FILES))
     read_config(read_json(folder / CONFIG))
     return folder if has_weights(folder) else _snapshot(name, folder.name, weight_files(folder))

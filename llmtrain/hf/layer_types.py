@@ -48,7 +48,7 @@ def read_layer_types(unread: dict[str, Any], family: Family, layers: int) -> dic
         raise unsupported({"layer_types": types, "sliding_window": window})
 
     settings = {"window": window} if SLIDING in types else {}
-    if not family.is_lfm3:  # A regular pattern is read without `layer_types`, so that `model.window` can change it.
+    if not family.is_lfm3:  # Express a regular pattern as `full_every`, so that `model.window` can still change it.
         every = types.index(FULL) + 1 if FULL in types else None
         if types == [FULL if every and (layer + 1) % every == 0 else SLIDING for layer in range(layers)]:
             return settings | {"full_every": every} if settings else {}

@@ -22,7 +22,7 @@ class SpeedrunConfig(Lfm3Config):
     model_type = "llmtrain_speedrun"
 
     use_value_embeddings: bool = False
-    max_ngram: int = 1  # The longest n-gram that has an embedding. 1 is off.
+    max_ngram: int = 1  # The longest n-gram that has an embedding. 1 disables n-gram embeddings.
     ngram_table_size: int = 8  # The rows of the n-gram table, as a multiple of the vocabulary size.
 
 

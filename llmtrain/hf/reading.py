@@ -22,6 +22,8 @@ VALUES_PER_CHUNK = 1 << 24
 
 
 class Weights:
+    """The safetensors files of a Hugging Face folder, from which each rank reads its shards."""
+
     def __init__(self, folder: Path, parameters: Mapping[str, ParameterMap]) -> None:
         """Check that the files hold exactly these parameters."""
         self.parameters = parameters
@@ -30,11 +32,11 @@ class Weights:
         self.locations: dict[str, tuple[Path, str]] = {}
         for file in weight_files(folder):
             with _open(folder / file) as stored:
-                found = {aliases.get(name, name): (folder / file, name) for name in stored.keys()}  # noqa: SIM118
-            for name in sorted(found.keys() & self.locations.keys()):
-                if not _are_equal(first := self.locations[name], found[name]):
+                in_file = {aliases.get(name, name): (folder / file, name) for name in stored.keys()}  # noqa: SIM118
+            for name in sorted(in_file.keys() & self.locations.keys()):
+                if not _are_equal(first := self.locations[name], in_file[name]):
                     raise UserError(f"{first[0].name} and {file} hold different {name}. Copy the model again.")
-            self.locations |= found
+            self.locations |= in_file
         if "head" not in parameters and HEAD in self.locations:
             self._tie()
         for parameter in parameters.values():

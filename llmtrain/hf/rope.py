@@ -8,7 +8,7 @@ from llmtrain.hf.errors import as_text, unsupported
 from llmtrain.hf.families import Family
 from llmtrain.hf.layer_types import FULL, MIXERS, SLIDING
 
-LLAMA3_KEYS = {  # From a key of the RoPE parameters to a setting under `model.rope`.
+LLAMA3_KEYS = {  # Maps a key of the RoPE parameters to a setting under `model.rope`.
     "factor": "factor",
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
@@ -24,7 +24,7 @@ def write_rope(rope: RopeConfig, family: Family) -> dict[str, Any]:
     """No RoPE type has both Llama 3's scaling and a `fraction`, so such a model fits no `transformers` class."""
     parameters: dict[str, Any] = {"rope_type": "default"}
     if rope.factor > 1:
-        parameters = {"rope_type": "llama3", **{key: getattr(rope, ours) for key, ours in LLAMA3_KEYS.items()}}
+        parameters = {"rope_type": "llama3", **{key: getattr(rope, setting) for key, setting in LLAMA3_KEYS.items()}}
     elif rope.fraction < 1:
         parameters = {"rope_type": "proportional", "partial_rotary_factor": rope.fraction}
     if family.is_lfm3:
@@ -36,11 +36,12 @@ def write_rope(rope: RopeConfig, family: Family) -> dict[str, Any]:
 def read_rope(unread: dict[str, Any], family: Family, context: int, mixers: list[str] | None) -> dict[str, Any]:
     """Return llmtrain's settings, and remove the keys that were read from `unread`.
 
-    `transformers` 4 has `rope_theta` and `rope_scaling`, and 5 has `rope_parameters`. Conflicts are resolved as in 5.
+    `transformers` 4 has `rope_theta` and `rope_scaling`, and version 5 has `rope_parameters`. Conflicts are resolved
+    as in version 5.
     """
-    spellings = {key: unread.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
+    candidates = {key: unread.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
     default = ("rope_parameters", LFM3_DEFAULT if family.is_lfm3 else {})
-    key, parameters = next(((key, value) for key, value in spellings.items() if value), default)
+    key, parameters = next(((key, value) for key, value in candidates.items() if value), default)
     base = unread.pop("rope_theta", 10_000.0)
     if not isinstance(parameters, dict):
         raise unsupported({key: parameters})
@@ -77,5 +78,5 @@ def _read_parameters(key: str, parameters: Any, base: Any, context: int, rope_ty
         settings["rope.fraction"] = 1.0 if fraction is None else fraction
     if rope_type == "llama3":
         scaling = {"original_max_position_embeddings": context} | parameters
-        settings |= {f"rope.{ours}": scaling.get(theirs) for theirs, ours in LLAMA3_KEYS.items()}
+        settings |= {f"rope.{setting}": scaling.get(hf_key) for hf_key, setting in LLAMA3_KEYS.items()}
     return settings

@@ -18,7 +18,8 @@ from llmtrain.model.tensors import persistent_buffers, stored_tensors
 class HFTensor:
     name: str
     shape: tuple[int, ...]
-    # For each matrix that is concatenated in it (usually one), the rows of llmtrain's parameter, in ascending order.
+    # The rows of llmtrain's parameter that make up this tensor: one ascending index tensor per concatenated matrix.
+    # There is usually one.
     part_rows: list[Tensor]
 
     @property
@@ -34,8 +35,8 @@ class ParameterMap:
 
 
 def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
-    """The keys are llmtrain's names of the parameters and buffers."""
-    found = {}
+    """Map the name of each llmtrain parameter and buffer to its Hugging Face tensors."""
+    maps = {}
     keep_dtype = {*persistent_buffers(model), *model.fp32_parameters()}
     conv_prefixes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, ShortConv))
     for name, parameter in stored_tensors(model).items():
@@ -51,8 +52,8 @@ def parameters(model: Model, family: Family) -> dict[str, ParameterMap]:
             part_rows.setdefault(_renamed(key, family.names), []).append(rows)
         columns = parameter.shape[1:]
         hf_tensors = [HFTensor(key, (sum(map(len, parts)), *columns), parts) for key, parts in part_rows.items()]
-        found[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in keep_dtype else None)
-    return found
+        maps[name] = ParameterMap(tuple(parameter.shape), hf_tensors, parameter.dtype if name in keep_dtype else None)
+    return maps
 
 
 @cache

@@ -26,7 +26,7 @@ def read_tokenizer(folder: Path, hf_config: HFConfig) -> SentencePieceTokenizer 
     config.pop(INHERITED, None)
     if (folder / CHAT_TEMPLATE).exists():
         config["chat_template"] = _read_template(folder / CHAT_TEMPLATE)
-    # A masked model's last row is its mask, which llmtrain does not count among the tokenizer's ids.
+    # A masked model's last embedding row is the mask token, which is not one of the tokenizer's ids.
     rows, base = hf_config.vocab_size, _load(folder)
     if hf_config.model.objective == "masked":
         _check_mask(base, config, rows)
@@ -45,14 +45,16 @@ def read_tokenizer(folder: Path, hf_config: HFConfig) -> SentencePieceTokenizer 
     else:
         prefix = _prefix_ids(base.original)
 
-    stops = _ids(generation, "eos_token_id") or _ids(model_config, "eos_token_id")
+    stop_ids = _ids(generation, "eos_token_id") or _ids(model_config, "eos_token_id")
     inherited_config = {key: value for key, value in config.items() if not key.endswith(NOT_INHERITED)}
     inherited_config.pop(ADDED_TOKENS_KEY, None)  # They are already in the vocabulary.
-    kept = special | {INHERITED: msgspec.to_builtins(Inherited(rows, prefix, stops, inherited_config, generation))}
+    stored_config = special | {
+        INHERITED: msgspec.to_builtins(Inherited(rows, prefix, stop_ids, inherited_config, generation))
+    }
     tokenizer = (
-        SentencePieceTokenizer(vocabulary.files[MODEL_FILE], kept)
+        SentencePieceTokenizer(vocabulary.files[MODEL_FILE], stored_config)
         if isinstance(vocabulary, SentencePieceTokenizer)
-        else JsonTokenizer(vocabulary.to_str().encode(), kept)
+        else JsonTokenizer(vocabulary.to_str().encode(), stored_config)
     )
     if tokenizer.eos_id < 0:
         raise UserError(
@@ -86,8 +88,8 @@ def _check_mask(base: SentencePieceTokenizer | JsonTokenizer, config: dict[str, 
 
 
 def _ids(config: dict[str, Any], key: str) -> list[int]:
-    given = config.get(key)
-    return [token for token in (given if isinstance(given, list) else [given]) if type(token) is int and token >= 0]
+    value = config.get(key)
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int and token >= 0]
 
 
 def _prefix_ids(hf_tokenizer: tokenizers.Tokenizer) -> list[int]:

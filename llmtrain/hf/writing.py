@@ -20,7 +20,10 @@ Fill = Callable[[Mapping[str, Shard]], None]
 def write_weights(
     folder: Path, parameters: Mapping[str, ParameterMap], fill: Fill, dtype: torch.dtype, shard_bytes: int
 ) -> dict[str, Any]:
-    """Return {file name: contents} of the index, if there are several files. A parameter never spans two files."""
+    """Write the safetensors files. No parameter spans two files.
+
+    Return {file name: contents} for the index, which the caller writes, or {} if there is only one file.
+    """
     dtypes = {name: each.dtype or dtype for name, each in parameters.items()}
     counts = {
         name: sum(math.prod(hf_tensor.shape) for hf_tensor in each.hf_tensors) for name, each in parameters.items()

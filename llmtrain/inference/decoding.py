@@ -119,7 +119,7 @@ def next_logits(model: Model, running: Sequence[Generation], new: Sequence[Gener
     inputs += [sequence.context_tokens() for sequence in new]
     sources = [sequence.source for sequence in (*running, *new) if sequence.source]
     if cache:
-        cache.begin_pass([len(sequence.context_range) - 1 for sequence in running], len(new))
+        cache.begin_forward([len(sequence.context_range) - 1 for sequence in running], len(new))
     device, last_positions = model.embedding.device, torch.tensor([*accumulate(map(len, inputs))]) - 1
     with sdpa_kernel([*sdpa.KERNELS, SDPBackend.MATH]):
         logits: Tensor = model(pack(inputs, sources, cache).to(device), upload(last_positions, device))

@@ -1,4 +1,4 @@
-"""The output layer fused with its cross-entropy. It works on chunks of tokens, so the full logits never exist."""
+"""The output layer fused with the cross-entropy. It runs on chunks of tokens, and never materialises all logits."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def linear_cross_entropy(
     chunk: int | None = None,
     z_weight: float = 0.0,
 ) -> CrossEntropy:
-    """The rows of `weight` beyond `vocab_size` are padding, and get no probability."""
+    """The summed cross-entropy of `hidden @ weight.T`. Rows beyond `vocab_size` are padding, and get no probability."""
     kernel = kernel or chunk_cross_entropy
     train = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     compiled = train and kernel is not chunk_cross_entropy
@@ -48,26 +48,26 @@ def linear_cross_entropy(
 
 def chunk_tokens(tokens: int, vocab_size: int, device: torch.device, compiled: bool) -> int:
     logits = CPU_LOGITS if is_cpu(device) else GPU_LOGITS if compiled else EAGER_GPU_LOGITS
-    most = max(MIN_CHUNK_TOKENS, logits // vocab_size)
+    max_tokens = max(MIN_CHUNK_TOKENS, logits // vocab_size)
     # The number of chunks is a power of two, which usually divides the batch. Then only one shape is compiled.
-    return math.ceil(tokens / (1 << ((tokens - 1) // most).bit_length()))
+    return math.ceil(tokens / (1 << ((tokens - 1) // max_tokens).bit_length()))
 
 
 def chunk_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, *, vocab_size: int, train: bool, z_weight: float
 ) -> tuple[Tensor, ...]:
-    """Return the chunk's sums, in the order of `CrossEntropy`. In training, the results of `gradients` follow."""
+    """Return the chunk's sums as one tensor, ordered as in `CrossEntropy`. With `train`, also return `gradients`."""
     mask, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
-    raw = hidden @ weight.T
-    logits = without_padding(raw.float(), vocab_size)
-    top = logits.amax(-1, keepdim=True)
-    exps = (logits - top).exp()
-    total, target_logit = exps.sum(-1, keepdim=True), raw.gather(-1, targets) - top
-    sums = chunk_sums(total, target_logit, top, mask, z_weight)
+    raw_logits = hidden @ weight.T
+    logits = without_padding(raw_logits.float(), vocab_size)
+    max_logit = logits.amax(-1, keepdim=True)
+    exps = (logits - max_logit).exp()
+    sum_exp, target_logit = exps.sum(-1, keepdim=True), raw_logits.gather(-1, targets) - max_logit
+    sums = chunk_sums(sum_exp, target_logit, max_logit, mask, z_weight)
     if not train:
         return (sums,)
-    exps, target_exp = with_z_loss(exps, target_logit.exp(), total, top, z_weight)
-    return sums, *gradients(hidden, weight, exps, targets, target_exp - total, mask / total)
+    exps, target_exp = with_z_loss(exps, target_logit.exp(), sum_exp, max_logit, z_weight)
+    return sums, *gradients(hidden, weight, exps, targets, target_exp - sum_exp, mask / sum_exp)
 
 
 def without_padding(logits: Tensor, vocab_size: int) -> Tensor:
@@ -76,35 +76,37 @@ def without_padding(logits: Tensor, vocab_size: int) -> Tensor:
     return logits.masked_fill(torch.arange(logits.size(-1), device=logits.device) >= vocab_size, -torch.inf)
 
 
-def chunk_sums(total: Tensor, target_logit: Tensor, top: Tensor, mask: Tensor, z_weight: float) -> Tensor:
-    """`top` is each token's largest logit. `target_logit` and `total` (the sum of exps) are relative to it."""
-    log_z = total.log() + top
-    columns = [total.log() - target_logit, log_z, *([log_z.square()] if z_weight else [])]
+def chunk_sums(sum_exp: Tensor, target_logit: Tensor, max_logit: Tensor, mask: Tensor, z_weight: float) -> Tensor:
+    """Sum the loss, log Z and z-loss over tokens. `target_logit` and `sum_exp` are relative to `max_logit`."""
+    log_z = sum_exp.log() + max_logit
+    columns = [sum_exp.log() - target_logit, log_z, *([log_z.square()] if z_weight else [])]
     return torch.where(mask, torch.cat(columns, dim=-1), 0).sum(0)
 
 
-def with_z_loss(exps: Tensor, target_exp: Tensor, total: Tensor, top: Tensor, z_weight: float) -> tuple[Tensor, Tensor]:
-    """The gradient of w (log Z)^2 is 2 w log Z times the softmax, so z-loss just scales the softmax's part of it."""
+def with_z_loss(
+    exps: Tensor, target_exp: Tensor, sum_exp: Tensor, max_logit: Tensor, z_weight: float
+) -> tuple[Tensor, Tensor]:
+    """Add z-loss to the gradient by scaling the softmax: the gradient of w (log Z)^2 is 2 w log Z times the softmax."""
     if not z_weight:
         return exps, target_exp
-    scale = 1 + 2 * z_weight * (total.log() + top)
+    scale = 1 + 2 * z_weight * (sum_exp.log() + max_logit)
     return exps * scale, target_exp * scale
 
 
 def gradients(
-    hidden: Tensor, weight: Tensor, exps: Tensor, targets: Tensor, at_target: Tensor, scale: Tensor
+    hidden: Tensor, weight: Tensor, exps: Tensor, targets: Tensor, target_grad: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `hidden`, and two factors whose product is the gradient of `weight`.
 
-    The logits' gradient is `exps`, with `at_target` in the target's column, times `scale`. Scaling the small matrices
+    The logits' gradient is `exps`, with `target_grad` in the target's column, times `scale`. Scaling the small matrices
     instead saves a pass over the logits.
     """
-    grad = exps.to(hidden.dtype).scatter_(-1, targets, at_target.to(hidden.dtype))
+    grad = exps.to(hidden.dtype).scatter_(-1, targets, target_grad.to(hidden.dtype))
     return ((grad @ weight) * scale).to(hidden.dtype), grad, (hidden * scale).to(hidden.dtype)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """It computes the gradients in the forward pass, while it has a chunk's logits, so nothing is recomputed."""
+    """Computes the gradients in the forward pass, while a chunk's logits are in memory, so nothing is recomputed."""
 
     @staticmethod
     def forward(
@@ -114,8 +116,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         sums = hidden.new_zeros((), dtype=torch.float32)
         ctx.gradients = (torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)) if train else None
         for chunk in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            more, *grads = on_chunk(hidden[chunk], weight, targets[chunk])
-            sums = sums + more
+            new_sums, *grads = on_chunk(hidden[chunk], weight, targets[chunk])
+            sums = sums + new_sums
             if train:
                 ctx.gradients[0][chunk] = grads[0]
                 _add_product(ctx.gradients[1], grads[1].T, grads[2])

@@ -1,1 +1,1 @@
-"""The memory that a step needs, and the micro-batch size that fits."""
+"""Estimate a training step's memory, and choose a micro-batch size that fits."""

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 USABLE_MEMORY = 0.85  # The rest is left for fragmentation, NCCL and kernel workspaces.
 MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}  # Per rank. A larger micro-batch is no faster.
-MICRO_BATCH_OVERHEAD = 1 / 16  # The fixed cost of any micro-batch, as a fraction of the time of the largest.
+MICRO_BATCH_OVERHEAD = 1 / 16  # The fixed time per micro-batch, as a fraction of a maximum-size micro-batch's time.
 SET_BOTH = "set both train.micro_batch_size and parallel.activation_checkpointing"
 
 
@@ -57,7 +57,7 @@ class EstimateFailed(UserError):
 
 
 def choose_micro_batch(config: Config, machine: Machine) -> Choice:
-    """If there is no estimate, the result's `peak` is only an upper bound."""
+    """Choose the settings, or raise if the run cannot fit. Without a memory estimate, `peak` is a loose upper bound."""
     modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
     stages, bound = zero_stages(config, machine.ranks), math.ceil(upper_bound(config, sizes[-1]))
     if bound <= machine.usable or (_user_set_both(config) and len(stages) == 1):
@@ -68,24 +68,24 @@ def choose_micro_batch(config: Config, machine: Machine) -> Choice:
         if _user_set_both(config):
             log.info("%s Using ZeRO stage %d.", error, stages[-1])
         elif has_plugins(config):
-            using = describe_choice(modes[0], sizes[0])
-            log.warning("%s Using %s. To choose for yourself, %s.", error, using, SET_BOTH)
+            fallback = describe_choice(modes[0], sizes[0])
+            log.warning("%s Using %s. To choose for yourself, %s.", error, fallback, SET_BOTH)
         else:
             raise UserError(f"{error} To train without the estimate, {SET_BOTH}.") from None
         return Choice(modes[0], sizes[0], bound, stages[-1])
     if _user_set_both(config):  # The estimate only chose the ZeRO stage.
         return choice
     mode, size, peak, _ = choice
-    needs = f"{describe_choice(mode, size)} needs {peak / GIB:.3g} of {machine.memory / GIB:.3g} GiB per rank"
+    summary = f"{describe_choice(mode, size)} needs {peak / GIB:.3g} of {machine.memory / GIB:.3g} GiB per rank"
     if peak > machine.memory:
         raise UserError(
-            f"The run does not fit in memory: even {needs}. Run `llmtrain plan` with the same settings to find a "
+            f"The run does not fit in memory: even {summary}. Run `llmtrain plan` with the same settings to find a "
             f"layout that fits. To skip this check, {SET_BOTH}."
         )
     if peak > machine.usable:
-        log.warning("Memory is tight: %s. `llmtrain plan` may find a better layout.", needs)
+        log.warning("Memory is tight: %s. `llmtrain plan` may find a better layout.", summary)
     else:
-        log.info("Memory estimate: %s.", needs)
+        log.info("Memory estimate: %s.", summary)
     return choice
 
 
@@ -98,7 +98,7 @@ def _user_set_both(config: Config) -> bool:
 
 
 def upper_bound(config: Config, size: int) -> float:
-    """Far more bytes than a step needs. A small run is within this bound, and skips the slower estimate."""
+    """A loose upper bound on a step's memory in bytes. A run that fits this bound skips the slower estimate."""
     model, tokens = config.model, size * config.data.seq_len
     # Eight fp32 copies of each parameter, and of each token's output from each matrix.
     shortest_row = min(model.dim, model.ffn_dim, model.heads * model.head_dim)
@@ -113,8 +113,8 @@ def upper_bound(config: Config, size: int) -> float:
 
 def checkpointing_modes(config: Config) -> tuple[ActivationCheckpointing, ...]:
     """The modes to try, fastest first."""
-    asked = config.parallel.activation_checkpointing
-    return get_args(ActivationCheckpointing) if asked == "auto" else (asked,)
+    setting = config.parallel.activation_checkpointing
+    return get_args(ActivationCheckpointing) if setting == "auto" else (setting,)
 
 
 def uses_fsdp(config: Config, ranks: int) -> bool:
@@ -125,8 +125,8 @@ def zero_stages(config: Config, ranks: int) -> tuple[ZeroStage, ...]:
     """The stages to try, fastest first."""
     if not uses_fsdp(config, ranks):
         return (3,)  # The stage has no effect.
-    asked = config.parallel.zero_stage
-    return get_args(ZeroStage) if asked == "auto" else (asked,)
+    setting = config.parallel.zero_stage
+    return get_args(ZeroStage) if setting == "auto" else (setting,)
 
 
 def micro_batch_sizes(config: Config, machine: Machine) -> list[int]:
@@ -148,7 +148,7 @@ def micro_batch_sizes(config: Config, machine: Machine) -> list[int]:
 
 
 def rows_per_rank(config: Config, ranks: int) -> int:
-    """The most rows that any data-parallel rank gets in a step."""
+    """The maximum number of sequences per step on any data-parallel rank."""
     return math.ceil(config.train.batch_tokens / config.data.seq_len / layout_of(config.parallel, ranks).data_ranks)
 
 
@@ -158,7 +158,10 @@ def search(
     usable: float,
     peak: Callable[[ActivationCheckpointing, int], int],
 ) -> Choice:
-    """The first mode in which any size fits, with its largest size. If none fits, the choice that needs the least."""
+    """Return the first checkpointing mode in which a size fits, with the largest such size.
+
+    If nothing fits, return the last mode with the smallest size.
+    """
     if (fastest := Choice(modes[0], sizes[-1], peak(modes[0], sizes[-1]))).peak <= usable:
         return fastest
     for mode in modes:
@@ -171,47 +174,52 @@ def search(
     while untried:
         tried = Choice(mode, size, peak(mode, size))
         if tried.peak <= usable:
-            low, untried = tried, [each for each in untried if each > size]
+            low, untried = tried, [candidate for candidate in untried if candidate > size]
         else:
-            high, untried = tried, [each for each in untried if each < size]
+            high, untried = tried, [candidate for candidate in untried if candidate < size]
         if untried:
             fraction = (usable - low.peak) / (high.peak - low.peak)
             guess = low.micro_batch_size + fraction * (high.micro_batch_size - low.micro_batch_size)
-            size = max((each for each in untried if each <= guess), default=untried[0])
+            size = max((candidate for candidate in untried if candidate <= guess), default=untried[0])
     return low
 
 
 def search_with_zero_stages(
     config: Config, machine: Machine, peak: Callable[[ActivationCheckpointing, int, ZeroStage], int]
 ) -> Choice:
-    """Search at the stage that needs the least memory, and then take the lowest stage that also fits.
+    """Search at the highest ZeRO stage, which needs the least memory. Then take the lowest stage that also fits.
 
-    Stage 1 may halve the micro-batch to fit, because it communicates as much for any number of them. Stage 2 may not,
-    because twice as many micro-batches would undo its saving.
+    Stage 1 may halve the micro-batch size to fit, because its communication does not grow with the number of
+    micro-batches. Stage 2 may not, because twice as many micro-batches would cancel its saving.
     """
     modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
     stages = zero_stages(config, machine.ranks)
 
-    def at(stage: ZeroStage, modes: Sequence[ActivationCheckpointing], sizes: Sequence[int]) -> Choice:
+    def search_stage(stage: ZeroStage, modes: Sequence[ActivationCheckpointing], sizes: Sequence[int]) -> Choice:
         return search(modes, sizes, machine.usable, lambda mode, size: peak(mode, size, stage))._replace(
             zero_stage=stage
         )
 
-    fastest = at(stages[0], modes[:1], sizes[-1:])
+    fastest = search_stage(stages[0], modes[:1], sizes[-1:])
     if fastest.peak <= machine.usable:
         return fastest
-    found = at(stages[-1], modes, sizes)
-    for stage in stages[:-1] if found.peak <= machine.usable else ():
-        largest = found.micro_batch_size
+    most_sharded = search_stage(stages[-1], modes, sizes)
+    for stage in stages[:-1] if most_sharded.peak <= machine.usable else ():
+        largest = most_sharded.micro_batch_size
         smallest = largest / 2 if stage == 1 else largest
-        choice = at(stage, [found.checkpointing], [size for size in sizes if smallest <= size <= largest])
+        choice = search_stage(
+            stage, [most_sharded.checkpointing], [size for size in sizes if smallest <= size <= largest]
+        )
         if choice.peak <= machine.usable:
             return choice
-    return found
+    return most_sharded
 
 
 def search_in_subprocess(config: Config, machine: Machine) -> Choice:
-    """The estimate needs its own default process group, and must not leave fake tensors in torch's caches."""
+    """Run `search_with_zero_stages` in a subprocess.
+
+    The estimate needs its own default process group, and must not leave fake tensors in torch's caches.
+    """
     request = config, machine, optimizer_state_copies(config, machine.device_type), _pickled_plugins(config)
     paths = os.pathsep.join([str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)])
     process = subprocess.run(
@@ -219,7 +227,7 @@ def search_in_subprocess(config: Config, machine: Machine) -> Choice:
         input=pickle.dumps(request),
         capture_output=True,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths},
-        start_new_session=True,  # So that it does not get a signal that asks the run to stop.
+        start_new_session=True,  # Keeps the run's stop signals from reaching the subprocess.
     )
     if process.returncode:
         errors = process.stderr.decode(errors="replace").strip()
@@ -252,7 +260,7 @@ def optimizer_state_copies(config: Config, device: str) -> float:
 
 
 def check_host_memory(config: Config, ranks: int) -> None:
-    """Without this check, a GPU run on a host with too little memory is killed at its first save, on every retry."""
+    """Refuse a GPU run if the host has too little memory. It would otherwise be killed at its first save."""
     needed, free = host_bytes_per_node(config, ranks, local_world_size()), free_host_bytes() * local_world_size()
     if needed > free and not _user_set_both(config):
         purpose = "parallel.offload and for saving" if config.parallel.offload else "saving"

@@ -39,13 +39,15 @@ from llmtrain.step.settings import RuntimeSettings
 from llmtrain.step.stepper import Stepper
 
 ADAMW_STATE_COPIES = 2
-# Temporary copies of the matrices in a custom optimizer's step: one to measure the update, and one for its own use.
+# Temporary copies of the matrices in a custom optimizer's step: one to measure the update, and one for the optimizer's
+# intermediate results.
 TEMPORARY_COPIES = 2
-ATTENTION = {"cuda": "varlen", "cpu": "blocked"}  # All fused backends of a device save the same tensors.
+# The backend to simulate. A device's fused backends all save the same tensors.
+ATTENTION = {"cuda": "varlen", "cpu": "blocked"}
 
 
 class MemoryEstimator:
-    """Estimates for one model and one parallel layout, at any activation checkpointing, micro-batch and ZeRO stage."""
+    """Memory estimates for one model and layout, at any activation checkpointing, micro-batch size and ZeRO stage."""
 
     def __init__(self, config: Config, machine: Machine, state_copies: float | None = None) -> None:
         self.config, self.machine = config, machine
@@ -62,12 +64,15 @@ class MemoryEstimator:
         return max_usage(self.forward_backward(mode, size, zero_stage), self.optimizer_step)
 
     def peak(self, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3) -> int:
-        """To save time, this leaves out the optimizer step if the forward and backward passes already do not fit."""
+        """Peak bytes per rank. To save time, the optimizer step is left out if forward and backward do not fit."""
         peak = self.forward_backward(mode, size, zero_stage)[PEAK]
         return peak if peak > self.machine.usable else max(peak, self.optimizer_step[PEAK])
 
     def forward_backward(self, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3) -> Usage:
-        """A deep model is simulated at two small depths, and the memory of each phase is extrapolated linearly."""
+        """The memory usage of the forward and backward passes.
+
+        A deep model is simulated at two small depths, and the memory of each phase is extrapolated linearly.
+        """
 
         def simulate(depths: dict[str, int]) -> dict[Hashable, Usage]:
             return simulate_forward_backward(_with_depths(self.config, depths), self.machine, mode, size, zero_stage)
@@ -86,7 +91,7 @@ class MemoryEstimator:
 
     @cached_property
     def optimizer_step(self) -> Usage:
-        """Simulated at full depth, because its memory is not linear in the depth."""
+        """The optimizer step's memory usage. It is not linear in the depth, so all layers are simulated."""
         with _fake_stepper(self.config, self.machine, "none", 1, 3) as (stepper, tracker):
             for weight in stepper.optimizer.weights.values():
                 weight.grad = torch.empty_like(weight)
@@ -100,18 +105,21 @@ class MemoryEstimator:
 
 
 def _period(config: Config) -> int:
-    """The number of layers after which their pattern repeats. The built-in attention's window hardly affects memory."""
+    """The period of the layer pattern. Built-in sliding and full attention use nearly the same memory."""
     model = config.model
     return math.lcm(len(model.layer_types), model.full_every or 1) if model.layer_types else 1
 
 
 def _end_blocks(config: Config) -> int:
-    """The blocks at each end of a stack in which the peak can occur: one period, and one more as FSDP prefetches."""
+    """The number of blocks at each end of a stack where the peak can occur: one period, plus one for FSDP prefetch."""
     return _period(config) + 1
 
 
 def _small_depths(config: Config) -> dict[str, int]:
-    """The depth to simulate, for each stack that is worth extrapolating. Both ends match those of the full stack."""
+    """The reduced depth to simulate, for each stack of blocks that is deep enough to extrapolate.
+
+    The reduced stack starts and ends with the same layer types as the full stack.
+    """
     period, smallest, depths = _period(config), 2 * _end_blocks(config), {}
     for key in ("layers", "encoder_layers"):
         full = getattr(config.model, key) or 0
@@ -160,8 +168,8 @@ def simulate_forward_backward(
                 block.register_forward_pre_hook(partial(begin_block, names, "forward"))
                 block.register_forward_hook(partial(end_block, names))
         stepper.optimizer.step = lambda *_: _begin_optimizer_step(stepper, tracker, machine)  # type: ignore[method-assign]
-        tracker.category = "weights"  # For their bf16 copies.
-        stepper.step([], 1, 1)  # It needs no rows, because a micro-batch is padded to its full size.
+        tracker.category = "weights"  # The first allocations are the weights' bf16 copies.
+        stepper.step([], 1, 1)  # No data is needed, because a micro-batch is padded to its full size.
     return tracker.usage()
 
 
@@ -180,7 +188,8 @@ def _is_offloaded(config: Config, machine: Machine) -> bool:
 def _fake_stepper(
     config: Config, machine: Machine, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage
 ) -> Iterator[tuple[Stepper, MemoryTracker]]:
-    micro_batches = 1 if size >= rows_per_rank(config, machine.ranks) else 2  # Later ones peak like the second.
+    # Later micro-batches have the same peak as the second.
+    micro_batches = 1 if size >= rows_per_rank(config, machine.ranks) else 2
     attention, model, tracker = ATTENTION[machine.device_type], config.model, MemoryTracker()
     runtime = RuntimeSettings(
         "", attention, mode, size, machine.dtype, False, micro_batches, False, zero_stage=zero_stage
@@ -229,7 +238,7 @@ def _like_sdpa(attend: Attend, q: Tensor, k: Tensor, v: Tensor, *spans: Any, **o
 
 
 def main() -> None:
-    """The subprocess of `search_in_subprocess`."""
+    """The entry point of the subprocess that `search_in_subprocess` starts."""
     config, machine, state_copies, plugins = pickle.load(sys.stdin.buffer)
     with redirect_stdout(sys.stderr):  # A plug-in may print.
         load_plugins(config)

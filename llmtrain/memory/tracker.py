@@ -2,7 +2,7 @@
 
 The totals are computed afterwards, so that they can leave out the tensors that `torch.compile` would fuse away. A
 tensor counts as fused if a pointwise operator in compiled code creates it, only pointwise operators and reductions read
-it, and the compiled code does not return it. It takes no memory, but keeps alive the tensors that it is computed from.
+it, and the compiled code does not return it. A fused tensor takes no memory, but keeps its inputs alive.
 """
 
 import math
@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 CATEGORIES = ("weights", "gradients", "optimizer", "activations", "loss")
 PEAK, HOST = "peak", "host"
 
-# These come on top of the operators that torch tags as pointwise or as reductions.
+# Operators to treat as pointwise or as reductions, in addition to those that torch tags.
 POINTWISE = {"_to_copy", "cat", "stack", "constant_pad_nd", "slice_backward", "select_backward", "native_dropout"}
 REDUCTIONS = {"native_layer_norm", "native_layer_norm_backward", "_softmax", "_softmax_backward_data"}
 FSDP_BUFFERS = {
@@ -31,7 +31,7 @@ FSDP_BUFFERS = {
     "fsdp::chunk_cat": "gradients",
 }
 
-Usage = dict[str, int]  # The peak bytes of each category, of HOST, and under PEAK of all categories together.
+Usage = dict[str, int]  # Peak bytes for each of CATEGORIES, for host memory (HOST), and for the device in total (PEAK).
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +69,7 @@ class MemoryTracker(TorchDispatchMode):
             yield
 
     def begin_phase(self, *names: Hashable) -> None:
-        """`usage` reports the peaks from now until the next phase under each of these names."""
+        """Start a new phase. `usage` reports its peak memory under each of these names."""
         self.clock += 1
         self.phases[self.clock] = names
 
@@ -78,12 +78,12 @@ class MemoryTracker(TorchDispatchMode):
             allocation.category, allocation.fused = category, False
 
     def wrap(self, function: Callable[..., Any], compiled: bool = True, **_: Any) -> Callable[..., Any]:
-        """Replaces `torch.compile`, or `torch.compiler.disable` if `compiled` is False."""
+        """A stand-in for `torch.compile`, or for `torch.compiler.disable` if `compiled` is False."""
 
         def wrapped(*inputs: Any, **options: Any) -> Any:
-            before, self.is_compiled = self.is_compiled, compiled
+            was_compiled, self.is_compiled = self.is_compiled, compiled
             outputs = function(*inputs, **options)
-            self.is_compiled = before
+            self.is_compiled = was_compiled
             self._materialize([inputs, outputs])
             for tensor in tensors_in([inputs, outputs]):
                 if tensor.grad_fn:

@@ -1,7 +1,10 @@
-"""The model, as plain modules. The names below are the public ones, for plug-ins to build on.
+"""The model, as plain PyTorch modules. The names exported here are the public API for plug-ins.
 
-Activations are [tokens, features]: a micro-batch's documents lie end to end, with no batch dimension.
-Importing this package registers the built-in models, mixers, feed-forward layers, norms, positions and losses.
+Activations are [tokens, features]: a micro-batch's documents are concatenated, with no batch dimension.
+A mixer is the layer of a block that moves information between tokens, such as attention. A plug-in is a user's class,
+registered with `llmtrain.register` (see docs/extending.md).
+Importing this package registers the built-in models, mixers, feed-forward layers, norms, positional encodings and
+losses.
 """
 
 from llmtrain.model import conv as conv

@@ -22,14 +22,15 @@ from llmtrain.model.precision import without_autocast
 from llmtrain.model.tables import Table
 from llmtrain.registry import register
 
-INITIAL_QK_NORM = 14  # The norm of a query or key of size 64, when the input is the embeddings' shared direction.
-INITIAL_RANGES = (140, 8)  # How many tokens back the first and the last KV head look, at initialisation.
+# Attention is initialised to favour recent tokens: see `has_shared_direction`.
+INITIAL_QK_NORM = 14  # The L2 norm of a query or key at head_dim 64, when the input is the shared direction.
+INITIAL_RANGES = (140, 8)  # The initial attention range in tokens, for the first and the last KV head.
 
 
 class DotProductAttention(nn.Module):
     """softmax(QK^T / sqrt(head_dim)) V within each document, with the layer's causal mask and sliding window.
 
-    Any mixer that calls it gets the attention backend, the KV cache and context parallelism.
+    Any mixer that uses this module gets the attention backend, the KV cache and context parallelism.
     """
 
     def __init__(self, config: LayerConfig) -> None:
@@ -37,7 +38,8 @@ class DotProductAttention(nn.Module):
         self.causal, self.window, self.dropout = config.causal, config.window, config.attention_dropout
         self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
         self.dtype = config.dtype
-        self.backend: Attend = sdpa.attend  # Training sets a faster one, and context parallelism wraps it.
+        # Training replaces this with a faster backend, and context parallelism wraps it.
+        self.backend: Attend = sdpa.attend
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q is [tokens, heads, head_dim], and so is the result. k and v are [tokens, kv_heads, head_dim]."""
@@ -46,16 +48,16 @@ class DotProductAttention(nn.Module):
             if batch.cache is None:
                 dropout = self.dropout if self.training else 0.0
                 return self.backend(q, k, v, spans, causal=self.causal, window=self.window, dropout=dropout)
-            cache, shared = batch.cache.tensors[self], batch.cache.shared
-            if (key := (type(self), cache.size(3))) not in shared:
-                shared[key] = find_indices(cache, spans, self.cached_keys(batch, batch.cache.past_lengths))
-            return attend_with_cache(cache, shared[key], q, k, v, causal=self.causal, window=self.window)
+            cache, indices = batch.cache.tensors[self], batch.cache.indices
+            if (key := (type(self), cache.size(3))) not in indices:
+                indices[key] = find_indices(cache, spans, self.cached_keys(batch, batch.cache.past_lengths))
+            return attend_with_cache(cache, indices[key], q, k, v, causal=self.causal, window=self.window)
 
     def spans(self, batch: Batch) -> Spans:
         return batch.spans
 
     def cached_keys(self, batch: Batch, past_lengths: Sequence[int]) -> Sequence[int]:
-        """How many keys the cache holds for each running sequence. In self-attention, one per past token."""
+        """The number of cached keys for each running sequence. Self-attention has one per past token."""
         return past_lengths
 
     def init_cache(self, sequences: int, max_length: int) -> Tensor:
@@ -67,8 +69,10 @@ class DotProductAttention(nn.Module):
 
 
 @register("mixer", "attention")
-@register("mixer", "sliding")  # The same layer: `config.window` tells them apart.
+@register("mixer", "sliding")  # The same class. `config.window` is set only for a sliding-window layer.
 class Attention(nn.Module):
+    """Grouped-query self-attention, with optional RoPE, QK-norm, output gates and value embeddings."""
+
     tensor_parallel_plan: ClassVar = {
         "qkv": "colwise",
         "head_gate": "colwise",
@@ -108,7 +112,7 @@ class Attention(nn.Module):
         return heads if self.head_gate is None else heads * self.head_gate(x).sigmoid()[:, :, None]
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values, split into heads. They have had QK-norm, but not RoPE."""
+        """Return the queries, keys and values, split into heads, after QK-norm and before RoPE."""
         q, k, v = self.qkv.parts.grouped(self.qkv(x), -1)
         return self.q_norm(q.reshape(len(q), -1, self.head_dim)), self.k_norm(k), v
 
@@ -123,10 +127,16 @@ def qk_norm(config: LayerConfig) -> nn.Module:
 
 
 def _previous_token_qkv(config: LayerConfig) -> Tensor:
-    """One value per row of `qkv`: queries and keys whose score after RoPE peaks at the previous token."""
+    """Return the coefficient of the shared direction for each row of `qkv`.
+
+    The coefficients give queries and keys whose score after RoPE peaks at the previous token.
+    """
     angle = frequencies(config.rope, config.head_dim)
     ranges = torch.logspace(math.log10(INITIAL_RANGES[0]), math.log10(INITIAL_RANGES[1]), config.kv_heads)
-    used = angle * ranges[:, None] >= angle[0]  # The lower the frequencies that a head uses, the further back it looks.
-    sizes = used * INITIAL_QK_NORM * (config.head_dim / 64 / used.sum(1, keepdim=True)).sqrt()
-    query, key = torch.cat([sizes, 0 * sizes], 1), torch.cat([sizes * angle.cos(), sizes * angle.sin()], 1)
+    uses_frequency = angle * ranges[:, None] >= angle[0]  # A head that uses lower frequencies attends further back.
+    amplitudes = uses_frequency * INITIAL_QK_NORM * (config.head_dim / 64 / uses_frequency.sum(1, keepdim=True)).sqrt()
+    query, key = (
+        torch.cat([amplitudes, 0 * amplitudes], 1),
+        torch.cat([amplitudes * angle.cos(), amplitudes * angle.sin()], 1),
+    )
     return torch.cat([query.repeat(1, config.heads // config.kv_heads), key, 0 * key], 1).flatten().float()

@@ -1,4 +1,4 @@
-"""What all models share: the embedding, the output layer and the losses."""
+"""The base class of all models. It holds the embedding, the output layer and the losses."""
 
 import math
 from collections.abc import Mapping
@@ -21,11 +21,13 @@ from llmtrain.model.precision import without_autocast
 from llmtrain.registry import registered
 
 VOCAB_MULTIPLE = 128  # The vocabulary is padded to a multiple of this, because matmuls are much slower on odd sizes.
-SHARED_DIRECTION = 0.7  # The size of the direction that all embeddings share at first. Their own part has size 1.
+# The scale of the vector added to every embedding at initialisation (see `has_shared_direction`). The random part of an
+# embedding has std 1.
+SHARED_DIRECTION = 0.7
 
 
 class Model(nn.Module):
-    """A subclass implements `hidden_states`, and keeps its blocks in `self.blocks`.
+    """Base class for models. A subclass implements `hidden_states`, and keeps its blocks in `self.blocks`.
 
     Each block is sharded, compiled and activation-checkpointed as one unit.
     """
@@ -38,31 +40,33 @@ class Model(nn.Module):
         self.config, self.vocab_size, self.dtype = config, config.vocab_size, config.dtype
         padded = VOCAB_MULTIPLE * math.ceil(self.vocab_size / VOCAB_MULTIPLE)
         self.embedding = nn.Parameter(torch.empty(padded, config.dim))
-        # A tied model has no second name for its embedding, so nothing can untie it.
+        # With tied embeddings `head` is None instead of an alias, so no later transform can untie them.
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(padded, config.dim))
         self.positions = create("positions", config.positions, config)
         self.dropout = nn.Dropout(config.dropout)
-        self.losses = nn.ModuleDict()  # Only for training. They are no part of an export.
+        self.losses = nn.ModuleDict()  # Auxiliary losses. They are used only in training, and are not exported.
         self.loss_weights: Mapping[str, float] = {}
-        self.loss_kernel: loss.ChunkKernel = loss.chunk_cross_entropy  # It may be compiled or tensor parallel.
-        self.token_slice = (
-            0,
-            1,
-        )  # With tensor or context parallelism: which slice of a batch this rank has, of how many.
-        self.can_use_cache = True  # False if a plug-in would generate other text with the cache.
+        # Compilation and tensor parallelism replace this.
+        self.loss_kernel: loss.ChunkKernel = loss.chunk_cross_entropy
+        # (index of this rank's slice, number of slices), when tensor or context parallelism splits a batch's tokens.
+        self.token_slice = (0, 1)
+        self.can_use_cache = True  # False if the generation cache might change a plug-in's output.
         set_default_values(self)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """[tokens, dim]: the input of the output layer. The batch has been through `prepare`."""
+        """Return the input of the output layer, [tokens, dim]. `batch` is the result of `prepare`."""
         raise NotImplementedError(f"{type(self).__name__} must implement hidden_states(batch).")
 
     def forward(self, batch: Batch, logits_at: slice | Tensor | None = None) -> Any:
-        """Return the batch's `Losses`, or the logits of some tokens. FSDP gathers the head only inside this call."""
+        """Return the batch's `Losses`, or the logits at the token indices `logits_at`.
+
+        Both are computed here because FSDP all-gathers the output layer only during `forward`.
+        """
         batch = self.prepare(batch)
         return self.output(self.hidden_states(batch), batch, logits_at)
 
     def prepare(self, batch: Batch) -> Batch:
-        """The batch as `hidden_states` needs it: with RoPE's rotation, and an empty list of extras."""
+        """Return a copy of the batch for `hidden_states`, with RoPE's rotation filled in and `extras` empty."""
         rotation = getattr(self.positions, "rotation", lambda _: None)(batch.positions)
         return replace(batch, rotation=rotation, extras=[], targets_per_token=self.targets_per_token(batch))
 
@@ -70,6 +74,7 @@ class Model(nn.Module):
         return self.dropout(self.positions(self.embed_tokens(batch.tokens), batch.positions))
 
     def targets_per_token(self, batch: Batch) -> float:
+        """The expected number of prediction targets per input token."""
         return 1
 
     # The output layer and the losses.
@@ -77,9 +82,9 @@ class Model(nn.Module):
     def output(self, hidden: Tensor, batch: Batch, logits_at: slice | Tensor | None) -> Any:
         if logits_at is not None:
             return self.logits(hidden, logits_at)
-        scored, targets = self.scored_tokens(hidden, batch)
+        scored_hidden, targets = self.scored_tokens(hidden, batch)
         z_weight = self.loss_weights.get(Z_LOSS, 0.0) if self.training else 0.0
-        result = self.cross_entropy(scored, targets, z_weight)
+        result = self.cross_entropy(scored_hidden, targets, z_weight)
         terms = loss_terms(Outputs(self, batch, hidden), self.losses) if self.training else {}
         if result.z_loss is not None:
             terms[Z_LOSS] = result.z_loss  # A constant for autograd: its gradient flows through `result.loss`.
@@ -93,12 +98,15 @@ class Model(nn.Module):
         return hidden, batch.targets
 
     def add_losses(self, weights: Mapping[str, float]) -> None:
-        """`weights` may name registered losses, z-loss, and the terms that layers return."""
+        """Set the auxiliary losses' weights, and create the modules of the registered losses among them.
+
+        `weights` may name registered losses, z-loss, and the terms that layers return.
+        """
         self.loss_weights = weights
         for name in sorted(weights.keys() & registered("loss").keys()):
             self.losses[name] = create("loss", name, self.config)
 
-    # Only these three methods touch the vocabulary, so tensor parallelism and INT8 replace just them.
+    # Only the next three methods use the vocabulary matrices. Tensor parallelism and INT8 replace them.
 
     def embed_tokens(self, tokens: Tensor) -> Tensor:
         return embedding_lookup(self.embedding, tokens).to(self.dtype)
@@ -116,7 +124,7 @@ class Model(nn.Module):
     def output_matrix(self) -> Tensor:
         return self.embedding if self.head is None else self.head
 
-    # Facts about the model, for the code that trains, stores and measures it.
+    # Metadata for initialisation, sharding, optimizers and FLOP counts.
 
     def initializers(self) -> dict[str, Initializer]:
         config, rows = self.config, self.vocab_size
@@ -127,7 +135,7 @@ class Model(nn.Module):
         }
 
     def padding_parameters(self) -> int:
-        """The parameters in the rows that pad the vocabulary."""
+        """The number of parameters in the rows that pad the vocabulary."""
         return (len(self.embedding) - self.vocab_size) * self.config.dim * (1 if self.head is None else 2)
 
     def flops_per_token(self) -> float:
@@ -137,25 +145,26 @@ class Model(nn.Module):
         return attention_costs(self)
 
     def all_blocks(self) -> list[nn.Module]:
-        """In the order in which they run. A block that is used several times is listed once."""
+        """The blocks in execution order. A block that is used several times is listed once."""
         return list(self.blocks.children())
 
     def fp32_parameters(self) -> set[str]:
-        """The parameters that a plug-in defines and uses itself. They may need their precision, so are never cast."""
-        library = ("llmtrain.", "torch.nn.modules.")
-        owners = {
+        """The names of the parameters that plug-ins define directly. They may need fp32, so they are never cast."""
+        library_prefixes = ("llmtrain.", "torch.nn.modules.")
+        plugin_layers = {
             prefix: module
             for prefix, module in self.named_modules()
-            if not type(module).__module__.startswith(library)
+            if not type(module).__module__.startswith(library_prefixes)
             or isinstance(module, nn.ParameterList | nn.ParameterDict)
         }
-        names = (name for name, _ in self.named_parameters() if name.rpartition(".")[0] in owners)
+        names = (name for name, _ in self.named_parameters() if name.rpartition(".")[0] in plugin_layers)
         return set(names) - {"embedding", "head"}
 
     def linears(self) -> dict[str, Linear]:
-        """The built-in linear layers, by the names of their weights."""
+        """The built-in linear layers, keyed by weight name."""
         return {f"{name}.weight": layer for name, layer in self.named_modules() if isinstance(layer, Linear)}
 
     def fused_parts(self) -> dict[str, Parts]:
+        """The layout of each weight that fuses several matrices, keyed by weight name."""
         fused = {name: layer.parts for name, layer in self.linears().items() if len(layer.parts.names) > 1}
         return {name: parts for name, parts in fused.items() if not name.startswith(LOSSES)}

@@ -1,4 +1,4 @@
-"""A micro-batch, as the model and its layers see it."""
+"""The model's input: one micro-batch of packed documents."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -13,12 +13,14 @@ from llmtrain.runtime.device import upload
 
 
 class Extra(NamedTuple):
-    """A tensor that a layer returned beside its output, such as a loss term or a router's probabilities."""
+    """An additional output of a layer, such as a loss term or a router's probabilities."""
 
     name: str
     value: Tensor  # [tokens, ...]
     mask: Tensor  # [tokens]: False for padding.
-    targets_per_token: float  # Gradients are divided by the number of targets. This converts to a mean over tokens.
+    # Gradients are divided by the number of targets, so multiplying a sum over tokens by this factor makes it a mean
+    # over tokens.
+    targets_per_token: float
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,12 @@ class Batch:
     tokens: Tensor  # [tokens]: the input ids.
     targets: Tensor  # [tokens]: the ids to predict, or IGNORED.
     positions: Tensor  # [tokens]: each token's index in its document.
-    spans: Spans  # Where each document starts. A row's padding counts as one more document.
-    padding: Tensor | None = None  # [tokens]. By default, the tokens that have no target are padding.
+    spans: Spans  # Document boundaries. The padding at the end of a packed sequence counts as one more document.
+    padding: Tensor | None = None  # [tokens]: True for padding. If None, tokens with no target are padding.
     rotation: Tensor | None = None  # [tokens, 2, head_dim / 2]: RoPE's cosines and sines, which the model fills in.
     cache: Cache | None = None  # Only during generation.
-    extras: list[Extra] = field(default_factory=list)  # Each block adds its layers' extras here, for the losses.
-    targets_per_token: float = 1  # The expected number. It is below 1 in an encoder.
+    extras: list[Extra] = field(default_factory=list)  # Each block appends its layers' extra outputs, for the losses.
+    targets_per_token: float = 1  # The expected number of targets per input token. It is below 1 in an encoder.
 
     @property
     def mask(self) -> Tensor:
@@ -40,11 +42,11 @@ class Batch:
 
     @property
     def offsets(self) -> Tensor:
-        """[documents + 1], int32: where each document starts, as in flash-attn's `cu_seqlens`. Some may be empty."""
+        """[documents + 1], int32: document start offsets, like flash-attn's `cu_seqlens`. Documents may be empty."""
         return self.spans.queries
 
     def cache_of(self, module: nn.Module) -> Tensor | None:
-        """During generation, the rows of the module's `init_cache` tensor that belong to this batch's documents."""
+        """Return the module's cache, with one row per document in this batch, or None if the batch has no cache."""
         return None if self.cache is None else self.cache.tensors[module][: len(self.spans.query_lengths)]
 
     def to(self, device: torch.device) -> Self:

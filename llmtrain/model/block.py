@@ -25,19 +25,19 @@ class Block(nn.Module):
         self.feed_forward = create("feed_forward", config.feed_forward, config) if is_dense else Experts(config)
 
     def add_mixers(self, config: LayerConfig) -> None:
-        # Checkpoints use the name `attention` for every kind of mixer.
+        # Every kind of mixer is named `attention`, because checkpoints store this name.
         self.attention_norm = create("norm", config.norm, config)
         self.attention = create("mixer", config.mixer_at(config.layer), config)
 
     def __call__(self, x: Tensor, batch: Batch, *inputs: Any) -> Tensor:
-        """Return the new hidden states, and add the layers' extras to the batch.
+        """Return the new hidden states, and append the layers' extra outputs to `batch.extras`.
 
-        `forward` returns the extras instead, because compiled or recomputed code must have no side effects.
+        The append is here and not in `forward`, because compiled or recomputed code must have no side effects.
         """
-        # FSDP searches a block's arguments for tensors, and should not find the extras of earlier blocks.
-        own_batch = replace(batch, extras=[]) if batch.extras else batch
+        # FSDP scans a block's arguments for tensors, so hide the extras of earlier blocks from it.
+        block_batch = replace(batch, extras=[]) if batch.extras else batch
         with without_autocast(x.device):
-            x, extras = super().__call__(x.to(self.dtype), own_batch, *inputs)
+            x, extras = super().__call__(x.to(self.dtype), block_batch, *inputs)
         batch.extras.extend(Extra(name, value, batch.mask, batch.targets_per_token) for name, value in extras)
         return x
 
@@ -49,7 +49,7 @@ class Block(nn.Module):
     def residual(self, norm: nn.Module, layer: nn.Module, extras: NamedTensors, x: Tensor, *inputs: object) -> Tensor:
         update = layer(norm(x) if self.pre_norm else x, *inputs)
         if isinstance(update, tuple):
-            update, named = update
-            extras += named.items()
+            update, layer_extras = update
+            extras += layer_extras.items()
         x = x + self.dropout(update)
         return x if self.pre_norm else norm(x)

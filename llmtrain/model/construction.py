@@ -1,4 +1,4 @@
-"""Run a plug-in's constructor: once without weights, to build the model, and once more for the initial values."""
+"""Run a plug-in's constructor: first without weights, to build the model, and later to get the initial values."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -16,20 +16,23 @@ Constructor = Callable[[], nn.Module]
 
 
 def construct_on_cpu(construct: Constructor, seed: str, *, detect_empty: bool = True) -> Any:
-    """Afterwards, call each `reset_parameters` that is still needed. With `detect_empty`, unset memory holds NaN."""
+    """Construct a module on the CPU, and then call `reset_parameters` on each submodule that still needs it.
+
+    With `detect_empty`, `torch.empty` returns NaN, so that uninitialised tensors can be detected.
+    """
     with torch.device("cpu"), seeded(seed), _empty_is_nan() if detect_empty else nullcontext():
         module = construct()
-        for each in reversed(list(module.modules())):
-            own_tensors = (*each.parameters(recurse=False), *each.buffers(recurse=False))
-            is_needed = getattr(each, "llmtrain_needs_reset", False) or any(map(_has_nan, own_tensors))
-            if is_needed and (reset := getattr(each, "reset_parameters", None)):
+        for submodule in reversed(list(module.modules())):
+            tensors = (*submodule.parameters(recurse=False), *submodule.buffers(recurse=False))
+            needs_reset = getattr(submodule, "llmtrain_needs_reset", False) or any(map(_has_nan, tensors))
+            if needs_reset and (reset := getattr(submodule, "reset_parameters", None)):
                 with torch.no_grad():
                     reset()
     return module
 
 
 def construct_without_weights(construct: Constructor, seed: str) -> Any:
-    """Only the parameters end up on the meta device. The buffers keep their values."""
+    """Construct a module with its parameters on the meta device. Its buffers keep their values."""
 
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         if not parameter.is_meta:  # Swapped in place, so that the constructor's own references to it stay valid.
@@ -39,19 +42,19 @@ def construct_without_weights(construct: Constructor, seed: str) -> Any:
     with suppress(Exception), register_module_parameter_registration_hook(move):
         module = construct_on_cpu(construct, seed, detect_empty=False)
         if any(hasattr(each, "reset_parameters") for each, _, _ in buffers_and_attributes(module)):
-            module = construct_on_cpu(construct, seed)  # One of them may be needed to fill a buffer.
+            module = construct_on_cpu(construct, seed)  # A buffer may need `reset_parameters` to fill it.
         if not any(tensor.is_meta for _, _, tensor in buffers_and_attributes(module)):
             return module
-    # The constructor computes with its own parameters. Or it has a bug, and will now raise it again.
+    # The fast path failed: the constructor either reads its parameters' values, or has a bug that will now raise again.
     module = construct_on_cpu(construct, seed)
     replace_parameters(module, lambda _, parameter: parameter.detach().to("meta"))
     return module
 
 
 def constructor_values(construct: Constructor, seed: str) -> dict[str, Tensor]:
-    """The tensors that the plug-in's own code has set. The others get their built-in initialisation, by name."""
+    """Return the tensors that the plug-in's code initialises. The caller gives the rest their built-in init."""
     tensors = stored_tensors(construct_on_cpu(construct, seed)).items()
-    return {name: torch.atleast_1d(each.detach()) for name, each in tensors if _was_set(each)}
+    return {name: torch.atleast_1d(tensor.detach()) for name, tensor in tensors if _was_set(tensor)}
 
 
 def _was_set(tensor: Tensor) -> bool:
@@ -65,9 +68,9 @@ def _has_nan(tensor: Tensor) -> bool:
 @contextmanager
 def _empty_is_nan() -> Iterator[None]:
     """In deterministic mode, torch fills the result of `torch.empty` with NaN."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(max(before, 1))
+    previous_mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(max(previous_mode, 1))
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        torch.set_deterministic_debug_mode(previous_mode)

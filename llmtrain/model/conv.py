@@ -22,9 +22,8 @@ class ShortConv(nn.Module):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        groups = math.gcd(
-            config.dim, config.kv_heads
-        )  # So that tensor parallelism can split it as it splits attention.
+        # With this many groups, tensor parallelism can split the layer as it splits attention's KV heads.
+        groups = math.gcd(config.dim, config.kv_heads)
         self.bcv = Linear(config, config.dim, dict.fromkeys("bcv", config.dim // groups), groups=groups)
         self.conv = DepthwiseConv(config)
         self.out = Linear(config, config.dim, {"out": config.dim}, is_output=True)
@@ -35,7 +34,7 @@ class ShortConv(nn.Module):
 
 
 class DepthwiseConv(nn.Module):
-    """A causal convolution of each channel by itself. It does not cross from one document into the next."""
+    """A causal depthwise convolution that does not cross document boundaries."""
 
     output_dim: ClassVar = 0  # The dimension of `weight` that tensor parallelism splits.
 
@@ -53,7 +52,7 @@ class DepthwiseConv(nn.Module):
         return output
 
     def local_weight(self) -> Tensor:
-        """Under tensor parallelism, this returns the rank's own channels."""
+        """Under tensor parallelism, this returns only this rank's channels."""
         return self.weight
 
     def initializers(self) -> dict[str, Initializer]:

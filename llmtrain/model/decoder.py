@@ -15,12 +15,14 @@ from llmtrain.registry import register
 
 @register("model", "decoder")
 class Decoder(Model):
-    """To cut a pipeline stage out of it, delete the other stages' blocks, and clear `is_last_stage` and `norm`.
+    """A decoder-only transformer, the default model.
 
-    `blocks` is a ModuleDict, so the remaining blocks keep their names in checkpoints.
+    To make a pipeline stage from it, delete the other stages' blocks. In all stages but the last, also set
+    `is_last_stage` to False and `norm` to None. `blocks` is a ModuleDict, so the remaining blocks keep their names in
+    checkpoints.
     """
 
-    tensor_parallel_plan: ClassVar[dict[str, str]] = {}  # Its blocks have their own plans.
+    tensor_parallel_plan: ClassVar[dict[str, str]] = {}  # Empty, because each layer inside the blocks has a plan.
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
@@ -42,7 +44,10 @@ class Decoder(Model):
         return x if self.norm is None else self.norm(x)
 
     def forward(self, batch: Batch, logits_at: slice | Tensor | None = None, *, hidden: Tensor | None = None) -> Any:
-        """Every pipeline stage but the last returns its hidden states, and the next stage takes them as `hidden`."""
+        """Like `Model.forward`, with support for pipeline stages.
+
+        Every stage but the last returns its hidden states, and the next stage takes them as `hidden`.
+        """
         batch = self.prepare(batch)
         hidden = self.hidden_states(batch) if hidden is None else self.run_blocks(hidden, batch)
         return self.output(hidden, batch, logits_at) if self.is_last_stage else hidden

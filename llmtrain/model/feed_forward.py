@@ -12,7 +12,7 @@ from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.linear import Linear
 from llmtrain.registry import register
 
-GATE_GROUP = 32  # The gate and up matrices are interleaved this many rows at a time, which is enough for vector loads.
+GATE_GROUP = 32  # The gate and up matrices are interleaved in groups of this many rows, enough for vectorised loads.
 
 
 class MLP(nn.Module):

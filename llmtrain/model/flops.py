@@ -11,35 +11,36 @@ FLOPS_PER_WEIGHT = 6  # A multiply and an add, once in the forward pass and twic
 
 
 class AttentionCost(NamedTuple):
-    """What an attention layer's scores cost. Unlike the other FLOPs, this depends on the documents' lengths."""
+    """The FLOP count of one layer's attention kernel. Unlike all other FLOPs, it depends on document lengths."""
 
-    flops_per_pair: int  # For each query and key that it attends to.
+    flops_per_pair: int  # Per unmasked query-key pair.
     causal: bool
     window: int | None
     queries_per_token: float = 1
-    keys_per_token: float | None = None  # Set only for cross-attention, where the keys are other tokens.
+    keys_per_token: float | None = None  # Set only for cross-attention, whose keys come from the encoder.
 
     def flops(self, lengths: NDArray[Any]) -> float:
-        """For documents of these lengths. Masked pairs cost nothing."""
+        """Total FLOPs for documents of these lengths. Masked pairs are not counted."""
         queries = lengths * self.queries_per_token
         if self.keys_per_token is not None:
             return float(self.flops_per_pair * queries @ (lengths * self.keys_per_token))
-        reach = np.minimum(queries, self.window or queries)
-        causal_pairs = (queries * reach - reach * (reach - 1) / 2).sum()
+        span = np.minimum(queries, self.window or queries)
+        causal_pairs = (queries * span - span * (span - 1) / 2).sum()
         return float(self.flops_per_pair * (causal_pairs if self.causal else 2 * causal_pairs - queries.sum()))
 
 
 def flops_per_token(module: Any) -> float:
-    """The module's own `flops_per_token()` if it has one. Attention scores are not included."""
+    """A module's FLOPs per token, without attention scores. A module may define `flops_per_token()` to override it."""
     if hasattr(module, "flops_per_token"):
         return float(module.flops_per_token())
     # Otherwise assume that each weight of a matrix or a convolution is used once per token. Embeddings are free.
-    chosen = getattr(module, "optimizer_groups", {})
+    group_overrides = getattr(module, "optimizer_groups", {})
     groups = {
-        each: chosen.get(name) or default_group(module, each) for name, each in module.named_parameters(recurse=False)
+        weight: group_overrides.get(name) or default_group(module, weight)
+        for name, weight in module.named_parameters(recurse=False)
     }
-    weights = sum(weight.numel() for weight, group in groups.items() if group not in ("embedding", "gain"))
-    return FLOPS_PER_WEIGHT * weights + sum(map(flops_per_token, module.children()))
+    num_weights = sum(weight.numel() for weight, group in groups.items() if group not in ("embedding", "gain"))
+    return FLOPS_PER_WEIGHT * num_weights + sum(map(flops_per_token, module.children()))
 
 
 def attention_costs(module: Any) -> list[AttentionCost]:

@@ -1,4 +1,4 @@
-"""The settings of a model whose weights already exist."""
+"""Merge the user's model settings with those of a pretrained model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,31 +12,33 @@ from llmtrain.recipe import derive_shape
 
 # These affect a model's defaults, initialisation or training, but not what it computes.
 TRAINING_ONLY = ("style", "init", "default_vocab_size", "max_context", "noise.fraction", "noise.span")
-# If these change, the weights still have the right shapes, and training can adapt them.
+# These may differ from the pretrained model's: the weights keep their shapes, and training can adapt them.
 ADAPTABLE = ("rope.", "window", "full_every")
 
 
-def inherit(asked: ModelConfig, stored: ModelConfig) -> ModelConfig:
-    """Settings left at their defaults take the stored model's values. One that its weights rule out is refused."""
+def inherit(requested: ModelConfig, stored: ModelConfig) -> ModelConfig:
+    """Fill the settings left at their defaults from the stored model. Refuse any that conflict with its weights."""
     settings, problems = {}, []
-    for (key, declared, given), (*_, own) in zip(walk(asked), walk(stored), strict=True):
-        is_explicit = key in (asked.not_inherited or ()) and not declared.metadata["derived"]
-        settings[key] = own if given == declared.default and not is_explicit else given
-        if settings[key] == own:
+    for (key, declared, requested_value), (*_, stored_value) in zip(walk(requested), walk(stored), strict=True):
+        is_explicit = key in (requested.not_inherited or ()) and not declared.metadata["derived"]
+        settings[key] = stored_value if requested_value == declared.default and not is_explicit else requested_value
+        if settings[key] == stored_value:
             continue
         if key.startswith("rope.") and stored.positions != "rope":
             problems.append(f"model.{key}: the model's positions are {stored.positions}, not RoPE. Leave the key out.")
-        elif key == "layer_types" and _mixers(replace(stored, layer_types=given)) == _mixers(stored):
+        elif key == "layer_types" and _mixers(replace(stored, layer_types=requested_value)) == _mixers(stored):
             continue  # Only the windows differ.
         elif key == "style" or (key in computation(stored) and not key.startswith(ADAPTABLE)):
-            shown, wanted = as_json(own), as_json(given)
-            problems.append(f"model.{key}: the model has {shown}, not {wanted}. Leave out the key, or its preset.")
+            stored_text, requested_text = as_json(stored_value), as_json(requested_value)
+            problems.append(
+                f"model.{key}: the model has {stored_text}, not {requested_text}. Leave out the key, or its preset."
+            )
     raise_problems(problems)
     return model_config(settings)
 
 
 def computation(model: ModelConfig) -> dict[str, Any]:
-    """The settings that decide a model's outputs, in a form that is equal for models that compute the same."""
+    """Return the settings that determine a model's outputs, normalised so that equivalent models compare equal."""
     rope = model.rope if model.rope.factor > 1 else RopeConfig(base=model.rope.base, fraction=model.rope.fraction)
     experts = replace(model.experts, renormalise=model.experts.renormalised) if model.experts.count else ExpertsConfig()
     declarations = walk(replace(model, rope=rope, experts=experts))
@@ -52,7 +54,7 @@ def computation(model: ModelConfig) -> dict[str, Any]:
 
 
 def _mixers(model: ModelConfig) -> list[str]:
-    """Each layer's mixer, with or without a sliding window."""
+    """Each layer's mixer name, with sliding-window attention counted as `attention`."""
     return ["attention" if name == "sliding" else name for name in map(model.mixer_at, range(model.depth))]
 
 

@@ -1,7 +1,8 @@
-"""How a built-in module describes the initial values of its tensors.
+"""Weight initialisation for the built-in modules.
 
-A module's `initializers` method returns descriptions by tensor name. They are not values, so each rank can fill just
-its own shard. A plug-in needs none: it keeps the values that its constructor gives it.
+A module's `initializers` method maps tensor names to `Constant` or `Normal` objects. These describe a distribution and
+hold no weights, so each rank can fill just its shard. A plug-in needs no such method, because it keeps the values that
+its constructor sets.
 """
 
 import math
@@ -16,7 +17,7 @@ from llmtrain.config.model import ModelConfig
 from llmtrain.runtime.seeding import seed_from
 
 GPT2_STD = 0.02
-ROWS_PER_SEED = 256  # So a rank generates few more random numbers than it keeps.
+ROWS_PER_SEED = 256  # Each block of rows has its own seed, so a rank generates only the blocks that overlap its shard.
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Constant:
 
 @dataclass(frozen=True)
 class Normal:
-    """For a matrix. If `std` has fewer rows than the matrix, the other rows are padding and start at zero."""
+    """Normal initialisation of a matrix, with one std per row. Rows beyond `len(std)` are padding and start at zero."""
 
     std: Tensor  # [rows, 1]
-    shared: Tensor | None = None  # [rows]: how much of the shared direction is added to each row.
+    shared: Tensor | None = None  # [rows]: each row's coefficient of the shared direction (see `has_shared_direction`).
 
     def fill(self, shard: Tensor, offset: tuple[int, ...], shape: tuple[int, ...], key: str) -> None:
-        """Fill the part of a matrix of this `shape` that starts at `offset`. The values depend only on `key`."""
+        """Fill the shard that starts at `offset` in a matrix of this `shape`. `key` determines the random seed."""
         shard, columns = shard.zero_().flatten(1), math.prod(shape[1:])  # A convolution is filled as a matrix.
         (top, left, *_), (height, width) = offset, shard.shape
         bottom = min(top + height, len(self.std)) if self.std.any() else 0
@@ -48,26 +49,26 @@ class Normal:
             shard[start - top : stop - top] = values * self.std[start:stop]
         if self.shared is not None:
             # The direction alternates between +1 and -1, so its mean is 0 and LayerNorm keeps it.
-            amounts, direction = self.shared[top : top + height], 1.0 - 2 * (torch.arange(left, left + width) % 2)
-            shard[: len(amounts)].addr_(amounts.to(shard.device), direction.to(shard.device))
+            coefficients, direction = self.shared[top : top + height], 1.0 - 2 * (torch.arange(left, left + width) % 2)
+            shard[: len(coefficients)].addr_(coefficients.to(shard.device), direction.to(shard.device))
 
 
 Initializer = Constant | Normal
 
 
 def initializers(model: nn.Module) -> dict[str, Initializer]:
-    """By the tensor's full name. A module's choice overrides those of its submodules."""
-    found: dict[str, Initializer] = {}
+    """Collect the model's initializers, keyed by full tensor name. A parent module overrides its submodules."""
+    by_name: dict[str, Initializer] = {}
     for prefix, module in reversed(list(model.named_modules())):
-        own: dict[str, Initializer] = getattr(module, "initializers", dict)()
-        found |= {f"{prefix}.{name}".lstrip("."): initializer for name, initializer in own.items()}
-    return found
+        declared: dict[str, Initializer] = getattr(module, "initializers", dict)()
+        by_name |= {f"{prefix}.{name}".lstrip("."): initializer for name, initializer in declared.items()}
+    return by_name
 
 
 def set_default_values(module: Any) -> None:
-    """Each built-in constructor ends with this, so that a plug-in's constructor has real values to adjust.
+    """Initialise a built-in module's weights, so that a plug-in that builds on it has real values to adjust.
 
-    It does nothing on the meta device, where llmtrain builds its own models.
+    Built-in constructors call this last. It does nothing on the meta device, where llmtrain builds its own models.
     """
     parameters = dict(module.named_parameters())
     if any(parameter.is_meta for parameter in parameters.values()):
@@ -79,12 +80,15 @@ def set_default_values(module: Any) -> None:
 
 
 def mark_as_default(tensor: Any) -> None:
-    """Unless a constructor changes it afterwards, it is initialised again, from a seed that depends on its name."""
+    """Record a hash of the tensor's values, to detect whether a plug-in's constructor changes them later.
+
+    An unchanged tensor is initialised again, from a seed that depends on its name.
+    """
     tensor.llmtrain_default = _digest(tensor)
 
 
 def has_default_values(tensor: Tensor) -> bool:
-    """Whether it is unchanged since `mark_as_default`."""
+    """Whether the tensor is unchanged since `mark_as_default`."""
     return hasattr(tensor, "llmtrain_default") and tensor.llmtrain_default == _digest(tensor)
 
 
@@ -93,16 +97,16 @@ def _digest(tensor: Tensor) -> int:
 
 
 def has_shared_direction(config: ModelConfig) -> bool:
-    """Whether all embeddings start with one direction in common, which acts as a bias in every layer.
+    """Whether one fixed vector, the shared direction, is added to every embedding at initialisation.
 
-    Queries and keys that read this direction make attention start out on the last few tokens. Otherwise a model has to
-    learn that before it can use any context.
+    It acts as a bias in every layer. The query and key weights are initialised to read it, so that attention starts out
+    focused on the last few tokens. Otherwise the model must learn that before it can use any context.
     """
     return config.init == "recipe" and config.positions == "rope" and not config.tie_embeddings
 
 
 def embedding_std(config: ModelConfig, *, output_layer: bool = False) -> float:
-    """For the token embedding, learned positions or the output layer."""
+    """The init std of the token embedding, the learned position embedding or the output layer."""
     if config.init == "xavier" or (config.positions == "sinusoidal" and not output_layer):
         return float(config.dim**-0.5)
     if config.init == "normal" or config.tie_embeddings:

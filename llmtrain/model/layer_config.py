@@ -1,4 +1,4 @@
-"""What the constructor of every model, layer and loss receives."""
+"""The config that is passed to the constructor of every model, layer and loss."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Self
@@ -10,7 +10,7 @@ from llmtrain.config.model import ModelConfig
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig(ModelConfig):
-    """The `model.*` settings, and four facts that come from elsewhere."""
+    """The `model.*` settings, plus the vocabulary size, sequence length, compute dtype and layer index."""
 
     vocab_size: int  # The tokenizer's tokens, plus the objective's mask or sentinel tokens.
     seq_len: int
@@ -23,5 +23,5 @@ class LayerConfig(ModelConfig):
         return cls(**settings, vocab_size=tokenizer_vocab_size + model.extra_ids, seq_len=seq_len, dtype=dtype)
 
     def for_layer(self, layer: int) -> Self:
-        """In the result, `window` is that layer's own: None if it uses full attention."""
+        """Return the config for one layer. Its `window` is None if that layer uses full attention."""
         return replace(self, layer=layer, window=self.window_at(layer))

@@ -15,13 +15,16 @@ from llmtrain.runtime.device import is_cpu
 
 @dataclass(frozen=True)
 class Parts:
-    """The matrices in a fused weight. Their rows are interleaved in groups, so any set of groups is a valid shard."""
+    """The layout of a weight that fuses several matrices, such as q, k and v.
+
+    The matrices' rows are interleaved in groups, so any set of groups is a valid tensor-parallel shard.
+    """
 
     names: tuple[str, ...]
-    rows: tuple[int, ...]  # How many rows each matrix has in one group.
+    rows: tuple[int, ...]  # Rows per group, for each matrix.
 
     def grouped(self, tensor: Tensor, dim: int) -> tuple[Tensor, ...]:
-        """A view for each part, in which dimension `dim` (a negative index) is split into [groups, rows]."""
+        """Return one view per matrix, with dimension `dim` (a negative index) split into [groups, rows]."""
         return tensor.unflatten(dim, (-1, sum(self.rows))).split(list(self.rows), dim)
 
     def split(self, weight: Tensor) -> list[Tensor]:
@@ -34,7 +37,7 @@ class Parts:
 
 
 class Linear(nn.Module):
-    """It computes in the dtype of its input. With several experts, their weights are stacked along the rows."""
+    """A linear layer that computes in its input's dtype. Experts' weights are stacked along the rows."""
 
     def __init__(
         self,
@@ -46,7 +49,10 @@ class Linear(nn.Module):
         experts: int = 1,
         is_output: bool = False,
     ) -> None:
-        """`parts` gives each matrix's rows in one group. An output layer writes to the residual stream."""
+        """`parts` maps each matrix's name to its rows per group.
+
+        `is_output` marks a projection that writes to the residual stream, which is initialised differently.
+        """
         super().__init__()
         self.config, self.is_output = config, is_output
         self.parts, self.experts = Parts(tuple(parts), tuple(parts.values())), experts
@@ -56,7 +62,7 @@ class Linear(nn.Module):
         set_default_values(self)
 
     def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
-        """With experts, the tokens are sorted by expert, and `expert_ends` says where each expert's tokens end."""
+        """With experts, `x` must be sorted by expert, and `expert_ends` holds each expert's end offset."""
         weight = self.weight.to(x.dtype)
         if expert_ends is not None:
             return grouped_product(x, weight.unflatten(0, (self.experts, -1)).mT, expert_ends)
@@ -66,7 +72,7 @@ class Linear(nn.Module):
         return {"weight": Normal(self.init_std()), "bias": Constant(0)}
 
     def init_std(self) -> Tensor:
-        """[rows, 1]"""
+        """The init std of each row, [rows, 1]."""
         config, (rows, fan_in) = self.config, self.weight.shape
         scale_by_depth = self.is_output and config.norm_place == "pre"
         std = torch.empty(rows, 1)
@@ -81,5 +87,5 @@ class Linear(nn.Module):
 
 
 def embedding_lookup(table: Tensor, ids: Tensor) -> Tensor:
-    # FSDP provides the table in bf16. A CPU would then sum its gradient in bf16 too, where 256 + 1 is 256.
+    # FSDP provides the table in bf16. A CPU would then accumulate its gradient in bf16, and lose small terms.
     return F.embedding(ids, table.float() if torch.is_grad_enabled() and is_cpu(table.device) else table)

@@ -15,29 +15,29 @@ from llmtrain.model.batch import Batch
 if TYPE_CHECKING:
     from llmtrain.model.base import Model
 
-LOSSES = "losses."  # The names of the auxiliary losses' own tensors start with this.
-Z_LOSS = "z"  # The fused cross-entropy computes this one, so that the logits are not computed twice.
+LOSSES = "losses."  # The name prefix of the auxiliary losses' parameters and buffers.
+Z_LOSS = "z"  # The fused cross-entropy computes z-loss, so that the logits are not computed twice.
 
 
 class Losses(NamedTuple):
-    """All are sums over tokens, never means, so they add up to the same values however a batch is split."""
+    """A micro-batch's losses. They are sums over tokens, so their totals do not depend on how a batch is split."""
 
     cross_entropy: Tensor
     target_count: Tensor
-    statistics: dict[str, Tensor]  # For the log, which divides each by `target_count`.
-    auxiliary: Tensor | None = None  # The weighted sum of the other terms, which is trained on too.
+    statistics: dict[str, Tensor]  # Each is divided by `target_count` and logged.
+    auxiliary: Tensor | None = None  # The weighted sum of the auxiliary terms. Training adds it to `cross_entropy`.
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a registered loss receives."""
+    """The argument of a registered loss: the model's final hidden states, and its batch."""
 
     model: "Model"
     batch: Batch
     hidden: Tensor  # [tokens, dim]: the input of the output layer.
 
     def logits(self) -> Tensor:
-        """[tokens, vocab_size] in fp32. They are large, so use `cross_entropy` if it is enough."""
+        """Return the fp32 logits, [tokens, vocab_size]. This tensor is large, so prefer `cross_entropy`."""
         index, slices = self.model.token_slice
         return self.model.logits(self.hidden, slice(None)).chunk(slices)[index]
 
@@ -47,10 +47,10 @@ class Outputs:
 
 
 def loss_terms(outputs: Outputs, losses: nn.ModuleDict) -> dict[str, Tensor]:
-    """Each term by its name, unweighted and summed over tokens. A term from several layers is their mean."""
+    """Return each auxiliary term, unweighted and summed over tokens. Terms from several layers are averaged."""
     by_layer = defaultdict[str, list[Tensor]](list)
     for name, value, mask, targets_per_token in outputs.batch.extras:
-        if value.ndim < 2:  # Larger tensors are only there for a registered loss to read.
+        if value.ndim < 2:  # An extra with more dimensions is not a loss term, but registered losses can read it.
             by_layer[name].append(_sum_over_tokens(name, value, mask) * targets_per_token)
     terms = {name: sum(values[1:], values[0]) / len(values) for name, values in by_layer.items()}
     for name, loss in losses.items():

@@ -1,4 +1,4 @@
-"""Build a model on the meta device. It gets memory only after sharding, so no rank holds more than its shards."""
+"""Build a model on the meta device. Memory is allocated only after sharding, so each rank holds only its shards."""
 
 from collections.abc import Mapping
 
@@ -20,16 +20,18 @@ def meta_model(
     dtype: torch.dtype = torch.float32,
     losses: Mapping[str, float] | None = None,
 ) -> Model:
-    """Its parameters have names and shapes but no memory. `vocab_size` is the tokenizer's, and `dtype` for compute."""
+    """Build a model whose parameters have no memory. `vocab_size` is the tokenizer's; `dtype` is the compute dtype."""
     with torch.device("meta"):
         return new_model(LayerConfig.of(config, vocab_size, seq_len, dtype), losses or {})
 
 
 def new_model(config: LayerConfig, losses: Mapping[str, float]) -> Model:
-    required = Model if config.objective == "causal" else look_up("model", config.default_name, "model.name")
-    chosen = look_up("model", config.name or config.default_name, "model.name")
-    if not (isinstance(chosen, type) and issubclass(chosen, required)):
-        raise UserError(f"model.name: {config.name} must be a subclass of {required.__module__}.{required.__name__}.")
+    base_class = Model if config.objective == "causal" else look_up("model", config.default_name, "model.name")
+    model_class = look_up("model", config.name or config.default_name, "model.name")
+    if not (isinstance(model_class, type) and issubclass(model_class, base_class)):
+        raise UserError(
+            f"model.name: {config.name} must be a subclass of {base_class.__module__}.{base_class.__name__}."
+        )
     check_args(config)
     model: Model = create("model", config.name or config.default_name, config)  # type: ignore[assignment]
     if not isinstance(getattr(model, "blocks", None), nn.ModuleDict) or not model.blocks:

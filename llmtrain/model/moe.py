@@ -17,7 +17,7 @@ from llmtrain.registry import look_up, register
 
 
 class Experts(MLP):
-    """Each token goes to its `top_k` most likely experts. Experts have no capacity limit, so no token is dropped."""
+    """A dropless mixture of experts. Each token goes to its `top_k` most probable experts, with no capacity limit."""
 
     tensor_parallel_plan: ClassVar = None  # type: ignore[assignment]
     optimizer_groups: ClassVar = {"router": "router"}
@@ -32,15 +32,17 @@ class Experts(MLP):
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:  # type: ignore[override]
         routing = F.linear(x.float(), self.router.float()).softmax(-1)  # [tokens, experts]
-        gates, choices = routing.topk(self.top_k)
+        gates, expert_ids = routing.topk(self.top_k)
         if self.renormalise:
             gates = gates / gates.sum(-1, keepdim=True)
-        chosen, order = choices.flatten().sort(stable=True)
-        ends = torch.searchsorted(chosen, torch.arange(len(self.router), device=x.device), right=True, out_int32=True)
+        sorted_experts, order = expert_ids.flatten().sort(stable=True)
+        expert_ends = torch.searchsorted(
+            sorted_experts, torch.arange(len(self.router), device=x.device), right=True, out_int32=True
+        )
         # Rows are only permuted, never scatter-added, so the backward pass is deterministic.
         inputs = x.repeat_interleave(self.top_k, dim=0).index_select(0, order)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        outputs = self.transform(inputs, ends).index_select(0, inverse)
+        outputs = self.transform(inputs, expert_ends).index_select(0, inverse)
         return (outputs.unflatten(0, (-1, self.top_k)) * gates[..., None]).sum(1).to(x.dtype), {"routing": routing}
 
     def initializers(self) -> dict[str, Initializer]:
@@ -48,7 +50,7 @@ class Experts(MLP):
         return {"router": Normal(torch.full((experts, 1), dim**-0.5))}
 
     def inactive_parameters(self) -> int:
-        """The parameters of the experts that a token does not use."""
+        """The number of parameters in the experts that a token is not routed to."""
         per_expert = (self.gate_up.weight.numel() + self.down.weight.numel()) // len(self.router)
         return per_expert * (len(self.router) - self.top_k)
 
@@ -58,32 +60,32 @@ class Experts(MLP):
 
 @register("loss", "balance")
 class LoadBalancingLoss(nn.Module):
-    """The Switch Transformer's loss, except that the expert loads are those of the previous step, over all ranks.
+    """The Switch Transformer's load-balancing loss, computed with the previous step's expert loads over all ranks.
 
-    That makes it a plain sum over tokens, so it does not depend on how a batch is split.
+    Using earlier loads makes the loss a plain sum over tokens, so it does not depend on how a batch is split.
     """
 
-    loads: Tensor  # [layers, experts]: each expert's tokens, as a multiple of an even share.
+    loads: Tensor  # [layers, experts]: tokens per expert, divided by the mean over experts.
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         assert config.experts.count
         self.top_k = config.experts.top_k
         self.register_buffer("loads", torch.ones(config.depth, config.experts.count))
-        self.counts: Tensor | int = 0  # [layers, experts]: this rank's tokens so far in this step.
+        self.counts: Tensor | int = 0  # [layers, experts]: tokens routed so far in this step, on this rank.
 
     def initializers(self) -> dict[str, Initializer]:
         return {"loads": Constant(1)}
 
     def forward(self, outputs: Outputs) -> Tensor:
         layers = [extra for extra in outputs.batch.extras if extra.name == "routing"]
-        probabilities = [(each.value * each.mask[:, None]).sum(0) * each.targets_per_token for each in layers]
-        self.counts += torch.stack([(self._chosen(each.value) * each.mask[:, None]).sum(0) for each in layers])
-        # Subtracting 1 changes no gradient, except that it is exactly 0 for even loads. Otherwise it would be a
-        # rounding error there, which the optimizer would scale up.
+        probabilities = [(extra.value * extra.mask[:, None]).sum(0) * extra.targets_per_token for extra in layers]
+        self.counts += torch.stack([(self._top_k_mask(extra.value) * extra.mask[:, None]).sum(0) for extra in layers])
+        # Subtracting 1 does not change the gradient mathematically, but makes it exactly 0 for balanced loads.
+        # Otherwise it would be rounding noise, which the optimizer would amplify.
         return ((self.loads - 1) * torch.stack(probabilities)).sum(-1).mean()
 
-    def _chosen(self, routing: Tensor) -> Tensor:
+    def _top_k_mask(self, routing: Tensor) -> Tensor:
         return F.one_hot(routing.topk(self.top_k).indices, routing.size(-1)).sum(1)
 
     def after_step(self, sum_over_ranks: Callable[[Tensor], Tensor], applied: Tensor) -> dict[str, Tensor]:

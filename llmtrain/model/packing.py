@@ -1,4 +1,4 @@
-"""Pack lists of token ids end to end into a batch, with no padding. Training builds its batches in `objectives`."""
+"""Concatenate lists of token ids into a batch, with no padding. Training uses `llmtrain.objectives` instead."""
 
 from collections.abc import Sequence
 
@@ -13,13 +13,13 @@ Sequences = Sequence[Sequence[int]]
 
 
 def pack(sequences: Sequences, sources: Sequences = (), cache: Cache | None = None) -> Batch:
-    """`sources` has an encoder-decoder's encoder input for each sequence.
+    """Build a batch with one document per sequence. For an encoder-decoder, `sources` holds the encoder inputs.
 
-    With a cache, the first sequences continue the running ones, whose earlier tokens and sources it already holds.
+    With a cache, the first `len(cache.past_lengths)` sequences continue from the tokens and sources in the cache.
     """
     past_lengths = list(cache.past_lengths) if cache else []
-    running, lengths = len(past_lengths), [len(sequence) for sequence in sequences]
-    starts = past_lengths + [0] * (len(sequences) - running)
+    num_running, lengths = len(past_lengths), [len(sequence) for sequence in sequences]
+    starts = past_lengths + [0] * (len(sequences) - num_running)
     tokens = torch.tensor([token for sequence in sequences for token in sequence], dtype=torch.long)
     positions = torch.tensor([start + i for start, length in zip(starts, lengths, strict=True) for i in range(length)])
     spans = Spans.of_lengths(lengths, lengths)
@@ -32,7 +32,7 @@ def pack(sequences: Sequences, sources: Sequences = (), cache: Cache | None = No
         positions,
         spans,
         cache=cache,
-        source=pack(sources[running:]) if len(sources) > running else None,
-        cross=Spans.of_lengths(lengths, [0] * running + source_lengths[running:]),
-        cached_source_lengths=source_lengths[:running],
+        source=pack(sources[num_running:]) if len(sources) > num_running else None,
+        cross=Spans.of_lengths(lengths, [0] * num_running + source_lengths[num_running:]),
+        cached_source_lengths=source_lengths[:num_running],
     )

@@ -1,4 +1,4 @@
-"""Try a model's plug-ins on a copy with random weights, to find out what they compute and what they support."""
+"""Test a model's plug-ins before use, on a copy with random weights: causality, document masking and caching."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,14 +26,17 @@ from llmtrain.runtime.seeding import seeded
 
 DOCUMENT_LENGTH = 128
 CACHED_STEPS = 3
-MAX_PARAMETERS = 10**8  # A model with more than this in its blocks is tried with fewer blocks.
+MAX_PARAMETERS = 10**8  # If the blocks have more parameters than this, the copy has fewer blocks.
 TOLERANCE = 1e-3  # Relative to the hidden states' root mean square. Rounding in fp32 is about a hundred times smaller.
 HOW_TO_SKIP = "If that is intended, set model.check_plugins=false."
 
 
 @contextmanager
 def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
-    """Try the plug-ins of a model on the meta device, and set how it calls them. None if there is nothing to try."""
+    """Yield a `Trial` for a model on the meta device, or None if it has no plug-ins or the checks are off.
+
+    Also record on `model` whether it can use the cache, and whether its feed-forward layers run per document.
+    """
     if not (plugin_modules(model) and model.config.check_plugins):
         model.can_use_cache = all(name.startswith("losses.") for name in plugin_modules(model))
         yield None
@@ -41,10 +44,10 @@ def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
     exact_convolutions = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     try:
         with seeded("trial", device), torch.inference_mode(False), torch.no_grad(), exact_convolutions:
-            found = Trial(model, device)
-            _set_mixes_tokens(model, found.feed_forward_mixes_tokens)
-            model.can_use_cache = found.is_the_same_with_cache()
-            yield found
+            checks = Trial(model, device)
+            _set_mixes_tokens(model, checks.feed_forward_mixes_tokens)
+            model.can_use_cache = checks.cache_gives_same_output()
+            yield checks
     except UserError:
         raise
     except Exception as error:
@@ -56,12 +59,14 @@ def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
 
 
 def adapt_to_plugins(model: Model, device: torch.device) -> None:
-    """For a model that is already trained, so that nothing is refused."""
+    """Configure how a trained model calls its plug-ins, without the checks that can refuse a training run."""
     with trial(model, device):
         pass
 
 
 class Trial:
+    """An fp32 copy of a model with perturbed weights, and the checks that run on it."""
+
     def __init__(self, model: Model, device: torch.device) -> None:
         self.original, self.device = model, device
         self.model = self._copy("trial")
@@ -71,9 +76,10 @@ class Trial:
         for module in self.model.modules():
             module.training = not isinstance(module, nn.Dropout)
         self.length = min(DOCUMENT_LENGTH, model.config.seq_len)
+        # Three random documents.
         self.a, self.b, self.c = torch.randint(model.vocab_size, (3, self.length)).tolist()
-        self.changed_buffers: set[str] = set()  # Those that a forward pass updates.
-        # A feed-forward layer that looks at other tokens is made safe by calling it on one document at a time.
+        self.changed_buffers: set[str] = set()  # The names of the buffers that a forward pass updates.
+        # If documents affect each other, call the plug-in feed-forward layers on one document at a time.
         self.feed_forward_mixes_tokens = self.sees_other_documents() and _set_mixes_tokens(self.model, True)
 
     def sees_other_documents(self) -> bool:
@@ -83,7 +89,7 @@ class Trial:
             both[length:], self._hidden([c, b])[length:]
         ):
             return True
-        # The place of a document in the batch must not matter either. With random noise that cannot be told.
+        # A document's position in the batch must not matter either. A stochastic model cannot be checked for this.
         is_random = _differ(both, self._hidden([a, b], seed="another"))
         return not is_random and _differ(both[length:], self._hidden([b, a])[:length])
 
@@ -92,17 +98,17 @@ class Trial:
         before, after = (self._hidden([each], [self.a])[:cut] for each in (self.a, self.a[:cut] + self.b[cut:]))
         return self.model.config.causal and _differ(before, after)
 
-    def is_the_same_with_cache(self) -> bool:
+    def cache_gives_same_output(self) -> bool:
         """Whether decoding two sequences token by token gives the hidden states of one pass over all their tokens."""
         a, b, model, prompt = self.a, self.b, self.model, self.length - CACHED_STEPS
         if not model.config.causal or prompt < 2 or any(map(is_called_per_document, _layers(model))):
             return False
         cache, steps = Cache(dict.fromkeys(modules_with_cache(model), self.length), 2, self.device), []
         with _in_eval_mode(model):
-            cache.begin_pass([], 2)
+            cache.begin_forward([], 2)
             self._hidden([a[:prompt], b[:1]], [a, b], cache)
             for step in range(CACHED_STEPS):
-                cache.begin_pass([prompt + step, 1 + step], 0)
+                cache.begin_forward([prompt + step, 1 + step], 0)
                 steps.append(self._hidden([[a[prompt + step]], [b[1 + step]]], [a, b], cache))
             expected = self._hidden([a, b[: 1 + CACHED_STEPS]], [a, b])
         return not _differ(
@@ -119,8 +125,8 @@ class Trial:
         return sorted({type(module).__name__ for module in modules})
 
     def loss_terms(self) -> dict[str, bool]:
-        """Each term's name, and whether it is a sum over tokens: whether two halves of a batch add up to it."""
-        both, first, second = (self._terms(counted) for counted in ((True, True), (True, False), (False, True)))
+        """Map each loss term's name to whether it is a sum over tokens, and so additive over two halves of a batch."""
+        both, first, second = (self._terms(is_counted) for is_counted in ((True, True), (True, False), (False, True)))
         return {name: not _differ(first[name] + second[name], term) for name, term in both.items()}
 
     def unsaved_random_tensors(self) -> list[str]:
@@ -155,10 +161,10 @@ class Trial:
             raise UserError("With noise on its initial weights, the model gives NaN or infinity. Check its plug-ins.")
         return hidden
 
-    def _terms(self, counted: tuple[bool, bool]) -> Mapping[str, Tensor]:
-        """The loss terms of a batch of two documents, of which those that are not `counted` are padding."""
+    def _terms(self, is_counted: tuple[bool, bool]) -> Mapping[str, Tensor]:
+        """The loss terms of a batch of two documents. A document is treated as padding if `is_counted` is false."""
         batch = self._batch([self.a, self.b])
-        mask = torch.tensor(counted, device=self.device).repeat_interleave(self.length)
+        mask = torch.tensor(is_counted, device=self.device).repeat_interleave(self.length)
         batch = replace(batch, targets=batch.tokens.where(mask, IGNORED))
         if source := getattr(batch, "source", None):
             batch = replace(batch, source=replace(source, padding=~mask))  # type: ignore[call-arg]
@@ -168,19 +174,22 @@ class Trial:
 
     @contextmanager
     def _repeatable(self, seed: str) -> Iterator[None]:
-        """Every forward pass gets the same random numbers, and starts from the same buffers."""
+        """Seed the RNGs, and restore the buffers afterwards, so that forward passes are repeatable."""
         before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         with seeded(seed, self.device):
             yield
         for name, buffer in self.model.named_buffers():
             if name in before and not buffer.equal(before[name]):
-                owner, _, own_name = name.rpartition(".")
-                setattr(self.model.get_submodule(owner), own_name, before[name])
+                owner, _, buffer_name = name.rpartition(".")
+                setattr(self.model.get_submodule(owner), buffer_name, before[name])
                 self.changed_buffers.add(name)
 
 
 def _perturb(model: Model) -> None:
-    """Noise opens any gate that starts at zero. The other weights keep their signs, in case a layer relies on that."""
+    """Add noise to the weights, so that zero-initialised layers and gates affect the output.
+
+    Non-zero weights keep their signs, in case a layer relies on them.
+    """
     for weight in model.parameters():
         noise = torch.randn_like(weight) * (0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5)
         is_unset = (weight == 0) | weight.isnan()
@@ -192,7 +201,7 @@ def _layers(model: Model) -> list[Any]:
 
 
 def _set_mixes_tokens(model: Model, mixes_tokens: bool) -> bool:
-    """Return whether the model has a feed-forward layer that this affects."""
+    """Set `mixes_tokens` on the plug-in feed-forward layers that take no batch. Return whether there are any."""
     layers = [each for each in _layers(model) if each.llmtrain_plugin.kind != "mixer" and not each.llmtrain_takes_batch]
     for layer in layers:
         layer.llmtrain_plugin.mixes_tokens = mixes_tokens
@@ -203,7 +212,7 @@ def _unsaved_tensors(model: Model) -> dict[str, Tensor]:
     return {
         f"{type(module).__name__}.{name}": tensor
         for module, name, tensor in buffers_and_attributes(model)
-        # Weight norm and its kin keep `weight` as an attribute, and compute it again in each forward pass.
+        # Hooks such as weight norm keep `weight` as an attribute, and recompute it in each forward pass.
         if name in module._non_persistent_buffers_set or (name in vars(module) and not module._forward_pre_hooks)
     }
 
@@ -217,5 +226,5 @@ def _in_eval_mode(model: Model) -> Iterator[None]:
         module.training = training
 
 
-def _differ(found: Tensor, expected: Tensor) -> bool:
-    return not (found - expected).abs().max() <= TOLERANCE * expected.square().mean().sqrt()
+def _differ(actual: Tensor, expected: Tensor) -> bool:
+    return not (actual - expected).abs().max() <= TOLERANCE * expected.square().mean().sqrt()

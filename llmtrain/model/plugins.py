@@ -17,6 +17,7 @@ from llmtrain.model.tensors import stored_tensors
 from llmtrain.model.wrappers import Plugin, wrapped
 from llmtrain.registry import look_up, registered
 
+# The setting that selects each kind of module.
 SETTINGS = {
     "model": "model.name",
     "mixer": "model.layer_types",
@@ -36,7 +37,7 @@ def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
     on_meta = torch.get_default_device().type == "meta"
     module = construct_without_weights(construct, f"{kind} {name} {config.layer}") if on_meta else construct()
     module.llmtrain_plugin = Plugin(kind, name, construct)
-    _prepare(module)
+    _prepare_parameters(module)
     if not any(parameter.is_meta for parameter in module.parameters()):  # A plug-in model's constructor is running.
         for tensor in stored_tensors(module).values():
             mark_as_default(tensor)
@@ -44,17 +45,17 @@ def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
 
 
 def is_built_in(implementation: Any) -> bool:
-    """Built-in modules describe their initialisation, cast their weights and are tested, so they need no wrapper."""
+    """Whether a class is part of llmtrain. Built-in modules need none of the wrappers and checks that plug-ins get."""
     return bool(getattr(implementation, "__module__", "").startswith("llmtrain."))
 
 
 def plugins_of(config: ModelConfig) -> dict[str, Any]:
-    """The plug-ins that a model is made of, by descriptions such as "the mixer 'gated'"."""
-    named = [("model", config.name or config.default_name), ("feed_forward", config.feed_forward)]
-    named += [("mixer", name) for name in config.layer_types or ()]
-    named += [("norm", config.norm), ("positions", config.positions)]
-    found = {f"the {kind} {name!r}": look_up(kind, name, SETTINGS[kind]) for kind, name in named}
-    return {description: each for description, each in found.items() if not is_built_in(each)}
+    """The plug-in classes that a model uses, keyed by a description such as "the mixer 'gated'"."""
+    selected = [("model", config.name or config.default_name), ("feed_forward", config.feed_forward)]
+    selected += [("mixer", name) for name in config.layer_types or ()]
+    selected += [("norm", config.norm), ("positions", config.positions)]
+    implementations = {f"the {kind} {name!r}": look_up(kind, name, SETTINGS[kind]) for kind, name in selected}
+    return {description: cls for description, cls in implementations.items() if not is_built_in(cls)}
 
 
 def has_plugins(config: Config) -> bool:
@@ -78,8 +79,11 @@ def _arg_names(implementation: Any) -> list[str]:
     return list(inspect.signature(implementation).parameters)[1:] if callable(implementation) else []
 
 
-def _prepare(module: Any) -> None:
-    """Master weights are fp32. A scalar gets the shape [1], because FSDP cannot shard one with no dimension."""
+def _prepare_parameters(module: Any) -> None:
+    """Cast a plug-in's parameters to fp32, and refuse state that cannot be trained or saved.
+
+    A scalar gets the shape [1], because FSDP cannot shard a 0-dim tensor.
+    """
     for name, parameter in module.named_parameters():
         if not parameter.is_floating_point():
             raise UserError(

@@ -1,4 +1,4 @@
-"""Positional encodings. `forward` adds to the embeddings. RoPE has a `rotation` method instead, for attention."""
+"""Positional encodings. Most are added to the embeddings in `forward`. RoPE gives attention a `rotation` instead."""
 
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from llmtrain.registry import register
 
 
 def frequencies(rope: RopeConfig, size: int) -> Tensor:
-    """In radians per position. Llama 3 scaling divides the low frequencies by `factor`, and keeps the high ones."""
+    """RoPE's frequencies in radians per position. Llama 3 scaling divides only the low ones by `factor`."""
     unscaled = rope.base ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
     cycles = unscaled * rope.original_context / (2 * torch.pi)
     blend = ((cycles - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
@@ -22,7 +22,10 @@ def frequencies(rope: RopeConfig, size: int) -> Tensor:
 
 
 def cos_sin(rope: RopeConfig, size: int, positions: int) -> Tensor:
-    """[positions, 2, size / 2], in float64. In fp32, the angle at position 100,000 would be off by 0.01 radians."""
+    """RoPE's cosines and sines, [positions, 2, size / 2].
+
+    They are float64, because in fp32 the angle at position 100,000 would be off by 0.01 radians.
+    """
     angles = torch.arange(positions, dtype=torch.float64).outer(frequencies(rope, size))
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 

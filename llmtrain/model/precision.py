@@ -11,6 +11,6 @@ def with_autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextMa
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """For built-in code that a plug-in calls, and that chooses its own dtypes."""
+    """Disable autocast for built-in code, which manages its dtypes explicitly but may be called by a plug-in."""
     enabled = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()

@@ -20,21 +20,24 @@ _sizes: dict[Any, "ModelSize"] = {}
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int  # Without the vocabulary's padding.
-    active_parameters: int  # Those that one token uses. It is less only in a mixture of experts.
-    matrix_parameters: int  # Those that `optim.name` updates.
+    active_parameters: int  # Without the experts that a token skips, and without value and n-gram embeddings.
+    matrix_parameters: int  # Parameters that the main optimizer, `optim.name`, updates.
     frozen_parameters: int
-    flops_per_token: float  # Of a forward and a backward pass, without attention's scores.
-    attention: Counter[AttentionCost]  # How many layers have each cost.
+    flops_per_token: float  # Forward and backward, without attention scores.
+    attention: Counter[AttentionCost]  # The number of layers with each attention cost.
 
     def flops(self, lengths: Sequence[int]) -> float:
-        """Of a forward and a backward pass over documents of these lengths, with attention's scores."""
+        """Forward and backward FLOPs for documents of these lengths, including attention scores."""
         array = np.array(lengths, dtype=float)
         scores = sum(layers * cost.flops(array) for cost, layers in self.attention.items())
         return float(self.flops_per_token * array.sum() + scores)
 
 
 def model_size(config: ModelConfig, vocab_size: int, seq_len: int) -> ModelSize:
-    """`vocab_size` is the tokenizer's. The result is cached, because the planner asks for it thousands of times."""
+    """Count a model's parameters and FLOPs. `vocab_size` is the tokenizer's.
+
+    The result is cached, because the planner asks for it thousands of times.
+    """
     key = repr(config), vocab_size, seq_len, *plugins_of(config).values()
     if key not in _sizes:
         model = meta_model(config, vocab_size, seq_len)
@@ -56,7 +59,7 @@ def size_of(config: Config) -> ModelSize:
 
 
 def state_bytes(config: Config) -> int:
-    """The weights and the optimizer state, in fp32. Muon keeps one moment. Any other optimizer is taken to keep two."""
+    """Bytes of fp32 weights and optimizer state, assuming one moment for Muon and two for any other optimizer."""
     size = size_of(config)
     moments = 2 * (size.parameters - size.frozen_parameters) - size.matrix_parameters * (config.optim.name == "muon")
     return 4 * (size.parameters + moments)

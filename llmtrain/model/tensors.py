@@ -12,13 +12,13 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: buffer
         for name, buffer in model.named_buffers()
-        for owner, _, own_name in [name.rpartition(".")]
-        if own_name not in model.get_submodule(owner)._non_persistent_buffers_set
+        for owner, _, buffer_name in [name.rpartition(".")]
+        if buffer_name not in model.get_submodule(owner)._non_persistent_buffers_set
     }
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters, and views of the persistent buffers that are real-valued and have at least one dimension."""
+    """The tensors to save: parameters and persistent buffers. Complex and 0-dim buffers are viewed as real and 1-D."""
     buffers = {name: torch.view_as_real(x) if x.is_complex() else x for name, x in persistent_buffers(model).items()}
     return dict(model.named_parameters()) | {name: torch.atleast_1d(buffer) for name, buffer in buffers.items()}
 
@@ -32,16 +32,17 @@ def replace_parameters(model: nn.Module, replacement: Callable[[str, nn.Paramete
 
 
 def buffers_and_attributes(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """Every tensor that is not a parameter, with the module that holds it and its name there."""
-    named = ((module, *item) for module in model.modules() for item in (module._buffers | vars(module)).items())
-    return [(module, name, value) for module, name, value in named if isinstance(value, Tensor)]
+    """Return (module, attribute name, tensor) for every tensor that is not a parameter."""
+    attributes = ((module, *item) for module in model.modules() for item in (module._buffers | vars(module)).items())
+    return [(module, name, value) for module, name, value in attributes if isinstance(value, Tensor)]
 
 
 @contextmanager
 def buffers_moved_to(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Allocate the parameters inside this block, with `to_empty` if you like. The buffers then get their values back.
+    """Move the buffers and tensor attributes to `device` on exit, keeping the values that they had on entry.
 
-    A plug-in's buffers have had values since its constructor ran. A built-in module fills its own in `init_buffers`.
+    The body may therefore call `to_empty`. Plug-ins fill their buffers in the constructor. Built-in modules fill theirs
+    in `init_buffers`, which is called on exit.
     """
     tensors = buffers_and_attributes(model)
     yield

@@ -1,4 +1,4 @@
-"""Give each token the values of the few tokens before it."""
+"""Token shift: each token's access to the previous few tokens, for convolutions and similar layers."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from llmtrain.model.batch import Batch
 class TokenShift(nn.Module):
     """Shift a tensor by 1 to `steps` tokens, within each document.
 
-    A layer that looks back only through this module gets a generation cache and context parallelism.
+    A layer that reads earlier tokens only through this module supports the generation cache and context parallelism.
     """
 
     def __init__(self, steps: int, features: int, dtype: torch.dtype) -> None:
@@ -29,13 +29,13 @@ class TokenShift(nn.Module):
             padded[steps - step : -step].where(batch.positions[:, None] >= step, 0) for step in range(1, steps + 1)
         ]
         if batch.cache is not None:
-            cache, running = batch.cache.tensors[self], len(batch.cache.past_lengths)
-            for index, each in enumerate(shifted):  # Each running sequence has one token in the batch.
-                each[:running] = cache[:running, index]
-            last = batch.offsets[1:] - 1
-            cache[: len(last)] = torch.stack([each[last] for each in (x, *shifted[:-1])], dim=1)
+            cache, num_running = batch.cache.tensors[self], len(batch.cache.past_lengths)
+            for index, rows in enumerate(shifted):  # Each running sequence has one token in the batch.
+                rows[:num_running] = cache[:num_running, index]
+            last_tokens = batch.offsets[1:] - 1
+            cache[: len(last_tokens)] = torch.stack([rows[last_tokens] for rows in (x, *shifted[:-1])], dim=1)
         return shifted
 
     def init_cache(self, sequences: int, max_length: int) -> Tensor:
-        """The most recent token comes first."""
+        """The last `steps` inputs of each sequence, most recent first."""
         return torch.zeros(sequences, self.steps, self.features, dtype=self.dtype)

@@ -1,6 +1,6 @@
-"""Make an ordinary PyTorch module callable like a built-in one, by giving it a subclass with another `forward`.
+"""Wrap a plug-in's class in a subclass whose `forward` has the built-in signature and runs under autocast.
 
-All blocks share that subclass. A `forward` set on each instance would make `torch.compile` compile every block.
+All blocks share that subclass. Setting `forward` on each instance would make `torch.compile` recompile every block.
 """
 
 import inspect
@@ -16,18 +16,19 @@ from llmtrain.errors import UserError
 from llmtrain.model.batch import Batch
 from llmtrain.model.precision import with_autocast
 
-# Tensor parallelism and generation replace these, and the cross-entropy is fused with the output layer.
+# A plug-in model may not override these: tensor parallelism and generation replace them, and the cross-entropy is fused
+# with the output layer.
 FINAL_METHODS = ("embed_tokens", "logits", "cross_entropy")
 
 
 @dataclass
 class Plugin:
-    """Every module that was created from a plug-in has one of these, as its `llmtrain_plugin` attribute."""
+    """Metadata of a module that was created from a plug-in, stored as its `llmtrain_plugin` attribute."""
 
     kind: str
     name: str
     construct: Callable[[], nn.Module]  # Runs the constructor again, to get the initial values.
-    mixes_tokens: bool = False  # Set for a feed-forward layer that turns out to look at other tokens.
+    mixes_tokens: bool = False  # True if the start-up checks find that a feed-forward layer reads other tokens.
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name!r}"
@@ -39,7 +40,7 @@ def plugin_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def is_called_per_document(module: Any) -> bool:
-    """A layer that does not take the batch cannot see where documents end. So if it needs to, it gets one at a time."""
+    """Whether a layer runs on one document at a time: it mixes tokens, but has no `batch` to find boundaries in."""
     plugin = module.llmtrain_plugin
     return bool(plugin.kind == "mixer" or plugin.mixes_tokens) and not module.llmtrain_takes_batch
 
@@ -57,9 +58,13 @@ def wrapped(kind: str, name: str, implementation: Any) -> Any:
 
 def _layer_methods(layer: Any) -> dict[str, Any]:
     arguments = list(inspect.signature(layer.forward).parameters.values())[1:]
-    by_keyword = any(each.name == "batch" for each in arguments)
-    required = [each for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD]
-    by_position = len(required) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)
+    by_keyword = any(argument.name == "batch" for argument in arguments)
+    required = [
+        argument
+        for argument in arguments
+        if argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
+    ]
+    by_position = len(required) > 1 or any(argument.kind is argument.VAR_POSITIONAL for argument in arguments)
 
     def forward(self: Any, x: Tensor, batch: Batch) -> Any:
         with with_autocast(x.device, x.dtype):
@@ -72,7 +77,7 @@ def _layer_methods(layer: Any) -> dict[str, Any]:
             else:
                 result = layer.forward(self, x)
         output, extras = _output_and_extras(self, result, x)
-        return _depending_on(self.parameters(), output.to(x.dtype)), extras
+        return _add_zero_dependency(self.parameters(), output.to(x.dtype)), extras
 
     return {"forward": forward, "llmtrain_takes_batch": by_keyword or by_position}
 
@@ -86,26 +91,26 @@ def _model_methods(model: Any) -> dict[str, Any]:
         model.__init__(self, *args, **kwargs)
         for block in getattr(self, "blocks", nn.Module()).children():
             if not type(block).__module__.startswith("llmtrain."):
-                block.register_forward_hook(_depend_on_own_parameters)
+                block.register_forward_hook(_zero_dependency_hook)
 
     def hidden_states(self: Any, batch: Batch) -> Tensor:
         with with_autocast(batch.tokens.device, self.dtype):
             hidden: Tensor = model.hidden_states(self, batch)
-        elsewhere = ("blocks.", "losses.", "embedding", "head")
-        own = (weight for name, weight in self.named_parameters() if not name.startswith(elsewhere))
-        return _depending_on(own, hidden.to(self.dtype))
+        excluded_prefixes = ("blocks.", "losses.", "embedding", "head")
+        parameters = (weight for name, weight in self.named_parameters() if not name.startswith(excluded_prefixes))
+        return _add_zero_dependency(parameters, hidden.to(self.dtype))
 
     return {"__init__": __init__, "hidden_states": hidden_states}
 
 
 def _other_methods(module: Any) -> dict[str, Any]:
-    """For a norm or a positional encoding, which takes the hidden states, or a loss, which takes `Outputs`."""
+    """The wrapper methods for a norm or positional encoding (called on hidden states) or a loss (on `Outputs`)."""
 
     def forward(self: Any, first: Any, *others: Any) -> Tensor:
         x = first if isinstance(first, Tensor) else first.hidden
         with with_autocast(x.device, x.dtype):
             output = module.forward(self, first, *others)
-        return _depending_on(self.parameters(), output.to(x.dtype) if x is first else output)
+        return _add_zero_dependency(self.parameters(), output.to(x.dtype) if x is first else output)
 
     return {"forward": forward}
 
@@ -146,9 +151,9 @@ def _per_document(forward: Callable[..., Any], layer: nn.Module, x: Tensor, batc
 def _output_and_extras(layer: Any, result: Any, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     output, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not (isinstance(output, Tensor) and output.shape == x.shape and isinstance(extras, dict)):
-        found = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+        description = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         raise UserError(
-            f"For an input of shape {list(x.shape)}, {layer.llmtrain_plugin} returned {found}. "
+            f"For an input of shape {list(x.shape)}, {layer.llmtrain_plugin} returned {description}. "
             "It must return a tensor of the same shape, or that and a dict of loss terms."
         )
     for name, value in extras.items():
@@ -160,16 +165,19 @@ def _output_and_extras(layer: Any, result: Any, x: Tensor) -> tuple[Tensor, dict
     return output, {name: value.squeeze(1) if value.ndim == 2 else value for name, value in extras.items()}
 
 
-def _depend_on_own_parameters(block: nn.Module, _inputs: Any, output: Any) -> Any:
+def _zero_dependency_hook(block: nn.Module, _inputs: Any, output: Any) -> Any:
     if isinstance(output, tuple):
-        return _depending_on(block.parameters(), output[0]), *output[1:]
-    return _depending_on(block.parameters(), output)
+        return _add_zero_dependency(block.parameters(), output[0]), *output[1:]
+    return _add_zero_dependency(block.parameters(), output)
 
 
-def _depending_on(parameters: Iterable[Tensor], output: Tensor) -> Tensor:
-    """Add a zero that depends on every parameter. FSDP needs all ranks to have gradients for the same parameters."""
+def _add_zero_dependency(parameters: Iterable[Tensor], output: Tensor) -> Tensor:
+    """Add a zero that depends on every parameter, so that even unused parameters get a gradient.
+
+    FSDP needs all ranks to have gradients for the same parameters.
+    """
     if not torch.is_grad_enabled():
         return output
-    plain = (weight for weight in parameters if weight.requires_grad and not hasattr(weight, "device_mesh"))
-    zeros = [weight[:0].sum().to(output.dtype) for weight in plain]
+    local_weights = (weight for weight in parameters if weight.requires_grad and not hasattr(weight, "device_mesh"))
+    zeros = [weight[:0].sum().to(output.dtype) for weight in local_weights]
     return output + torch.stack(zeros).sum() if zeros else output

@@ -26,7 +26,7 @@ def all_reduce(x: Tensor, operation: str, axis: DeviceMesh) -> Tensor:
 
 
 def all_to_all(x: Tensor, axis: DeviceMesh) -> Tensor:
-    """x is [ranks, ...]. Part i goes to rank i, and is replaced by the part that rank i had for this rank."""
-    # Without the wait, the result is a wrapper that has no memory for a custom kernel to read.
+    """Send `x[i]` to rank i. In the result, entry i is the part received from rank i."""
+    # Without the wait, the result is an async tensor wrapper, which a custom kernel cannot read.
     received: Tensor = functional.wait_tensor(functional.all_to_all_single(x.contiguous(), None, None, axis))
     return received

@@ -24,7 +24,7 @@ def compile_model(model: Model, compiler: Callable[..., Any] = torch.compile) ->
 
 
 def why_no_compiler(device: torch.device) -> str | None:
-    """What `torch.compile` lacks on this machine, if anything."""
+    """Return the reason why `torch.compile` cannot run on this machine, or None if it can."""
     if device.type == "cuda":
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed (pip install triton)"

@@ -1,8 +1,8 @@
 """Context parallelism, as in DeepSpeed Ulysses (arXiv 2309.14509).
 
 Each rank holds a slice of the tokens. Before attention, an all-to-all gives it all tokens for a slice of the heads, and
-afterwards another reverses that. So documents, windows and every backend work as they do on one rank, and all ranks do
-the same amount of work under a causal mask.
+a second all-to-all reverses that afterwards. So document masks, windows and every backend work as on one rank, and all
+ranks do the same amount of work under a causal mask.
 """
 
 import math

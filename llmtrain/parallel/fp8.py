@@ -33,7 +33,7 @@ def use_fp8(model: Model, scaling: str, device: torch.device) -> None:
     kernels = convert_to_float8_training(nn.Linear(1, 1, device="meta"), config=recipe).linear_mm_config
 
     def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not torch.is_grad_enabled():  # Validation and samples show the model as it will be exported.
+        if not torch.is_grad_enabled():  # Validation and sampling skip FP8, to match the exported model.
             return F.linear(x, weight, bias)
         y: Tensor = matmul_with_hp_or_float8_args.apply(_aligned(x), _aligned(weight).T, kernels, recipe)
         y = y[: len(x), : len(weight)]

@@ -17,14 +17,14 @@ class Mesh:
     layout: Layout
     data: DeviceMesh  # FSDP's mesh: `shard`, or (`replicate`, `shard`) if there are replicas.
     replicate: DeviceMesh | None
-    shard: DeviceMesh  # It includes the context ranks, because they shard the weights too.
+    shard: DeviceMesh  # Includes the context-parallel ranks, because they shard the weights too.
     context: DeviceMesh | None
     tensor: DeviceMesh | None
     replica: DeviceMesh  # All the ranks that together hold one copy of the model.
 
 
 def make_mesh(parallel: ParallelConfig, world: World) -> Mesh | None:
-    """None for a single process, unless it uses CPU offload, which needs FSDP."""
+    """Create the process groups. Return None for a single process, unless it uses CPU offload, which needs FSDP."""
     layout, device = layout_of(parallel, world.size), world.device.type
     if world.control is None:
         if not parallel.offload:

@@ -1,4 +1,4 @@
-"""With CPU offload, the optimizer step still runs on the GPU, so it needs no CPU cores."""
+"""Move offloaded tensors to the GPU for the optimizer step, so that the step needs no CPU cores."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @contextmanager
 def on_device(tensors: Sequence[Tensor], device: torch.device, offloaded: bool) -> Iterator[list[Tensor]]:
-    """Copy offloaded tensors to the device for an in-place update, and back afterwards. Others are not copied."""
+    """Copy the tensors to the device for an in-place update, and back afterwards. A no-op unless `offloaded`."""
     if not offloaded:
         yield list(tensors)
         return

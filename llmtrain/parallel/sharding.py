@@ -17,16 +17,17 @@ from llmtrain.parallel.mesh import Mesh
 
 def shard(model: Model, mesh: Mesh, offload: bool, zero_stage: ZeroStage) -> None:
     offloading = CPUOffloadPolicy(pin_memory=mesh.data.device_type == "cuda") if offload else OffloadPolicy()
-    blocks, in_fp32 = model.all_blocks(), {model.get_parameter(name) for name in model.fp32_parameters()}
-    in_blocks = [weight for block in blocks for weight in block.parameters()]
-    if len(set(in_blocks)) < len(in_blocks):
+    blocks, fp32_weights = model.all_blocks(), {model.get_parameter(name) for name in model.fp32_parameters()}
+    block_weights = [weight for block in blocks for weight in block.parameters()]
+    if len(set(block_weights)) < len(block_weights):
         raise UserError(
             "Two different blocks share a parameter, which FSDP cannot shard. Use one block twice, "
             "or keep the shared module outside `self.blocks`."
         )
 
     def apply(module: nn.Module, needs_fp32: bool, reshard_after_forward: bool) -> None:
-        # FSDP gathers all of a unit's parameters in one dtype. Casting its inputs would round RoPE's rotation to bf16.
+        # FSDP all-gathers a module's parameters in one dtype. Inputs are not cast, because that would round RoPE's
+        # rotation to bf16.
         dtype = torch.float32 if needs_fp32 else model.dtype
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         fully_shard(
@@ -40,8 +41,8 @@ def shard(model: Model, mesh: Mesh, offload: bool, zero_stage: ZeroStage) -> Non
     for block in blocks:
         # The backward pass starts with the last block, which would otherwise be gathered again at once.
         reshard = zero_stage == 3 and block is not blocks[-1]
-        apply(block, not in_fp32.isdisjoint(block.parameters()), reshard_after_forward=reshard)
-    apply(model, bool(in_fp32 - set(in_blocks)), reshard_after_forward=False)
+        apply(block, not fp32_weights.isdisjoint(block.parameters()), reshard_after_forward=reshard)
+    apply(model, bool(fp32_weights - set(block_weights)), reshard_after_forward=False)
     for unit in _units(model):
         # Gradients are summed here, and divided later by the number of target tokens.
         unit.set_gradient_divide_factor(1.0)
@@ -49,7 +50,7 @@ def shard(model: Model, mesh: Mesh, offload: bool, zero_stage: ZeroStage) -> Non
 
 
 def prepare_backward(model: nn.Module, zero_stage: ZeroStage, offload: bool, *, is_last: bool) -> None:
-    """Tell FSDP what the next backward pass may leave to the step's last one. Call it after the forward pass."""
+    """Set which resharding and gradient reductions FSDP defers to the last micro-batch. Call it before backward."""
     if not isinstance(model, FSDPModule):
         return
     model.set_reshard_after_backward(is_last or zero_stage == 3)
@@ -59,17 +60,17 @@ def prepare_backward(model: nn.Module, zero_stage: ZeroStage, offload: bool, *, 
     model.set_requires_all_reduce(is_last or offload)
     if zero_stage == 1 and not is_last:
         for unit in _units(model):
-            unit.unshard()  # FSDP cannot accumulate for a block that it never gathered. For the others, a no-op.
+            unit.unshard()  # FSDP cannot accumulate gradients for a block that never ran. A no-op for gathered blocks.
 
 
 def broadcast_from_rank_zero(buffers: Iterable[Tensor]) -> None:
-    """As in DDP, rank 0's buffers replace the others'. A checkpoint holds only one copy of each."""
+    """Broadcast rank 0's buffers to all ranks, as in DDP, because a checkpoint holds only one copy of each."""
     by_dtype = defaultdict[torch.dtype, list[Tensor]](list)
     for buffer in buffers:
         by_dtype[buffer.dtype].append(buffer.detach())
-    for alike in by_dtype.values():
-        dist.broadcast(flat := torch.cat([buffer.flatten() for buffer in alike]), 0)
-        for buffer, values in zip(alike, flat.split([buffer.numel() for buffer in alike]), strict=True):
+    for same_dtype in by_dtype.values():
+        dist.broadcast(flat := torch.cat([buffer.flatten() for buffer in same_dtype]), 0)
+        for buffer, values in zip(same_dtype, flat.split([buffer.numel() for buffer in same_dtype]), strict=True):
             buffer.copy_(values.view_as(buffer))
 
 

@@ -1,9 +1,9 @@
 """Tensor parallelism with sequence-parallel norms, as in Megatron-LM (arXiv 2205.05198).
 
 Between layers, each rank holds a slice of the tokens. A layer's `tensor_parallel_plan` names its linear layers. A
-"colwise" one gathers all tokens and computes this rank's heads or hidden features. A "rowwise" one takes those, and
-reduce-scatters its result. Weights are DTensors, so FSDP and checkpoints know how they are sharded. Activations stay
-plain tensors, so the model and its kernels do not need to know.
+"colwise" layer all-gathers the tokens and computes this rank's heads or hidden features. A "rowwise" layer takes those
+features, and reduce-scatters its result. Weights are DTensors, so FSDP and checkpoints know how they are sharded.
+Activations stay plain tensors, so the model and its kernels need no changes.
 """
 
 from collections.abc import Iterable, Mapping
@@ -46,7 +46,7 @@ _CLASSES = {
     for base in (Linear, nn.Linear)
     for style, forward in (("colwise", _colwise_forward), ("rowwise", _rowwise_forward))
 } | {
-    # These work on each feature by itself, so they need no communication.
+    # These layers treat each feature independently, so they need no communication.
     (base, "colwise"): type(f"Colwise{base.__name__}", (base,), {"local_weight": lambda self: self.weight.to_local()})
     for base in (DepthwiseConv, Table)
 }
@@ -58,14 +58,18 @@ def split_tensors(model: Model, axis: DeviceMesh) -> None:
             _apply_plan(module, plan, axis)
     _shard(model, ("embedding", "head"), OUTPUTS, axis)
     vocabulary.split_vocabulary(model, axis)
-    gathered: list[Any] = [None, None]  # The last batch's token ids, and its tensors for all ranks' tokens.
+    # A one-entry cache: the last batch's local token ids, and its all-gathered tensors.
+    gathered: list[Any] = [None, None]
 
     def with_all_tokens(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A mixer reads the batch after a colwise layer, which has gathered the tokens. All blocks share the result."""
+        """All-gather the batch's per-token tensors, to match the tokens that a mixer's colwise layer gathers."""
         x, batch = inputs
         if batch.tokens is not gathered[0]:
-            own = {name: getattr(batch, name) for name in ("tokens", "positions", "rotation")}
-            gathered[:] = batch.tokens, {name: all_gather(each, axis) for name, each in own.items() if each is not None}
+            slices = {name: getattr(batch, name) for name in ("tokens", "positions", "rotation")}
+            gathered[:] = (
+                batch.tokens,
+                {name: all_gather(tensor, axis) for name, tensor in slices.items() if tensor is not None},
+            )
         return x, replace(batch, **gathered[1])
 
     for module in model.modules():
@@ -74,7 +78,10 @@ def split_tensors(model: Model, axis: DeviceMesh) -> None:
 
 
 def plan_of(module: nn.Module) -> Mapping[str, str] | None:
-    """A plug-in does not inherit a built-in class's plan, which would not cover what the plug-in adds."""
+    """Return the module's `tensor_parallel_plan`, or None.
+
+    A plug-in does not inherit a built-in class's plan, because it would not cover the layers that the plug-in adds.
+    """
     owner = next((each for each in type(module).__mro__ if "tensor_parallel_plan" in vars(each)), None)
     inherited = owner is not None and is_built_in(owner) and not is_built_in(type(module))
     return None if inherited else getattr(module, "tensor_parallel_plan", None)
@@ -88,7 +95,7 @@ def split_dimension(weight: Tensor) -> int | None:
 
 
 def sum_replicated_gradients(weights: Iterable[Tensor], axis: DeviceMesh) -> None:
-    """Each rank has a full copy of weights such as the norms', but saw only its own tokens or heads."""
+    """All-reduce the gradients of replicated weights, such as norms. Each rank saw only its tokens or heads."""
     grads = [local(weight.grad) for weight in weights if split_dimension(weight) is None]  # type: ignore[arg-type]
     flat = torch.cat([grad.flatten() for grad in grads])
     sums = all_reduce(flat.to(axis.device_type), "sum", axis).to(flat.device).split([grad.numel() for grad in grads])
@@ -102,7 +109,11 @@ def _apply_plan(module: nn.Module, plan: Mapping[str, str], axis: DeviceMesh) ->
     for name, style in plan.items():
         if (type(submodules.get(name)), style) not in _CLASSES:
             raise UserError(f"{owner} has {name!r}: {style!r}. Map each nn.Linear's name to 'colwise' or 'rowwise'.")
-    uneven = [name for name, style in plan.items() if style == "colwise" and _groups(submodules[name]) % axis.size()]
+    uneven = [
+        name
+        for name, style in plan.items()
+        if style == "colwise" and _num_output_groups(submodules[name]) % axis.size()
+    ]
     if uneven and isinstance(module, MLP) and is_built_in(type(module)):
         return  # Each rank keeps a full copy, and applies it to its own tokens.
     if uneven:
@@ -116,8 +127,8 @@ def _apply_plan(module: nn.Module, plan: Mapping[str, str], axis: DeviceMesh) ->
         layer.__class__ = _CLASSES[type(layer), style]
 
 
-def _groups(layer: Any) -> int:
-    """The number of units that its outputs can be split into."""
+def _num_output_groups(layer: Any) -> int:
+    """The number of indivisible row groups in a layer's output dimension."""
     outputs: int = layer.weight.size(getattr(layer, "output_dim", OUTPUTS))
     return outputs // (sum(layer.parts.rows) if isinstance(layer, Linear) else 1)
 

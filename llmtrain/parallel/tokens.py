@@ -1,4 +1,4 @@
-"""The ranks of a tensor- and context-parallel group all get the same batch, and each takes a slice of its tokens."""
+"""Split a batch's tokens among the ranks of a tensor- and context-parallel group, which all get the same batch."""
 
 from functools import partial
 from itertools import accumulate
@@ -17,7 +17,7 @@ from llmtrain.parallel.mesh import Mesh
 
 
 def split_tokens(model: Model, mesh: Mesh) -> None:
-    """The model then returns the losses of this rank's tokens, as under data parallelism, but all tokens' logits."""
+    """Make the model run on this rank's slice of each batch. Losses cover that slice, and logits cover all tokens."""
     forward, logits = model.forward, model.logits
     ranks = mesh.layout.group
     rank = mesh.shard.get_rank() % ranks
@@ -31,7 +31,7 @@ def split_tokens(model: Model, mesh: Mesh) -> None:
             module.fetch_preceding = partial(_preceding_rows, axes) if axes else None
 
     def forward_on_slice(batch: Batch, logits_at: slice | Tensor | None = None) -> Any:
-        if logits_at is not None:  # It may count from the end, and padding would move the end.
+        if logits_at is not None:  # Resolve negative indices before padding changes the length.
             logits_at = torch.arange(len(batch.tokens), device=batch.tokens.device)[logits_at]
         return forward(_slice(batch, rank, ranks), logits_at)
 
@@ -52,14 +52,17 @@ def _preceding_rows(axes: list[DeviceMesh], x: Tensor, count: int) -> Tensor:
 
 
 def _slice(batch: Batch, rank: int, ranks: int) -> Batch:
-    """The spans still cover all tokens, because attention sees them all. Padding is added as one more document."""
-    extra = -len(batch.tokens) % ranks
+    """Return this rank's slice of the batch, padded with one more document if the tokens do not divide evenly.
+
+    The spans still cover all tokens, because attention sees them all.
+    """
+    num_padding = -len(batch.tokens) % ranks
     tokens, targets, positions, padding = (
-        F.pad(x, (0, extra), value=filler).chunk(ranks)[rank].clone()
+        F.pad(x, (0, num_padding), value=filler).chunk(ranks)[rank].clone()
         for x, filler in ((batch.tokens, 0), (batch.targets, IGNORED), (batch.positions, 0), (~batch.mask, True))
     )
     spans = batch.spans
-    if extra:
-        offsets, longest = [0, *accumulate((*spans.query_lengths, extra))], max(spans.max_queries, extra)
+    if num_padding:
+        offsets, longest = [0, *accumulate((*spans.query_lengths, num_padding))], max(spans.max_queries, num_padding)
         spans = Spans.of(offsets, offsets, longest, longest).to(tokens.device)
     return Batch(tokens, targets, positions, spans, padding)

@@ -18,7 +18,7 @@ from llmtrain.parallel.collectives import all_gather, all_reduce, reduce_scatter
 
 
 def split_vocabulary(model: Model, axis: DeviceMesh) -> None:
-    """Replace the model's three methods that touch the vocabulary. Its embedding and head must already be sharded."""
+    """Replace `embed_tokens`, `logits` and `cross_entropy`. The embedding and the head must already be sharded."""
     rows_per_rank = math.ceil(len(model.embedding) / axis.size())  # The last rank may hold fewer.
     first_id = axis.get_local_rank() * rows_per_rank
 
@@ -64,18 +64,18 @@ def chunk_cross_entropy(
     mask = (targets != loss.IGNORED)[:, None]
     targets, is_local = _local_rows(targets[:, None] - first_id, weight)
     logits = loss.without_padding((hidden @ weight.T).float(), vocab_size - first_id)
-    top = all_reduce(logits.amax(-1, keepdim=True), "max", axis)
-    exps, local_logit = (logits - top).exp(), logits.gather(-1, targets) - top
-    both = torch.cat([exps.sum(-1, keepdim=True), torch.where(is_local, local_logit, 0)], dim=-1)
-    total, target_logit = all_reduce(both, "sum", axis).chunk(2, dim=-1)
-    sums = loss.chunk_sums(total, target_logit, top, mask, z_weight) / axis.size()
+    max_logit = all_reduce(logits.amax(-1, keepdim=True), "max", axis)
+    exps, local_logit = (logits - max_logit).exp(), logits.gather(-1, targets) - max_logit
+    local_terms = torch.cat([exps.sum(-1, keepdim=True), torch.where(is_local, local_logit, 0)], dim=-1)
+    sum_exp, target_logit = all_reduce(local_terms, "sum", axis).chunk(2, dim=-1)
+    sums = loss.chunk_sums(sum_exp, target_logit, max_logit, mask, z_weight) / axis.size()
     if not train:
         return (sums,)
-    exps, local_exp = loss.with_z_loss(exps, local_logit.exp(), total, top, z_weight)
-    return sums, *loss.gradients(hidden, weight, exps, targets, local_exp - total * is_local, mask / total)
+    exps, local_exp = loss.with_z_loss(exps, local_logit.exp(), sum_exp, max_logit, z_weight)
+    return sums, *loss.gradients(hidden, weight, exps, targets, local_exp - sum_exp * is_local, mask / sum_exp)
 
 
 def _local_rows(rows: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The row indices, with 0 in place of those that are on another rank, and a mask of those that are on this one."""
+    """Return the row indices, with 0 for rows on other ranks, and a mask that is True for this rank's rows."""
     is_local = (rows >= 0) & (rows < len(table))
     return rows * is_local, is_local

@@ -1,4 +1,4 @@
-"""Derive the unset settings as `train` would. A corpus or a model is opened only if they depend on it."""
+"""Derive the unset settings as `train` would. The corpus or a pretrained model is opened only if needed for that."""
 
 import tempfile
 from pathlib import Path
@@ -16,11 +16,11 @@ from llmtrain.training.state import TrainState, read_saved
 HUGE_CORPUS_BYTES = 10**18
 
 
-def complete_config(asked: Config) -> tuple[Config, int, list[str]]:
+def complete_config(requested: Config) -> tuple[Config, int, list[str]]:
     """Return the complete config, the number of steps to train, and notes on what was assumed."""
-    asked, start = _inherit_settings(asked)
-    text_bytes, assumed = _text_bytes(asked)
-    config, tokenizer = derive_shape(asked, text_bytes), asked.tokenizer
+    requested, start = _inherit_settings(requested)
+    text_bytes, notes = _text_bytes(requested)
+    config, tokenizer = derive_shape(requested, text_bytes), requested.tokenizer
     vocab_size = tokenizer.vocab_size or (
         load_tokenizer(tokenizer.path).vocab_size if tokenizer.path else config.model.default_vocab_size
     )
@@ -28,17 +28,22 @@ def complete_config(asked: Config) -> tuple[Config, int, list[str]]:
     config = derive_recipe(
         config, vocab_size, epoch_tokens, model_size(config.model, vocab_size, config.data.seq_len).active_parameters
     )
-    return config, max(0, total_steps(config, epoch_tokens, start.step, start.tokens) - start.step), assumed
+    return config, max(0, total_steps(config, epoch_tokens, start.step, start.tokens) - start.step), notes
 
 
-def _inherit_settings(asked: Config) -> tuple[Config, TrainState]:
-    """From `train.init_from` or `train.branch_from`. The former need not exist yet if its shape is in the settings."""
-    fully_specified = asked.model.dim and asked.tokenizer.vocab_size and not asked.train.branch_from
-    if fully_specified or not (origin := open_parent(asked, SINGLE_PROCESS) or open_init_model(asked, SINGLE_PROCESS)):
-        return asked, TrainState()
-    if asked.train.init_from:
-        return with_stored_model(origin, asked), TrainState()
-    config, state, _ = branch_off(origin, read_saved(origin.path), asked)
+def _inherit_settings(requested: Config) -> tuple[Config, TrainState]:
+    """Inherit settings from `train.init_from` or `train.branch_from`.
+
+    The `init_from` model need not exist yet if the settings give its width and vocabulary size.
+    """
+    fully_specified = requested.model.dim and requested.tokenizer.vocab_size and not requested.train.branch_from
+    if fully_specified or not (
+        origin := open_parent(requested, SINGLE_PROCESS) or open_init_model(requested, SINGLE_PROCESS)
+    ):
+        return requested, TrainState()
+    if requested.train.init_from:
+        return with_stored_model(origin, requested), TrainState()
+    config, state, _ = branch_off(origin, read_saved(origin.path), requested)
     return config, state
 
 

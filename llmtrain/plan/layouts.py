@@ -28,7 +28,8 @@ from llmtrain.plan.speed import step_seconds
 
 AXES = ("replicate", "tensor", "context")
 CLEARLY_FASTER = 0.97  # A ratio of step times. The speed model is too rough to detect a smaller gain.
-TEMPORARY_MARGIN = 0.5  # Temporary memory includes the loss's, which may be less with a smaller micro-batch.
+# A safety factor for `LowerBound`. Temporary memory includes the loss, which may shrink with the micro-batch.
+TEMPORARY_MARGIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ def best_for_layout(config: Config, machine: Machine) -> Candidate:
 
 
 def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()) -> Candidate:
-    """`fixed` names the keys of `parallel` that must not change. If nothing fits, return the most sharded layout."""
+    """Return the fastest layout that fits, or the most sharded layout if none fits.
+
+    `fixed` names the keys of `parallel` that must not change.
+    """
     layouts = [
         layout.applied_to(config.parallel)
         for layout in valid_layouts(config.model, machine.ranks)
@@ -57,8 +61,8 @@ def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()
     ]
     if has_plugins(config):
         # Only training can check whether a plug-in supports these two axes, so they stay as the user set them.
-        asked = config.parallel.tensor, config.parallel.context
-        layouts = [parallel for parallel in layouts if (parallel.tensor, parallel.context) == asked]
+        requested_degrees = config.parallel.tensor, config.parallel.context
+        layouts = [parallel for parallel in layouts if (parallel.tensor, parallel.context) == requested_degrees]
     if not layouts:
         layout_of(config.parallel, machine.ranks, config.model)  # Raises an error that says why the layout is invalid.
     if config.optim.is_custom and (reason := try_optimizer(config.optim, "cpu").why_not_sharded):
@@ -67,29 +71,31 @@ def fastest_layout(config: Config, machine: Machine, fixed: Collection[str] = ()
             raise needs_unsharded_matrices(config.optim.name, reason, machine.ranks)
     for offload in [config.parallel.offload] if "offload" in fixed else [False, True]:
         configs = [replace(config, parallel=replace(parallel, offload=offload)) for parallel in layouts]
-        if found := _fastest_fitting(configs, machine, config.parallel):
-            return found
+        if best := _fastest_fitting(configs, machine, config.parallel):
+            return best
 
     most_sharded = min(layouts, key=lambda each: (each.replicate, -each.tensor * each.context, -each.tensor))
     parallel = replace(most_sharded, offload=offload, activation_checkpointing=checkpointing_modes(config)[-1])
     return best_for_layout(replace(config, parallel=parallel), machine)
 
 
-def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelConfig) -> Candidate | None:
+def _fastest_fitting(configs: list[Config], machine: Machine, requested: ParallelConfig) -> Candidate | None:
     """Try the options in order of their best possible speed, and skip those that cannot beat the best so far."""
     options = []
     for config in configs:
         estimator, sizes = MemoryEstimator(config, machine), micro_batch_sizes(config, machine)
-        bonus = CLEARLY_FASTER if config.parallel == asked else 1  # The user's own layout wins a near tie.
+        bonus = CLEARLY_FASTER if config.parallel == requested else 1  # The user's own layout wins a near tie.
         for mode, stage in product(checkpointing_modes(config), zero_stages(config, machine.ranks)):
             seconds = {size: bonus * step_seconds(config, machine.ranks, mode, size, stage) for size in sizes}
             options.append((estimator, mode, stage, seconds))
 
-    best, to_beat, bound = None, math.inf, LowerBound(machine)
+    best, seconds_to_beat, bound = None, math.inf, LowerBound(machine)
     for estimator, mode, stage, seconds in sorted(options, key=lambda option: min(option[-1].values())):
         config = estimator.config
         sizes = [
-            size for size in seconds if seconds[size] < to_beat and bound(config, mode, size, stage) <= machine.usable
+            size
+            for size in seconds
+            if seconds[size] < seconds_to_beat and bound(config, mode, size, stage) <= machine.usable
         ]
         if not sizes:
             continue
@@ -97,7 +103,7 @@ def _fastest_fitting(configs: list[Config], machine: Machine, asked: ParallelCon
         bound.update(config, mode, size, stage, estimator.forward_backward(mode, size, stage))
         if peak <= machine.usable:
             best = Candidate(config, mode, size, stage, estimator.usage(mode, size, stage), fits=True)
-            to_beat = CLEARLY_FASTER * seconds[size]
+            seconds_to_beat = CLEARLY_FASTER * seconds[size]
     return best
 
 
@@ -109,14 +115,14 @@ class LowerBound:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        # Both hold bytes as they would be without tensor and context parallelism.
+        # Both are in bytes, scaled to a layout with no tensor or context parallelism.
         self.activations_per_row = defaultdict[ActivationCheckpointing, list[float]](list)
         self.temporary: list[float] = []  # All-gathered weights, their gradients, and the loss.
 
     def __call__(self, config: Config, mode: ActivationCheckpointing, size: int, stage: ZeroStage) -> float:
         parallel = config.parallel
         activations = size * min(self.activations_per_row[mode], default=0) / (parallel.tensor * parallel.context)
-        # These two overlap, because temporary memory holds some unsharded weights and gradients at any stage.
+        # Take the maximum, not the sum: temporary memory already includes some unsharded weights and gradients.
         unsharded = max(self._unsharded(config, size, stage), min(self.temporary, default=0) / parallel.tensor)
         return self._sharded_state(config, size, stage) + activations + unsharded
 

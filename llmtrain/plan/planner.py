@@ -1,4 +1,4 @@
-"""Build the plan that `llmtrain plan` prints. The fields of its two classes are the keys of `--json`."""
+"""Build the plan that `llmtrain plan` prints. The fields of `RunPlan` and `LayoutPlan` are the keys of `--json`."""
 
 import logging
 from collections.abc import Collection
@@ -61,9 +61,9 @@ class RunPlan:
     assumed: list[str]  # Notes for the user.
 
 
-def plan_run(asked: Config, fixed: Collection[str] = ()) -> RunPlan:
-    """`fixed` names the keys of `parallel` that the planner must not change."""
-    config, steps, assumed = complete_config(asked)
+def plan_run(requested: Config, fixed: Collection[str] = ()) -> RunPlan:
+    """Plan a run. `fixed` names the keys of `parallel` that the planner must not change."""
+    config, steps, assumed = complete_config(requested)
     machine, vocab_size = planned_machine(config), config.tokenizer.vocab_size
     gpus = machine.ranks
     if config.model.dim < NARROW_WIDTH:
@@ -81,16 +81,19 @@ def plan_run(asked: Config, fixed: Collection[str] = ()) -> RunPlan:
     as_set = best_for_layout(config, machine) if differs and config.parallel in layouts else None
     rows = config.train.batch_tokens // config.data.seq_len
     data_ranks = layout_of(best.config.parallel, gpus).data_ranks
-    busy = rows / (data_ranks * rows_per_rank(best.config, gpus))
-    if busy < LOW_UTILISATION:
+    busy_fraction = rows / (data_ranks * rows_per_rank(best.config, gpus))
+    if busy_fraction < LOW_UTILISATION:
         assumed.append(
-            f"The GPUs wait {1 - busy:.0%} of the time: a step's {rows:,} sequences are split among {data_ranks:,} "
-            "data-parallel ranks. The time includes that. Use fewer GPUs, or make train.batch_tokens a multiple of "
-            f"{data_ranks * config.data.seq_len:,}."
+            f"The GPUs wait {1 - busy_fraction:.0%} of the time: a step's {rows:,} sequences are split among "
+            f"{data_ranks:,} data-parallel ranks. The time includes that. Use fewer GPUs, or make train.batch_tokens "
+            f"a multiple of {data_ranks * config.data.seq_len:,}."
         )
     if best.config.parallel.offload or best.checkpointing == "full":
         assumed.append("CPU offload and full activation checkpointing lower the MFU. The time ignores that.")
-    tokens, speed = steps * config.train.batch_tokens, busy * gpus * flops_per_second(config) / flops_per_token(config)
+    tokens, speed = (
+        steps * config.train.batch_tokens,
+        busy_fraction * gpus * flops_per_second(config) / flops_per_token(config),
+    )
     return RunPlan(
         parameters=size_of(config).parameters,
         active_parameters=size_of(config).active_parameters,
@@ -129,18 +132,18 @@ def _axes(parallel: ParallelConfig) -> list[int]:
     return [getattr(parallel, key) for key in (*AXES, "offload")]
 
 
-def _describe(candidate: Candidate, asked: Config, machine: Machine) -> LayoutPlan:
+def _describe(candidate: Candidate, requested: Config, machine: Machine) -> LayoutPlan:
     parallel, usage = candidate.config.parallel, candidate.usage
-    layout, node_gpus = layout_of(parallel, machine.ranks), gpus_per_node(asked, machine.ranks)
+    layout, node_gpus = layout_of(parallel, machine.ranks), gpus_per_node(requested, machine.ranks)
     overrides = layout.overrides()
-    if parallel.offload or asked.parallel.offload:
+    if parallel.offload or requested.parallel.offload:
         overrides.append(f"parallel.offload={str(parallel.offload).lower()}")
     zero_stage = candidate.zero_stage if uses_fsdp(candidate.config, machine.ranks) else None
     if zero_stage:
         overrides.append(f"parallel.zero_stage={zero_stage}")
     overrides.append(f"parallel.activation_checkpointing={candidate.checkpointing}")
     overrides.append(f"train.micro_batch_size={candidate.micro_batch_size}")
-    if machine.ranks != asked.slurm.ranks:
+    if machine.ranks != requested.slurm.ranks:
         overrides += [f"slurm.nodes={machine.ranks // node_gpus}", f"slurm.gpus_per_node={node_gpus}"]
     return LayoutPlan(
         fits=candidate.fits,

@@ -17,17 +17,17 @@ SELECTIVE_CHECKPOINTING_COST = 1 / 6  # The fraction of the linear layers' FLOPs
 
 
 def flops_per_token(config: Config) -> float:
-    """For documents that fill the context. Shorter ones cost less."""
+    """FLOPs per token for documents that fill the context. Shorter documents cost less."""
     return size_of(config).flops([config.data.seq_len]) / config.data.seq_len
 
 
 def flops_per_second(config: Config) -> float:
-    """Per GPU, at `plan.mfu`."""
+    """FLOP/s per GPU, at the assumed `plan.mfu`."""
     return config.plan.mfu * 1e12 * config.plan.gpu_spec.tflops
 
 
 def gpus_per_node(config: Config, gpus: int) -> int:
-    """From the Slurm settings if they request this many GPUs. Otherwise the largest node size that divides `gpus`."""
+    """GPUs per node: from the Slurm settings if they request `gpus` GPUs, else the largest size that divides `gpus`."""
     slurm = config.slurm
     if gpus == slurm.ranks:
         return gpus // slurm.nodes
@@ -38,13 +38,16 @@ def gpus_per_node(config: Config, gpus: int) -> int:
 def step_seconds(
     config: Config, gpus: int, mode: ActivationCheckpointing, size: int, zero_stage: ZeroStage = 3
 ) -> float:
-    """FSDP's communication overlaps with compute. That of tensor and context parallelism does not."""
+    """Estimate a step's time. FSDP communication overlaps with compute; tensor and context parallelism do not."""
     model, layout = config.model, layout_of(config.parallel, gpus)
     node_gpus = gpus_per_node(config, gpus)
     link, network = 1e9 * config.plan.gpu_spec.link_gb_s, 1e9 * config.plan.network_gb_s
 
     def ring(volume: float, ranks: int, stride: int) -> float:
-        """An all-gather or reduce-scatter among ranks that are `stride` apart. Those on a node pool their bandwidth."""
+        """Seconds for an all-gather or reduce-scatter among ranks that are `stride` apart.
+
+        Ranks on the same node pool their network bandwidth.
+        """
         same_node = max(1, node_gpus // stride)
         return volume * (ranks - 1) / ranks / (link if ranks <= same_node else min(link, same_node * network))
 
@@ -65,14 +68,14 @@ def step_seconds(
     parameters, replica_gpus = size_of(config).parameters, gpus // layout.replicate
 
     def micro_batch(gathers: int, reductions: int) -> float:
-        """Weights are all-gathered in bf16, and gradients are reduce-scattered in fp32. Both are offloaded in fp32."""
+        """Seconds for one micro-batch. Weights are gathered in bf16; gradients and offloaded tensors are fp32."""
         volume = (2 * gathers + 4 * reductions) * parameters / layout.tensor
         sharding = ring(volume, layout.shard * layout.context, layout.tensor)
         offloaded = 4 * (gathers + reductions) * parameters / replica_gpus * config.parallel.offload
         times = compute, sharding, offloaded / HOST_BYTES_PER_SECOND
         return max(times) + OVERLAP_COST * (sum(times) - max(times))
 
-    # The all-gathers and the reductions in a step of one micro-batch, and those that each further micro-batch adds.
+    # (all-gathers, reduce-scatters) for the first micro-batch of a step, and for each further micro-batch.
     first, further = {1: ((1, 1), (0, 0)), 2: ((1, 1), (0, 1)), 3: ((2, 1), (2, 1))}[zero_stage]
     replicas = ring(8 * parameters / replica_gpus, layout.replicate, replica_gpus)
     return micro_batch(*first) + (math.ceil(rows_per_rank(config, gpus) / size) - 1) * micro_batch(*further) + replicas

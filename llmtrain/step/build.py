@@ -1,4 +1,4 @@
-"""From settings to a model that is ready to train."""
+"""Build a model from its settings, and apply parallelism, activation checkpointing and compilation."""
 
 from collections.abc import Mapping
 
@@ -32,7 +32,7 @@ def build(
     losses: Mapping[str, float] | None = None,
     parameter_dtype: torch.dtype = torch.float32,
 ) -> Model:
-    """The parameters are left empty, to be initialised or loaded. They get memory last, once they are sharded."""
+    """Return a model with uninitialised parameters. Their memory is allocated last, after sharding."""
     model = meta_model(config.model, config.tokenizer.vocab_size, config.data.seq_len, runtime.dtype, losses)
     if has_real_tensors(device):
         check_plugins(model, config.parallel, device)
@@ -74,10 +74,10 @@ def _split(model: Model, mesh: Mesh) -> None:
 
 
 def weights(model: Model) -> dict[str, Shard]:
-    """This rank's shards of the parameters and persistent buffers that an export holds too."""
-    return {name: shard_of(each) for name, each in stored_tensors(model).items() if not name.startswith(LOSSES)}
+    """This rank's shards of the model's parameters and persistent buffers, without the auxiliary losses'."""
+    return {name: shard_of(tensor) for name, tensor in stored_tensors(model).items() if not name.startswith(LOSSES)}
 
 
 def loss_tensors(model: Model) -> dict[str, Shard]:
-    """The same for the auxiliary losses, which exist only in training."""
-    return {LOSSES + name: shard_of(each) for name, each in stored_tensors(model.losses).items()}
+    """This rank's shards of the auxiliary losses' parameters and buffers, which exist only in training."""
+    return {LOSSES + name: shard_of(tensor) for name, tensor in stored_tensors(model.losses).items()}

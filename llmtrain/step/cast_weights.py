@@ -11,7 +11,7 @@ from llmtrain.model import Model
 
 
 class CastWeights:
-    """The gradients still accumulate in fp32, so the results are the same to the bit."""
+    """Temporary bf16 copies of the linear weights. Gradients still accumulate in fp32, so results are bit-identical."""
 
     def __init__(self, model: Model) -> None:
         self.dtype = model.dtype
@@ -20,7 +20,7 @@ class CastWeights:
 
     @contextmanager
     def in_use(self, *, keep_memory: bool) -> Iterator[None]:
-        """Give each layer a copy of its weight. CUDA graphs need `keep_memory`, because they record addresses."""
+        """Swap in the bf16 copies for one step. CUDA graphs need `keep_memory`, because they record addresses."""
         self.copies = self.copies or [self._empty_copy(master) for master in self.masters.values()]
         for (layer, master), copy in zip(self.masters.items(), self.copies, strict=True):
             copy.detach().copy_(master.detach())

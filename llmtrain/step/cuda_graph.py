@@ -19,10 +19,11 @@ class CapturedCall(NamedTuple):
 
 
 class CudaGraphs:
-    """One graph per function and input shape. In a batch's shape, only the padded number of documents varies.
+    """Runs functions as CUDA graphs, with one graph per function and input shape.
 
-    The graphs share one memory pool, and may be replayed in any order. So a function must leave nothing in the pool for
-    a later call: it may only return results, and change tensors that already exist in place.
+    Batches differ in shape only by their padded number of documents. The graphs share one memory pool, and may be
+    replayed in any order. So a function must not keep a new tensor for a later call. It may only return results and
+    modify existing tensors in place.
     """
 
     def __init__(self) -> None:
@@ -32,9 +33,10 @@ class CudaGraphs:
     def __call__(self, function: Callable[[Inputs], Scalars], inputs: Inputs) -> Scalars:
         tensors: list[Tensor] = _tensors(inputs)
         key = function, *(tensor.shape for tensor in tensors)
-        if key not in self.seen:  # Compiling and autotuning cannot be captured.
+        # Run the first call without a graph, because compilation and autotuning cannot be captured.
+        if key not in self.seen:
             self.seen.add(key)
-            self.graphs.clear()  # They reserve one step's memory, and there may be no room for a second step's.
+            self.graphs.clear()  # The graphs reserve a step's memory, which this call may need.
             return function(inputs)
         captured = self.graphs[key] = self.graphs.get(key) or self._capture(function, inputs)
         torch._foreach_copy_(captured.inputs, tensors)

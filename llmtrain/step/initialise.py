@@ -16,8 +16,8 @@ from llmtrain.runtime.shards import Shard
 
 
 def initialise(model: Model, shards: Mapping[str, Shard], seed: int) -> None:
-    """Fill these shards of the model's tensors. The values that a plug-in's own code sets come before any other."""
-    unfilled, described = dict(shards), initializers(model)
+    """Fill these shards of the model's tensors. Values set by a plug-in's code override the built-in initializers."""
+    unfilled, built_in = dict(shards), initializers(model)
     for path, module in plugin_modules(model).items():
         prefix = f"{path}." if path else ""
         # The losses are added to a model after its constructor has run.
@@ -25,11 +25,11 @@ def initialise(model: Model, shards: Mapping[str, Shard], seed: int) -> None:
             for name, value in constructor_values(module.llmtrain_plugin.construct, f"{seed} {path}").items():
                 if prefix + name in unfilled:
                     _copy_slice(unfilled.pop(prefix + name), value)
-    for name in sorted(unfilled.keys() - described.keys()):
+    for name in sorted(unfilled.keys() - built_in.keys()):
         raise UserError(f"{name} is never initialised. Give it values in the constructor, or in `reset_parameters`.")
 
     def fill(name: str, shard: Shard) -> None:
-        described[name].fill(shard.local, shard.offset, shard.shape, f"{seed} {name}")
+        built_in[name].fill(shard.local, shard.offset, shard.shape, f"{seed} {name}")
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, unfilled.keys(), unfilled.values()))

@@ -1,4 +1,4 @@
-"""How a step runs on this machine. These are the settings left on `auto`, once they are decided."""
+"""The runtime settings: the values chosen on this machine for the settings left on `auto`."""
 
 from dataclasses import dataclass, field, fields
 
@@ -9,15 +9,15 @@ from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage
 
 @dataclass(frozen=True)
 class AutoSettings:
-    """A resume on the same layout repeats these, because any others would round differently."""
+    """The choices that a checkpoint stores. A resume on the same layout reuses them, so that it rounds identically."""
 
     layout: str
     attention: str
     recomputation: ActivationCheckpointing  # Checkpoints store it under this name.
     micro_batch_size: int
     zero_stage: ZeroStage = field(default=3, kw_only=True)  # A checkpoint that lacks it was trained with 3.
-    memory: int | None = field(default=None, kw_only=True, compare=False)  # Bytes that were free on a rank.
-    peak: int | None = field(default=None, kw_only=True, compare=False)  # Bytes that a step needs at most.
+    memory: int | None = field(default=None, kw_only=True, compare=False)  # Free bytes per rank.
+    peak: int | None = field(default=None, kw_only=True, compare=False)  # A step's estimated peak bytes.
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,14 @@ from llmtrain.step.cuda_graph import CudaGraphs, Scalars
 from llmtrain.step.initialise import initialise
 from llmtrain.step.settings import RuntimeSettings
 
-# Scalars on the device, equal on all ranks: loss, grad_norm, lr, applied, flops_per_token and the model's statistics.
+# A step's metrics, as device scalars that are equal on all ranks: loss, grad_norm, lr, applied (0 if the update was
+# skipped), flops_per_token and the model's statistics.
 Report = dict[str, Tensor]
 CUSTOM_STATE = "optimizer"  # The key of a custom optimizer's state dict in a checkpoint's manifest.
 
 
 class Stepper:
-    """A model with its optimizer."""
+    """Holds a model and its optimizer, and runs training steps."""
 
     def __init__(
         self,
@@ -68,7 +69,8 @@ class Stepper:
         self.optimizer = Optimizer(
             self.model, config.optim, mesh, world.device, config.parallel.offload, config.run.seed
         )
-        # Takes the loss and the gradient norm, and returns 1 to apply the update or 0 to skip it. The guard sets it.
+        # Takes the loss and the gradient norm, and returns 1 to apply the update or 0 to skip it. The divergence guard
+        # (`training/guard`) replaces this default.
         self.should_apply: Callable[[Tensor, Tensor], Tensor] = lambda _, grad_norm: grad_norm.isfinite().float()
         self.flops, self.tokens = torch.zeros(2, dtype=torch.float64, device=world.device)
         self.cuda_graph = CudaGraphs() if runtime.cuda_graphs else None
@@ -83,11 +85,11 @@ class Stepper:
         self.after_step_hooks = [each.after_step for each in self.model.modules() if hasattr(each, "after_step")]
 
     def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
-        made = make_batches(rows, count, self.runtime.micro_batch_size, self.config, self.bos_id)
-        return [batch.to(self.world.device) for batch in made]
+        batches = make_batches(rows, count, self.runtime.micro_batch_size, self.config, self.bos_id)
+        return [batch.to(self.world.device) for batch in batches]
 
     def step(self, rows: Sequence[Row], step: int, steps: int) -> Report:
-        """Take step number `step` of `steps`, on this rank's share of the rows."""
+        """Run step `step` out of `steps` on `rows`, this rank's share of the global batch."""
         self.optimizer.schedule(step, steps)
         self.flops.fill_(self.size.flops([length for row in rows for length in row.lengths]))
         self.tokens.fill_(sum(len(row.tokens) for row in rows))
@@ -109,18 +111,18 @@ class Stepper:
     def _accumulate(self, micro_batches: Iterator[Scalars]) -> Scalars:
         """Run the micro-batches, which are evaluated lazily, and add up their sums."""
         with self.cast_weights.in_use(keep_memory=bool(self.cuda_graph)) if self.cast_weights else nullcontext():
-            return reduce(lambda total, more: {name: total[name] + more[name] for name in total}, micro_batches)
+            return reduce(lambda total, new: {name: total[name] + new[name] for name in total}, micro_batches)
 
     def _zero_static_gradients(self) -> None:
-        """Autograd adds to an existing gradient in place, so the first micro-batch can use the others' graph."""
-        trained = self.optimizer.weights.values()
-        self.static_gradients = self.static_gradients or [torch.empty_like(weight) for weight in trained]
+        """Attach zeroed, fixed-address gradients, so that every micro-batch, even the first, replays the same graph."""
+        trainable = self.optimizer.weights.values()
+        self.static_gradients = self.static_gradients or [torch.empty_like(weight) for weight in trainable]
         torch._foreach_zero_(self.static_gradients)
-        for weight, gradient in zip(trained, self.static_gradients, strict=True):
+        for weight, gradient in zip(trainable, self.static_gradients, strict=True):
             weight.grad = gradient
 
     def _forward_backward(self, batch: Batch, is_last: bool = True) -> Scalars:
-        """Accumulate a micro-batch's gradients. Return its number of targets, and its sums over them."""
+        """Accumulate a micro-batch's gradients. Return its target count, summed loss and summed statistics."""
         with record_function("forward"):
             losses = self.model(batch)
         prepare_backward(self.model, self.runtime.zero_stage, self.config.parallel.offload, is_last=is_last)
@@ -131,13 +133,15 @@ class Stepper:
 
     def _apply_gradients(self, sums: Scalars) -> Report:
         for weight in self.optimizer.weights.values() if self.has_plugins else ():
-            if weight.grad is None:  # The plug-in does not use it.
+            if weight.grad is None:  # No layer used this parameter.
                 weight.grad = torch.zeros_like(weight)
         if self.mesh and self.mesh.tensor is not None:
             sum_replicated_gradients(self.optimizer.weights.values(), self.mesh.tensor)
 
-        mine = torch.stack([self.optimizer.squared_gradient_norm().double(), self.flops, self.tokens, *sums.values()])
-        squared_norm, flops, tokens, *summed = self.world.sum(mine).float().unbind()
+        local_sums = torch.stack(
+            [self.optimizer.squared_gradient_norm().double(), self.flops, self.tokens, *sums.values()]
+        )
+        squared_norm, flops, tokens, *summed = self.world.sum(local_sums).float().unbind()
         totals = dict(zip(sums, summed, strict=True))
         targets = totals.pop("targets")
         report = {name: total / targets for name, total in totals.items()}
@@ -166,10 +170,12 @@ class Stepper:
         return {layer: (gradient.item() ** 0.5, update.item() ** 0.5) for layer, (gradient, update) in by_layer.items()}
 
     def tensors(self) -> dict[str, Shard]:
-        """Views of all tensors that a checkpoint holds. Those of an auxiliary loss go under the loss's name."""
+        """Views of all tensors that a checkpoint holds. An auxiliary loss's tensors are prefixed with its name."""
         groups = {"model": weights(self.model), "optim": self.optimizer.state()}
-        named = {f"{group}.{name}": shard for group, shards in groups.items() for name, shard in shards.items()}
-        return named | {name.removeprefix(LOSSES): shard for name, shard in loss_tensors(self.model).items()}
+        tensors_by_name = {
+            f"{group}.{name}": shard for group, shards in groups.items() for name, shard in shards.items()
+        }
+        return tensors_by_name | {name.removeprefix(LOSSES): shard for name, shard in loss_tensors(self.model).items()}
 
     def custom_state(self) -> dict[str, str | None]:
         """A custom optimizer's state, apart from its tensors. Call it on all ranks."""
@@ -189,12 +195,14 @@ class Stepper:
         return {CUSTOM_STATE: text}
 
     def restore(self, checkpoint: Path) -> None:
-        """Load the weights and the optimizer's state. A loss that the checkpoint lacks is initialised."""
+        """Load the weights and optimizer state. An auxiliary loss that the checkpoint lacks is newly initialised."""
         self.reset_training_state()
         stored = read_manifest(checkpoint).tensors
-        added = tuple(f"{prefix}{loss}." for loss in self.model.losses for prefix in ("", f"optim.{LOSSES}"))
-        wanted = {name: each for name, each in self.tensors().items() if name in stored or not name.startswith(added)}
-        manifest = restore(checkpoint, wanted)
+        loss_prefixes = tuple(f"{prefix}{loss}." for loss in self.model.losses for prefix in ("", f"optim.{LOSSES}"))
+        to_load = {
+            name: each for name, each in self.tensors().items() if name in stored or not name.startswith(loss_prefixes)
+        }
+        manifest = restore(checkpoint, to_load)
         if custom := self.optimizer.custom:
             custom.load(
                 manifest.state[CUSTOM_STATE],

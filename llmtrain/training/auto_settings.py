@@ -33,13 +33,16 @@ CPU_FLOPS_WORTH_COMPILING = 2e13  # About three minutes on two cores.
 LAUNCH_BOUND_FLOPS = 2e13  # In a smaller step, a GPU finishes kernels faster than Python can launch them.
 CUDA_GRAPH_FLOPS = 1e14  # In a larger micro-batch, the gaps between kernels are negligible.
 CUDA_GRAPH_MEMORY = 0.5  # The fraction of free memory that CUDA graphs may reserve.
-SAME_MEMORY = 0.95  # If a resume has less than this fraction of the earlier free memory, it chooses again.
+SAME_MEMORY = 0.95  # A resume chooses new settings if free memory is below this fraction of the saved value.
 
 
 def choose_runtime_settings(
     config: Config, steps: int, world: World, earlier: AutoSettings | None = None, rows: Sequence[Row] = ()
 ) -> RuntimeSettings:
-    """`earlier` holds the choices in the checkpoint that the run resumes from. `rows` is a sample of the data."""
+    """Choose the precision, compilation, attention backend, micro-batch size, ZeRO stage and CUDA graphs.
+
+    `earlier` holds the choices in the checkpoint that the run resumes from. `rows` is a sample of the data.
+    """
     if config.optim.is_custom:
         world.on_all_ranks(lambda: _check_optimizer(config, world))
     dtype = compute_dtype(config.train.precision, world.device)
@@ -79,7 +82,7 @@ def _wants_cuda_graphs(config: Config, chosen: AutoSettings, accumulation_steps:
     flops = size_of(config).flops_per_token * config.train.batch_tokens / accumulation_steps
     if accumulation_steps == 1 and flops < LAUNCH_BOUND_FLOPS:
         return True
-    # The graphs keep a step's memory reserved, so evaluation and sampling need room beside it.
+    # The graphs keep a step's memory reserved, so evaluation and sampling need additional memory.
     has_room = chosen.peak is not None and chosen.peak <= CUDA_GRAPH_MEMORY * (chosen.memory or 0)
     return has_room and flops < CUDA_GRAPH_FLOPS
 
@@ -100,7 +103,7 @@ def _check_optimizer(config: Config, world: World) -> None:
 
 
 def _free_memory(config: Config, world: World) -> int:
-    """The minimum over all ranks."""
+    """Free bytes per rank: the minimum over all ranks, capped at `plan.memory_gib`."""
     free = free_memory_bytes(world.device)
     if world.device.type == "cpu":  # A background save holds a copy of the rank's state.
         free = max(0, free - state_bytes(config) * config.parallel.replicate // world.size)
@@ -108,18 +111,21 @@ def _free_memory(config: Config, world: World) -> int:
 
 
 def _layout_key(config: Config, machine: Machine, installed: int) -> str:
-    """Everything that the choices depend on. Checkpoints store it, so a new setting must appear only when it is set."""
+    """A string of all inputs that the automatic choices depend on.
+
+    Checkpoints store it. To keep old keys valid, a newly added setting must appear only if it is not at its default.
+    """
     parallel, rows = config.parallel, rows_per_rank(config, machine.ranks)
-    found = machine.ranks, machine.device_type, f"{installed >> 30}GiB", machine.dtype, machine.compiled, rows
-    asked = parallel.replicate, parallel.activation_checkpointing, config.train.micro_batch_size
+    detected = machine.ranks, machine.device_type, f"{installed >> 30}GiB", machine.dtype, machine.compiled, rows
+    requested = parallel.replicate, parallel.activation_checkpointing, config.train.micro_batch_size
     optional = {key: getattr(parallel, key) for key in ("tensor", "context", "offload", "fp8", "zero_stage")}
-    used = [f"{key}={value}" for key, value in optional.items() if value != getattr(ParallelConfig, key)]
+    non_default = [f"{key}={value}" for key, value in optional.items() if value != getattr(ParallelConfig, key)]
     limit = [f"memory_gib={config.plan.memory_gib}"] if config.plan.memory_gib else []
-    return " ".join(map(str, (*found, *asked, *used, *limit)))
+    return " ".join(map(str, (*detected, *requested, *non_default, *limit)))
 
 
 def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World, preferred: str | None = None) -> str:
-    """The first backend that passes its probe on every rank."""
+    """Return the first backend that matches the float64 reference on every rank. `preferred` is tried first."""
     candidates = [name for name, backend in BACKENDS.items() if world.device.type in backend.devices]
     candidates.sort(key=lambda name: name != preferred)
     skipped: list[str] = []
@@ -136,7 +142,10 @@ def choose_attention(model: ModelConfig, dtype: torch.dtype, world: World, prefe
 def _fastest_attention(
     config: Config, chosen: AutoSettings, rows: Sequence[Row], dtype: torch.dtype, world: World
 ) -> str:
-    """Only fused backends compete. The others break up the compiled graph, which their own time would not show."""
+    """Time the usable fused backends, and return the fastest.
+
+    The other backends are left out because they cause graph breaks, whose cost this timing would miss.
+    """
     model, parallel, size = config.model, config.parallel, chosen.micro_batch_size
     fused = [name for name, backend in BACKENDS.items() if backend.fused_on is not None]
     usable = [name for name in fused if not world.first_error(why_unusable(name, model, dtype, world.device))]
@@ -145,12 +154,12 @@ def _fastest_attention(
     # A rank attends over all tokens of a micro-batch, with its own share of the heads.
     spans = make_batch(list(islice(cycle(rows), size)), size, config, bos_id=0).spans
     kv_heads = model.kv_heads // parallel.tensor
-    share = replace(
+    rank_model = replace(
         model,
         heads=model.heads // (parallel.tensor * parallel.context),
         kv_heads=kv_heads // math.gcd(kv_heads, parallel.context),
     )
-    seconds = {name: world.max(time_backend(name, share, spans, dtype, world.device)) for name in usable}
+    seconds = {name: world.max(time_backend(name, rank_model, spans, dtype, world.device)) for name in usable}
     times = (
         f"{name} {1000 * time:.3g} ms" if math.isfinite(time) else f"{name} failed" for name, time in seconds.items()
     )

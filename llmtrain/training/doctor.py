@@ -52,13 +52,13 @@ def _attention(world: World, dtype: torch.dtype) -> Iterator[Finding]:
 
 def _collectives(world: World) -> Finding:
     try:
-        with nullcontext(world) if world.control else connect(dist.HashStore(), 0, 1, world.device) as joined:
-            ranks = torch.arange(joined.size, dtype=torch.float32, device=joined.device)
-            own_rank, exchanged = torch.full_like(ranks, joined.rank), torch.empty_like(ranks)
+        with nullcontext(world) if world.control else connect(dist.HashStore(), 0, 1, world.device) as group:
+            ranks = torch.arange(group.size, dtype=torch.float32, device=group.device)
+            own_rank, exchanged = torch.full_like(ranks, group.rank), torch.empty_like(ranks)
             dist.all_to_all_single(exchanged, own_rank)
-            correct = exchanged.equal(ranks) and joined.sum(own_rank).eq(ranks.sum()).all().item()
-            detail = f"all-reduce and all-to-all over {dist.get_backend()}, {joined.size} rank(s)"
-            return Finding("FAIL" if joined.any(not correct) else "ok", "collectives", detail)
+            correct = exchanged.equal(ranks) and group.sum(own_rank).eq(ranks.sum()).all().item()
+            detail = f"all-reduce and all-to-all over {dist.get_backend()}, {group.size} rank(s)"
+            return Finding("FAIL" if group.any(not correct) else "ok", "collectives", detail)
     except RuntimeError as error:
         return Finding("FAIL", "collectives", str(error).partition("\n")[0])
 

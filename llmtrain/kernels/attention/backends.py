@@ -1,4 +1,4 @@
-"""The backends in order of preference, and what each needs."""
+"""The attention backends in order of preference, with their requirements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from llmtrain.kernels.attention.interface import Attend
 class Backend:
     load: Callable[[], Attend]
     devices: tuple[str, ...] = ("cuda",)
-    # Set for a backend with one kernel for all documents: the major compute capabilities that it supports.
+    # Supported major compute capabilities. Set only for fused backends, which run all documents in one kernel.
     fused_on: range | None = None
-    install: str | None = None  # How to install it.
+    install: str | None = None  # Installation instructions.
     dropout: bool = False
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype, model: ModelConfig) -> str | None:
-        """The reason that rules this backend out without running it, if there is one."""
+        """Check the backend's requirements without running it. Return the first that fails, or None."""
         if device.type not in self.devices:
             return f"does not run on {device.type}"
         if model.attention_dropout and not self.dropout:

@@ -16,7 +16,7 @@ SHORT_TILE = 64
 def _sliced_tiles(
     per_query: list[Tensor], per_key: list[Tensor], q_offsets: Tensor, k_offsets: Tensor, *options: Any
 ) -> Iterator[tuple[Tile, list[Tensor], list[Tensor]]]:
-    """Yield each tile, with its slice of the tensors that have a row per query, and of those with a row per key."""
+    """Yield each tile, with the matching slices of the `per_query` tensors and of the `per_key` tensors."""
     _, _, causal, window = options
     groups = document_groups(q_offsets, k_offsets)
     q_views = zip(*(split_by_group(x, groups) for x in per_query), strict=True)

@@ -1,4 +1,4 @@
-"""The fused GPU kernels: flash-attn 2 and 3, and the one inside torch. Each function imports one and adapts it."""
+"""The fused GPU kernels: flash-attn 2 and 3, and torch's `varlen_attn`, each adapted to the `Attend` interface."""
 
 import inspect
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def varlen() -> Attend:
     from torch.nn.attention.varlen import varlen_attn
 
     # torch 2.11's kernel detects grouped-query attention. Later versions need `enable_gqa`.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    gqa_option = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
     kernel: Callable[..., Tensor] = varlen_attn  # type: ignore[assignment]
 
     def attend(
@@ -34,9 +34,9 @@ def varlen() -> Attend:
     ) -> Tensor:
         assert not dropout
         bounds = spans.queries, spans.keys, spans.max_queries, spans.max_keys
-        # Its compiled form expects gradients laid out like the inputs, which holds only if the inputs are contiguous.
+        # When compiled, the kernel expects gradients with the inputs' strides, which needs contiguous inputs.
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        return kernel(q, k, v, *bounds, window_size=_window_size(causal, window), **grouped)
+        return kernel(q, k, v, *bounds, window_size=_window_size(causal, window), **gqa_option)
 
     return attend
 

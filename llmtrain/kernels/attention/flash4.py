@@ -1,4 +1,4 @@
-"""flash-attn 4, wrapped in an operator for `torch.compile`. This module can be imported only if it is installed."""
+"""flash-attn 4, wrapped in a custom op for `torch.compile`. Importing this module needs flash-attn 4."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What every attention backend takes and returns."""
+"""The interface that all attention backends implement."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from llmtrain.runtime.device import upload
 
 @dataclass(frozen=True)
 class Spans:
-    """Where each document begins among the queries and among the keys. A document may be empty."""
+    """Document boundaries in the packed queries and keys, like flash-attn's `cu_seqlens`. Documents may be empty."""
 
     queries: Tensor  # [documents + 1], int32
     keys: Tensor
@@ -22,12 +22,13 @@ class Spans:
     max_keys: int
     host_queries: Tensor  # The same offsets on the CPU, for the backends that loop over documents.
     host_keys: Tensor
-    query_lengths: tuple[int, ...]  # For Python code. Compiled code must not read these: they change in every batch.
+    # For eager code only. They change in every batch, so reading them would cause recompiles.
+    query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], max_queries: int, max_keys: int) -> Self:
-        # Four tensors, because compiled flash-attn 2 fails when two of its arguments are one tensor.
+        # Separate tensors, because compiled flash-attn 2 fails if the same tensor is passed twice.
         a, b, c, d = (torch.tensor(offsets, dtype=torch.int32) for offsets in (queries, keys, queries, keys))
         lengths = (tuple(end - start for start, end in pairwise(offsets)) for offsets in (queries, keys))
         return cls(a, b, max_queries, max_keys, c, d, *lengths)
@@ -58,7 +59,7 @@ class Attend(Protocol):
 
 
 def window_extent(causal: bool, window: int | None) -> tuple[int | None, int | None]:
-    """How many keys a query attends to on its left and on its right. None means no limit."""
+    """The number of keys that a query attends to on its left and on its right. None means no limit."""
     left = None if window is None else window - 1
     return left, 0 if causal else left
 

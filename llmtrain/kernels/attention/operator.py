@@ -14,8 +14,9 @@ ARGUMENTS = (
 
 
 def attention_operator(name: str, forward: Callable[..., Any], backward: Callable[..., Any], *, on_cpu: bool) -> Attend:
-    """`forward(*ARGUMENTS)` returns the output and its log-sum-exp [heads, queries].
+    """Register the two kernels as a differentiable custom op, and return it as a backend.
 
+    `forward(*ARGUMENTS)` returns the output and its log-sum-exp [heads, queries].
     `backward(grad, out, lse, *ARGUMENTS)` returns the gradients of q, k and v. All results are contiguous.
     """
     forward_op = torch.library.custom_op(

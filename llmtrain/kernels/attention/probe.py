@@ -1,4 +1,4 @@
-"""Before a backend is used, compare it with a plain reference, on this machine and with this model's heads."""
+"""The probe: compare a backend with a float64 reference before use, on this device and with this model's heads."""
 
 from itertools import pairwise
 
@@ -31,7 +31,7 @@ def reference(
 
 def probe_error(attend: Attend, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> float:
     """The worst relative error of the output and its gradients against float64, over all masks that the model uses."""
-    # A long window is shortened so that it masks some keys, and an off-by-one error shows.
+    # Shorten a long window so that it masks some keys, which exposes off-by-one errors.
     window = model.window and min(model.window, MAX_WINDOW)
     masks = [(LENGTHS, model.causal, window)]
     if model.full_every:
@@ -64,7 +64,7 @@ def _error(
         return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(precision))]
 
     actual, expected = results(attend, dtype), results(reference, torch.float64)
-    # With a window of 1 two gradients are zero, so a small gradient's error is taken relative to the output.
+    # With a window of 1, the gradients of q and k are zero. So the denominator is at least half the output's norm.
     errors = [(a - b).norm() / b.norm().maximum(expected[0].norm() / 2) for a, b in zip(actual, expected, strict=True)]
     return torch.stack(errors).max()
 

@@ -44,7 +44,7 @@ def split_by_group(tensor: Tensor, groups: list[DocumentGroup], *, keys: bool = 
 
 
 def tiles(group: DocumentGroup, causal: bool, window: int | None, size: int | None, like: Tensor) -> Iterator[Tile]:
-    """Tiles of `size` queries. If `size` is None, a document is split only if it needs an explicit mask."""
+    """Yield tiles of `size` queries. If `size` is None, a document is split only if it needs an explicit mask."""
     if window is not None and window >= group.keys:
         window = None
     if window is None and group.queries and size is None and (not causal or group.queries == group.keys):

@@ -18,7 +18,7 @@ MARGIN = 1.05  # Times within this ratio count as a tie, so that noise does not 
 
 
 def time_backend(name: str, model: ModelConfig, spans: Spans, dtype: torch.dtype, device: torch.device) -> float:
-    """The best time of a forward and a backward pass with each of the model's windows. Infinite if it fails."""
+    """The minimum seconds for a forward and backward pass over each of the model's windows, or inf on failure."""
     tokens, generator = sum(spans.query_lengths), torch.Generator(device).manual_seed(0)
     windows = [model.window, None] if model.full_every else [model.window]
 
@@ -46,5 +46,5 @@ def time_backend(name: str, model: ModelConfig, spans: Spans, dtype: torch.dtype
 
 
 def fastest(seconds: Mapping[str, float]) -> str:
-    """A tie goes to the backend that comes first."""
+    """Return the name of the fastest backend. A tie goes to the backend that is listed first."""
     return next(name for name, time in seconds.items() if time <= MARGIN * min(seconds.values()))

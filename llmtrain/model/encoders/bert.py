@@ -11,12 +11,12 @@ from llmtrain.registry import register
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedBatch(Batch):
-    scored: Tensor  # The indices of all tokens that have a target, filled up with others to a fixed count.
+    scored: Tensor  # The indices of the tokens that have a target, padded to a fixed count with other tokens' indices.
 
 
 @register("model", "encoder")
 class Encoder(Decoder):
-    """The decoder's stack without the causal mask, which `config.causal` turns off. Only masked tokens are scored."""
+    """A bidirectional encoder: `Decoder` with `config.causal` false. The loss covers only the masked tokens."""
 
     def scored_tokens(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         if isinstance(batch, MaskedBatch):

@@ -20,10 +20,10 @@ from llmtrain.registry import register
 
 @dataclass(frozen=True, kw_only=True)
 class Seq2SeqBatch(Batch):
-    """The decoder's batch, which also carries the encoder's."""
+    """An encoder-decoder's batch. The inherited fields are the decoder's input, and `source` is the encoder's."""
 
     source: Batch | None  # None during generation, once every source is in the cache.
-    cross: Spans  # The decoder's documents as the queries, and the source's as the keys.
+    cross: Spans  # Cross-attention boundaries: queries from the decoder's documents, keys from the source's.
     cached_source_lengths: Sequence[int] = ()  # During generation, one for each running sequence.
 
 
@@ -104,17 +104,19 @@ class EncoderDecoder(Model):
         return [*self.encoder.values(), *self.blocks.values()]
 
     def flops_per_token(self) -> float:
-        """Per token of text. Some of the text goes through the encoder, and the rest through the decoder."""
+        """FLOPs per token of the original text, which is split between the encoder and the decoder."""
         cross_kv = (block.get_submodule("cross_attention.kv") for block in self.blocks.values())
-        on_source = flops_per_token(self.encoder) + sum(map(flops_per_token, cross_kv))
+        source_flops = flops_per_token(self.encoder) + sum(map(flops_per_token, cross_kv))
         noise = self.config.noise
-        return noise.source_share * on_source + noise.target_share * (super().flops_per_token() - on_source)
+        return noise.source_share * source_flops + noise.target_share * (super().flops_per_token() - source_flops)
 
     def attention_costs(self) -> list[AttentionCost]:
         source, target = self.config.noise.source_share, self.config.noise.target_share
         costs = [cost._replace(queries_per_token=source) for cost in attention_costs(self.encoder)]
         for block in self.blocks.values():
-            own, cross = (attention_costs(block.get_submodule(name)) for name in ("attention", "cross_attention"))
-            costs += [cost._replace(queries_per_token=target) for cost in own]
-            costs += [cost._replace(queries_per_token=target, keys_per_token=source) for cost in cross]
+            self_costs, cross_costs = (
+                attention_costs(block.get_submodule(name)) for name in ("attention", "cross_attention")
+            )
+            costs += [cost._replace(queries_per_token=target) for cost in self_costs]
+            costs += [cost._replace(queries_per_token=target, keys_per_token=source) for cost in cross_costs]
         return costs
