@@ -94,7 +94,9 @@ class Attention(nn.Module):
         if config.attention_gate:
             self.head_gate = Linear(replace(config, bias=False), config.dim, {"g": 1}, groups=config.heads)
         if config.value_embeddings:
-            self.value_embedding = Table(config.vocab_size, config.kv_heads * config.head_dim, config.dtype)
+            self.value_embedding = Table(
+                config.vocab_size, config.kv_heads * config.head_dim, config.dtype, "value_embedding"
+            )
         set_default_values(self)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

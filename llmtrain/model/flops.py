@@ -39,7 +39,7 @@ def flops_per_token(module: Any) -> float:
         weight: group_overrides.get(name) or default_group(module, weight)
         for name, weight in module.named_parameters(recurse=False)
     }
-    num_weights = sum(weight.numel() for weight, group in groups.items() if group not in ("embedding", "gain"))
+    num_weights = sum(weight.numel() for weight, group in groups.items() if group in ("matrix", "head", "router"))
     return FLOPS_PER_WEIGHT * num_weights + sum(map(flops_per_token, module.children()))
 
 

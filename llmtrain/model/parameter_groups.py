@@ -10,7 +10,7 @@ from llmtrain.model.linear import Linear, Parts
 
 # `optim.name` updates the "matrix" group. AdamW updates the others, each with its own learning rate.
 # A parameter that fits no group, such as a convolution's, shares the "head" group with the output layer.
-GROUPS = ("matrix", "embedding", "head", "gain", "router")
+GROUPS = ("matrix", "embedding", "head", "gain", "router", "value_embedding", "ngram")
 
 
 class Matrix(NamedTuple):

@@ -17,12 +17,12 @@ HASH_MULTIPLIER, HASH_MODULUS = 1_000_003, 2**31 - 1  # Both are prime. Their pr
 class Table(nn.Module):
     """An embedding that starts at zero, so that adding it does not change the initial model."""
 
-    optimizer_groups: ClassVar = {"weight": "embedding"}
     output_dim: ClassVar = 1  # The dimension of `weight` that tensor parallelism splits.
 
-    def __init__(self, rows: int, features: int, dtype: torch.dtype) -> None:
+    def __init__(self, rows: int, features: int, dtype: torch.dtype, optimizer_group: str) -> None:
         super().__init__()
         self.weight, self.dtype = nn.Parameter(torch.empty(rows, features)), dtype
+        self.optimizer_groups = {"weight": optimizer_group}
         set_default_values(self)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class NgramEmbedding(nn.Module):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.rows = config.ngram_table_size * config.vocab_size
-        self.table = Table(self.rows, config.dim, config.dtype)
+        self.table = Table(self.rows, config.dim, config.dtype, "ngram")
         self.shift = TokenShift(config.max_ngram - 1, 1, torch.long)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -19,6 +19,8 @@ from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
 ROUTER_LR_SCALE = 0.2  # Relative to the head. A faster router overshoots, as the balancing loss lags by a step.
+# Relative to the token embedding. Most n-grams are rare, and Adam takes large steps on rows that it seldom updates.
+VALUE_EMBEDDING_LR_SCALE, NGRAM_LR_SCALE = 2.5, 0.25
 
 
 class Optimizer:
@@ -45,6 +47,8 @@ class Optimizer:
             "head": config.head_lr_scale,
             "gain": config.gain_lr_scale,
             "router": ROUTER_LR_SCALE * config.head_lr_scale,
+            "value_embedding": VALUE_EMBEDDING_LR_SCALE * config.embedding_lr_scale,
+            "ngram": NGRAM_LR_SCALE * config.embedding_lr_scale,
         }
         groups = defaultdict[tuple[float, float], dict[str, Tensor]](dict)  # By learning rate scale and weight decay.
         for name, group in parameter_groups(model).items():

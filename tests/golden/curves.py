@@ -33,6 +33,7 @@ COMMON = (
 )
 CASES = {
     "default": (),
+    "speedrun": ("model.style=speedrun",),
     "default-adamw": ("optim.name=adamw", "optim.warmup_steps=3"),
     **{path.stem: (f"model={path.stem}",) for path in sorted((ROOT / "configs/model").glob("*.yaml"))},
 }

@@ -1,4 +1,4 @@
-"""Z-loss and the example plug-ins, compiled in bf16 on a GPU, against eager fp32 on the CPU."""
+"""Z-loss, the speedrun style and the example plug-ins, compiled in bf16 on a GPU, against eager fp32 on the CPU."""
 
 import pytest
 import torch
@@ -27,6 +27,15 @@ def test_compiled_z_loss_in_a_cuda_graph_matches_fp32():
     actual, expected = take_steps(stepper), take_steps(make_stepper(settings(*MODEL, z_loss)))
     for key in ("loss", "losses/z"):
         assert [step[key] for step in actual] == pytest.approx([step[key] for step in expected], rel=0.02), key
+    assert stepper.cuda_graph.graphs
+
+
+@pytest.mark.parametrize("micro_batch_size", [7, 2])
+def test_the_compiled_speedrun_style_in_cuda_graphs_matches_fp32(micro_batch_size):
+    model = *MODEL, "model.style=speedrun", f"train.micro_batch_size={micro_batch_size}"
+    stepper = make_stepper(settings(*model, *COMPILED_BF16), GPU)
+    actual, expected = take_steps(stepper), take_steps(make_stepper(settings(*model)))
+    assert [step["loss"] for step in actual] == pytest.approx([step["loss"] for step in expected], rel=0.02)
     assert stepper.cuda_graph.graphs
 
 

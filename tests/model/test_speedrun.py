@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from llmtrain.model.packing import pack
 from llmtrain.model.size import size_of
-from tests.helpers import make_stepper, settings, take_steps
+from tests.helpers import CPU, assert_same_bits, make_stepper, run, saved_tensors, settings, take_steps
 from tests.model.family import randomised_model
 
 SPEEDRUN = "model.style=speedrun"
@@ -59,3 +59,20 @@ def test_each_feature_can_be_turned_off_and_without_them_the_style_is_llamas():
 def test_the_micro_batch_changes_only_the_rounding():
     whole, split = (take_steps(make_stepper(settings(SPEEDRUN, f"train.micro_batch_size={size}"))) for size in (7, 2))
     assert [each["loss"] for each in split] == pytest.approx([each["loss"] for each in whole], abs=1e-4)
+
+
+def test_the_tables_have_their_own_learning_rates():
+    stepper = make_stepper(config := settings(SPEEDRUN))
+    scales = {
+        name: adamw.lr_scale / config.optim.embedding_lr_scale
+        for adamw in stepper.optimizer.adamws
+        for name in adamw.weights
+    }
+    names = "embedding", "blocks.1.attention.value_embedding.weight", "ngrams.table.weight"
+    assert [scales[name] for name in names] == pytest.approx([1, 2.5, 0.25])
+
+
+def test_resumes_bit_for_bit(small_run, tmp_path):
+    for name, stop_at in (("straight", 4), ("resumed", 2), ("resumed", 4)):
+        run(CPU, *small_run, SPEEDRUN, f"run.dir={tmp_path}/{name}", f"train.stop_at={stop_at}")
+    assert_same_bits(saved_tensors(tmp_path / "resumed"), saved_tensors(tmp_path / "straight"))
