@@ -23,7 +23,8 @@ RETRY_INTERVAL_S = 60.0
 class Uploader:
     """Uploads a run's metadata and checkpoints in the background.
 
-    Of the current history, each sync uploads only the newest checkpoint and those in `Retention.protected`. On a slow
+    Each sync uploads the newest checkpoint of the current history (see `runs/lineage.py`), and those in
+    `Retention.protected`. On a slow
     connection, intermediate checkpoints are therefore skipped.
     """
 

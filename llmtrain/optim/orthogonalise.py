@@ -13,7 +13,7 @@ COEFFICIENTS = [
     (2.5254, -1.8075, 0.4087),  # Within 23% of 1.
     (1.9148, -1.2712, 0.3593),  # Within 1%.
 ]
-# The last step is skipped if a matrix's shorter side is at most this. There it takes noticeable time and helps little.
+# Matrices whose shorter side is at most this size skip the last step, which is slow and helps them little.
 SMALL_MATRIX = 256
 
 
