@@ -148,7 +148,8 @@ class Connection:
         data_change = SettingChange(
             "data.train", redacted(current.settings.get("data.train")), settings.get("data.train")
         )
-        # A new data path counts only if the folder's name differs too. Otherwise the corpus has probably just moved.
+        # A new data path counts as a change only if this folder's name differs from that of the folder that last
+        # uploaded the run. With the same name, the corpus has probably just moved.
         if identity.name not in (None, self.run.path.resolve().name) and data_change.old != data_change.new:
             changes = changes or [data_change]
         if requested.from_step not in (None, last_request.from_step):
@@ -178,7 +179,8 @@ class Connection:
         files = {name: store.read(name) for name in filter(INPUT_FILES.fullmatch, store.names())}
         for history in {current, *store.names(SUPERSEDED)} & lineage.histories.keys():
             for name in superseded.FILES:
-                # An upload may have been interrupted while the run was returning to this history.
+                # The current history's files are normally at the top level. They are still in `superseded/` if an
+                # upload was interrupted while the run was returning to this history, so look there first.
                 sources = [f"{SUPERSEDED}/{history}/{name}", *[name] * (history == current)]
                 files[sources[0]] = without_credentials(name, next(filter(None, map(store.read, sources)), b""))
         has_saved = store.read(HAS_SAVED).strip() or lineage.root.id.encode()

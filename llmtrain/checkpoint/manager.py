@@ -96,7 +96,7 @@ class CheckpointManager:
             try:
                 restored = connection.open(progress, may_restore=True)
             except UnreachableError as error:
-                if not self.run.checkpoint_names():  # The remote may hold a run that is far ahead.
+                if not self.run.checkpoint_names():  # Do not start from scratch: the remote's run may be far ahead.
                     raise
                 log.warning("%s Meanwhile, the run resumes from %s.", error, self.run.path)
                 connection.checkpoints, restored = {}, None

@@ -121,8 +121,8 @@ class Remote:
 def metadata_files(run: RunFolder) -> list[Path]:
     """The files to upload besides the checkpoints, in an order that is safe to interrupt.
 
-    When the run switches history, the old history's files must reach `superseded/` before the new lineage does. The
-    top-level files may be overwritten only after the new lineage is uploaded.
+    When the run switches history, the old history's files must be uploaded to `superseded/` before the new lineage is
+    uploaded. Only after that may the top-level files be overwritten.
     """
     inputs = sorted(path for path in run.path.iterdir() if INPUT_FILES.fullmatch(path.name))
     set_aside = sorted(path for name in superseded.FILES for path in run.superseded_folder.glob(f"*/{name}"))

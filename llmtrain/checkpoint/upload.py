@@ -24,8 +24,7 @@ class Uploader:
     """Uploads a run's metadata and checkpoints in the background.
 
     Each sync uploads the newest checkpoint of the current history (see `runs/lineage.py`), and those in
-    `Retention.protected`. On a slow
-    connection, intermediate checkpoints are therefore skipped.
+    `Retention.protected`. On a slow connection, intermediate checkpoints are therefore skipped.
     """
 
     def __init__(self, connection: Connection, lock: threading.Lock) -> None:

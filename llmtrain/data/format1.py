@@ -30,7 +30,8 @@ def upgrade_listing(listing: dict[str, Any]) -> dict[str, Any]:
     """Add the fields that format 1 lacks: the amendments, and the base folder of a relative path."""
     for source in (*listing["train"].values(), *listing["val"].values()):
         name, location, *_ = source["files"][0]
-        # File names are relative to a root folder. The end of that root overlaps the start of the source's path.
+        # File names are relative to a root folder, such as /home/me/data/web for the path data/web. Removing the part
+        # that the root shares with the source's path leaves the base folder, /home/me.
         root, path = Path(location.removesuffix(name)).parts, Path(source["settings"]["path"]).parts
         overlap = max(count for count in range(len(path) + 1) if root[len(root) - count :] == path[:count])
         source |= {"amendments": [], "start_folder": str(Path(*root[: len(root) - overlap]))}

@@ -22,8 +22,8 @@ DEFAULT_NAME = "token-cache"
 TAG_FILE = "CACHEDIR.TAG"  # Backup tools skip a folder that has this file, and so does the corpus listing.
 TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n"
 CHECKSUM_BYTES = 8
-# Concurrent writers overshoot the size limit by less than this factor. A cache that exceeds it must have been filled
-# under a larger limit.
+# Concurrent writers can overshoot the size limit, but by less than this factor. A cache that is even larger must have
+# been filled under a larger limit.
 OVERFULL_RATIO = 1.25
 
 _warned_folders: set[Path] = set()  # A process opens the same cache several times, but should warn only once.

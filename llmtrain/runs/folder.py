@@ -200,7 +200,7 @@ class RunFolder:
     def write_config(self, config: Config, trained_with: Config | None = None) -> None:
         """Write the settings. `config.yaml` always describes the newest checkpoint.
 
-        If `config` differs from `trained_with`, that checkpoint's settings, it is written to `config.pending.yaml`.
+        `trained_with` has that checkpoint's settings. If `config` differs, `config` goes to `config.pending.yaml`.
         """
         if trained_with and trained_with != config:
             self.replace_file(self.pending_config_file, _config_text(config))

@@ -56,7 +56,7 @@ def _acquired(path: Path, content: str, job: str) -> Iterator[None]:
     with path.open("a+") as old:
         holder = _holder(path.read_text())
         if (locked := _lock(old, fcntl.LOCK_EX)) is False:
-            time.sleep(0.2)  # `is_held` takes the lock for a moment.
+            time.sleep(0.2)  # Try again: another process may have taken the lock only for a moment, in `is_held`.
             locked = _lock(old, fcntl.LOCK_EX)
         live = _file_has_heartbeat(path) if _needs_heartbeat_check(holder, locked) else locked is False
         if live or not os.path.samestat(os.fstat(old.fileno()), path.stat()):

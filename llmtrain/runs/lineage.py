@@ -55,7 +55,8 @@ class History(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]  # In the same form as in a checkpoint.
     steps: int | None = None  # The length of the run under these settings.
     commands: tuple[str, ...] = ()  # The `naming.automatic_name` of each command that has trained this history.
-    rollbacks: tuple[Any, ...] = ()  # The divergence guard's rollbacks, even those after the `fork_step` checkpoint.
+    # The divergence guard's rollbacks, including those that happened after the checkpoint at `fork_step` was saved.
+    rollbacks: tuple[Any, ...] = ()
     amendments: int = 0  # The number of changes to the data files before this history.
     set_aside: SetAside | None = None
 

@@ -19,7 +19,7 @@ class Shard:
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
-    """Whether `tensor` is a `DTensor`. Importing that class would add a second to export and generation."""
+    """Whether `tensor` is a `DTensor`. `isinstance` needs an import that would slow export and generation by 1 s."""
     return hasattr(tensor, "_local_tensor")
 
 

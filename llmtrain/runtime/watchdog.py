@@ -88,7 +88,7 @@ def watch_job(job: JobConfig, world: World, record: Callable[[str], None]) -> It
         raise
     finally:
         watchdog.close()
-    world.any(False)  # A barrier, because the store may live in rank 0's process.
+    world.any(False)  # A barrier. The store may live in rank 0's process, which must outlast every rank's watchdog.
 
 
 class Watchdog:
@@ -100,7 +100,7 @@ class Watchdog:
         self.main_thread = threading.get_ident()
         self.closed = threading.Event()
         self.ticks_without_store = 0
-        self.debugger_ticks = 0  # The last value read of the total ticks that all ranks have spent in a debugger.
+        self.debugger_ticks = 0  # The total ticks that all ranks have spent in a debugger, as last read from the store.
         self._beat()
         world.any(False)
         self.thread = _start_thread(self._watch, "watchdog")
@@ -111,7 +111,7 @@ class Watchdog:
         self.thread.join(GRACE_TICKS * TICK_S)
 
     def explain(self, error: Exception) -> str | None:
-        """If `error` is a broken connection, return the underlying cause. Otherwise report it to the other ranks."""
+        """If `error` is a broken connection, return the underlying cause. Report any other error to the other ranks."""
         if self.world.size == 1:
             return None
         is_connection_error = isinstance(error, dist.DistError) or (

@@ -107,7 +107,8 @@ def _new_key_prefix(store: dist.Store, rank: int, size: int) -> str:
         prefix = store.get(f"answer/{random_id}").decode()
         store.add(f"{prefix}/answered", 1)
         return prefix
-    while store.add(f"{random_id}/answered", 0) < size - 1:  # Some requests may be from dead ranks.
+    # Some requests may be left over from dead ranks, so keep answering until every live rank has confirmed.
+    while store.add(f"{random_id}/answered", 0) < size - 1:
         requests = store.multi_get([f"asking/{other}" for other in range(1, size)])
         keys = [f"answer/{request.decode()}" for request in requests]
         store.multi_set(keys, [random_id] * len(keys))  # type: ignore[attr-defined]
@@ -119,7 +120,8 @@ def _new_key_prefix(store: dist.Store, rank: int, size: int) -> str:
 def connect(
     store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta = TIMEOUT
 ) -> Iterator[World]:
-    # A mesh's groups use torch's default timeouts, and NCCL's 10 minutes can be too short for compiling.
+    # The process groups of a device mesh use torch's default timeouts, so change the defaults. NCCL's default of 10
+    # minutes can be too short for compiling.
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
     backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)

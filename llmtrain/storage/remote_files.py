@@ -87,7 +87,8 @@ def retry_request(url: str, action: Callable[[], Result], attempts: int | None =
     except Exception as error:  # Each storage client has its own exception types.
         cause = _cause(error)
         reason = f"HTTP {_status(cause)}" if _status(cause) else f"{type(cause).__name__}: {cause}"
-        # A traceback would print the URL, and `scrub` cannot redact the part after a space or a quote.
+        # A traceback would print the URL in the original error, and `scrub` cannot redact the part after a space or a
+        # quote. If such a URL has secrets, do not chain the original error.
         safe_cause = None if has_secrets(url) and re.search(r'[\s"]', url) else error
         reason = scrub(reason.replace(url, display_url(url)))
         if _is_transient(error):

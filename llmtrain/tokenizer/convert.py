@@ -39,8 +39,10 @@ def from_sentencepiece(content: bytes, after_added: AfterAdded | None = None) ->
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix and after_added:
-        # `Metaspace` adds no prefix to a text that already starts with its replacement symbol. So the first `Metaspace`
-        # uses a plain space as that symbol.
+        # sentencepiece adds the prefix even to a text that starts with a space, but `Metaspace` adds none to a text
+        # that starts with its replacement symbol. The normalizer below runs first and turns every space into U+2581,
+        # so no text starts with a plain space. The first `Metaspace` uses a plain space as its symbol, and therefore
+        # always prefixes the start of the text. The second turns that prefix into U+2581, and applies `after_added`.
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(" ", "first", split=False))
         append_pre_tokenizer(converted, pre_tokenizers.Metaspace(SPACE, after_added, split=False))
     elif spec.add_dummy_prefix:
@@ -89,7 +91,8 @@ def _leftmost_first(tied: list[Merge]) -> list[Merge]:
         graph.add((left + right,), (left, right))
     try:
         return [node for node in graph.static_order() if len(node) == 2]
-    # Longest first lets the leftmost piece keep growing, which is right for runs of spaces, as in Llama 2.
+    # No order is always right, so list the merges with the longest left side first. The leftmost piece then keeps
+    # growing, which is right for runs of spaces, as in Llama 2.
     except CycleError:
         return sorted(tied, key=lambda merge: (-len(merge[0]), -len(merge[1])))
 

@@ -52,6 +52,8 @@ def extend_sentencepiece(
             f"texts would get different ids. To accept that, have `transformers` write one: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    for token in tokens:  # These options depend on spaces, but normalisation replaces every space with U+2581.
+    # `lstrip`, `rstrip` and `single_word` depend on spaces, but normalisation replaces every space with U+2581. So a
+    # token with one of these options is matched before normalisation.
+    for token in tokens:
         token.normalized = token.normalized and not (token.lstrip or token.rstrip or token.single_word)
     return JsonTokenizer(add_to_definition(converted.to_str(), tokens).encode(), names)

@@ -91,7 +91,8 @@ class JsonTokenizer:
             index: token for index, token in self.original.get_added_tokens_decoder().items() if token.special
         }
         strings = [SPACE, "<0x"]
-        # The id of `<unk>` is correct for an unknown character, so search the text for the string `<unk>` instead.
+        # An unknown character also gives the id of `<unk>`, so that id does not show that a literal was misread.
+        # Leave it out of the mask, and search the text for the string `<unk>` instead.
         for index in special_tokens.keys() & (try_encode(self.original, NONCHARACTERS[0]) or []):
             strings.append(special_tokens.pop(index).content)
         mask = np.zeros(max(special_tokens, default=0) + 2, bool)

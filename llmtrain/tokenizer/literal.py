@@ -26,7 +26,8 @@ def with_literal_text(tokenizer: tokenizers.Tokenizer, symbols: Collection[str] 
         (character for character in NONCHARACTERS if tokenizer.token_to_id(character) is None), NONCHARACTERS[0]
     )
     special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-    # In a unigram model special tokens are pieces too, so it matches them unless the text is split inside them.
+    # A unigram model has its special tokens among its pieces, and so matches them in ordinary text. To prevent that,
+    # split the text before the last character of each such token.
     patterns = [
         f"{re.escape(name[:-1])}(?={re.escape(name[-1])})" for name in special if _is_matched_in_text(tokenizer, name)
     ]

@@ -143,7 +143,8 @@ def _compare_moved(old: Source, config: SourceConfig, downloads: Downloads, pare
         if (file := old.slots[slot]) and not (status == "repaired" and new and new.name == file.name)
     ]
     unchanged_bytes = old.stored_bytes - sum(file.size for file in changed_files)
-    # A resumed source ignores added files, but the user probably gave this path in order to train on them.
+    # A resumed source ignores added files, but the user probably gave this path in order to train on them. So if too
+    # much was added, treat the path as a new source.
     added_bytes = sum(file.size for file in diff.added)
     if added_bytes > (0 if len(config.paths) > len(old.config.paths) else MAX_ADDED_FRACTION * unchanged_bytes):
         return None

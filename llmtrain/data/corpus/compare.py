@@ -245,8 +245,8 @@ def _relocated(old: DataFile, new: DataFile) -> DataFile:
     file = structs.replace(
         old, name=new.name, location=new.location, stamp=new.stamp, ctime=new.ctime, copy=new.copy, index=index
     )
-    # A remote file's fingerprint may be checked whenever the file is opened. If the saved file was local, switch to the
-    # new fingerprint, which reads fewer bytes.
+    # A remote file's fingerprint may be recomputed whenever the file is opened, so it should cover few bytes. If a
+    # local file has become remote, use the fingerprint of `new`, which covers fewer bytes than the saved one.
     if new.remote:
         return (
             file
@@ -275,6 +275,6 @@ def _was_truncated(old: DataFile, new: DataFile, source: Source) -> bool:
         stored.seek(old.size - 1)
         last_old_byte, first_new_bytes = stored.read(1), stored.read(MAGIC_BYTES)
     if new.compression:
-        return first_new_bytes != magic  # If a new compressed stream starts there, it was appended.
+        return first_new_bytes != magic  # If a new compressed stream starts where `old` ended, data was appended.
     format = format_for(new, source.options)
     return format in ("parquet", "arrow") or (format == "json" and last_old_byte not in b"\n}]")

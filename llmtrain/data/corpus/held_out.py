@@ -56,7 +56,7 @@ class HeldOut:
     text: dict[int, Document] = field(default_factory=dict)
     # For each file name, the version of the file in which the documents were last seen.
     versions: dict[str, str] = field(default_factory=dict)
-    # If below 1, only the tail (the end) of the first document is held out. This is the tail's fraction of it.
+    # The fraction of the first document that is held out. If below 1, only the document's tail (its end) is held out.
     tail_fraction: float = 1.0
     all_tails: bool = False  # Whether `tail_fraction` applies to every document. If so, `text` has only their tails.
     undivided: bool = False  # Whether the "documents" are chunks of an unindexed token file, still to be split at EOS.
@@ -247,8 +247,8 @@ def _hold_out_tails(source: Source, tails: list[Tail]) -> HeldOut:
 def _tail_of(tokens: Document, length: int, fraction: float) -> Document:
     """The end of a document, for validation.
 
-    It is slightly shorter than the tail that training excludes, because training measures that tail after normalising
-    the BOS and EOS tokens.
+    Training measures the tail that it excludes after normalising the BOS and EOS tokens, which can shorten the
+    document. The validation tail is therefore slightly shorter, so that it does not overlap the training text.
     """
     return np.array(tokens[-max(1, int(0.9 * fraction * length)) :])
 

@@ -45,7 +45,8 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     copy: str = ""  # The download path of a remote file. Not saved, because it depends on `data.cache_dir`.
     format: BuiltInFormat | None = None  # Overrides the extension, such as "code" for a package.json.
     dtype: str = ""  # The dtype of a litdata file's token ids, from its index.json.
-    # The ctime reveals edits that preserve the mtime. For a URL with no ETag, this is the job's start time.
+    # The ctime reveals edits that preserve the mtime. For a URL with no ETag, this field holds the job's start time
+    # instead, so that each job reads the file again (see `with_start_time` in `corpus/pin.py`).
     ctime: int = 0
 
     def __str__(self) -> str:

@@ -84,7 +84,8 @@ def group(records: Iterable[Record], stored_bytes_read: Callable[[], float], chu
         if size >= chunk_bytes:
             chunk_start, chunk_end = chunk_end, stored_bytes_read()
             yield Chunk(pending, chunk_end - chunk_start, last=False)
-            # Add empty chunks after a huge document, so that the chunk count still bounds a shuffle buffer's memory.
+            # A shuffle buffer limits its memory by taking a fixed number of chunks. So add empty chunks after a huge
+            # document, to make it count as several.
             yield from [Chunk((), 0, last=False)] * (size // chunk_bytes - 1)
             pending, size = [], 0
     yield Chunk(pending, stored_bytes_read() - chunk_end, last=True)

@@ -105,7 +105,8 @@ def _parse_rows(
         except csv.Error as error:
             if "field limit" in str(error):
                 raise chunks.too_large(file, f"line {line_number}", "Close its quotes, or split it.") from error
-            if len(row_lines) > 1:  # Skipping this row would also drop every good row after the stray quote.
+            # A stray quote makes the lines after it part of this row, so skipping the row would drop good rows too.
+            if len(row_lines) > 1:
                 problem = f"broken quotes, continuing to line {line_number + len(row_lines) - 1}"
                 raise UserError(f"{file}, line {line_number}: {problem}. {BROKEN_QUOTES_ADVICE}.") from error
             row = None

@@ -42,8 +42,9 @@ class PluginReader:
             )
             for chunk in file_chunks:
                 if chunk.last or plugin_file.stored_bytes >= file.size:
-                    # The plug-in may read the entire file before it yields. Without spreading, the first chunk would
-                    # then get all the stored bytes, and the corpus's token count would be badly underestimated.
+                    # The plug-in may read the entire file before it yields, which would credit all the stored bytes to
+                    # the first chunk. The corpus's token count is estimated from the tokens per stored byte, and would
+                    # then be far too low. So divide the remaining bytes among the remaining chunks.
                     yield from _spread_stored_bytes([chunk, *file_chunks], remaining_bytes)
                 else:
                     remaining_bytes -= chunk.stored_bytes

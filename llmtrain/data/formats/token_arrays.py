@@ -22,7 +22,10 @@ def read_array(content: IO[bytes], dtype: Any, offset: int, count: int) -> NDArr
 
 
 def guess_dtype(stored: bytes) -> np.dtype[Any]:
-    """Guess the dtype of ids with no header. If wider ids are read as uint16, their upper halves are all near 0."""
+    """Guess the dtype of ids with no header.
+
+    Read the bytes as uint16. If every second value is near 0, those values are the upper halves of wider ids.
+    """
     halves = np.frombuffer(stored[: len(stored) // 8 * 8], "<u2")
     if len(halves) < MIN_IDS_TO_GUESS or not halves[1::2].max() < MAX_HIGH_HALF < halves.max():
         return np.dtype("<u2")

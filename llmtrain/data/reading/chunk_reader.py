@@ -37,8 +37,8 @@ class ChunkReader:
     def read(self, address: ChunkAddress, wanted_later: Collection[ChunkAddress] = ()) -> Chunk:
         """Read the chunk at `address`.
 
-        Any chunks in `wanted_later` that are passed on the way are kept in memory, since going back means rereading the
-        file.
+        Reaching it may require reading earlier chunks of its segment. Those that are in `wanted_later` are kept in
+        memory, since going back for them would mean rereading the file.
         """
         if address in self._read_early:
             return self._read_early.pop(address)

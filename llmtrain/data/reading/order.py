@@ -42,7 +42,8 @@ class EpochCursor(Struct, frozen=True):
     def with_segments_closed(self, last_chunks: Iterable[ChunkAddress]) -> "EpochCursor":
         """Remove the segments that ended with `last_chunks`.
 
-        The caller has to report them, because the length of a compressed file is unknown until it is read.
+        Only the caller, which reads the chunks, knows where a segment ends: the length of a compressed file is unknown
+        until it is read.
         """
         ended = {address[:2] for address in last_chunks}
         return replace(self, open=tuple(address for address in self.open if address[:2] not in ended))

@@ -129,7 +129,7 @@ def warn_if_sequential(source: Source) -> None:
     if not all(scanned.sequential_files.values()):
         effect += ", and the held-out text, the tokenizer's sample and the token count come from its beginning"
     log.log(
-        # With that many files open at once, batches are well mixed anyway.
+        # Training reads `MAX_OPEN_SEGMENTS` files at once. With at least that many, batches are well mixed anyway.
         logging.WARNING if len(scanned.sequential_files) < MAX_OPEN_SEGMENTS else logging.INFO,
         f"{source.key}: {files} can only be read from the start, so {effect}. "
         "If it is sorted, for example by topic or date, shuffle it or convert it to uncompressed JSON Lines.",

@@ -21,7 +21,8 @@ CHECKSUMS_FILE = "data-checksums.json"
 # Limits on how much of each source is checksummed. After the corpus is copied, a resume has to hash this much again
 # before its first step.
 MAX_BYTES = 8 << 30
-# A source with one file gets a higher limit, because timestamps alone cannot show whether it was edited or copied.
+# With several files, a copy changes all their timestamps and an edit only some. With one file the two look the same,
+# so such a source gets a higher limit.
 MAX_SINGLE_FILE_BYTES = 64 << 30
 MAX_FILES = 10_000
 READ_BYTES = 4 << 20

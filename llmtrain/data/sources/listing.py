@@ -22,8 +22,8 @@ from llmtrain.storage import remote_files as remote
 
 log = logging.getLogger(__name__)
 
-# This budget is divided among a source's files. Each fingerprint hashes three ranges, each as large as the file's
-# share.
+# These bytes are divided among a source's files. A file's fingerprint hashes three ranges (its start, middle and end),
+# and each range is as large as that file's share.
 FINGERPRINTED_BYTES = 16 << 20
 MIN_FINGERPRINT_BYTES = 4096
 MAX_FINGERPRINTED_URLS = 256

@@ -102,7 +102,8 @@ def _select_in_repository(kinds: Kinds, git_ignored: set[str], source: SourceCon
     other_splits = splits.other_split_folders(_names(kinds), split)
     code_files, data_files, skipped = Kinds(), list[DataFile](), Kinds()
     for file, kind in kinds.items():
-        # Data that git ignores still counts as skipped, because projects often keep their corpus out of git.
+        # Files that git ignores are dropped silently, unless they are data: projects often keep their corpus out of
+        # git, so the check below for mostly skipped folders must count such files.
         if file.name in other_splits or (file.name in git_ignored and kind not in DATA_KINDS):
             continue
         if kind is not Kind.CODE and file_kinds.holds_credentials(file):  # The text reader checks source code.

@@ -121,7 +121,7 @@ class Source:
 
     @property
     def start_key(self) -> tuple[int, ...]:
-        """An extra cache key part that changes at each start with a plug-in reader, since the plug-in may be edited."""
+        """An extra part for cache keys. With a plug-in reader it changes at each start, as the plug-in may change."""
         return (self.listed_at,) if self.listed_at else ()
 
     @cached_property
@@ -220,7 +220,7 @@ class Source:
             yield from self.read_file(self.units[unit][0], segment)
 
     def file_segments(self, file: DataFile) -> list[int]:
-        reader = reader_for(file, self.options)  # A missing plug-in is not the file's fault.
+        reader = reader_for(file, self.options)  # Outside the `with`: a missing plug-in is not the file's fault.
         with self._file_error_context(file):
             return reader.segments(file, self.options)
 

@@ -218,8 +218,8 @@ class _BufferFiller:
             for amendment in amended.get(unit, ()):
                 size_now = sum(file.size for file in source.units[unit])
                 resized = amendment.old.size != size_now and not source.is_bundle(unit)
-                # If a repair changed the size, the chunks before the damaged part stay the same only in a file that is
-                # read sequentially.
+                # A repair that changes a file's size can change any of its chunks. The exception is a file that is read
+                # sequentially, whose chunks before the damaged part stay the same.
                 before_damage = len(source.segments(unit)) == 1 and chunk < estimated_chunks(amendment.old)
                 if _moves_text(amendment) or (resized and not before_damage):
                     return True
