@@ -23,7 +23,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which most commands should not wait for."""
+    """Import the names in `_MODULES` on first use. They need torch, whose import most commands should not wait for."""
     if name in _MODULES:
         return getattr(importlib.import_module(f"llmtrain.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'llmtrain' has no attribute {name!r}")

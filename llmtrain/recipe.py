@@ -136,7 +136,10 @@ def _continued_pretraining_optim(optim: OptimConfig, model: ModelConfig, steps: 
 
 
 def _scales_for_custom_optimizer(optim: OptimConfig, baseline: OptimConfig) -> OptimConfig:
-    """Whatever learning rate a user's optimizer needs, the other parameters keep those of the AdamW baseline."""
+    """Set the scales so that the parameters outside the user's optimizer keep the AdamW baseline's learning rates.
+
+    The scales are multiples of `optim.lr`, which for a user's optimizer may be far from the baseline's.
+    """
     ratio = baseline.lr / optim.lr if optim.lr else 1
     return _fill(
         optim,

@@ -24,7 +24,8 @@ from llmtrain.errors import UserError, suggest
 
 # A user's file that sets `model.dim` or `optim.name` defines a whole model or optimizer, and not just an adjustment.
 DEFINING_KEYS = {"model": "dim", "optim": "name"}
-# These ConfigStore names are random. Hydra prefers a file of the same name, which could make it import a module.
+# Our two names in Hydra's ConfigStore. They are random so that no user's file has the same name: Hydra would load that
+# file instead, and the file could make Hydra import a module.
 SCHEMA_NAME, JOB_NAME = (f"llmtrain_{uuid.uuid4().hex}" for _ in range(2))
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The presets are inside the package when it is installed, and next to it in a checkout.

@@ -96,7 +96,10 @@ class DataConfig:
 
 
 def require_readers(data: DataConfig) -> None:
-    """Check that each format has a reader. `to_config` cannot, since stored runs are opened without plug-ins."""
+    """Check that each format has a reader.
+
+    This is not part of `to_config`, which also reads a stored run's settings when the run's plug-ins are not imported.
+    """
     for key, format in formats_by_key(data).items():
         look_up("reader", format, key)
 

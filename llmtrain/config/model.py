@@ -193,7 +193,10 @@ class ModelConfig:
 
     @property
     def gated(self) -> bool:
-        """A plug-in counts as gated, so that it gets the same default width as the SwiGLU that it is compared with."""
+        """Whether the feed-forward layer is gated.
+
+        A plug-in counts as gated, so that its default width equals that of SwiGLU, the baseline.
+        """
         return self.feed_forward not in ("gelu", "relu")
 
     @property

@@ -125,7 +125,8 @@ def with_remembered_settings(user_config: Config, stored: Mapping[str, Any], giv
 def with_resumed_values(user_config: Config, resumed: Config) -> Config:
     """Copy the resumed run's values into the settings that the user omitted.
 
-    `submit` writes the result as YAML, where a default would count as given and override the run's value.
+    `submit` writes the result as YAML, and every value in that file counts as set by the user. An omitted setting that
+    was left at its default would therefore override the run's value.
     """
     given = user_config.given_keys()
     omitted = {

@@ -160,7 +160,8 @@ class Config:
     given: InitVar[frozenset[str] | None] = None  # Not a setting: see `given_keys`.
 
     def __post_init__(self, given: frozenset[str] | None) -> None:
-        vars(self)["given"] = given  # `replace` copies it from here, while `asdict` and `==` ignore it.
+        # Stored as an attribute and not as a field, so that `replace` copies it but `asdict` and `==` ignore it.
+        vars(self)["given"] = given
 
     def given_keys(self) -> frozenset[str]:
         """The keys that the user set. If they were not recorded in `given`, the keys that differ from the defaults."""

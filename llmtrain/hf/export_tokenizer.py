@@ -17,9 +17,9 @@ from llmtrain.tokenizer.convert import from_sentencepiece, read_proto
 from llmtrain.tokenizer.interface import CONFIG_FILE, JSON_FILE, MODEL_FILE, SPACE
 from llmtrain.tokenizer.json_model import JsonTokenizer
 
-# Keys of an imported tokenizer config that are not exported. With `split_special_tokens`, a trainer that appends EOS as
-# text would never teach the model to stop. The other keys only record how one version of `transformers` loaded the
-# original.
+# Keys of an imported tokenizer config that are not exported. `split_special_tokens` tokenizes a special token's name as
+# ordinary text, so a trainer that appends EOS as text would never teach the model to stop. The other keys only record
+# how one version of `transformers` loaded the original tokenizer.
 DROPPED_KEYS = (
     "split_special_tokens",
     "backend",
@@ -139,8 +139,9 @@ def _add_mask(hf_tokenizer: tokenizers.Tokenizer, mask_id: int) -> str:
     while hf_tokenizer.token_to_id(name) is not None:
         name = f"<{name}>"
     unused = [f"<unused_{index}>" for index in range(hf_tokenizer.get_vocab_size(), mask_id)]
-    # The mask absorbs the space before it, as a word's token does. It is matched in the normalised text, because
-    # the text after it would otherwise be normalised separately and get its own dummy prefix.
+    # The mask token includes the space before it, as a word's token does. The mask is matched after normalisation.
+    # Otherwise the text after the mask would be normalised separately, and get its own dummy prefix (the space that
+    # sentencepiece adds at the start of a text).
     absorb = normalizers.Replace(tokenizers.Regex(f"[ {SPACE}]{name}"), name)
     hf_tokenizer.normalizer = (
         normalizers.Sequence([hf_tokenizer.normalizer, absorb]) if hf_tokenizer.normalizer else absorb

@@ -21,7 +21,10 @@ LFM3_DEFAULT = {
 
 
 def write_rope(rope: RopeConfig, family: Family) -> dict[str, Any]:
-    """No RoPE type has both Llama 3's scaling and a `fraction`, so such a model fits no `transformers` class."""
+    """Return the RoPE keys for a `config.json`.
+
+    No RoPE type in `transformers` has both Llama 3's scaling and a `fraction`, so a model with both fits no class.
+    """
     parameters: dict[str, Any] = {"rope_type": "default"}
     if rope.factor > 1:
         parameters = {"rope_type": "llama3", **{key: getattr(rope, setting) for key, setting in LLAMA3_KEYS.items()}}

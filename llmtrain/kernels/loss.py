@@ -98,8 +98,8 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `hidden`, and two factors whose product is the gradient of `weight`.
 
-    The logits' gradient is `exps`, with `target_grad` in the target's column, times `scale`. Scaling the small matrices
-    instead saves a pass over the logits.
+    The logits' gradient is `exps`, with `target_grad` in the target's column, times `scale`. `scale` is applied to the
+    small [tokens, dim] matrices instead of to that gradient, which saves a pass over the logits.
     """
     grad = exps.to(hidden.dtype).scatter_(-1, targets, target_grad.to(hidden.dtype))
     return ((grad @ weight) * scale).to(hidden.dtype), grad, (hidden * scale).to(hidden.dtype)

@@ -121,7 +121,8 @@ def _compose_from_stored_config(command: Command, file: Path, *resets: str) -> J
     resets += RESET_PER_START
     if not command.submitting:  # A submission reuses the stored number of GPUs, and so the stored parallelism too.
         resets += RESET_PARALLELISM
-        # After training, the run counts as made by this user, so a later submission would trust its shell commands.
+        # Training in someone else's run, or in a copy, can mark the run as made by this user. A later submission would
+        # then trust the stored shell commands, so drop them now.
         if not run.made_by_this_user():
             resets += tuple(f"{key}=null" for key in EXECUTED_BY_SLURM)
     jobs = command.compose_untrusted(file, *resets)
@@ -138,7 +139,8 @@ def _compose_from_stored_config(command: Command, file: Path, *resets: str) -> J
 def _keys_set_by_user(job: Config, saved: Settings, command: Command) -> frozenset[str]:
     """Return the keys that are on the command line, or that the user edited in the run's config.
 
-    The config's other values do not count as set, because the remote may have a newer checkpoint with other settings.
+    The config's other values do not count as set. The remote may have a newer checkpoint with different settings, and
+    these older values must not override them.
     """
     changed = [*command.values(), *(change.key for change in changes_between(saved, to_saved(job)))]
     return frozenset(key for key in job.given_keys() if any(_overlap(key, other) for other in changed))

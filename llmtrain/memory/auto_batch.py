@@ -189,8 +189,9 @@ def search_with_zero_stages(
 ) -> Choice:
     """Search at the highest ZeRO stage, which needs the least memory. Then take the lowest stage that also fits.
 
-    Stage 1 may halve the micro-batch size to fit, because its communication does not grow with the number of
-    micro-batches. Stage 2 may not, because twice as many micro-batches would cancel its saving.
+    Stage 1 is accepted even if it fits only at half the micro-batch size, because its communication does not grow with
+    the number of micro-batches. Stage 2 must fit at the same size, because twice as many micro-batches would cancel the
+    communication that it saves.
     """
     modes, sizes = checkpointing_modes(config), micro_batch_sizes(config, machine)
     stages = zero_stages(config, machine.ranks)

@@ -52,7 +52,8 @@ class MemoryEstimator:
     def __init__(self, config: Config, machine: Machine, state_copies: float | None = None) -> None:
         self.config, self.machine = config, machine
         self.cache: dict[tuple[ActivationCheckpointing, int, ZeroStage], Usage] = {}
-        # A custom optimizer may not run on fake tensors. So AdamW runs instead, and these bytes correct the result.
+        # A custom optimizer might fail on fake tensors. So AdamW is simulated instead, and these byte counts are added
+        # to its result to account for the difference.
         self.extra_state = self.extra_temporary = 0
         if config.optim.is_custom:
             copies = optimizer_state_copies(config, "cpu") if state_copies is None else state_copies
@@ -126,7 +127,8 @@ def _small_depths(config: Config) -> dict[str, int]:
         small = smallest + (full - smallest) % period
         if full >= 2 * small + period:
             a, b, c = (size_of(_with_depths(config, {key: n})).parameters for n in (small, small + period, full))
-            if (c - a) * period == (b - a) * (full - small):  # Otherwise a plug-in's size depends on its layer.
+            # Extrapolate only if the parameter count is linear in the depth. A plug-in's size may vary by layer.
+            if (c - a) * period == (b - a) * (full - small):
                 depths[key] = small
     return depths
 

@@ -87,7 +87,8 @@ class Model(nn.Module):
         result = self.cross_entropy(scored_hidden, targets, z_weight)
         terms = loss_terms(Outputs(self, batch, hidden), self.losses) if self.training else {}
         if result.z_loss is not None:
-            terms[Z_LOSS] = result.z_loss  # A constant for autograd: its gradient flows through `result.loss`.
+            # This term has no gradient of its own: the gradient of `result.loss` already includes z-loss.
+            terms[Z_LOSS] = result.z_loss
         weighted = [self.loss_weights.get(name, 1.0) * term for name, term in terms.items()]
         statistics = {"log_z": result.log_z} | {f"losses/{name}": term.detach() for name, term in terms.items()}
         auxiliary = sum(weighted[1:], weighted[0]) if weighted else None

@@ -81,8 +81,9 @@ class LoadBalancingLoss(nn.Module):
         layers = [extra for extra in outputs.batch.extras if extra.name == "routing"]
         probabilities = [(extra.value * extra.mask[:, None]).sum(0) * extra.targets_per_token for extra in layers]
         self.counts += torch.stack([(self._top_k_mask(extra.value) * extra.mask[:, None]).sum(0) for extra in layers])
-        # Subtracting 1 does not change the gradient mathematically, but makes it exactly 0 for balanced loads.
-        # Otherwise it would be rounding noise, which the optimizer would amplify.
+        # Each token's probabilities sum to 1, so subtracting 1 from the loads does not change the gradient
+        # mathematically. But it makes the gradient exactly 0 for balanced loads, instead of rounding noise that the
+        # optimizer would amplify.
         return ((self.loads - 1) * torch.stack(probabilities)).sum(-1).mean()
 
     def _top_k_mask(self, routing: Tensor) -> Tensor:

@@ -59,7 +59,10 @@ def trial(model: Model, device: torch.device) -> Iterator["Trial | None"]:
 
 
 def adapt_to_plugins(model: Model, device: torch.device) -> None:
-    """Configure how a trained model calls its plug-ins, without the checks that can refuse a training run."""
+    """Configure how a trained model calls its plug-ins, without the checks that can refuse a training run.
+
+    Entering `trial` is enough: it records the configuration on `model`.
+    """
     with trial(model, device):
         pass
 

@@ -38,7 +38,9 @@ def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
     module = construct_without_weights(construct, f"{kind} {name} {config.layer}") if on_meta else construct()
     module.llmtrain_plugin = Plugin(kind, name, construct)
     _prepare_parameters(module)
-    if not any(parameter.is_meta for parameter in module.parameters()):  # A plug-in model's constructor is running.
+    # The parameters have real values when this module is created by a plug-in model's constructor. Mark the values, to
+    # detect whether that constructor changes them.
+    if not any(parameter.is_meta for parameter in module.parameters()):
         for tensor in stored_tensors(module).values():
             mark_as_default(tensor)
     return module

@@ -36,7 +36,10 @@ class Table(nn.Module):
         return {"weight": Constant(0)}
 
     def inactive_parameters(self) -> int:
-        """A token reads only one row, so a table does not lengthen the default run."""
+        """A token reads only one row, so the whole table counts as inactive.
+
+        The default run length follows the number of active parameters, so a table does not increase it.
+        """
         return self.weight.numel()
 
 

@@ -18,8 +18,11 @@ from llmtrain.parallel.mesh import Mesh
 from llmtrain.parallel.tensor import split_dimension
 from llmtrain.runtime.shards import Shard, local, shard_of
 
-ROUTER_LR_SCALE = 0.2  # Relative to the head. A faster router overshoots, as the balancing loss lags by a step.
-# Relative to the token embedding. Most n-grams are rare, and Adam takes large steps on rows that it seldom updates.
+# Relative to the head's learning rate. With a higher one the router overshoots, because the load-balancing loss uses
+# the previous step's loads.
+ROUTER_LR_SCALE = 0.2
+# Relative to the token embedding's learning rate. The n-gram table's is low because most n-grams are rare, and Adam
+# takes large steps on rows that it seldom updates.
 VALUE_EMBEDDING_LR_SCALE, NGRAM_LR_SCALE = 2.5, 0.25
 
 
@@ -40,7 +43,9 @@ class Optimizer:
         self.copies = torch.tensor([_copies(weight, mesh) for weight in weights.values()], device=device)
 
         layers = matrices(model)
-        if config.is_custom:  # A resume may add or remove a loss, which a custom optimizer's state cannot follow.
+        # Leave the auxiliary losses' matrices to AdamW. A resume may add or remove a loss, and a custom optimizer's
+        # saved state would then no longer match its parameters.
+        if config.is_custom:
             layers = {name: layer for name, layer in layers.items() if not name.startswith(LOSSES)}
         lr_scales = {
             "embedding": config.embedding_lr_scale,
@@ -63,7 +68,8 @@ class Optimizer:
         if config.is_custom:
             ranks = mesh.layout.replicate * mesh.replica.size() if mesh else 1
 
-            def refuse(operator: str) -> None:  # The trial cannot see what an optimizer does only at a later step.
+            # `try_optimizer` runs only a few steps, so it misses a non-elementwise op that first runs later.
+            def refuse(operator: str) -> None:
                 raise needs_unsharded_matrices(config.name, f"it calls {operator}", ranks)
 
             shards = {name: shard_of(weights[name]) for name in layers}

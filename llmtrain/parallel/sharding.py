@@ -56,11 +56,14 @@ def prepare_backward(model: nn.Module, zero_stage: ZeroStage, offload: bool, *, 
     model.set_reshard_after_backward(is_last or zero_stage == 3)
     # Until they are reduced, FSDP accumulates the unsharded gradients in `reduce_dtype`, which is fp32.
     model.set_requires_gradient_sync(is_last or zero_stage > 1)
-    # A gradient stays on the GPU until the replicas have summed it, which would defeat CPU offload.
+    # With CPU offload, all-reduce over the replicas in every micro-batch. FSDP keeps a gradient on the GPU until its
+    # all-reduce, so deferring that would defeat the offload.
     model.set_requires_all_reduce(is_last or offload)
     if zero_stage == 1 and not is_last:
         for unit in _units(model):
-            unit.unshard()  # FSDP cannot accumulate gradients for a block that never ran. A no-op for gathered blocks.
+            # FSDP cannot accumulate gradients for a block that never ran, and so was never all-gathered. For the other
+            # blocks, this is a no-op.
+            unit.unshard()
 
 
 def broadcast_from_rank_zero(buffers: Iterable[Tensor]) -> None:

@@ -28,7 +28,8 @@ from llmtrain.plan.speed import step_seconds
 
 AXES = ("replicate", "tensor", "context")
 CLEARLY_FASTER = 0.97  # A ratio of step times. The speed model is too rough to detect a smaller gain.
-# A safety factor for `LowerBound`. Temporary memory includes the loss, which may shrink with the micro-batch.
+# `LowerBound` counts only this fraction of another estimate's temporary memory. That memory includes the loss, so a
+# smaller micro-batch may need less of it.
 TEMPORARY_MARGIN = 0.5
 
 

@@ -20,7 +20,8 @@ def initialise(model: Model, shards: Mapping[str, Shard], seed: int) -> None:
     unfilled, built_in = dict(shards), initializers(model)
     for path, module in plugin_modules(model).items():
         prefix = f"{path}." if path else ""
-        # The losses are added to a model after its constructor has run.
+        # A plug-in model (whose path is empty) cannot initialise the auxiliary losses, because they are added after its
+        # constructor has run.
         if any(name.startswith(prefix) and (path or not name.startswith(LOSSES)) for name in unfilled):
             for name, value in constructor_values(module.llmtrain_plugin.construct, f"{seed} {path}").items():
                 if prefix + name in unfilled:

@@ -32,7 +32,8 @@ def check_plugins(model: Model, parallel: ParallelConfig, device: torch.device) 
             f"The loss {name!r} would change with the micro-batch size and the number of ranks. Return one value per "
             "token, or their sum over the tokens in batch.mask. llmtrain takes the mean."
         )
-    # If generation is correct with only the built-in caches, then only built-in modules read other tokens.
+    # A plug-in that read other tokens by itself would need its own cache to generate correctly. So if the built-in
+    # caches are enough, only built-in modules read other tokens.
     only_attention_mixes = not layer_names or bool(checks and model.can_use_cache and not checks.classes_with_own_cache)
     for axis in ("tensor", "context"):
         if getattr(parallel, axis) > 1:

@@ -76,8 +76,9 @@ class Stepper:
         self.cuda_graph = CudaGraphs() if runtime.cuda_graphs else None
         self.static_gradients: list[Tensor] = []  # Captured micro-batches accumulate into these.
         self.has_plugins = has_plugins(config)
-        # FSDP casts weights itself, and a plug-in may need one in fp32. Without activation checkpointing, the copies
-        # take little extra memory, because autograd would save them anyway.
+        # Cast the weights once per step, except under FSDP, which casts them itself, and with plug-ins, which may need
+        # a weight in fp32. Without activation checkpointing, the bf16 copies take little extra memory, because autograd
+        # would save them anyway.
         casts_once = (
             runtime.dtype != torch.float32 and runtime.accumulation_steps > 1 and runtime.recomputation == "none"
         )

@@ -36,7 +36,8 @@ class SignalListener:
 
     def _handle(self, *_: object) -> None:
         if not self.signalled and os.environ.get("RANK", "0") == "0":
-            with suppress(OSError):  # The interrupted code may hold the logger's locks.
+            # Write directly to stderr, because the code that the signal interrupted may hold the logger's locks.
+            with suppress(OSError):
                 os.write(2, b"\nSaving and stopping at the end of this step.\n")
         self.signalled = True
 

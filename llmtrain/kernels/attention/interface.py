@@ -22,7 +22,8 @@ class Spans:
     max_keys: int
     host_queries: Tensor  # The same offsets on the CPU, for the backends that loop over documents.
     host_keys: Tensor
-    # For eager code only. They change in every batch, so reading them would cause recompiles.
+    # The documents' lengths, for eager code only. They change in every batch, so compiled code that read them would be
+    # recompiled.
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
 
@@ -53,8 +54,9 @@ class Attend(Protocol):
     ) -> Tensor:
         """q [queries, heads, head_dim]; k and v [keys, kv_heads, head_dim]; returns the shape of q.
 
-        A query attends only to keys in its own document. A document's last query is aligned with its last key, and
-        `window` limits the distance from there. `dropout` must be 0 unless `Backend.dropout` is set.
+        A query attends only to keys in its own document. Queries and keys are aligned at the document's end, and
+        `window` is measured from the key that a query is aligned with. `dropout` must be 0 unless `Backend.dropout` is
+        set.
         """
 
 

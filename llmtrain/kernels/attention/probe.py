@@ -64,7 +64,8 @@ def _error(
         return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(precision))]
 
     actual, expected = results(attend, dtype), results(reference, torch.float64)
-    # With a window of 1, the gradients of q and k are zero. So the denominator is at least half the output's norm.
+    # With a window of 1, the gradients of q and k are zero. To avoid dividing by zero, the denominator is at least half
+    # the output's norm.
     errors = [(a - b).norm() / b.norm().maximum(expected[0].norm() / 2) for a, b in zip(actual, expected, strict=True)]
     return torch.stack(errors).max()
 

@@ -18,7 +18,7 @@ from llmtrain.training.state import TrainState, read_saved
 
 
 def last_good_checkpoint(job: Job) -> tuple[int | None, Path | None]:
-    """Return its step and its path. Step 0 has no path, because the initial weights can be recreated."""
+    """Return the last good checkpoint's step and path. Step 0 has no path: the initial weights can be recreated."""
     manager = job.saver.manager
     for step in job.saver.schedule.rollback_targets(job.state.guard.last_good_step, manager.steps()):
         if (checkpoint := manager.get(step) if step else None) or step == 0:

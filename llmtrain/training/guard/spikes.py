@@ -85,7 +85,8 @@ class Guard:
                 continue
             finite = math.isfinite(loss) and math.isfinite(grad_norm)
             state.recent = [*state.recent, (loss, grad_norm) if finite else None][-RECENT_STEPS:]
-            if finite and state.baseline_loss is None:  # Use the first step, since even the second may have diverged.
+            # The first finite loss is the baseline, since the run may have diverged by the second step.
+            if finite and state.baseline_loss is None:
                 state.baseline_loss = loss
             if applied:
                 self._raise_peak(grad_norm)
@@ -131,7 +132,7 @@ class Guard:
         return shifted
 
     def plus_rise(self, loss: float, multiple: float = 1.0) -> float:
-        """Return `loss` raised by `multiple * guard.loss_rise`, as a fraction of the loss or of 1 if that is larger."""
+        """Return `loss` plus the fraction `multiple * guard.loss_rise` of itself, or of 1 if `loss` is below 1."""
         return loss + multiple * self.config.loss_rise * max(1.0, loss)
 
     def recent_rollbacks(self) -> int:
@@ -160,7 +161,10 @@ class Guard:
         self.state.positions = [(start, at) for start, at in positions if start == first or start >= oldest]
 
     def _update_thresholds(self) -> None:
-        """Recompute the thresholds. Spikes raise the peak norm, so recurring large gradients are soon applied."""
+        """Recompute the thresholds.
+
+        Skipped spikes raise the peak gradient norm, so large gradients that keep recurring soon stop being skipped.
+        """
         state, latest = self.state, self.state.recent[-REVIEW_EVERY:]
         num_spikes = self._num_latest_skips() - latest.count(None)
         state.peak_grad_norm *= 2 if num_spikes > 0 else PEAK_DECAY

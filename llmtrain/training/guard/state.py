@@ -48,7 +48,8 @@ class GuardState(msgspec.Struct):
     unlogged: LossSummary = msgspec.field(default_factory=LossSummary)  # The losses since the last logged step.
 
     def __post_init__(self) -> None:
-        if self.thresholds and not self.peak_grad_norm:  # Format 1's thresholds would skip hard batches, so drop them.
+        # This state was saved in run format 1, whose thresholds would skip hard batches. Drop them.
+        if self.thresholds and not self.peak_grad_norm:
             self.thresholds, self.stage_start = None, 0
             self.peak_grad_norm = max((each[1] for each in self.recent if each), default=0.0)
 

@@ -49,7 +49,8 @@ def commit(user_config: Config, plan: StartPlan, manager: CheckpointManager) -> 
 
 def _write_files(plan: StartPlan, manager: CheckpointManager) -> None:
     run, config = manager.run, plan.inputs.config
-    run.rewind_logs(plan.state.step or -1)  # A first start evaluates step 0 again.
+    # At step 0, drop that step's metrics too, because a start from a stored model logs its evaluation again.
+    run.rewind_logs(plan.state.step or -1)
     has_config = run.config_file.exists() and not run.pending_config_file.exists()
     if plan.fork_reason or not (plan.is_finished and has_config):
         run.write_config(

@@ -94,7 +94,10 @@ def _claim(requested_remote: str | None, run: RunFolder) -> Claim:
 
 
 def _check_shared(run: RunFolder, world: World) -> None:
-    """Check that every rank sees the same folder. Use a new file, since a node may have an old copy of the run."""
+    """Check that every rank sees the same folder.
+
+    The check creates a new file, because a node with an old copy of the run would have the existing files too.
+    """
 
     def create_marker() -> Path:
         (path := run.path / f".shared-{uuid.uuid4().hex}").touch()

@@ -162,8 +162,8 @@ def _new_request(user_config: Config, lineage: Lineage) -> Request:
 def _choose_history(user_config: Config, request: Request, manager: CheckpointManager, lineage: Lineage) -> History:
     """Choose the history to resume: the current one, unless the command selects another by its id or by a step.
 
-    Rerunning the command of an earlier history also selects that history, provided that it had finished or that
-    returning to it undoes the last change.
+    Rerunning the command of an earlier history also selects that history, in two cases: the history had finished, or
+    returning to it undoes the user's last change of settings.
     """
     current, set_aside = lineage.current, lineage.set_aside()
     if request.history:
@@ -206,7 +206,8 @@ def _is_command_for(earlier: History, user_config: Config, current: History) -> 
     """Whether the command would train `earlier` rather than `current`."""
     if not changes_between(earlier.settings, current.settings):
         return False
-    # Compare names, since the command may omit the setting that changed.
+    # Compare the commands' automatic run names, which hash their settings. Comparing the resumed settings is not
+    # enough: the command may omit the setting that changed, which then keeps its current value.
     if (command := automatic_name(user_config)) in earlier.commands:
         return command not in current.commands
     return not changes_between(earlier.settings, resumed_settings(user_config, current.settings))
@@ -284,7 +285,8 @@ def apply_changes(state: TrainState, saved_settings: Settings, inputs: Inputs) -
     settings, files = changes_between(saved_settings, to_saved(inputs.config)), inputs.amendments[state.amendments :]
     state.amendments = len(inputs.amendments)
     data_changed = bool(files or (state.position and state.position["shares"] != inputs.shares))
-    # These changes keep the guard's statistics valid. Lengthening a cosine schedule raises the learning rate.
+    # Changes to these keys keep the guard's statistics valid. With a cosine schedule the run's length is not among
+    # them, because a longer run raises the learning rate.
     harmless_keys = ("guard.", *(() if inputs.config.optim.schedule == "cosine" else LENGTH_SETTINGS))
     if data_changed or any(not change.key.startswith(harmless_keys) for change in settings):
         state.guard.settings_changed(data=data_changed)
