@@ -27,7 +27,7 @@ from llmtrain.runs.identity import Location
 from llmtrain.runs.lineage import CheckpointId, History, Lineage, Progress, Reason, SetAside
 from llmtrain.runtime.world import World
 from llmtrain.storage.atomic import sync
-from llmtrain.storage.remote_files import UnreachableError
+from llmtrain.storage.remote_files import UnreachableError, without_advice
 from llmtrain.storage.retry import retry_disk
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class CheckpointManager:
             except UnreachableError as error:
                 if not self.run.checkpoint_names():  # Do not start from scratch: the remote's run may be far ahead.
                     raise
-                log.warning("%s Meanwhile, the run resumes from %s.", error, self.run.path)
+                log.warning("%s Meanwhile, the run resumes from %s.", without_advice(error), self.run.path)
                 connection.checkpoints, restored = {}, None
             return self._recover() if restored else self.lineage, connection.trained_elsewhere
 

@@ -14,6 +14,7 @@ from llmtrain.errors import UserError
 from llmtrain.runs import format1
 from llmtrain.runs.folder import checkpoint_name, checkpoint_steps, set_aside_checkpoints
 from llmtrain.runs.lineage import CheckpointId, Lineage, Progress
+from llmtrain.storage.remote_files import without_advice
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +85,7 @@ class Uploader:
             except (UserError, OSError) as error:
                 # Do not warn if the history changed: a rollback can rename a checkpoint during its upload.
                 if not failed and switches == self._switch_count():
-                    reason = str(error).removesuffix(" Run again when it is back.")
-                    log.warning("%s Training continues, and the upload will be retried.", reason)
+                    log.warning("%s Training continues, and the upload will be retried.", without_advice(error))
                 failed = True
 
     def _switch_count(self) -> int:

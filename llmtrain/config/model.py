@@ -218,6 +218,12 @@ class ModelConfig:
             return self.layer_types[layer % len(self.layer_types)]
         return "sliding" if self.window else "attention"
 
+    @property
+    def windows(self) -> list[int | None]:
+        """The distinct sliding windows of the layers. None stands for full attention."""
+        layers = (layer for layer in range(self.depth) if self.mixer_at(layer) != "conv")
+        return list(dict.fromkeys(map(self.window_at, layers))) or [None]
+
     def window_at(self, layer: int) -> int | None:
         is_full = self.mixer_at(layer) == "attention" or (self.full_every and (layer + 1) % self.full_every == 0)
         return None if is_full else self.window

@@ -145,8 +145,12 @@ def _convert(value: Any, annotation: Any, bounds: dict[str, float], key: str) ->
     try:
         value = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError:
-        expected = " or ".join(TYPE_NAMES.get(get_origin(each) or each) or ", ".join(get_args(each)) for each in types)
-        raise UserError(f"{key}: expected {expected}, not {_brief(value)}.{suggest(str(value), choices)}") from None
+        expected = " or ".join(
+            TYPE_NAMES.get(get_origin(each) or each) or ", ".join(map(str, get_args(each))) for each in types
+        )
+        raise UserError(
+            f"{key}: expected {expected}, not {_brief(value)}.{suggest(str(value), map(str, choices))}"
+        ) from None
     for item in _items(value):
         _check_range(item, bounds, key)
     return value

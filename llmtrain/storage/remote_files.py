@@ -24,6 +24,13 @@ Result = TypeVar("Result")
 class UnreachableError(UserError):
     """The server did not answer, or kept failing."""
 
+    ADVICE = " Run again once the server is reachable."
+
+
+def without_advice(error: Exception) -> str:
+    """The error's message for a warning, when the run continues and so need not be started again."""
+    return str(error).removesuffix(UnreachableError.ADVICE)
+
 
 class RefusedError(UserError):
     """The server answered that the file is missing or forbidden."""
@@ -93,7 +100,7 @@ def retry_request(url: str, action: Callable[[], Result], attempts: int | None =
         reason = scrub(reason.replace(url, display_url(url)))
         if _is_transient(error):
             raise UnreachableError(
-                f"cannot reach {display_url(url)} ({reason}). Run again once the server is reachable."
+                f"cannot reach {display_url(url)} ({reason}).{UnreachableError.ADVICE}"
             ) from safe_cause
         raise RefusedError(
             f"cannot {verb} {display_url(url)} ({reason}). Check the address and your credentials."

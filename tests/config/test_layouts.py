@@ -54,3 +54,8 @@ def test_all_valid_layouts_are_listed():
         "2 replicas x 2 context",
         "4 context",
     ]
+
+
+def test_a_wrong_zero_stage_gets_the_list_of_stages():
+    with pytest.raises(UserError, match=r"parallel\.zero_stage: expected auto, 1, 2, 3, not 4"):
+        compose("parallel.zero_stage=4")

@@ -103,3 +103,13 @@ def test_the_message_for_a_missing_package_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(BACKENDS, "flash2", replace(BACKENDS["flash2"], devices=("cpu",), fused_on=None))
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     assert "pip install" in why_unusable("flash2", settings().model, torch.float32, CPU.device)
+
+
+def test_a_backend_is_checked_with_full_attention_too_if_any_layer_has_it(monkeypatch):
+    def right_only_with_a_window(*inputs, window, **options):
+        return sdpa.attend(*inputs, window=window or 1, **options)
+
+    monkeypatch.setitem(BACKENDS, "blocked", Backend(lambda: right_only_with_a_window, devices=("cpu",)))
+    for layer_types, expected in (("[sliding,conv]", "blocked"), ("[sliding,attention]", "sdpa")):
+        model = settings("model.window=8", f"model.layer_types={layer_types}").model
+        assert choose_attention(model, torch.float32, CPU) == expected

@@ -32,12 +32,10 @@ def reference(
 def probe_error(attend: Attend, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> float:
     """The worst relative error of the output and its gradients against float64, over all masks that the model uses."""
     # Shorten a long window so that it masks some keys, which exposes off-by-one errors.
-    window = model.window and min(model.window, MAX_WINDOW)
-    masks = [(LENGTHS, model.causal, window)]
-    if model.full_every:
-        masks += [(LENGTHS, model.causal, None)]
+    windows = [window and min(window, MAX_WINDOW) for window in model.windows]
+    masks = [(LENGTHS, model.causal, window) for window in windows]
     if model.encoder_layers:
-        masks += [(LENGTHS, False, window), (CROSS_LENGTHS, False, None)]
+        masks += [*((LENGTHS, False, window) for window in windows), (CROSS_LENGTHS, False, None)]
     return torch.stack([_error(attend, model, dtype, device, *mask) for mask in masks]).max().item()
 
 

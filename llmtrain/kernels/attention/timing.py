@@ -20,7 +20,7 @@ MARGIN = 1.05  # Times within this ratio count as a tie, so that noise does not 
 def time_backend(name: str, model: ModelConfig, spans: Spans, dtype: torch.dtype, device: torch.device) -> float:
     """The minimum seconds for a forward and backward pass over each of the model's windows, or inf on failure."""
     tokens, generator = sum(spans.query_lengths), torch.Generator(device).manual_seed(0)
-    windows = [model.window, None] if model.full_every else [model.window]
+    windows = model.windows
 
     def now() -> float:
         if device.type == "cuda":
