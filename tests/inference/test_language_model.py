@@ -104,10 +104,11 @@ def test_attention_maps_are_what_the_model_uses(variant):
     maps = model.attention("To be <mask> not")
     kinds = ["encoder", "decoder", "cross-attention"] if variant == "span" else ["self-attention"]
     assert [each.kind for each in maps] == kinds
+    layers = [1] if variant == "speedrun" else [0, 1]  # Its first layer is a convolution.
     for each in maps:
-        assert each.layers == [0, 1]
-        assert each.weights.shape == (2, 4, len(each.queries), len(each.keys))
-        torch.testing.assert_close(each.weights.sum(-1), torch.ones(2, 4, len(each.queries)))
+        assert each.layers == layers
+        assert each.weights.shape == (len(layers), 4, len(each.queries), len(each.keys))
+        torch.testing.assert_close(each.weights.sum(-1), torch.ones(len(layers), 4, len(each.queries)))
     assert "".join(maps[0].keys).removeprefix("<start>").removesuffix("<end>").replace(" ", "") == "Tobe<mask>not"
     assert bool(maps[0].weights.triu(1).any()) == (variant in ("span", "masked"))
     generation = model.task.start("To be <mask> not", 1)

@@ -94,6 +94,6 @@ def test_running_out_of_memory_says_which_keys_to_change(small_run, tmp_path, mo
 
 def test_weights_that_are_about_to_be_loaded_are_not_initialised(small_run, tmp_path, monkeypatch):
     first = run(CPU, *small_run, f"run.dir={tmp_path}/first", "train.stop_at=1").folder
-    monkeypatch.delattr("llmtrain.step.initialise._fill")
+    monkeypatch.delattr("llmtrain.model.init.Normal.fill")
     assert run(CPU, *small_run, f"run.dir={first}", "train.stop_at=2").step == 2
     assert run(CPU, *small_run, f"run.dir={tmp_path}/second", f"train.init_from={first}", "train.steps=1").step == 1
