@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_config_without_demo(args: argparse.Namespace) -> Config:
-    """If the settings name a model but no data, plan for a real corpus, not for the demo's length and context."""
+    """If the settings name a model but no data, ignore the demo's length and context, and assume a large corpus."""
     config = read_config(args)
     if config.data.train != "demo:shakespeare":
         return config

@@ -116,7 +116,7 @@ def with_saved_values(config: Config, saved: Settings) -> Config:
 
 
 def with_remembered_settings(user_config: Config, stored: Mapping[str, Any], given: Container[str]) -> Config:
-    """Return `user_config` with the settings that the run remembers in `stored`, except for the `given` keys."""
+    """Copy the remembered settings from `stored` into `user_config`. Keys in `given` keep the user's values."""
     keys = (key.split(".") for key in REMEMBERED if key not in given)
     values = {f"{section}.{name}": stored[section][name] for section, name in keys if name in stored.get(section, {})}
     return replace(_with_values(user_config, values), given=user_config.given_keys())

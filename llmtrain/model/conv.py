@@ -22,7 +22,7 @@ class ShortConv(nn.Module):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        # With this many groups, tensor parallelism can split the layer as it splits attention's KV heads.
+        # Group the channels so that any tensor-parallel degree that divides `dim` and `kv_heads` can split the layer.
         groups = math.gcd(config.dim, config.kv_heads)
         self.bcv = Linear(config, config.dim, dict.fromkeys("bcv", config.dim // groups), groups=groups)
         self.conv = DepthwiseConv(config)

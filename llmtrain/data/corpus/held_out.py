@@ -56,7 +56,7 @@ class HeldOut:
     text: dict[int, Document] = field(default_factory=dict)
     # For each file name, the version of the file in which the documents were last seen.
     versions: dict[str, str] = field(default_factory=dict)
-    # The fraction of the first document that is held out. If below 1, only the document's tail (its end) is held out.
+    # How much of the document `hashes[0]` is held out, counted from its end.
     tail_fraction: float = 1.0
     all_tails: bool = False  # Whether `tail_fraction` applies to every document. If so, `text` has only their tails.
     undivided: bool = False  # Whether the "documents" are chunks of an unindexed token file, still to be split at EOS.

@@ -92,7 +92,7 @@ class ShardLoader:
         shards = {address: self._whole_epoch[address] for address in keys.keys() & self._whole_epoch.keys()}
 
         def missing_after_lookup(addresses: Iterable[ChunkAddress]) -> Iterator[ChunkAddress]:
-            """Add cached shards to `shards`, and yield the other addresses. Past a segment's end, a shard is empty."""
+            """Add cached shards to `shards`, and yield the cache misses. Addresses past a segment's end are empty."""
             for address in addresses:
                 if address not in shards:
                     previous = shards.get(address.shifted(-1))
@@ -205,7 +205,7 @@ class ShardLoader:
 
 
 def _identity(file: DataFile) -> tuple[object, ...]:
-    # A remote file's fingerprint covers few bytes or is missing, so its URL is part of its identity.
+    # A remote file's fingerprint is missing or hashes only a few bytes, so the key also includes its URL.
     url = url_identity(file.location) if file.remote else ""
     index = file.index and _identity(file.index)
     return file.name, file.size, file.stamp, file.ctime, file.fingerprint, url, file.format, file.dtype, index
