@@ -7,7 +7,19 @@ from typing import Any, TypeVar
 
 from llmtrain.errors import UserError, suggest
 
-KINDS = ("mixer", "feed_forward", "norm", "positions", "model", "loss", "optimizer", "reader", "callback")
+# Each kind, and the setting that selects an implementation of it.
+SETTING_OF_KIND = {
+    "mixer": "model.layer_types",
+    "feed_forward": "model.feed_forward",
+    "norm": "model.norm",
+    "positions": "model.positions",
+    "model": "model.name",
+    "loss": "train.losses",
+    "optimizer": "optim.name",
+    "reader": "data.format",
+    "callback": "run.callbacks",
+}
+KINDS = tuple(SETTING_OF_KIND)
 
 T = TypeVar("T")
 

@@ -21,22 +21,13 @@ from llmtrain.config.fields import as_list
 from llmtrain.config.model import ModelConfig
 from llmtrain.config.schema import BUILT_IN_OPTIMIZERS, Config
 from llmtrain.errors import UserError, suggest
-from llmtrain.registry import all_registered, register, registered
+from llmtrain.registry import SETTING_OF_KIND, all_registered, register, registered
 
 log = logging.getLogger(__name__)
 
+_VALUE_SYNTAX = {"mixer": "=[{}]", "loss": ".{}=WEIGHT"}  # These two settings are a list and a mapping.
 # For each kind in the registry, the override that selects an implementation by its name.
-SELECTING_OVERRIDES = {
-    "mixer": "model.layer_types=[{}]",
-    "feed_forward": "model.feed_forward={}",
-    "norm": "model.norm={}",
-    "positions": "model.positions={}",
-    "model": "model.name={}",
-    "loss": "train.losses.{}=WEIGHT",
-    "optimizer": "optim.name={}",
-    "reader": "data.format={}",
-    "callback": "run.callbacks={}",
-}
+SELECTING_OVERRIDES = {kind: key + _VALUE_SYNTAX.get(kind, "={}") for kind, key in SETTING_OF_KIND.items()}
 
 _digests: dict[Path, str] = {}  # The hash of each source file, as this process first read it.
 _imported: dict[str, str] = {}  # The digest of each imported plug-in, by its name.

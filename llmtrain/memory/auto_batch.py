@@ -17,7 +17,7 @@ import torch
 from llmtrain.config.parallel import ActivationCheckpointing, ZeroStage, layout_of
 from llmtrain.config.schema import Config
 from llmtrain.errors import UserError
-from llmtrain.model.plugins import SETTINGS, has_plugins, plugins_of
+from llmtrain.model.plugins import MODULE_KINDS, has_plugins, plugins_of
 from llmtrain.model.size import size_of, state_bytes
 from llmtrain.optim.trial import try_optimizer
 from llmtrain.registry import registered
@@ -243,7 +243,7 @@ def _pickled_plugins(config: Config) -> bytes:
     layers = plugins_of(config.model).values()
     used = {
         (kind, name): plugin
-        for kind in SETTINGS
+        for kind in MODULE_KINDS
         for name, plugin in registered(kind).items()
         if plugin in layers or (kind == "loss" and name in config.loss_weights)
     }

@@ -19,6 +19,7 @@ from llmtrain.model.construction import construct_on_cpu
 from llmtrain.model.losses import Outputs, loss_terms
 from llmtrain.model.meta import new_model
 from llmtrain.model.packing import Sequences, pack
+from llmtrain.model.plugins import is_built_in
 from llmtrain.model.tensors import buffers_and_attributes, buffers_moved_to
 from llmtrain.model.token_shift import TokenShift
 from llmtrain.model.wrappers import is_called_per_document, plugin_modules
@@ -27,7 +28,7 @@ from llmtrain.runtime.seeding import seeded
 DOCUMENT_LENGTH = 128
 CACHED_STEPS = 3
 MAX_PARAMETERS = 10**8  # If the blocks have more parameters than this, the copy has fewer blocks.
-TOLERANCE = 1e-3  # Relative to the hidden states' root mean square. Rounding in fp32 is about a hundred times smaller.
+TOLERANCE = 1e-3  # Relative to the hidden states' root mean square.
 HOW_TO_SKIP = "If that is intended, set model.check_plugins=false."
 
 
@@ -134,7 +135,7 @@ class Trial:
 
     def unsaved_random_tensors(self) -> list[str]:
         """Non-persistent buffers and tensor attributes that depend on the seed. A resume could not recreate them."""
-        if not _unsaved_tensors(self.model).keys() - {"Rotary.table", "Sinusoidal.table"}:
+        if not _unsaved_tensors(self.model):
             return []
         first, second = (_unsaved_tensors(self._copy(seed)) for seed in ("first", "second"))
         return [name for name, tensor in first.items() if not tensor.nan_to_num().equal(second[name].nan_to_num())]
@@ -215,6 +216,7 @@ def _unsaved_tensors(model: Model) -> dict[str, Tensor]:
     return {
         f"{type(module).__name__}.{name}": tensor
         for module, name, tensor in buffers_and_attributes(model)
+        if not is_built_in(type(module))  # A built-in module fills its own in `init_buffers`.
         # Hooks such as weight norm keep `weight` as an attribute, and recompute it in each forward pass.
         if name in module._non_persistent_buffers_set or (name in vars(module) and not module._forward_pre_hooks)
     }

@@ -15,21 +15,13 @@ from llmtrain.model.init import mark_as_default
 from llmtrain.model.layer_config import LayerConfig
 from llmtrain.model.tensors import stored_tensors
 from llmtrain.model.wrappers import Plugin, wrapped
-from llmtrain.registry import look_up, registered
+from llmtrain.registry import SETTING_OF_KIND, look_up, registered
 
-# The setting that selects each kind of module.
-SETTINGS = {
-    "model": "model.name",
-    "mixer": "model.layer_types",
-    "feed_forward": "model.feed_forward",
-    "norm": "model.norm",
-    "positions": "model.positions",
-    "loss": "train.losses",
-}
+MODULE_KINDS = ("model", "mixer", "feed_forward", "norm", "positions", "loss")  # The kinds that `create` builds.
 
 
 def create(kind: str, name: str, config: LayerConfig) -> nn.Module:
-    implementation = look_up(kind, name, SETTINGS[kind])
+    implementation = look_up(kind, name, SETTING_OF_KIND[kind])
     if is_built_in(implementation):
         return implementation(config)
     args = {key: value for key, value in (config.args or {}).items() if key in _arg_names(implementation)}
@@ -56,7 +48,7 @@ def plugins_of(config: ModelConfig) -> dict[str, Any]:
     selected = [("model", config.name or config.default_name), ("feed_forward", config.feed_forward)]
     selected += [("mixer", name) for name in config.layer_types or ()]
     selected += [("norm", config.norm), ("positions", config.positions)]
-    implementations = {f"the {kind} {name!r}": look_up(kind, name, SETTINGS[kind]) for kind, name in selected}
+    implementations = {f"the {kind} {name!r}": look_up(kind, name, SETTING_OF_KIND[kind]) for kind, name in selected}
     return {description: cls for description, cls in implementations.items() if not is_built_in(cls)}
 
 
